@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.25)
+project(karat VERSION 0.1.0 LANGUAGES C CXX)
+
+option(KARAT_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(KARAT_KERNELS "Build the golden kernels, if there is a CUDA toolkit" ON)
+option(KARAT_WERROR "Treat compiler warnings as errors" OFF)
+
+include(cmake/Compiler.cmake)
+include(cmake/Cuda.cmake)
+
+add_subdirectory(reference)
+foreach(folder kernels golden fuzz tools)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(KARAT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

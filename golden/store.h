@@ -1,0 +1,37 @@
+// Golden files: cases with their input bits and whole Expected, in HDF5. A saved failure is the same format.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "reference/core/op.h"
+
+namespace karat {
+
+/// What a saved failure adds to a golden.
+struct SavedFailure {
+  std::string backend;
+  std::string kernel;
+  std::string kind;
+  std::string message;
+  Tensors outputs;  ///< the kernel's; empty after a crash or hang
+};
+
+struct Golden {
+  Case c;
+  Tensors inputs;
+  Expected expected;  ///< under the default Model
+  std::optional<SavedFailure> failure;
+};
+
+/// Throws an Error that names the file and the cause if it is missing, damaged or of a newer format.
+std::vector<Golden> read_goldens(const std::filesystem::path& file, int64_t memory_limit_bytes);
+/// Atomic: the file is either replaced whole or left as it was.
+void write_goldens(const std::filesystem::path& file, const std::vector<Golden>& goldens);
+
+inline std::filesystem::path golden_file(const std::filesystem::path& dir, const Op& op) {
+  return dir / (op.name + ".h5");
+}
+
+}  // namespace karat

@@ -1,0 +1,36 @@
+// The exact and bound tests, element by element.
+#pragma once
+
+#include "reference/check/tolerances.h"
+#include "reference/core/expected.h"
+
+namespace karat {
+
+struct Comparison {
+  int64_t compared = 0;
+  int64_t wrong = 0;
+  /// The entry of the Expectation that uses most of its bound; the first, among equals.
+  int64_t worst = -1;
+  /// Its distance from the reference over its bound; infinite for a wrong element that has no bound.
+  double worst_use = 0;
+  /// Whether some compared element would reject a zero.
+  bool rejects_zeros = false;
+  /// Outside the sample of a sampled reference: elements that are NaN or infinite though none can be, and the
+  /// first.
+  int64_t impossible = 0;
+  int64_t first_impossible = -1;
+};
+
+Comparison compare(const Expectation& expected, const Tensor& actual, const Tolerance& tolerance);
+
+/// "3 of 64 elements wrong; d[0,5] = 12, expected exactly 13", for a comparison that found something.
+std::string describe(const Comparison& comparison, std::string_view name, const Expectation& expected,
+                     const Tensor& actual);
+
+/// The distance from `value` to the nearest real that rounds to `rounded`, a finite value of `format`.
+double rounding_gap(const Format& format, double value, double rounded);
+
+/// "d[2,7]", or "lu[0,1,2].imag" in a complex tensor.
+std::string element_name(std::string_view name, const Tensor& tensor, int64_t scalar);
+
+}  // namespace karat

@@ -1,0 +1,108 @@
+#include "reference/check/judge.h"
+
+#include "reference/check/compare.h"
+#include "reference/check/noise.h"
+
+namespace karat {
+namespace {
+
+void add_line(Verdict& verdict, const std::string& line) {
+  verdict.message += (verdict.message.empty() ? "" : "\n") + line;
+}
+
+void add_failure(Verdict& verdict, FailureKind kind, const std::string& line) {
+  if (!verdict.failed()) verdict.kind = kind;
+  verdict.status = Verdict::Status::fail;
+  add_line(verdict, line);
+}
+
+void judge_noise(Verdict& verdict, NoisePolicy policy, const std::string& name, const Expectation& expected,
+                 const Tensor& actual) {
+  const Noise noise = measure_noise(expected, actual);
+  verdict.noise_use = std::max(verdict.noise_use, noise.use());
+  if (noise.use() <= 1) return;
+  const std::string line = fmt::format(
+      "{} is within its bound but noisier than correct arithmetic: RMS error {:.3g} sigma (limit {:.3g}), "
+      "bias {:+.3g} sigma (limit {:.3g}; negative is toward zero)",
+      name, noise.rms, noise.rms_limit, noise.mean, noise.mean_limit);
+  if (policy == NoisePolicy::warn) return add_line(verdict, "warning: " + line);
+  add_failure(verdict, FailureKind::imprecise, line);
+  verdict.noise_only = true;
+}
+
+}  // namespace
+
+Expected compute_expected(const Case& c, const Tensors& inputs, const Model& model) {
+  Expected expected;
+  for (const TensorSpec& spec : c.tensors()) {
+    if (spec.is_output()) expected[spec.name] = {.dtype = spec.dtype, .shape = spec.shape};
+  }
+  c.op->reference(c, inputs, model, expected);
+  return expected;
+}
+
+Verdict judge(const Case& c, const Tensors& inputs, const Expected& expected, const Tensors& outputs,
+              const Model& model) {
+  Verdict verdict;
+  bool rejects_zeros = false;
+  for (const auto& [name, actual] : outputs) {
+    const Expectation& expectation = expected.at(name);
+    const Comparison comparison = compare(expectation, actual, model.tolerances[expectation.dtype]);
+    if (comparison.wrong > 0 || comparison.impossible > 0) {
+      add_failure(verdict, FailureKind::wrong_value, describe(comparison, name, expectation, actual));
+    }
+    const auto own_check = std::count(expectation.state.begin(), expectation.state.end(), State::written);
+    verdict.bound_use = std::max(verdict.bound_use, comparison.worst_use);
+    verdict.compared += comparison.compared + (outputs.size() == expected.size() ? own_check : 0);
+    verdict.elements += actual.size();
+    verdict.sampled = verdict.sampled || expectation.is_sampled();
+    rejects_zeros = rejects_zeros || comparison.rejects_zeros || own_check > 0;
+  }
+  verdict.weak = verdict.elements > 0 && !rejects_zeros;
+  if (verdict.failed()) return verdict;
+
+  if (c.op->check_outputs && outputs.size() == expected.size()) {
+    if (const auto wrong = c.op->check_outputs(c, inputs, outputs, model)) {
+      add_failure(verdict, FailureKind::wrong_value, *wrong);
+      return verdict;
+    }
+  }
+  const NoisePolicy policy = noise_policy(c);
+  for (const auto& [name, actual] : outputs) {
+    if (policy != NoisePolicy::off && !model.tolerances[actual.dtype()].is_plain()) {
+      judge_noise(verdict, policy, name, expected.at(name), actual);
+    }
+  }
+  return verdict;
+}
+
+std::optional<std::string> suggest_allowance(const Case& c, const Tensors& inputs, const Tensors& outputs,
+                                             const Model& model) {
+  for (const AllowanceInfo& info : kAllowances) {
+    if (model.allows(info.allowance)) continue;
+    Model wider = model;
+    wider.allowances = model.allowances.with(info.allowance);
+    const Verdict verdict = judge(c, inputs, compute_expected(c, inputs, wider), outputs, wider);
+    if (verdict.passed() && verdict.compared > 0)
+      return fmt::format("passes with --allow {}: {}", info.name, info.meaning);
+  }
+  return std::nullopt;
+}
+
+Tensors ideal_outputs(const Expected& expected) {
+  Tensors outputs;
+  for (const auto& [name, expectation] : expected) {
+    if (expectation.kind != Expectation::Kind::bounded) {
+      outputs[name] = expectation.bits;
+      continue;
+    }
+    Tensor tensor(expectation.dtype, expectation.shape);
+    const Expectation& source = expectation;
+    parallel_for(source.size(),
+                 [&](int64_t i) { tensor.set(source.position(i), source.value[i], source.overflow); });
+    outputs[name] = std::move(tensor);
+  }
+  return outputs;
+}
+
+}  // namespace karat

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace karat {
+
+enum class FailureKind : uint8_t {
+  wrong_value,
+  imprecise,
+  unwritten,
+  out_of_bounds,
+  input_modified,
+  nondeterministic,
+  wrong_stream,
+  crash,
+  hang,
+  declined,  ///< an unsupported case under --strict
+};
+
+inline std::string name_of(FailureKind kind) {
+  constexpr std::array kNames = {"wrong_value",    "imprecise",        "unwritten",    "out_of_bounds",
+                                 "input_modified", "nondeterministic", "wrong_stream", "crash",
+                                 "hang",           "declined"};
+  return kNames[static_cast<size_t>(kind)];
+}
+
+/// The result of one kernel on one case.
+struct Verdict {
+  enum class Status : uint8_t { pass, fail, unsupported };
+
+  Status status = Status::pass;
+  FailureKind kind = FailureKind::wrong_value;  ///< of a failure
+  /// What is wrong, why the case is unsupported, or a warning on a pass. May have several lines.
+  std::string message;
+
+  /// Only the noise test failed. A smaller case would lose the evidence, so it is not shrunk.
+  bool noise_only = false;
+  /// The largest share of its bound that an element used, and of the noise limit that an output used.
+  double bound_use = 0;
+  double noise_use = 0;
+  /// Output elements that were compared, and all of them.
+  int64_t compared = 0;
+  int64_t elements = 0;
+  bool sampled = false;
+  /// An all-zero output would have passed too.
+  bool weak = false;
+
+  static Verdict failure(FailureKind kind, std::string message) {
+    return {.status = Status::fail, .kind = kind, .message = std::move(message)};
+  }
+  static Verdict unsupported(std::string reason) {
+    return {.status = Status::unsupported, .message = std::move(reason)};
+  }
+
+  [[nodiscard]] bool passed() const { return status == Status::pass; }
+  [[nodiscard]] bool failed() const { return status == Status::fail; }
+};
+
+}  // namespace karat

@@ -1,0 +1,296 @@
+#include "reference/core/filter.h"
+
+#include <set>
+
+#include "reference/core/placement.h"
+
+namespace karat {
+namespace {
+
+const Names kStridesWords = {"dense", "padded", "any"};
+const Names kOwnKeys = {"values", "strides", "align", "empty", "alias"};
+
+Term parse_term(const std::string& word) {
+  using enum Term::Test;
+  constexpr std::array<std::pair<std::string_view, Term::Test>, 8> kSigns = {{{"<=", at_most},
+                                                                              {">=", at_least},
+                                                                              {"!=", none_of},
+                                                                              {"==", one_of},
+                                                                              {"<", less},
+                                                                              {">", greater},
+                                                                              {"=", one_of},
+                                                                              {"%", remainder}}};
+  const size_t at = std::min(word.find_first_of("<>!=%"), word.size());
+  const auto* const sign = std::find_if(kSigns.begin(), kSigns.end(), [&](const auto& each) {
+    return std::string_view(word).substr(at).starts_with(each.first);
+  });
+  if (at == 0 || sign == kSigns.end())
+    fail("where: expected a term such as k<=64 without spaces, got '{}'", word);
+  Term term{.text = word, .key = word.substr(0, at), .test = sign->second};
+  term.operands = split(word.substr(at + sign->first.size()), term.test == remainder ? "=" : ",");
+  if (term.test == remainder) {
+    term.modulus = term.operands.size() == 2 ? parse_integer(term.operands[0]).value_or(0) : 0;
+    const int64_t rest = term.modulus > 0 ? parse_integer(term.operands[1]).value_or(-1) : -1;
+    if (rest < 0 || rest >= term.modulus || term.modulus > kLargestDim) {
+      fail("where: expected a term such as k%128=0, got '{}'", word);
+    }
+    term.operands.erase(term.operands.begin());
+  }
+  const bool takes_list = term.test == one_of || term.test == none_of;
+  if (term.operands.empty() || (!takes_list && term.operands.size() > 1))
+    fail("where: '{}' needs one value", word);
+  return term;
+}
+
+std::string_view field_of(const Term& term) {
+  return std::string_view(term.key).substr(term.key.find('.') + 1);
+}
+
+/// Reads the value of `strides=`, `align=`, `empty=` or `alias=`.
+Value setting_of(const Term& term, const Param& param) {
+  if (term.test != Term::Test::one_of || term.operands.size() != 1) {
+    fail("where: expected {}=VALUE, got '{}'", term.key, term.text);
+  }
+  try {
+    return param.parse(term.operands[0]);
+  } catch (const Error& error) {
+    fail("where: {}", error.what());
+  }
+}
+
+void apply_placement(PlacementRule& rule, const Term& term) {
+  if (field_of(term) == "strides") {
+    const auto word = std::get<std::string>(setting_of(term, param::choice("strides", kStridesWords)));
+    rule.strides = static_cast<Strides>(std::find(kStridesWords.begin(), kStridesWords.end(), word) -
+                                        kStridesWords.begin());
+    return;
+  }
+  const auto bytes =
+      std::get<int64_t>(setting_of(term, param::integer("align", 1).at_least(1).at_most(4096)));
+  if (!std::has_single_bit(static_cast<uint64_t>(bytes)))
+    fail("where: align must be a power of two, got {}", bytes);
+  rule.base_align = rule.pitch_align = bytes;
+}
+
+PlacementRule strictest(const PlacementRule& a, const PlacementRule& b) {
+  return {std::min(a.strides, b.strides), std::max(a.base_align, b.base_align),
+          std::max(a.pitch_align, b.pitch_align)};
+}
+
+double number_of(const Value& value) {
+  if (const auto* integer = std::get_if<int64_t>(&value)) return static_cast<double>(*integer);
+  const auto* real = std::get_if<double>(&value);
+  return real != nullptr ? *real : kNaN;
+}
+
+bool is_numeric(const Param& param) {
+  return param.kind == Param::Kind::dim || param.kind == Param::Kind::integer ||
+         param.kind == Param::Kind::real;
+}
+
+/// Why `operand` means nothing to `op`, if so.
+std::optional<std::string> operand_error(const Op& op, const Term& term, const std::string& operand) {
+  const Param& param = op.param(term.key);
+  const bool is_list = term.test == Term::Test::one_of || term.test == Term::Test::none_of;
+  if (!is_list && !is_numeric(param)) return fmt::format("{} is not a number, got '{}'", term.key, term.text);
+  if (op.find_param(operand) != nullptr) return std::nullopt;
+  if (!is_list && parse_real(operand)) return std::nullopt;
+  try {
+    (void)param.parse(operand);
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+void check_term(const Term& term, const std::vector<const Op*>& ops) {
+  std::set<std::string> keys(kOwnKeys.begin(), kOwnKeys.end());
+  std::vector<const Op*> owners;
+  for (const Op* op : ops) {
+    for (const Param& param : op->params) keys.insert(param.name);
+    if (op->find_param(term.key) != nullptr) owners.push_back(op);
+  }
+  if (owners.empty()) {
+    fail("where: {} has no dim or attribute '{}'; {}",
+         ops.size() == 1 ? ops[0]->name : "the selection of ops", term.key,
+         suggest(term.key, Names(keys.begin(), keys.end())));
+  }
+  for (const std::string& operand : term.operands) {
+    if (std::all_of(owners.begin(), owners.end(),
+                    [&](const Op* op) { return operand_error(*op, term, operand).has_value(); })) {
+      fail("where: {}: {}", owners[0]->name, operand_error(*owners[0], term, operand).value_or(""));
+    }
+  }
+}
+
+Strides classify(const TensorSpec& spec, const Shape& strides) {
+  if (strides.empty() || strides == dense_strides(spec)) return Strides::dense;
+  for (size_t axis = 0; axis + 1 < strides.size(); ++axis) {
+    if (strides[axis] < strides[axis + 1] * spec.shape[axis + 1]) return Strides::any;
+  }
+  return strides.back() == 1 ? Strides::padded : Strides::any;
+}
+
+}  // namespace
+
+ValueList Term::values(const Case& c) const {
+  const Param& param = c.op->param(key);
+  ValueList list;
+  for (const std::string& operand : operands) {
+    if (c.op->find_param(operand) != nullptr && !contains(param.words, operand)) {
+      if (c.params.contains(operand)) list.push_back(c.value(operand));
+    } else if (test != Test::one_of && test != Test::none_of) {
+      const double number = parse_real(operand).value_or(kNaN);
+      list.emplace_back(param.kind == Param::Kind::real ? round_to(DType::f32, number) : number);
+    } else if (!operand_error(*c.op, *this,
+                              operand)) {  // a value may be meant for another of the selected ops
+      list.push_back(param.parse(operand));
+    }
+  }
+  return list;
+}
+
+bool Term::holds(const Value& value, const Case& c) const {
+  // While a case is being generated, the other param may not be chosen yet.
+  if (c.op->find_param(operands[0]) != nullptr && !c.params.contains(operands[0])) return true;
+  const ValueList list = values(c);
+  const double number = number_of(value);
+  const double limit = list.empty() ? kNaN : number_of(list[0]);
+  switch (test) {
+    case Test::one_of:
+    case Test::none_of:
+      return (std::find(list.begin(), list.end(), value) != list.end()) == (test == Test::one_of);
+    case Test::less:
+      return number < limit;
+    case Test::at_most:
+      return number <= limit;
+    case Test::greater:
+      return number > limit;
+    case Test::at_least:
+      return number >= limit;
+    case Test::remainder:
+      return std::fmod(number, static_cast<double>(modulus)) == limit;
+  }
+  return false;
+}
+
+Filter Filter::parse(std::string_view text) { return parse(text, false); }
+Filter Filter::parse_domain(std::string_view text) { return parse(text, true); }
+
+Filter Filter::parse(std::string_view text, bool is_domain) {
+  Filter filter;
+  if (is_domain) {
+    filter.placement_ = {.strides = Strides::dense, .base_align = 16};
+    filter.empty_ = filter.alias_ = false;
+  }
+  std::set<std::string> mentioned;
+  std::vector<Term> tensor_terms;
+  for (const std::string& word : split_words(text)) {
+    Term term = parse_term(word);
+    mentioned.insert(term.key);
+    if (term.key == "strides" || term.key == "align") {
+      apply_placement(filter.placement_, term);
+    } else if (field_of(term) == "strides" || field_of(term) == "align") {
+      tensor_terms.push_back(term);
+    } else if (term.key == "empty" || term.key == "alias") {
+      const bool admitted = std::get<int64_t>(setting_of(term, param::flag(term.key, false))) != 0;
+      (term.key == "empty" ? filter.empty_ : filter.alias_) = admitted;
+    } else if (term.key == "values") {
+      if (term.test != Term::Test::one_of) fail("where: expected values=CLASS,CLASS, got '{}'", term.text);
+      filter.value_classes_ = term.operands;
+    } else {
+      filter.terms_.push_back(std::move(term));
+    }
+  }
+  for (const Term& term : tensor_terms) {
+    const std::string tensor = term.key.substr(0, term.key.find('.'));
+    apply_placement(filter.tensor_placements_.try_emplace(tensor, filter.placement_).first->second, term);
+  }
+  const std::array<std::pair<const char*, const char*>, 4> defaults = {
+      {{"strides", "strided tensors (strides=any)"},
+       {"align", "unaligned tensors (align=1)"},
+       {"empty", "empty tensors (empty=true)"},
+       {"alias", "in-place calls (alias=true)"}}};
+  for (const auto& [key, what] : defaults) {
+    if (is_domain && !mentioned.contains(key)) filter.untried_.emplace_back(what);
+  }
+  return filter;
+}
+
+Filter Filter::operator&(const Filter& other) const {
+  Filter both = *this;
+  both.terms_.insert(both.terms_.end(), other.terms_.begin(), other.terms_.end());
+  both.placement_ = strictest(placement_, other.placement_);
+  for (const Filter* side : {this, &other}) {
+    for (const auto& [tensor, rule] : side->tensor_placements_) {
+      both.tensor_placements_[tensor] = strictest(placement(tensor), other.placement(tensor));
+    }
+  }
+  if (!both.value_classes_) {
+    both.value_classes_ = other.value_classes_;
+  } else if (other.value_classes_) {
+    std::erase_if(*both.value_classes_,
+                  [&](const auto& name) { return !contains(*other.value_classes_, name); });
+  }
+  both.empty_ = empty_ && other.empty_;
+  both.alias_ = alias_ && other.alias_;
+  return both;
+}
+
+void Filter::check_keys(const std::vector<const Op*>& ops) const {
+  for (const Term& term : terms_) check_term(term, ops);
+  Names known = all_value_classes();
+  for (const Op* op : ops) {
+    std::copy_if(op->value_classes.begin(), op->value_classes.end(), std::back_inserter(known),
+                 [](const std::string& name) { return !contains(all_value_classes(), name); });
+  }
+  for (const std::string& name : value_classes_.value_or(Names{})) {
+    if (!contains(known, name)) fail("where: unknown value class '{}'; {}", name, suggest(name, known));
+  }
+}
+
+PlacementRule Filter::placement(std::string_view tensor) const {
+  const auto found = tensor_placements_.find(tensor);
+  return found == tensor_placements_.end() ? placement_ : found->second;
+}
+
+Names Filter::value_classes(const Op& op) const {
+  Names classes = value_classes_.value_or(op.value_classes);
+  std::erase_if(classes, [&](const auto& name) {
+    return !contains(all_value_classes(), name) && !contains(op.value_classes, name);
+  });
+  return classes;
+}
+
+std::optional<std::string> Filter::objection(const Case& c) const {
+  for (const Term& term : terms_) {
+    if (c.op->find_param(term.key) != nullptr && !term.holds(c.value(term.key), c)) return term.text;
+  }
+  for (const TensorSpec& spec : c.tensors()) {
+    const std::string& values = c.values_of(spec.name).name;
+    if (value_classes_ && !spec.is_output() && values != kGivenValues && !contains(*value_classes_, values)) {
+      return "values=" + join(*value_classes_, ",");
+    }
+    if (auto broken = placement_objection(c, spec)) return broken;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> Filter::placement_objection(const Case& c, const TensorSpec& spec) const {
+  const std::string& alias = c.options_of(spec.name).alias;
+  if (!empty_ && count_elements(spec.shape) == 0) return "empty=false";
+  if (!alias_ && !alias.empty()) return "alias=false";
+  const PlacementRule rule = placement(spec.name);
+  if (classify(spec, c.options_of(alias.empty() ? spec.name : alias).strides) > rule.strides) {
+    return fmt::format("strides={} (for {})", kStridesWords[static_cast<size_t>(rule.strides)], spec.name);
+  }
+  const Placement place = placement_of(c, spec);
+  bool aligned = place.offset * place.unit_bytes % rule.base_align == 0;
+  for (size_t axis = 0; axis + 1 < place.strides.size() && !spec.dense_only; ++axis) {
+    aligned = aligned && place.strides[axis] * place.unit_bytes % rule.pitch_align == 0;
+  }
+  if (!aligned) return fmt::format("align={} (for {})", rule.base_align, spec.name);
+  return std::nullopt;
+}
+
+}  // namespace karat

@@ -1,0 +1,103 @@
+// The declaration of an op. Listing, fuzzing, goldens and benchmarks all read it; none has per-op code.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "reference/core/case.h"
+#include "reference/core/expected.h"
+#include "reference/core/param.h"
+#include "reference/core/values.h"
+
+namespace karat {
+
+struct Model;
+
+/// What a TensorSpec::make function has to work with.
+struct Making {
+  const Case& c;
+  Values values;           ///< the class that the case asks for in this tensor
+  Random random;           ///< this tensor's own stream
+  const Tensors& earlier;  ///< the inputs declared before it
+};
+
+/// One tensor of a case. Shape and dtype follow from dims and attributes alone.
+struct TensorSpec {
+  enum class Role : uint8_t { input, output };
+
+  std::string name;
+  Role role = Role::input;
+  DType dtype = DType::f32;
+  Shape shape;
+  /// An input that exists only in cases that say `name.present=true`.
+  bool optional = false;
+  /// Swizzled, flat and byte-packed tensors take no strides.
+  bool dense_only = false;
+  /// Inputs whose buffer this output may share.
+  Names may_alias;
+  Magnitudes magnitudes;
+  /// Makes a valid input where a value class would not: scales, masks, indices, saved forward results.
+  std::function<void(Tensor&, const Making&)> make;
+
+  [[nodiscard]] bool is_output() const { return role == Role::output; }
+};
+
+using TensorSpecs = std::vector<TensorSpec>;
+
+inline TensorSpec input(std::string name, DType dtype, Shape shape) {
+  return {.name = std::move(name), .dtype = dtype, .shape = std::move(shape)};
+}
+
+inline TensorSpec output(std::string name, DType dtype, Shape shape, Names may_alias = {}) {
+  return {.name = std::move(name),
+          .role = TensorSpec::Role::output,
+          .dtype = dtype,
+          .shape = std::move(shape),
+          .may_alias = std::move(may_alias)};
+}
+
+/// A case line, without the op's name, and where it comes from.
+struct NamedCase {
+  std::string name;
+  std::string line;
+};
+
+struct Op {
+  std::string name;
+  std::string summary;
+  std::vector<Param> params;
+  /// Rules that tie params together. Calls Case::require.
+  std::function<void(const Case&)> check_params;
+  /// Inputs in the order they are made, then outputs.
+  std::function<TensorSpecs(const Case&)> tensors;
+  /// Rules on the contents of inputs, which matter when a user supplies them. Calls Case::require.
+  std::function<void(const Case&, const Tensors&)> check_inputs;
+  /// Fills in each output's Expectation, whose dtype and shape are already set.
+  std::function<void(const Case&, const Tensors&, const Model&, Expected&)> reference;
+  /// Judges a kernel's outputs on their own terms (residuals, two outputs that must agree). Returns what is
+  /// wrong.
+  std::function<std::optional<std::string>(const Case&, const Tensors& inputs, const Tensors& outputs,
+                                           const Model&)>
+      check_outputs;
+  /// Arithmetic operations. Unset for an op that memory traffic limits; bytes follow from the tensors.
+  std::function<double(const Case&)> flops;
+
+  /// What fuzzing draws `values` from. A class that is not in values.h is the op's own: its `make` functions
+  /// read it.
+  Names value_classes = common_value_classes();
+  /// Case lines without the op's name: stored as goldens; too large to store but always verified;
+  /// benchmarked.
+  Names golden_cases;
+  Names verify_cases;
+  Names bench_cases;
+  std::vector<NamedCase> model_cases;
+
+  [[nodiscard]] const Param* find_param(std::string_view key) const;
+  /// Throws an Error that suggests the nearest name.
+  [[nodiscard]] const Param& param(std::string_view key) const;
+  [[nodiscard]] Names param_names() const;
+};
+
+}  // namespace karat

@@ -1,0 +1,35 @@
+#include "reference/core/probe.h"
+
+namespace karat {
+
+std::map<std::string, std::vector<AxisSource>, std::less<>> find_axis_sources(const Case& c) {
+  // Two primes that no block size divides: an axis that is the same multiple of both is that multiple of the
+  // key.
+  constexpr int64_t kFirst = 1009;
+  constexpr int64_t kSecond = 2003;
+  std::map<std::string, std::vector<AxisSource>, std::less<>> sources;
+  for (const TensorSpec& spec : c.op->tensors(c)) sources[spec.name].resize(spec.shape.size());
+
+  for (const Param& param : c.op->params) {
+    if ((param.kind != Param::Kind::dim && param.kind != Param::Kind::integer) || param.is_hint()) continue;
+    Case probe = c;
+    probe.params[param.name] = kFirst;
+    const TensorSpecs first = c.op->tensors(probe);
+    probe.params[param.name] = kSecond;
+    const TensorSpecs second = c.op->tensors(probe);
+    for (size_t t = 0; t < std::min(first.size(), second.size()); ++t) {
+      std::vector<AxisSource>& axes = sources[first[t].name];
+      if (axes.size() != first[t].shape.size() || axes.size() != second[t].shape.size()) continue;
+      for (size_t axis = 0; axis < axes.size(); ++axis) {
+        const int64_t factor = first[t].shape[axis] / kFirst;
+        if (factor > 0 && first[t].shape[axis] == factor * kFirst &&
+            second[t].shape[axis] == factor * kSecond) {
+          axes[axis] = {.key = param.name, .factor = factor};
+        }
+      }
+    }
+  }
+  return sources;
+}
+
+}  // namespace karat

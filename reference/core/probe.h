@@ -1,0 +1,21 @@
+// Learns how an op's tensors depend on its params by trying values, so that no op has to say it twice.
+#pragma once
+
+#include <map>
+
+#include "reference/core/op.h"
+
+namespace karat {
+
+/// An axis whose extent is `factor` times the dim or integer attribute `key`. `key` is empty for any other
+/// axis.
+struct AxisSource {
+  std::string key;
+  int64_t factor = 1;
+};
+
+/// Per tensor, optional ones included, the source of each axis. `c` needs all its params but need not be
+/// valid.
+std::map<std::string, std::vector<AxisSource>, std::less<>> find_axis_sources(const Case& c);
+
+}  // namespace karat

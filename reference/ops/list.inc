@@ -1,0 +1,8 @@
+// One line per op. Each name is a function `Op declare_<name>()` in this folder.
+KARAT_OP(add)
+KARAT_OP(quantize)
+KARAT_OP(dequantize)
+
+KARAT_OP(softmax_fwd)
+
+KARAT_OP(gemm)

@@ -1,0 +1,61 @@
+// The command line, parsed and checked. main.cpp alone knows the parser.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "reference/check/tolerances.h"
+#include "reference/core/op.h"
+#include "reference/core/placement.h"
+
+namespace karat {
+
+enum ExitStatus : uint8_t {
+  kAllPassed = 0,
+  kCheckFailed = 1,
+  kBadUsage = 2,  ///< also bad input, or nothing ran
+  kNoGpu = 77,
+};
+
+struct Options {
+  /// The command's positional arguments: case lines or files.
+  Names arguments;
+  /// The ops that --op selects; all of them without it.
+  std::vector<const Op*> ops;
+  /// --allow and --tolerance.
+  Model model;
+  int64_t memory_limit_bytes = kDefaultMemoryLimit;
+  /// --dir, or the goldens that came with the program.
+  std::filesystem::path golden_dir;
+  std::filesystem::path corpus_dir;
+
+  Names inputs;
+  Names outputs;
+  std::filesystem::path out;
+
+  std::string backend;  ///< empty for the default
+  std::string device;
+  Names kernels;
+  std::string peer;
+  double timeout_seconds = 30;
+  int jobs = 0;  ///< 0 for one per core
+  bool strict = false;
+  bool fail_fast = false;
+
+  std::string suite = "default";
+  std::string where;
+  std::optional<int64_t> cases;
+  std::optional<double> seconds;
+  uint64_t seed = 0;
+  int64_t shard_index = 0;
+  int64_t shard_count = 1;
+  bool resume = false;
+  std::filesystem::path known_failures;
+
+  std::filesystem::path json;
+  std::filesystem::path junit;
+  std::filesystem::path html;
+};
+
+}  // namespace karat
