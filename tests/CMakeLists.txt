@@ -15,3 +15,5 @@ function(karat_unit_tests folder)
 endfunction()
 
 karat_unit_tests(reference karat_reference)
+
+include(python.cmake)

@@ -1,0 +1,39 @@
+# Short names for what scripts/, CMake and karat do. docs/install.md describes them.
+PRESET ?= default
+CMAKE_ARGS ?=
+JOBS ?= $(shell nproc)
+TIME ?= 1h
+
+BUILD := $(if $(filter default,$(PRESET)),build,build-$(PRESET))
+KARAT := $(BUILD)/bin/karat
+DATE := $(shell date -u +%Y-%m-%d)
+
+.PHONY: build configure verify test nightly lint format
+.NOTPARALLEL:
+
+build: configure
+	cmake --build --preset $(PRESET) --parallel $(JOBS)
+
+configure:
+	@scripts/setup build $(if $(filter no-cuda,$(PRESET)),,cuda)
+	CUDACXX="$$(scripts/find-nvcc)" cmake --preset $(PRESET) $(CMAKE_ARGS)
+
+verify: build
+	$(KARAT) verify
+
+test: build
+	@scripts/venv $(wildcard tests/python/requirements.txt)
+	OMP_WAIT_POLICY=passive ctest --preset $(PRESET) --parallel $(JOBS)
+
+nightly: build
+	mkdir -p nightly/$(DATE)
+	$(KARAT) fuzz --time $(TIME) --seed $(subst -,,$(DATE)) --out nightly/$(DATE) \
+	  --json nightly/$(DATE)/report.json --junit nightly/$(DATE)/junit.xml
+
+lint: configure
+	@scripts/venv scripts/requirements.txt $(wildcard tests/python/requirements.txt)
+	PATH="$(CURDIR)/.venv/bin:$$PATH" BUILD=$(BUILD) JOBS=$(JOBS) scripts/lint
+
+format:
+	@scripts/venv scripts/requirements.txt
+	PATH="$(CURDIR)/.venv/bin:$$PATH" scripts/lint --format
