@@ -23,7 +23,21 @@ struct Golden {
   Tensors inputs;
   Expected expected;  ///< under the default Model
   std::optional<SavedFailure> failure;
+  /// From `karat golden add`, not from the op's golden_cases, so the file is its only record.
+  bool added = false;
 };
+
+/// What can still be read of a golden file.
+struct Salvage {
+  std::vector<Golden> goldens;
+  /// Why the rest cannot; empty for a whole file.
+  Names problems;
+  /// Whether the rest may hold an added case.
+  bool may_lose_added = false;
+};
+
+/// Throws an Error only if the file cannot be opened, is of a newer format or exceeds the memory limit.
+Salvage salvage_goldens(const std::filesystem::path& file, int64_t memory_limit_bytes);
 
 /// Throws an Error that names the file and the cause if it is missing, damaged or of a newer format.
 std::vector<Golden> read_goldens(const std::filesystem::path& file, int64_t memory_limit_bytes);

@@ -17,3 +17,4 @@ endfunction()
 karat_unit_tests(reference karat_reference)
 
 include(python.cmake)
+karat_unit_tests(golden karat_golden)
