@@ -34,7 +34,9 @@ void validate_strides(const Case& c, const TensorSpec& spec, const Shape& stride
             spec.name, format_shape(spec.shape), spec.shape.size(), given);
   double reach = 0;
   for (size_t axis = 0; axis < strides.size(); ++axis) {
-    c.require(strides[axis] >= 1, "strides must be at least 1, got {}", given);
+    // The span does not limit the stride of an axis of extent 1.
+    c.require(strides[axis] >= 1 && strides[axis] <= kLargestDim, "strides must be from 1 to {}, got {}",
+              kLargestDim, given);
     c.require(!is_packed(spec) || (axis + 1 == strides.size() ? strides[axis] == 1 : strides[axis] % 2 == 0),
               "e2m1 keeps whole bytes, so its last stride is 1 and the others are even, got {}", given);
     reach +=

@@ -29,7 +29,7 @@ Shape dense_strides(const TensorSpec& spec);
 void validate_placement(const Case& c, const TensorSpec& spec);
 
 inline constexpr int64_t kDefaultMemoryLimit = int64_t{16} << 30;
-/// The farthest that strides and offset may reach in one tensor.
+/// The farthest that strides may reach in one tensor.
 inline constexpr int64_t kLargestSpanBytes = int64_t{32} << 30;
 
 /// An estimate of the host memory that checking the case takes.
