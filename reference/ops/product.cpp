@@ -43,14 +43,20 @@ Factor gather(const Operand& operand, const Indices& rows, int64_t terms) {
   return factor;
 }
 
+bool is_cut_to_tf32(DType dtype, const Model& model) {
+  return dtype == DType::f32 && model.allows(Allowance::tf32);
+}
+
 /// Replaces each value by the size that it counts as in a bound. Tensor cores align a sum by its operands'
 /// exponent fields, where a subnormal looks as large as the smallest normal number. A non-finite value makes
-/// its results non-finite, so it needs no bound.
-void to_magnitudes(Factor& factor, DType dtype) {
+/// its results non-finite, so it needs no bound. One that may round up to infinity in tf32 has none.
+void to_magnitudes(Factor& factor, DType dtype, const Model& model) {
   const double floor = format_of(dtype).smallest_normal();
+  const double ceiling = is_cut_to_tf32(dtype, model) ? format_of(DType::tf32).largest : kInfinity;
   parallel_for(std::ssize(factor.values), [&](int64_t i) {
     double& value = factor.values[i];
     value = value != 0 && std::isfinite(value) ? std::max(std::abs(value), floor) : 0;
+    if (value > ceiling) value = kInfinity;
   });
 }
 
@@ -96,14 +102,15 @@ void choose_sample(const Product& product, const Model& model, Expectation& d) {
   d.magnitude_limit = limit;
 }
 
-/// The absolute error when operands below f32's normal range lose bits: all of them on flushing hardware, the
-/// low 13 on the way to tf32. Each such error meets at most the other operand's largest element.
-double lost_operand_error(const Product& product, const Model& model) {
-  const DType dtype = product.a.tensor.dtype();
-  double step = 0;
-  if (dtype == DType::f32 && model.allows(Allowance::tf32))
-    step = 2 * model.tolerances[DType::tf32].underflow;
-  if (model.flushes() && format_of(dtype).min_exponent <= -126) step = model.underflow();
+/// What an operand below f32's normal range may lose: all its bits on flushing hardware, the low 13 on the
+/// way to tf32.
+double operand_underflow(DType dtype, const Model& model) {
+  if (model.flushes() && format_of(dtype).min_exponent <= -126) return model.underflow();
+  return is_cut_to_tf32(dtype, model) ? 2 * model.tolerances[DType::tf32].underflow : 0;
+}
+
+/// Each such loss meets at most the other operand's largest element.
+double lost_operand_error(const Product& product, double step) {
   if (step == 0) return 0;
   return step * static_cast<double>(product.terms) *
          (product.a.tensor.largest_finite() + product.b.tensor.largest_finite());
@@ -127,8 +134,8 @@ void expect_product(const Product& product, const Model& model, Expectation& d) 
     multiply_nt(a.values.data(), b.values.data(), out.data(), a.rows, b.rows, product.terms);
   };
   multiply_into(d.value);
-  to_magnitudes(a, dtype);
-  to_magnitudes(b, product.b.tensor.dtype());
+  to_magnitudes(a, dtype, model);
+  to_magnitudes(b, product.b.tensor.dtype(), model);
   multiply_into(d.bound);
   if (product.wants_noise_model) {
     d.add_noise_model();
@@ -138,7 +145,8 @@ void expect_product(const Product& product, const Model& model, Expectation& d) 
   }
 
   const SumError error = model.sum_of_products(dtype, d.dtype, product.terms);
-  const double absolute = error.underflow + lost_operand_error(product, model);
+  const double operand_step = operand_underflow(dtype, model);
+  const double absolute = error.underflow + lost_operand_error(product, operand_step);
   // Unfused code rounds the product to the output dtype before it adds the addend.
   const double narrow = product.addend != nullptr ? model.narrow_unit(d.dtype) : 0;
   const double narrow_underflow = product.addend != nullptr ? model.narrow_underflow(d.dtype) : 0;
@@ -153,7 +161,8 @@ void expect_product(const Product& product, const Model& model, Expectation& d) 
     const bool has_no_error = is_exact || magnitude == 0 || !std::isfinite(d.value[i]);
     const double bound = error.bound * magnitude + absolute;
     d.bound[i] = has_no_error ? 0 : bound + narrow * (std::abs(sum) + bound) + narrow_underflow;
-    if (model.may_overflow(magnitude) ||
+    // An infinity that meets an operand which became zero gives NaN.
+    if (model.may_overflow(magnitude) || (operand_step > 0 && std::isinf(sum)) ||
         (sums_in_output_dtype && magnitude > model.tolerances[d.dtype].largest)) {
       d.state[i] = State::unspecified;
     }
