@@ -71,7 +71,7 @@ class Rule {
     if (std::isinf(got)) return passes ? Outcome{.passes = true, .use = 1} : kWrong;
     if (bound == 0) return kWrong;
     const double use = rounding_gap(format_, value, got) / bound;
-    return {.passes = passes, .use = passes ? std::min(use, 1.0) : std::max(use, 1.0 + 0x1p-40)};
+    return {.passes = passes, .use = passes ? std::min(use, 1.0) : std::fmax(use, 1.0 + 0x1p-40)};
   }
 
   const Expectation& expected_;

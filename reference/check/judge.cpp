@@ -16,6 +16,17 @@ void add_failure(Verdict& verdict, FailureKind kind, const std::string& line) {
   add_line(verdict, line);
 }
 
+const Expectation& expectation_for(const Case& c, const Expected& expected, const std::string& name,
+                                   const Tensor& actual) {
+  const auto found = expected.find(name);
+  c.require(found != expected.end(), "this case has no output '{}'", name);
+  const Expectation& wanted = found->second;
+  c.require(actual.dtype() == wanted.dtype && actual.shape() == wanted.shape, "{} must be {} {}, got {} {}",
+            name, name_of(wanted.dtype), format_shape(wanted.shape), name_of(actual.dtype()),
+            format_shape(actual.shape()));
+  return wanted;
+}
+
 void judge_noise(Verdict& verdict, NoisePolicy policy, const std::string& name, const Expectation& expected,
                  const Tensor& actual) {
   const Noise noise = measure_noise(expected, actual);
@@ -46,7 +57,7 @@ Verdict judge(const Case& c, const Tensors& inputs, const Expected& expected, co
   Verdict verdict;
   bool rejects_zeros = false;
   for (const auto& [name, actual] : outputs) {
-    const Expectation& expectation = expected.at(name);
+    const Expectation& expectation = expectation_for(c, expected, name, actual);
     const Comparison comparison = compare(expectation, actual, model.tolerances[expectation.dtype]);
     if (comparison.wrong > 0 || comparison.impossible > 0) {
       add_failure(verdict, FailureKind::wrong_value, describe(comparison, name, expectation, actual));
