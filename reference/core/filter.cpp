@@ -103,6 +103,10 @@ std::optional<std::string> operand_error(const Op& op, const Term& term, const s
   }
 }
 
+std::string subject(const std::vector<const Op*>& ops) {
+  return ops.size() == 1 ? ops[0]->name : "the selection of ops";
+}
+
 void check_term(const Term& term, const std::vector<const Op*>& ops) {
   std::set<std::string> keys(kOwnKeys.begin(), kOwnKeys.end());
   std::vector<const Op*> owners;
@@ -111,8 +115,7 @@ void check_term(const Term& term, const std::vector<const Op*>& ops) {
     if (op->find_param(term.key) != nullptr) owners.push_back(op);
   }
   if (owners.empty()) {
-    fail("where: {} has no dim or attribute '{}'; {}",
-         ops.size() == 1 ? ops[0]->name : "the selection of ops", term.key,
+    fail("where: {} has no dim or attribute '{}'; {}", subject(ops), term.key,
          suggest(term.key, Names(keys.begin(), keys.end())));
   }
   for (const std::string& operand : term.operands) {
@@ -121,6 +124,21 @@ void check_term(const Term& term, const std::vector<const Op*>& ops) {
       fail("where: {}: {}", owners[0]->name, operand_error(*owners[0], term, operand).value_or(""));
     }
   }
+}
+
+/// Which tensors an op has depends on its attributes, and its golden cases go through those.
+void check_tensor_name(const std::string& tensor, const std::vector<const Op*>& ops) {
+  Names names;
+  for (const Op* op : ops) {
+    if (op->golden_cases.empty()) return;
+    for (const std::string& line : op->golden_cases) {
+      for (const TensorSpec& spec : op->tensors(parse_case(*op, line))) {
+        if (spec.name == tensor) return;
+        if (!contains(names, spec.name)) names.push_back(spec.name);
+      }
+    }
+  }
+  fail("where: {} has no tensor '{}'; {}", subject(ops), tensor, suggest(tensor, names));
 }
 
 Strides classify(const TensorSpec& spec, const Shape& strides) {
@@ -197,7 +215,7 @@ Filter Filter::parse(std::string_view text, bool is_domain) {
       (term.key == "empty" ? filter.empty_ : filter.alias_) = admitted;
     } else if (term.key == "values") {
       if (term.test != Term::Test::one_of) fail("where: expected values=CLASS,CLASS, got '{}'", term.text);
-      filter.value_classes_ = term.operands;
+      filter.value_classes_ = split(lowercase(join(term.operands, ",")), ",");
     } else {
       filter.terms_.push_back(std::move(term));
     }
@@ -239,6 +257,7 @@ Filter Filter::operator&(const Filter& other) const {
 
 void Filter::check_keys(const std::vector<const Op*>& ops) const {
   for (const Term& term : terms_) check_term(term, ops);
+  for (const auto& [tensor, rule] : tensor_placements_) check_tensor_name(tensor, ops);
   Names known = all_value_classes();
   for (const Op* op : ops) {
     std::copy_if(op->value_classes.begin(), op->value_classes.end(), std::back_inserter(known),
