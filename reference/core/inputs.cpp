@@ -3,25 +3,6 @@
 namespace karat {
 namespace {
 
-Tensor make_input(const Case& c, const TensorSpec& spec, const Tensors& earlier) {
-  Tensor tensor(spec.dtype, spec.shape);
-  if (const auto& data = c.options_of(spec.name).data) {
-    for (int64_t i = 0; i < tensor.size(); ++i) tensor.set(i, (*data)[i]);
-    return tensor;
-  }
-  const Values& values = c.values_of(spec.name);
-  c.require(values.name != kGivenValues,
-            "values=given means that {} comes from a file; pass it with --inputs", spec.name);
-  const Making making{
-      .c = c, .values = values, .random = Random(values.seed).fork(spec.name), .earlier = earlier};
-  if (spec.make) {
-    spec.make(tensor, making);
-  } else {
-    fill_from_class(tensor, making, spec.magnitudes);
-  }
-  return tensor;
-}
-
 void check_tf32(const Case& c, const std::string& name, const Tensor& tensor) {
   for (int64_t i = 0; i < tensor.size(); ++i) {
     if ((tensor.code(i) & 0x1FFF) == 0 || (std::isnan(tensor[i]) && (tensor.code(i) & 0x7FE000) != 0))
@@ -40,6 +21,25 @@ void fill_from_class(Tensor& tensor, const Making& making, const Magnitudes& mag
   const bool is_common = contains(all_value_classes(), making.values.name);
   fill_values(tensor, is_common ? making.values : Values{.seed = making.values.seed}, making.random,
               magnitudes);
+}
+
+Tensor make_input(const Case& c, const TensorSpec& spec, const Tensors& earlier) {
+  Tensor tensor(spec.dtype, spec.shape);
+  if (const auto& data = c.options_of(spec.name).data) {
+    for (int64_t i = 0; i < tensor.size(); ++i) tensor.set(i, (*data)[i]);
+    return tensor;
+  }
+  const Values& values = c.values_of(spec.name);
+  c.require(values.name != kGivenValues,
+            "values=given means that {} comes from a file; pass it with --inputs", spec.name);
+  const Making making{
+      .c = c, .values = values, .random = Random(values.seed).fork(spec.name), .earlier = earlier};
+  if (spec.make) {
+    spec.make(tensor, making);
+  } else {
+    fill_from_class(tensor, making, spec.magnitudes);
+  }
+  return tensor;
 }
 
 Tensors make_inputs(const Case& c) {

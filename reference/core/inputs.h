@@ -6,6 +6,8 @@ namespace karat {
 
 /// The input bits that a case line stands for. Throws Error for `values=given`.
 Tensors make_inputs(const Case& c);
+/// One of them, given those declared before it.
+Tensor make_input(const Case& c, const TensorSpec& spec, const Tensors& earlier);
 
 /// Checks that `inputs` are exactly the case's inputs, in dtype, shape and the op's rules on contents.
 void validate_inputs(const Case& c, const Tensors& inputs);
