@@ -2,11 +2,9 @@
 #include "golden/store.h"
 
 #include <karat_version.h>
-#include <unistd.h>
-
-#include <cerrno>
 
 #include "golden/atomic_file.h"
+#include "golden/byte_stream.h"
 #include "golden/hdf5_file.h"
 #include "reference/core/inputs.h"
 #include "reference/ops/catalogue.h"
@@ -203,17 +201,6 @@ class CaseReader {
   double used_bytes_ = 0;
 };
 
-void check_format(const Node& root) {
-  if (root.text("format") != kFormatName) fail("it has no format attribute that says '{}'", kFormatName);
-  const int64_t version = root.integer("format_version");
-  if (version > kFormatVersion) {
-    throw Refusal(
-        fmt::format("it is in the newer format version {} (from karat {}); karat {} reads version {}",
-                    version, root.text("karat_version"), KARAT_VERSION, kFormatVersion));
-  }
-  if (version < 1) fail("there is no format version {}", version);
-}
-
 bool may_be_added(const Node& root, const std::string& group) {
   try {
     return root.open(group).integer("added") != 0;
@@ -242,14 +229,28 @@ void read_cases(const Node& root, int64_t memory_limit_bytes, Salvage& salvage) 
 
 }  // namespace
 
+bool is_golden_format(const Node& root) {
+  if (root.text("format") != kFormatName) return false;
+  const int64_t version = root.integer("format_version");
+  if (version > kFormatVersion) {
+    throw Refusal(
+        fmt::format("it is in the newer format version {} (from karat {}); karat {} reads version {}",
+                    version, root.text("karat_version"), KARAT_VERSION, kFormatVersion));
+  }
+  if (version < 1) fail("there is no format version {}", version);
+  return true;
+}
+
+std::string only_case_line(const Node& root) {
+  return root.integer("case_count") == 1 ? root.open(case_group(0)).text("line") : "";
+}
+
 Salvage salvage_goldens(const std::filesystem::path& file, int64_t memory_limit_bytes) {
-  if (access(file.c_str(), R_OK) != 0)
-    fail("cannot read {}: {}", file.string(), std::generic_category().message(errno));
-  if (!std::filesystem::is_regular_file(file)) fail("cannot read {}: it is not a file", file.string());
+  check_readable(file);
   Salvage salvage;
   try {
     const hdf5::File root(file);
-    check_format(root);
+    if (!is_golden_format(root)) fail("it has no format attribute that says '{}'", kFormatName);
     read_cases(root, memory_limit_bytes, salvage);
   } catch (const Refusal& refusal) {
     fail("cannot read {}: {}", file.string(), refusal.what());

@@ -9,6 +9,10 @@
 
 namespace karat {
 
+namespace hdf5 {
+class Node;
+}
+
 /// What a saved failure adds to a golden.
 struct SavedFailure {
   std::string backend;
@@ -43,6 +47,11 @@ Salvage salvage_goldens(const std::filesystem::path& file, int64_t memory_limit_
 std::vector<Golden> read_goldens(const std::filesystem::path& file, int64_t memory_limit_bytes);
 /// Atomic: the file is either replaced whole or left as it was.
 void write_goldens(const std::filesystem::path& file, const std::vector<Golden>& goldens);
+
+/// Whether an open HDF5 file says that it is a golden file. Throws an Error if it is one of a newer format.
+bool is_golden_format(const hdf5::Node& root);
+/// Empty unless the open golden file holds exactly one case.
+std::string only_case_line(const hdf5::Node& root);
 
 inline std::filesystem::path golden_file(const std::filesystem::path& dir, const Op& op) {
   return dir / (op.name + ".h5");

@@ -14,11 +14,18 @@ StoredType StoredType::of(DType dtype) {
 StoredType StoredType::of(Kind kind, int bytes) {
   if (kind == Kind::raw) return {.kind = kind, .bytes = bytes, .name = fmt::format("{}-byte void", bytes)};
   if (kind == Kind::boolean && bytes == 1) return {.kind = kind, .bytes = 1, .name = "bool"};
-  const std::string name = fmt::format("{}{}", std::string_view("fciub??")[static_cast<size_t>(kind)], 8 * bytes);
+  const std::string name =
+      fmt::format("{}{}", std::string_view("fciub??")[static_cast<size_t>(kind)], 8 * bytes);
   if (const auto dtype = parse_dtype(name)) return of(*dtype);
   const bool is_whole = kind == Kind::signed_integer || kind == Kind::unsigned_integer;
   if (!is_whole || (bytes != 2 && bytes != 4 && bytes != 8)) return other(name);
   return {.kind = kind, .bytes = bytes, .name = name};
+}
+
+Tensor converted(const Tensor& tensor, DType dtype) {
+  Tensor result(dtype, tensor.shape());
+  parallel_for(tensor.size(), [&](int64_t i) { result.set(i, tensor[i]); });
+  return result;
 }
 
 uint32_t crc32_of(const void* data, size_t bytes, uint32_t so_far) {

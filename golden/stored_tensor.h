@@ -30,7 +30,8 @@ struct StoredTensor {
   std::string name;
   StoredType type;
   Shape shape;
-  /// Fills a buffer of exactly the tensor's size with its elements, row-major and little-endian. Throws Error.
+  /// Fills a buffer of exactly the tensor's size with its elements, row-major and little-endian. Throws
+  /// Error.
   std::function<void(std::span<uint8_t>)> read;
 };
 
@@ -41,6 +42,9 @@ inline std::span<uint8_t> bytes_of(Tensor& tensor) {
 inline std::string_view chars_of(const Tensor& tensor) {
   return {reinterpret_cast<const char*>(tensor.data()), static_cast<size_t>(tensor.size_bytes())};
 }
+
+/// The same values, rounded if they have to be. Both dtypes are real, or both complex.
+Tensor converted(const Tensor& tensor, DType dtype);
 
 /// The CRC-32 of zlib and zip.
 uint32_t crc32_of(const void* data, size_t bytes, uint32_t so_far = 0);

@@ -1,0 +1,18 @@
+// The formats behind tensor_file.h. Their Errors leave the file's name to the caller.
+#pragma once
+
+#include "golden/byte_stream.h"
+#include "golden/stored_tensor.h"
+
+namespace karat {
+
+inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
+
+StoredTensor list_npy(std::string name, const FileRange& range);
+/// A dtype that NumPy lacks is widened to f32.
+std::string make_npy(const Tensor& tensor);
+
+std::vector<StoredTensor> list_safetensors(const std::filesystem::path& file);
+std::string make_safetensors(const Tensors& tensors);
+
+}  // namespace karat

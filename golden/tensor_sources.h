@@ -1,0 +1,49 @@
+// The arguments of --inputs and --outputs, and which tensor of which file each of an op's names stands for.
+#pragma once
+
+#include "golden/supplied_tensor.h"
+#include "golden/tensor_file.h"
+
+namespace karat {
+
+class TensorSources {
+ public:
+  /// Opens each FILE, NAME=FILE or NAME=FILE:TENSOR. `option` is for messages. Throws Error.
+  TensorSources(const Names& arguments, std::string option);
+
+  /// Nothing if no file has it. Throws an Error if several do.
+  [[nodiscard]] std::optional<SuppliedTensor> find(const std::string& name) const;
+  /// The only tensor there is, unless an argument names it.
+  [[nodiscard]] std::optional<SuppliedTensor> lone_tensor() const;
+
+  /// The names that arguments give with NAME=.
+  [[nodiscard]] Names given_names() const;
+  /// The names of the tensors in the files that are given whole.
+  [[nodiscard]] Names file_names() const;
+  /// Those of the goldens and saved failures among the files.
+  [[nodiscard]] const Names& case_lines() const { return case_lines_; }
+  /// Whether there were no arguments.
+  [[nodiscard]] bool empty() const { return empty_; }
+
+ private:
+  struct Entry {
+    std::string file;
+    StoredTensor tensor;
+  };
+
+  void add(const std::string& argument);
+  std::vector<Entry> open(const std::string& file);
+  [[nodiscard]] std::optional<SuppliedTensor> pick(const std::vector<Entry>& entries,
+                                                   const std::string& wanted, const std::string& name) const;
+
+  std::string option_;
+  bool empty_;
+  SuppliedTensors named_;
+  std::vector<Entry> unnamed_;
+  Names case_lines_;
+};
+
+/// "a, b, c and 70 more".
+std::string list_some(Names names);
+
+}  // namespace karat
