@@ -1,0 +1,153 @@
+// karat reference and karat compare: the reference's results to a file, and results from a file to a verdict.
+#include "golden/nan_origins.h"
+#include "golden/tensor_file.h"
+#include "golden/user_tensors.h"
+#include "reference/check/judge.h"
+#include "reference/ops/catalogue.h"
+#include "tools/cli/commands.h"
+
+namespace karat {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Multiply-adds. An fp64 product of this size takes a few seconds.
+constexpr double kSamplingThreshold = 2e10;
+
+BoundCase bind_arguments(const Options& options) {
+  BoundCase bound = bind_files(parse_partial_case(join(options.arguments, " ")), options.inputs,
+                               options.outputs, options.memory_limit_bytes);
+  for (const std::string& note : bound.notes) fmt::print("note: {}\n", note);
+  return bound;
+}
+
+bool has_result(const Expectation& expected, int64_t i) {
+  return expected.state_at(i) == State::checked || expected.state_at(i) == State::written;
+}
+
+/// In f64 or c128, with NaN where the op fixes no result. Exact integers keep their dtype.
+Tensor unrounded(const Expectation& expected) {
+  const bool has_bits = expected.kind != Expectation::Kind::bounded;
+  if (has_bits && is_integer(expected.dtype)) return expected.bits;
+  Tensor tensor(is_complex(expected.dtype) ? DType::c128 : DType::f64, expected.shape);
+  parallel_for(tensor.size(), [&](int64_t i) {
+    const double value = has_bits ? expected.bits[i] : expected.value[i];
+    tensor.set(i, has_result(expected, i) ? value : kNaN);
+  });
+  return tensor;
+}
+
+std::string describe_result(const std::string& name, const Tensor& tensor, const Expectation& expected) {
+  int64_t open = 0;
+  for (int64_t i = 0; i < expected.size(); ++i) open += has_result(expected, i) ? 0 : 1;
+  const std::string start =
+      fmt::format("{} {} {}", name, name_of(tensor.dtype()), format_shape(tensor.shape()));
+  if (open == 0) return start;
+  return fmt::format("{}; the op fixes no result for {} elements{}", start, open,
+                     is_integer(tensor.dtype()) ? "" : ", which hold NaN");
+}
+
+/// Writing over a file that the inputs come from would lose them.
+void check_not_an_input(const fs::path& out, const Names& sources) {
+  for (const std::string& source : sources) {
+    const std::string location = source.substr(source.find('=') + 1);
+    for (const std::string& file : {source, location, location.substr(0, location.rfind(':'))}) {
+      std::error_code ignored;
+      if (fs::equivalent(out, file, ignored)) fail("--out {} would overwrite the inputs", out.string());
+    }
+  }
+}
+
+/// "compared 990 of 1000 elements (99%) of y; ...", and what was left out and why.
+std::string describe_share(const Verdict& verdict, const Expected& expected, const Tensors& outputs) {
+  Names given;
+  Names absent;
+  for (const auto& entry : expected) (outputs.contains(entry.first) ? given : absent).push_back(entry.first);
+  // Rounded down, so that 100% means all.
+  const double percent = std::floor(1e4 * static_cast<double>(verdict.compared) /
+                                    static_cast<double>(std::max<int64_t>(verdict.elements, 1))) /
+                         100;
+  std::string line = fmt::format("compared {} of {} elements ({}%) of {}", verdict.compared, verdict.elements,
+                                 percent, join(given));
+  if (verdict.sampled) {
+    line += "; the reference was sampled, and the rest was scanned for NaN and infinity";
+  } else if (verdict.compared < verdict.elements) {
+    line += "; the op fixes no result for the rest on these inputs";
+  }
+  return absent.empty() ? line : fmt::format("{}; not supplied: {}", line, join(absent));
+}
+
+/// A result that was rounded to a narrow dtype and then widened fails as the wide one.
+std::optional<std::string> suggest_narrow_dtype(const Tensors& outputs) {
+  for (const auto& [name, actual] : outputs) {
+    if (actual.dtype() != DType::f32 || actual.size() < 8 || actual.largest_finite() == 0) continue;
+    for (const DType narrow : {DType::bf16, DType::f16}) {
+      if (converted(converted(actual, narrow), DType::f32) == actual) {
+        return fmt::format(
+            "{0} is judged as f32, yet holds only {1} values; if it was widened, name {1} in the case", name,
+            name_of(narrow));
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+/// What a reader needs beside the verdict's own message.
+Names explain(const Verdict& verdict, const BoundCase& bound, const Expected& expected, const Model& model) {
+  Names lines = explain_nans(bound.c, bound.inputs, expected, bound.outputs, model);
+  if (verdict.failed()) {
+    if (auto hint = suggest_allowance(bound.c, bound.inputs, bound.outputs, model)) lines.push_back(*hint);
+    if (auto hint = suggest_narrow_dtype(bound.outputs)) lines.push_back(*hint);
+  } else if (verdict.compared > 0) {
+    lines.push_back(fmt::format("the worst element used {:.3g} of its bound", verdict.bound_use));
+    if (verdict.weak) lines.emplace_back("an all-zero output would pass too, so this proves little");
+  }
+  lines.push_back(describe_share(verdict, expected, bound.outputs));
+  if (!model.allowances.empty()) lines.push_back("allowances: " + join(model.allowances.names()));
+  if (!model.tolerances.overrides().empty())
+    lines.push_back("tolerances overridden: " + join(model.tolerances.overrides(), " "));
+  return lines;
+}
+
+}  // namespace
+
+ExitStatus reference_command(const Options& options) {
+  if (options.out.empty()) fail("reference needs --out FILE, ending in .h5, .npz or .safetensors");
+  check_tensor_file_name(options.out);
+  check_not_an_input(options.out, options.inputs);
+  BoundCase bound = bind_arguments(options);
+  Tensors written;
+  Names lines;
+  for (const auto& [name, expected] : compute_expected(bound.c, bound.inputs, options.model)) {
+    written[name] = unrounded(expected);
+    lines.push_back(describe_result(name, written[name], expected));
+  }
+  if (options.inputs.empty()) {
+    for (const auto& [name, tensor] : bound.inputs)
+      lines.push_back(
+          fmt::format("{} {} {}, generated", name, name_of(tensor.dtype()), format_shape(tensor.shape())));
+    written.merge(bound.inputs);
+  }
+  write_tensor_file(options.out, written);
+  fmt::print("{}\nwrote {}:\n  {}\n", bound.c.line(), options.out.string(), join(lines, "\n  "));
+  return kAllPassed;
+}
+
+ExitStatus compare_command(const Options& options) {
+  if (options.outputs.empty()) fail("compare needs --outputs FILE, with the results to judge");
+  const BoundCase bound = bind_arguments(options);
+  Model model = options.model;
+  model.sampling_threshold = kSamplingThreshold;
+  const Expected expected = compute_expected(bound.c, bound.inputs, model);
+  const Verdict verdict = judge(bound.c, bound.inputs, expected, bound.outputs, model);
+  Names lines = split(verdict.message, "\n");
+  for (std::string& line : explain(verdict, bound, expected, model)) lines.push_back(std::move(line));
+  if (verdict.passed() && verdict.compared == 0)
+    fail("nothing could be compared in '{}': {}", bound.c.line(), join(lines, "; "));
+
+  fmt::print("{}  {}{}\n      {}\n", verdict.passed() ? "PASS" : "FAIL", bound.c.line(),
+             verdict.passed() ? "" : "   " + name_of(verdict.kind), join(lines, "\n      "));
+  return verdict.passed() ? kAllPassed : kCheckFailed;
+}
+
+}  // namespace karat
