@@ -1,0 +1,34 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+class Program:
+    """Runs the karat program in a test's own folder."""
+
+    def __init__(self):
+        self.path = str(Path(os.environ.get("KARAT", ROOT / "build/bin/karat")).resolve())
+
+    def __call__(self, *arguments, status=0, **options):
+        """Returns stdout and stderr together, after checking the exit status (unless it is None)."""
+        done = subprocess.run(
+            [self.path, *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            timeout=120,
+            **options,
+        )
+        assert done.returncode >= 0 and status in (None, done.returncode), (done.returncode, done.stdout)
+        return done.stdout
+
+
+@pytest.fixture
+def program(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Program()
