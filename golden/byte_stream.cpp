@@ -10,13 +10,15 @@
 
 namespace karat {
 
+void ByteStream::EndInflater::operator()(z_stream_s* stream) const {
+  inflateEnd(stream);
+  delete stream;
+}
+
 ByteStream::ByteStream(FileRange range) : range_(std::move(range)), file_(range_.file, std::ios::binary) {
   file_.seekg(static_cast<std::streamoff>(range_.offset));
   if (!range_.deflated) return;
-  inflater_.reset(new z_stream{}, [](z_stream* stream) {
-    inflateEnd(stream);
-    delete stream;
-  });
+  inflater_.reset(new z_stream{});
   if (inflateInit2(inflater_.get(), -MAX_WBITS) != Z_OK) fail("zlib cannot start");
   deflated_.resize(size_t{1} << 16);
 }
@@ -42,7 +44,7 @@ void ByteStream::inflate_into(std::span<uint8_t> bytes) {
     stream.avail_out = std::min<size_t>(bytes.size(), size_t{1} << 30);
     const int status = inflate(&stream, Z_NO_FLUSH);
     bytes = bytes.subspan(stream.next_out - bytes.data());
-    if (status != Z_OK && !(status == Z_STREAM_END && bytes.empty()))
+    if (status != Z_OK && (status != Z_STREAM_END || !bytes.empty()))
       fail("its compressed data is damaged: {}", stream.msg != nullptr ? stream.msg : "it ends early");
   }
 }

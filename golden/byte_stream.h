@@ -44,13 +44,17 @@ class ByteStream {
   }
 
  private:
+  struct EndInflater {
+    void operator()(z_stream_s* stream) const;
+  };
+
   void check_remaining(uint64_t size) const;
   size_t read_some(std::span<uint8_t> bytes);
   void inflate_into(std::span<uint8_t> bytes);
 
   FileRange range_;
   std::ifstream file_;
-  std::shared_ptr<z_stream_s> inflater_;
+  std::unique_ptr<z_stream_s, EndInflater> inflater_;
   std::vector<uint8_t> deflated_;
   uint64_t position_ = 0;
   uint32_t crc32_ = 0;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "golden/byte_stream.h"
-#include "golden/stored_tensor.h"
+#include "golden/tensor_file.h"
 
 namespace karat {
 
@@ -11,6 +11,9 @@ inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
 StoredTensor list_npy(std::string name, const FileRange& range);
 /// A dtype that NumPy lacks is widened to f32.
 std::string make_npy(const Tensor& tensor);
+
+TensorFile list_hdf5(const std::filesystem::path& file);
+std::string make_hdf5(const Tensors& tensors);
 
 std::vector<StoredTensor> list_safetensors(const std::filesystem::path& file);
 std::string make_safetensors(const Tensors& tensors);

@@ -2,10 +2,9 @@
 
 #include "golden/atomic_file.h"
 #include "golden/file_formats.h"
-#include "golden/hdf5_file.h"
-#include "golden/store.h"
 #include "golden/zip_archive.h"
 #include "reference/core/error.h"
+#include "reference/core/text.h"
 
 namespace karat {
 namespace {
@@ -42,22 +41,6 @@ std::vector<StoredTensor> list_npz(const fs::path& file) {
   return tensors;
 }
 
-TensorFile list_hdf5(const fs::path& file) {
-  const hdf5::File root(file);
-  const bool is_golden = is_golden_format(root);
-  TensorFile contents{.case_line = is_golden ? only_case_line(root) : ""};
-  for (const std::string& path : root.datasets()) {
-    if (is_golden && path.find("/expected/") != std::string::npos) continue;
-    const hdf5::Node dataset = root.open(path);
-    contents.tensors.push_back(
-        {.name = path,
-         .type = dataset.type(),
-         .shape = dataset.shape(),
-         .read = [file, path](std::span<uint8_t> bytes) { hdf5::File(file).open(path).read(bytes); }});
-  }
-  return contents;
-}
-
 bool is_hdf5(std::string_view start) {
   constexpr std::string_view kMagic = "\x89HDF\r\n\x1a\n";
   // The signature may follow a user block, as in MATLAB's files.
@@ -81,12 +64,6 @@ TensorFile list_any(const fs::path& file) {
     fail("it is a Git LFS pointer; fetch the file with git lfs pull");
   if (start.starts_with("\x1f\x8b")) fail("it is compressed with gzip; unpack it first");
   fail("it is damaged, or is not an .h5, .npy, .npz or .safetensors file");
-}
-
-std::string make_hdf5(const Tensors& tensors) {
-  return hdf5::make_file([&](const hdf5::Node& root) {
-    for (const auto& [name, tensor] : tensors) root.add_dataset(name, tensor);
-  });
 }
 
 std::string make_npz(const Tensors& tensors) {

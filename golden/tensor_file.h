@@ -14,7 +14,8 @@ struct TensorFile {
 };
 
 /// Reads a file's table of contents. The format follows from the contents, not the name. Errors, also those
-/// of each tensor's `read`, name the file.
+/// of each tensor's `read`, name the file. HDF5 is read in a forked child, so no other thread may be using
+/// golden files meanwhile.
 TensorFile open_tensor_file(const std::filesystem::path& file);
 
 /// Throws an Error unless the extension is one that write_tensor_file knows.

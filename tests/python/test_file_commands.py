@@ -64,6 +64,12 @@ def test_a_failure_names_the_allowance_that_would_pass(program):
     compare(program, "gemm", {"a": A, "b": B}, {"d": a @ b.T}, "--allow", "tf32")
 
 
+def test_a_failure_names_an_omitted_attribute_that_would_pass(program):
+    a, b = A[:, :48], B[:, :48]
+    assert "passes with layout=nn" in compare(program, "gemm", {"a": a, "b": b}, {"d": a @ b}, status=1)
+    assert "passes with" not in compare(program, "gemm layout=nt", {"a": a, "b": b}, {"d": a @ b}, status=1)
+
+
 def test_widened_results(program):
     a, b = A.astype(BF16), B.astype(BF16)
     wide = {"a": np.float32(a), "b": np.float32(b)}

@@ -208,6 +208,16 @@ def test_a_damaged_archive_is_never_misread(program, name):
             Path("out.npz").unlink()
 
 
+def test_damage_that_crashes_the_hdf5_library_is_an_error(program):
+    with h5py.File("in.h5", "w", libver="earliest") as file:
+        file["a"], file["b"] = A32, B32
+        file["a"].attrs["dtype"] = "float32"
+    whole = bytearray(Path("in.h5").read_bytes())
+    whole[whole.index(b"float32") - 6] = 0xFF  # the string's size in the global heap
+    Path("in.h5").write_bytes(whole)
+    assert "cannot read in.h5" in refusal(program, "gemm", "in.h5")
+
+
 def test_a_huge_tensor_is_refused_unread_and_ignored_unused(program):
     with h5py.File("in.h5", "w") as file:
         file.create_dataset("x", shape=(2**20, 2**20), dtype="f4", chunks=True)

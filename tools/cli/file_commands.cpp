@@ -1,8 +1,10 @@
 // karat reference and karat compare: the reference's results to a file, and results from a file to a verdict.
+#include "golden/inference.h"
 #include "golden/nan_origins.h"
 #include "golden/tensor_file.h"
 #include "golden/user_tensors.h"
 #include "reference/check/judge.h"
+#include "reference/core/inputs.h"
 #include "reference/ops/catalogue.h"
 #include "tools/cli/commands.h"
 
@@ -14,9 +16,11 @@ namespace fs = std::filesystem;
 /// Multiply-adds. An fp64 product of this size takes a few seconds.
 constexpr double kSamplingThreshold = 2e10;
 
+Case partial_case(const Options& options) { return parse_partial_case(join(options.arguments, " ")); }
+
 BoundCase bind_arguments(const Options& options) {
-  BoundCase bound = bind_files(parse_partial_case(join(options.arguments, " ")), options.inputs,
-                               options.outputs, options.memory_limit_bytes);
+  BoundCase bound =
+      bind_files(partial_case(options), options.inputs, options.outputs, options.memory_limit_bytes);
   for (const std::string& note : bound.notes) fmt::print("note: {}\n", note);
   return bound;
 }
@@ -40,8 +44,7 @@ Tensor unrounded(const Expectation& expected) {
 std::string describe_result(const std::string& name, const Tensor& tensor, const Expectation& expected) {
   int64_t open = 0;
   for (int64_t i = 0; i < expected.size(); ++i) open += has_result(expected, i) ? 0 : 1;
-  const std::string start =
-      fmt::format("{} {} {}", name, name_of(tensor.dtype()), format_shape(tensor.shape()));
+  std::string start = fmt::format("{} {} {}", name, name_of(tensor.dtype()), format_shape(tensor.shape()));
   if (open == 0) return start;
   return fmt::format("{}; the op fixes no result for {} elements{}", start, open,
                      is_integer(tensor.dtype()) ? "" : ", which hold NaN");
@@ -92,11 +95,38 @@ std::optional<std::string> suggest_narrow_dtype(const Tensors& outputs) {
   return std::nullopt;
 }
 
+/// Tensors do not show an attribute such as the layout of square matrices, so a user may well leave it out.
+std::optional<std::string> suggest_attribute(const Case& partial, const BoundCase& bound,
+                                             const Model& model) {
+  for (const auto& [word, variant] : attribute_variants(partial)) {
+    Case c = bound.c;
+    for (const auto& [key, value] : variant.params) c.params[key] = value;
+    try {
+      validate(c);
+      validate_inputs(c, bound.inputs);
+    } catch (const Error&) {
+      continue;
+    }
+    const Expected expected = compute_expected(c, bound.inputs, model);
+    const bool fits = std::all_of(bound.outputs.begin(), bound.outputs.end(), [&](const auto& entry) {
+      const auto found = expected.find(entry.first);
+      return found != expected.end() && found->second.shape == entry.second.shape() &&
+             found->second.dtype == entry.second.dtype();
+    });
+    if (!fits) continue;
+    const Verdict verdict = judge(c, bound.inputs, expected, bound.outputs, model);
+    if (verdict.passed() && verdict.compared > 0) return fmt::format("passes with {} in the case", word);
+  }
+  return std::nullopt;
+}
+
 /// What a reader needs beside the verdict's own message.
-Names explain(const Verdict& verdict, const BoundCase& bound, const Expected& expected, const Model& model) {
+Names explain(const Verdict& verdict, const Case& partial, const BoundCase& bound, const Expected& expected,
+              const Model& model) {
   Names lines = explain_nans(bound.c, bound.inputs, expected, bound.outputs, model);
   if (verdict.failed()) {
     if (auto hint = suggest_allowance(bound.c, bound.inputs, bound.outputs, model)) lines.push_back(*hint);
+    if (auto hint = suggest_attribute(partial, bound, model)) lines.push_back(*hint);
     if (auto hint = suggest_narrow_dtype(bound.outputs)) lines.push_back(*hint);
   } else if (verdict.compared > 0) {
     lines.push_back(fmt::format("the worst element used {:.3g} of its bound", verdict.bound_use));
@@ -141,7 +171,8 @@ ExitStatus compare_command(const Options& options) {
   const Expected expected = compute_expected(bound.c, bound.inputs, model);
   const Verdict verdict = judge(bound.c, bound.inputs, expected, bound.outputs, model);
   Names lines = split(verdict.message, "\n");
-  for (std::string& line : explain(verdict, bound, expected, model)) lines.push_back(std::move(line));
+  for (std::string& line : explain(verdict, partial_case(options), bound, expected, model))
+    lines.push_back(std::move(line));
   if (verdict.passed() && verdict.compared == 0)
     fail("nothing could be compared in '{}': {}", bound.c.line(), join(lines, "; "));
 
