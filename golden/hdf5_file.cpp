@@ -278,7 +278,10 @@ Shape Node::shape() const {
   const Handle space(H5Dget_space(id()));
   if (H5Sget_simple_extent_type(space.id()) == H5S_NULL) return {0};
   std::vector<hsize_t> extents(checked(H5Sget_simple_extent_ndims(space.id())));
-  checked(H5Sget_simple_extent_dims(space.id(), extents.data(), nullptr));
+  std::vector<hsize_t> limits(extents.size());
+  checked(H5Sget_simple_extent_dims(space.id(), extents.data(), limits.data()));
+  if (!std::equal(extents.begin(), extents.end(), limits.begin(), std::less_equal()))
+    fail("it is damaged: a dataset is larger than its own limits");
   return {extents.begin(), extents.end()};
 }
 
