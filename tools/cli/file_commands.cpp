@@ -148,7 +148,7 @@ ExitStatus reference_command(const Options& options) {
   BoundCase bound = bind_arguments(options);
   Tensors written;
   Names lines;
-  for (const auto& [name, expected] : compute_expected(bound.c, bound.inputs, options.model)) {
+  for (const auto& [name, expected] : compute_expected(bound.c, bound.inputs)) {
     written[name] = unrounded(expected);
     lines.push_back(describe_result(name, written[name], expected));
   }
