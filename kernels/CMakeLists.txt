@@ -1,0 +1,44 @@
+# backend.h, TensorView and Call need no CUDA, so backends build without a toolkit too.
+add_library(karat_views STATIC common/views.cpp common/checks.cpp)
+target_include_directories(karat_views PUBLIC include PRIVATE .)
+
+# A shared library that exports karat_get_backend and nothing else.
+function(karat_backend_library name)
+  add_library(${name} MODULE ${ARGN})
+  target_link_libraries(${name} PRIVATE karat_views)
+  target_link_options(${name} PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+  set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden)
+endfunction()
+
+if(NOT KARAT_HAVE_CUDA)
+  return()
+endif()
+
+# A file named sm90_* is for Hopper alone; every other source is portable.
+file(GLOB portable_sources CONFIGURE_DEPENDS */*.cu */*.cpp)
+file(GLOB hopper_sources CONFIGURE_DEPENDS */sm90_*.cu)
+list(FILTER portable_sources EXCLUDE REGEX "/(sm90_[^/]*|emulator/[^/]*|common/views.cpp|common/checks.cpp)$")
+
+add_subdirectory(emulator)
+
+set(CMAKE_CUDA_FLAGS_RELEASE "-O3 -DNDEBUG")
+set(cuda_options --expt-relaxed-constexpr -Xptxas=--warn-on-spills -Xfatbin=-compress-all)
+if(KARAT_WERROR)
+  list(APPEND cuda_options -Werror=all-warnings)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
+
+add_library(karat_kernels STATIC ${portable_sources})
+target_include_directories(karat_kernels PRIVATE .)
+target_link_libraries(karat_kernels PUBLIC karat_views CUDA::cudart_static)
+
+if("90a" IN_LIST KARAT_CUDA_ARCHITECTURES)
+  add_library(karat_hopper_kernels OBJECT ${hopper_sources})
+  target_include_directories(karat_hopper_kernels PRIVATE . include)
+  set_target_properties(karat_hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_sources(karat_kernels PRIVATE $<TARGET_OBJECTS:karat_hopper_kernels>)
+  target_compile_definitions(karat_kernels PRIVATE KARAT_HOPPER)
+endif()
+
+karat_backend_library(karat_cuda backend.cpp)
+target_link_libraries(karat_cuda PRIVATE karat_kernels)

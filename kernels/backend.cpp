@@ -1,0 +1,92 @@
+// The golden kernels behind backend.h. Built once with nvcc's kernels and once with the emulator's.
+#include "karat/backend.h"
+
+#include <cuda_runtime_api.h>
+
+#include <vector>
+
+#include "karat/call.h"
+#include "karat/kernels.h"
+
+namespace karat::kernels {
+namespace {
+
+template <class Body>
+karat_status report_errors(karat_message* message, const Body& body) {
+  try {
+    return body();
+  } catch (const std::exception& error) {
+    return karat_say(message, KARAT_ERROR, error.what());
+  }
+}
+
+template <class Args>
+karat_status plan_call(const karat_kernel* self, const karat_call* raw, karat_plan* plan,
+                       karat_message* message) {
+  return report_errors(message, [&] {
+    const auto& kernel = *static_cast<const Kernel<Args>*>(self->context);
+    const Call call(*raw);
+    const Args args = Args::from(call);
+    args.check();
+    if (const char* reason = kernel.declines != nullptr ? kernel.declines(args) : nullptr) {
+      return karat_say(message, KARAT_UNSUPPORTED, reason);
+    }
+    plan->workspace_bytes = workspace_bytes(kernel, args, call.launch());
+    return KARAT_OK;
+  });
+}
+
+template <class Args>
+karat_status run_call(const karat_kernel* self, const karat_call* raw, karat_message* message) {
+  return report_errors(message, [&] {
+    const Call call(*raw);
+    static_cast<const Kernel<Args>*>(self->context)->run(Args::from(call), call.launch());
+    return KARAT_OK;
+  });
+}
+
+template <class Args>
+void add_kernels(std::vector<karat_kernel>& list, const char* op) {
+  for (const Kernel<Args>& kernel : Args::kernels()) {
+    list.push_back({.op = op,
+                    .name = kernel.name,
+                    .where = kernel.where,
+                    .run = run_call<Args>,
+                    .plan = plan_call<Args>,
+                    .allow = kernel.allow,
+                    .repeatable = kernel.repeatable ? 1 : 0,
+                    .context = &kernel});
+  }
+}
+
+std::vector<karat_kernel> all_kernels() {
+  std::vector<karat_kernel> list;
+#define KARAT_OP(name, Args) add_kernels<Args>(list, #name);
+#include "list.inc"
+#undef KARAT_OP
+  return list;
+}
+
+}  // namespace
+}  // namespace karat::kernels
+
+const karat_backend* karat_get_backend() {
+  static const std::vector<karat_kernel> kKernels = karat::kernels::all_kernels();
+  static const std::string kVersions = "CUDA toolkit " + std::to_string(CUDART_VERSION / 1000) + "." +
+                                       std::to_string(CUDART_VERSION % 1000 / 10);
+  static const karat_backend kBackend = {
+      .abi_version = KARAT_ABI_VERSION,
+#ifdef KARAT_EMULATOR
+      .device = KARAT_DEVICE_EMULATED,
+#else
+      .device = KARAT_DEVICE_CUDA,
+#endif
+      .kernels = kKernels.data(),
+      .num_kernels = static_cast<int32_t>(kKernels.size()),
+#ifdef KARAT_EMULATOR
+      .note = "the portable kernels ran on the CPU; Hopper kernels did not run",
+#endif
+      .versions = kVersions.c_str(),
+  };
+  return &kBackend;
+}

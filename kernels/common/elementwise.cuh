@@ -1,0 +1,98 @@
+// The one kernel behind every element-wise op.
+//
+// The rows of the output are cut into packs. A block takes kThreads * kUnroll neighbouring packs; each thread
+// issues all its loads, then computes and stores. An op supplies:
+//
+//   Loaded load(Spot) const;                        the inputs of one pack
+//   Floats compute(const Loaded&, Spot) const;      its results, which must be 0 outside the row for FP8
+//   output
+//
+// or, to work on bits, `Pack<kOutBytes> compute(...)`.
+#pragma once
+
+#include "common/output_cast.cuh"
+
+namespace karat::kernels {
+
+struct Spot {
+  int64_t row;
+  int64_t col;  ///< of the pack's first element; may lie before the row
+};
+
+/// The tensors of an element-wise op as matrices: each a single row if all are dense, so that the width is
+/// moot.
+class ElementwiseShape {
+ public:
+  ElementwiseShape(const TensorView& output, std::initializer_list<const TensorView*> inputs)
+      : output_(output),
+        is_flat_(output.is_dense() && std::all_of(inputs.begin(), inputs.end(), [&](const TensorView* input) {
+                   return input->is_dense() && input->size() == output.size();
+                 })) {}
+
+  [[nodiscard]] Matrix matrix(const TensorView& view) const {
+    return is_flat_ ? Matrix::flat(view) : Matrix::of(view);
+  }
+  [[nodiscard]] Matrix output() const { return matrix(output_); }
+  [[nodiscard]] int64_t packs_per_row() const {
+    if (!is_flat_) return packs_per_line(output_, output_.rank - 1, output().cols);
+    return packs_per_line(TensorView::dense(output_.data, output_.dtype, {output_.size()}), 0,
+                          output_.size());
+  }
+
+ private:
+  const TensorView& output_;
+  bool is_flat_;
+};
+
+inline constexpr int kElementwiseThreads = 256;
+
+/// Up to 64 bytes in flight per thread.
+template <class Op>
+inline constexpr int kElementwiseUnroll = std::clamp<int>(64 / sizeof(typename Op::Loaded), 1, 4);
+
+template <int kOutBytes, class Op>
+__global__ void __launch_bounds__(kElementwiseThreads)
+    elementwise_kernel(Op op, Matrix out, OutputCast<kOutBytes> cast, int64_t packs_per_row, int64_t packs) {
+  constexpr int kUnroll = kElementwiseUnroll<Op>;
+  constexpr int64_t kTile = int64_t{kElementwiseThreads} * kUnroll;
+  auto cast_state = cast.start();
+  for (int64_t first = blockIdx.x * kTile + threadIdx.x; first < packs; first += gridDim.x * kTile) {
+    Spot spots[kUnroll];
+    typename Op::Loaded loaded[kUnroll];
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      // A pack past the end is sent beyond the first row, where loads read nothing and stores write nothing.
+      const int64_t pack = first + int64_t{u} * kElementwiseThreads;
+      const Quotient place = pack < packs ? divide(pack, packs_per_row) : Quotient{0, packs_per_row + 1};
+      spots[u] = {place.quotient,
+                  place.remainder * kPackSize + first_pack_start<kOutBytes>(out.row(place.quotient))};
+      loaded[u] = op.load(spots[u]);
+    }
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      const auto results = op.compute(loaded[u], spots[u]);
+      if constexpr (std::is_same_v<decltype(results), const Floats>) {
+        store_pack(out.row(spots[u].row), spots[u].col, cast.apply(results, cast_state));
+      } else {
+        store_pack(out.row(spots[u].row), spots[u].col, results);
+      }
+    }
+  }
+  cast.finish(cast_state, shared_memory<float>());
+}
+
+template <int kOutBytes, class Op>
+void launch_elementwise(const Op& op, const ElementwiseShape& shape, const Launch& launch,
+                        const Fp8Output& fp8 = {}) {
+  const Matrix out = shape.output();
+  const int64_t packs = out.rows * shape.packs_per_row();
+  const Grid grid = {
+      .blocks = blocks_for(ceil_div(packs, kElementwiseThreads * kElementwiseUnroll<Op>), launch),
+      .threads = kElementwiseThreads,
+      .shared_bytes = OutputCast<kOutBytes>::kScratchBytes};
+  begin_fp8_output(fp8, out.dtype, launch);
+  launch_kernel(elementwise_kernel<kOutBytes, Op>, grid, launch, op, out,
+                OutputCast<kOutBytes>(fp8, out.dtype), shape.packs_per_row(), packs);
+}
+
+}  // namespace karat::kernels

@@ -1,0 +1,46 @@
+// A line kept in shared memory as it is stored, for kernels that pass over it several times.
+//
+// The copies are asynchronous, so a whole line is in flight at once and takes no registers. Each thread reads
+// back only the packs that it fetched, so no barrier is needed.
+#pragma once
+
+#include "common/pack.cuh"
+#include "common/team.cuh"
+
+namespace karat::kernels {
+
+/// What a block may hold on every supported architecture.
+inline constexpr size_t kLargestHeldBytes = 98 * size_t{1024};
+inline constexpr int kLargestHoldingTeam = 256;
+
+/// Teams whose threads take about 8 packs each, and at least 128 contiguous bytes together.
+inline dim3 holding_block(int64_t packs) {
+  return team_block(
+      std::clamp<int64_t>(ceil_div(packs, 8), std::min<int64_t>(packs, 8), kLargestHoldingTeam));
+}
+
+/// Starts copying a pack into shared memory; wait_for_packs() completes this thread's copies.
+template <int kBytes>
+__device__ __forceinline__ void fetch_pack(Pack<kBytes>& slot, const Line& line, int64_t first) {
+#ifdef __CUDA_ARCH__
+  if (kBytes > 1 && is_whole_and_aligned<kBytes>(line, first)) {
+    const auto target = static_cast<uint32_t>(__cvta_generic_to_shared(&slot));
+#pragma unroll
+    for (int offset = 0; offset < kBytes * kPackSize; offset += 16) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target + offset),
+                   "l"(line.start + first * kBytes + offset)
+                   : "memory");
+    }
+    return;
+  }
+#endif
+  slot = load_pack<kBytes>(line, first);
+}
+
+__device__ inline void wait_for_packs() {
+#ifdef __CUDA_ARCH__
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+}  // namespace karat::kernels

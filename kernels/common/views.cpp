@@ -1,0 +1,104 @@
+// TensorView and Call.
+#include <algorithm>
+#include <string>
+
+#include "karat/call.h"
+
+namespace karat::kernels {
+namespace {
+
+DType dtype_from_dlpack(DLDataType type) {
+  struct Entry {
+    int code;
+    int bits;
+    DType dtype;
+  };
+  constexpr std::array<Entry, 14> kEntries = {{
+      {kDLFloat, 64, DType::f64},
+      {kDLFloat, 32, DType::f32},
+      {kDLFloat, 16, DType::f16},
+      {kDLBfloat, 16, DType::bf16},
+      {KARAT_DL_E4M3, 8, DType::e4m3},
+      {KARAT_DL_E5M2, 8, DType::e5m2},
+      {KARAT_DL_E2M1, 4, DType::e2m1},
+      {KARAT_DL_E8M0, 8, DType::e8m0},
+      {kDLComplex, 64, DType::c64},
+      {kDLComplex, 128, DType::c128},
+      {kDLInt, 8, DType::i8},
+      {kDLUInt, 8, DType::u8},
+      {kDLInt, 32, DType::i32},
+      {kDLInt, 64, DType::i64},
+  }};
+  for (const Entry& entry : kEntries) {
+    if (entry.code == type.code && entry.bits == type.bits) return entry.dtype;
+  }
+  throw Error("no dtype has DLPack code " + std::to_string(type.code) + " and " + std::to_string(type.bits) +
+              " bits");
+}
+
+int checked_rank(size_t rank) {
+  if (rank <= TensorView::kMaxRank) return static_cast<int>(rank);
+  throw Error("a tensor has at most " + std::to_string(TensorView::kMaxRank) + " axes, got " +
+              std::to_string(rank));
+}
+
+}  // namespace
+
+TensorView TensorView::dense(const void* data, DType dtype, std::initializer_list<int64_t> shape) {
+  TensorView view{.data = const_cast<void*>(data), .dtype = dtype, .rank = checked_rank(shape.size())};
+  std::copy(shape.begin(), shape.end(), view.shape.begin());
+  int64_t stride = 1;
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
+    view.strides[axis] = stride;
+    stride *= view.shape[axis];
+    if (dtype == DType::e2m1) stride += stride % 2;  // every row starts on a byte
+  }
+  return view;
+}
+
+int64_t TensorView::size() const {
+  int64_t count = present() ? 1 : 0;
+  for (int axis = 0; axis < rank; ++axis) count *= shape[axis];
+  return count;
+}
+
+bool TensorView::is_dense() const {
+  int64_t stride = 1;
+  for (int axis = rank - 1; axis >= 0; --axis) {
+    if (shape[axis] != 1 && strides[axis] != stride) return size() == 0;
+    stride *= shape[axis];
+  }
+  return true;
+}
+
+TensorView Call::tensor(const char* name) const {
+  const DLTensor* tensor = karat_find_tensor(&call_, name);
+  if (tensor == nullptr) return {};
+  TensorView view{
+      .data = tensor->data, .dtype = dtype_from_dlpack(tensor->dtype), .rank = checked_rank(tensor->ndim)};
+  std::copy_n(tensor->shape, view.rank, view.shape.begin());
+  std::copy_n(tensor->strides, view.rank, view.strides.begin());
+  return view;
+}
+
+Launch Call::launch() const {
+  const karat_param* sm_cap = karat_find_param(&call_, "launch.sm_cap");
+  return {.stream = call_.stream,
+          .workspace = call_.workspace,
+          .workspace_bytes = call_.workspace_bytes,
+          .sm_cap = sm_cap != nullptr ? static_cast<int>(std::min<int64_t>(sm_cap->integer, INT32_MAX)) : 0};
+}
+
+const karat_param& Call::param(const char* name) const {
+  if (const karat_param* found = karat_find_param(&call_, name)) return *found;
+  throw Error(std::string(call_.op) + ": the call has no " + name);
+}
+
+int Call::position(const char* name, std::initializer_list<std::string_view> words) const {
+  const auto* found = std::find(words.begin(), words.end(), text(name));
+  if (found == words.end())
+    throw Error(std::string(call_.op) + ": " + name + " cannot be " + param(name).text);
+  return static_cast<int>(found - words.begin());
+}
+
+}  // namespace karat::kernels

@@ -1,0 +1,19 @@
+# The portable kernels again, compiled as C++. A source's language is set per directory, hence this file.
+set(Boost_USE_STATIC_LIBS ON)
+find_package(Boost REQUIRED CONFIG COMPONENTS context)
+
+add_library(karat_emulator_runtime STATIC emulator.cpp)
+target_compile_definitions(karat_emulator_runtime PUBLIC KARAT_EMULATOR)
+target_include_directories(karat_emulator_runtime SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_include_directories(karat_emulator_runtime PUBLIC ..)
+# A misaligned vector access traps, as it does on a GPU. Kernels reinterpret bytes freely, as nvcc allows.
+target_compile_options(karat_emulator_runtime INTERFACE -Wno-unknown-pragmas -fno-strict-aliasing
+                       -fsanitize=alignment -fsanitize-undefined-trap-on-error)
+target_link_libraries(karat_emulator_runtime PUBLIC karat_views PRIVATE Boost::context)
+
+set_source_files_properties(${portable_sources} PROPERTIES LANGUAGE CXX)
+add_library(karat_emulated_kernels STATIC ${portable_sources})
+target_link_libraries(karat_emulated_kernels PUBLIC karat_emulator_runtime)
+
+karat_backend_library(karat_emulator ../backend.cpp)
+target_link_libraries(karat_emulator PRIVATE karat_emulated_kernels)

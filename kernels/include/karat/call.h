@@ -1,0 +1,38 @@
+// A karat_call, read through C++ types.
+#pragma once
+
+#include <string_view>
+
+#include "karat/backend.h"
+#include "karat/tensor_view.h"
+
+namespace karat::kernels {
+
+class Call {
+ public:
+  explicit Call(const karat_call& call) : call_(call) {}
+
+  /// An absent view if the call has no such tensor.
+  [[nodiscard]] TensorView tensor(const char* name) const;
+
+  /// These throw Error if the call has no such dim or attribute.
+  [[nodiscard]] int64_t integer(const char* name) const { return param(name).integer; }
+  [[nodiscard]] float real(const char* name) const { return static_cast<float>(param(name).real); }
+  [[nodiscard]] bool flag(const char* name) const { return param(name).integer != 0; }
+  [[nodiscard]] std::string_view text(const char* name) const { return param(name).text; }
+  /// The enumerator whose position in `words` the attribute's value has.
+  template <class Enum>
+  [[nodiscard]] Enum choice(const char* name, std::initializer_list<std::string_view> words) const {
+    return static_cast<Enum>(position(name, words));
+  }
+
+  [[nodiscard]] Launch launch() const;
+
+ private:
+  [[nodiscard]] const karat_param& param(const char* name) const;
+  [[nodiscard]] int position(const char* name, std::initializer_list<std::string_view> words) const;
+
+  const karat_call& call_;
+};
+
+}  // namespace karat::kernels

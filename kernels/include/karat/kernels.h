@@ -1,0 +1,6 @@
+// The typed API of all the golden kernels.
+#pragma once
+
+#include "karat/cast.h"
+#include "karat/gemm.h"
+#include "karat/softmax.h"

@@ -1,0 +1,8 @@
+// One line per op: its name and its argument struct.
+KARAT_OP(add, AddArgs)
+KARAT_OP(quantize, QuantizeArgs)
+KARAT_OP(dequantize, DequantizeArgs)
+
+KARAT_OP(softmax_fwd, SoftmaxFwdArgs)
+
+KARAT_OP(gemm, GemmArgs)

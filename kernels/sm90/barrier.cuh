@@ -1,0 +1,96 @@
+// mbarriers, clusters and the hand-over of registers between warpgroups.
+#pragma once
+
+#include "common/portable.cuh"
+
+namespace karat::kernels::sm90 {
+
+inline constexpr int kWarpgroupSize = 128;
+inline constexpr int kSharedMemoryBytes = 232448;
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// An mbarrier in shared memory.
+class Barrier {
+ public:
+  __device__ void init(uint32_t arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  /// Arrives, and makes the phase also wait for `bytes` from the copy engine.
+  __device__ void arrive_expecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  /// Arrives at this barrier's twin in block `rank` of the cluster.
+  __device__ void arrive_in_block(uint32_t rank) {
+    uint32_t remote;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address()), "r"(rank));
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote) : "memory");
+  }
+
+  /// Returns once the phase of this parity is complete. On a fresh barrier, parity 1 counts as complete.
+  __device__ void wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  [[nodiscard]] __device__ uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+/// A position in a ring of pipeline stages, with the parity of the lap.
+template <int kStages>
+struct RingPosition {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  __device__ void advance() {
+    if (++stage < kStages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+};
+
+/// Every thread of the cluster calls this between initialising barriers and first using any block's.
+__device__ inline void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
+                   : "memory");
+}
+
+template <int kRegisters>
+__device__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+/// launch_kernel, with `cluster_size` neighbouring blocks forming a cluster.
+template <class... Params, class... Args>
+void launch_clusters(void (*kernel)(Params...), const Grid& grid, unsigned cluster_size, const Launch& launch,
+                     const Args&... args) {
+  reserve_shared_memory(kernel, grid.shared_bytes);
+  cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {cluster_size, 1, 1};
+  const cudaLaunchConfig_t config = {.gridDim = grid.blocks,
+                                     .blockDim = grid.threads,
+                                     .dynamicSmemBytes = grid.shared_bytes,
+                                     .stream = static_cast<cudaStream_t>(launch.stream),
+                                     .attrs = &cluster,
+                                     .numAttrs = 1};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
+}
+
+}  // namespace karat::kernels::sm90
