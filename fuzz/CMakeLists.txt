@@ -1,0 +1,6 @@
+find_path(RAPIDCHECK_INCLUDE_DIR rapidcheck.h REQUIRED)
+find_library(RAPIDCHECK_LIBRARY rapidcheck REQUIRED)
+
+add_library(karat_fuzz STATIC choices.cpp corpus.cpp draw.cpp generate.cpp placements.cpp shrink.cpp)
+target_include_directories(karat_fuzz SYSTEM PRIVATE ${RAPIDCHECK_INCLUDE_DIR})
+target_link_libraries(karat_fuzz PUBLIC karat_reference PRIVATE ${RAPIDCHECK_LIBRARY})

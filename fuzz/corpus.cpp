@@ -1,0 +1,44 @@
+#include "fuzz/corpus.h"
+
+#include <fstream>
+#include <set>
+
+#include "reference/ops/catalogue.h"
+
+namespace karat {
+namespace {
+
+void read_lines(const std::filesystem::path& file, std::vector<Case>& cases) {
+  std::ifstream stream(file, std::ios::binary);
+  if (!stream) fail("{}: cannot be read", file.string());
+  std::string text(std::istreambuf_iterator<char>(stream), {});
+  if (text.find('\0') != std::string::npos)
+    fail("{}: a corpus file is UTF-8 text, got UTF-16 or binary data", file.string());
+  if (text.find('\n') == std::string::npos) std::replace(text.begin(), text.end(), '\r', '\n');
+  std::istringstream lines(text);
+  int number = 1;
+  for (std::string line; std::getline(lines, line); ++number) {
+    line = line.substr(0, line.find('#'));
+    try {
+      if (!split_words(line).empty()) cases.push_back(parse_case(line));
+    } catch (const Error& error) {
+      fail("{}:{}: {}", file.string(), number, error.what());
+    }
+  }
+}
+
+}  // namespace
+
+Corpus read_corpus(const std::filesystem::path& dir) {
+  if (!is_directory(dir)) fail("{}: no such corpus folder", dir.string());
+  const std::set<std::filesystem::path> files(std::filesystem::directory_iterator(dir), {});
+  Corpus corpus;
+  for (const std::filesystem::path& file : files) {
+    if (file.filename().string().starts_with('.')) continue;
+    if (lowercase(file.extension().string()) == ".h5") corpus.saved_failures.push_back(file);
+    if (lowercase(file.extension().string()) == ".txt") read_lines(file, corpus.cases);
+  }
+  return corpus;
+}
+
+}  // namespace karat

@@ -1,0 +1,84 @@
+#include "fuzz/placements.h"
+
+#include <numeric>
+
+#include "reference/core/placement.h"
+
+namespace karat {
+namespace {
+
+/// Lays the axes out from the last of `order` outwards, leaving `gap()` elements after each.
+template <class Gap>
+Shape nest(const TensorSpec& spec, const PlacementRule& rule, const std::vector<size_t>& order,
+           int64_t first_stride, const Gap& gap) {
+  Shape strides(order.size());
+  int64_t next = first_stride;
+  for (size_t position = order.size(); position-- > 0;) {
+    const size_t axis = order[position];
+    strides[axis] =
+        axis + 1 == order.size() ? next : round_up(next, aligned_elements(spec, rule.pitch_align));
+    next = strides[axis] * std::max<int64_t>(spec.shape[axis], 1) + gap(position + 1 == order.size());
+  }
+  return strides == dense_strides(spec) ? Shape{} : strides;
+}
+
+std::vector<size_t> natural_order(const TensorSpec& spec) {
+  std::vector<size_t> order(spec.shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
+Shape draw_strides(const TensorSpec& spec, const PlacementRule& rule, Draw& draw) {
+  if (rule.strides == Strides::dense || draw.below(5) < 2) return tight_strides(spec, rule);
+  std::vector<size_t> order = natural_order(spec);
+  int64_t first_stride = 1;
+  if (rule.strides == Strides::any && spec.dtype != DType::e2m1 && draw.one_in(3)) {
+    if (order.size() == 1 || draw.one_in(2)) first_stride = draw.among({2, 3});
+    for (size_t i = 1; i < order.size(); ++i)
+      std::swap(order[i], order[draw.below(static_cast<int64_t>(i) + 1)]);
+  }
+  PlacementRule pitches = rule;
+  if (order.back() + 1 == order.size() && draw.one_in(3))
+    pitches.pitch_align = std::max<int64_t>(rule.pitch_align, 16);
+  return nest(spec, pitches, order, first_stride, [&](bool is_innermost) {
+    return is_innermost || draw.one_in(3) ? draw.among({0, 1, 2, 3, 8, 16}) : 0;
+  });
+}
+
+/// Stretches the first axis so that the last rows start past element 2^31.
+void stretch(Shape& strides, const TensorSpec& spec) {
+  if (strides.empty()) strides = dense_strides(spec);
+  strides[0] = std::max(strides[0], round_up(ceil_div((int64_t{1} << 31) + 1, spec.shape[0] - 1), 4096));
+}
+
+}  // namespace
+
+int64_t aligned_elements(const TensorSpec& spec, int64_t bytes) {
+  return std::max<int64_t>(bytes * 8 / format_of(spec.dtype).bits, 1);
+}
+
+Shape tight_strides(const TensorSpec& spec, const PlacementRule& rule, int64_t padding) {
+  if (spec.dense_only || rule.strides == Strides::dense) return {};
+  return nest(spec, rule, natural_order(spec), 1,
+              [&](bool is_innermost) { return is_innermost ? padding : 0; });
+}
+
+void draw_placements(Case& c, const Filter& filter, Draw& draw) {
+  const bool is_plain = draw.below(5) < 2;
+  for (const TensorSpec& spec : c.tensors()) {
+    TensorOptions& options = c.options[spec.name];
+    if (!options.alias.empty() || spec.shape.empty()) continue;
+    const PlacementRule rule = filter.placement(spec.name);
+    options.strides = is_plain || spec.dense_only || count_elements(spec.shape) == 1
+                          ? tight_strides(spec, rule)
+                          : draw_strides(spec, rule, draw);
+    if (is_plain) continue;
+    if (rule.base_align < 16 && draw.below(5) < 2)
+      options.offset = draw.among({1, 1, 2, 3, 4, 5, 7, 8}) * aligned_elements(spec, rule.base_align);
+    const bool may_stretch = rule.strides != Strides::dense && !spec.dense_only && spec.shape.size() > 1 &&
+                             spec.shape[0] > 1 && spec.shape[0] <= 300;
+    if (may_stretch && draw.one_in(300)) stretch(options.strides, spec);
+  }
+}
+
+}  // namespace karat

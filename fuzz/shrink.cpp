@@ -1,0 +1,125 @@
+#include "fuzz/shrink.h"
+
+#include <rapidcheck.h>
+
+#include <chrono>
+#include <set>
+
+#include "fuzz/choices.h"
+#include "fuzz/placements.h"
+
+namespace karat {
+namespace {
+
+/// The cases one step simpler than a given one, the boldest steps first.
+class Simpler {
+ public:
+  Simpler(const Case& c, const Filter& filter) : case_(c), filter_(filter) {
+    add([](Case& simpler) { simpler.options.clear(); });
+    simplify_values();
+    for (const Param& param : c.op->params) {
+      if (param.kind == Param::Kind::dim) simplify_dim(param);
+    }
+    for (const Param& param : c.op->params) {
+      if (param.kind != Param::Kind::dim) simplify_attribute(param);
+    }
+    for (const TensorSpec& spec : c.tensors()) simplify_tensor(spec);
+  }
+
+  std::vector<Case> take() && { return std::move(cases_); }
+
+ private:
+  void add(const std::function<void(Case&)>& change) {
+    Case simpler = case_;
+    change(simpler);
+    std::erase_if(simpler.options, [](const auto& entry) { return entry.second == TensorOptions{}; });
+    if (simpler != case_ && is_valid(simpler, filter_)) cases_.push_back(std::move(simpler));
+  }
+
+  void set_param(const Param& param, const Value& value) {
+    add([&](Case& simpler) {
+      simpler.params[param.name] = value;
+      repair_after(param, simpler, filter_);
+      // The change may have removed tensors or reshaped them, which voids what the case said about them.
+      const TensorSpecs specs = simpler.op->tensors(simpler);
+      std::erase_if(simpler.options, [&](const auto& entry) {
+        return std::none_of(specs.begin(), specs.end(),
+                            [&](const TensorSpec& spec) { return spec.name == entry.first; });
+      });
+      for (const TensorSpec& spec : specs) {
+        if (!contains(spec.may_alias, simpler.options_of(spec.name).alias))
+          simpler.options[spec.name].alias.clear();
+      }
+    });
+  }
+
+  /// Integers make a failure easiest to read, and exact.
+  void simplify_values() {
+    for (const char* name : {"integers", "normal"}) {
+      if (case_.values.name == name) break;
+      add([&](Case& simpler) { simpler.values.name = name; });
+    }
+    for (uint64_t seed = 0; seed < 3 && case_.values.seed > 2; ++seed)
+      add([&](Case& simpler) { simpler.values.seed = seed; });
+  }
+
+  void simplify_dim(const Param& dim) {
+    const int64_t size = case_[dim.name];
+    if (size <= 1) return;
+    std::set<int64_t> sizes;
+    if (is_free_dim(dim)) {
+      const SizeRule rule(dim, case_, filter_);
+      rc::seq::forEach(rc::shrink::towards<int64_t>(size, 1), [&](int64_t smaller) {
+        // A fault at the edge of a tile needs the size's remainder, so also try keeping that.
+        for (const int64_t wanted : {smaller, smaller / 8 * 8 + size % 8, smaller / 64 * 64 + size % 64}) {
+          sizes.insert(rule.nearest(wanted).value_or(size));
+        }
+      });
+    } else {
+      for (const Value& value : choices(dim, case_, filter_)) sizes.insert(std::get<int64_t>(value));
+    }
+    for (const int64_t smaller : sizes) {
+      if (smaller > 0 && smaller < size) set_param(dim, smaller);
+    }
+  }
+
+  void simplify_attribute(const Param& param) { set_param(param, param.fallback(case_)); }
+
+  void simplify_tensor(const TensorSpec& spec) {
+    const auto change = [&](const std::function<void(TensorOptions&)>& edit) {
+      add([&](Case& simpler) { edit(simpler.options[spec.name]); });
+    };
+    change([](TensorOptions& options) { options = {}; });
+    change([](TensorOptions& options) { options.values.reset(); });
+    change([](TensorOptions& options) { options.offset = 0; });
+    if (case_.options_of(spec.name).offset > 1) change([](TensorOptions& options) { options.offset = 1; });
+    const Shape& strides = case_.options_of(spec.name).strides;
+    for (int64_t padding = 0; padding < 2 && !strides.empty(); ++padding) {
+      const Shape tight = tight_strides(spec, filter_.placement(spec.name), padding);
+      if (tight < strides) change([&](TensorOptions& options) { options.strides = tight; });
+    }
+  }
+
+  const Case& case_;
+  const Filter& filter_;
+  std::vector<Case> cases_;
+};
+
+}  // namespace
+
+Shrunk shrink_case(const Case& failing, const Filter& filter,
+                   const std::function<bool(const Case&)>& fails_alike, double seconds) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  const auto tree = rc::shrinkable::shrinkRecur(
+      failing, [&](const Case& c) { return rc::seq::fromContainer(Simpler(c, filter).take()); });
+  std::set<std::string> tried = {failing.line()};
+  int runs = 0;
+  const auto smallest = rc::shrinkable::findLocalMin(tree, [&](const Case& c) {
+    if (std::chrono::steady_clock::now() > deadline || !tried.insert(c.line()).second) return false;
+    ++runs;
+    return fails_alike(c);
+  });
+  return {smallest.first, runs};
+}
+
+}  // namespace karat
