@@ -1,0 +1,144 @@
+// verify, fuzz and run.
+#include "golden/atomic_file.h"
+#include "golden/store.h"
+#include "golden/user_tensors.h"
+#include "reference/ops/catalogue.h"
+#include "tools/cli/commands.h"
+#include "tools/cli/session.h"
+#include "tools/runner/suites.h"
+
+namespace karat {
+namespace {
+
+constexpr int64_t kVerifyCasesPerOp = 100;
+constexpr int64_t kFuzzCasesPerOp = 1000;
+
+bool is_stored_file(const std::string& argument) {
+  const std::string extension = lowercase(std::filesystem::path(argument).extension().string());
+  return extension == ".h5" || extension == ".hdf5";
+}
+
+/// Everything that decides a fuzz run's cases and verdicts, apart from its shard and length.
+std::string describe_campaign(const Options& options, const Runner& runner, const Ops& ops) {
+  Names names;
+  for (const Op* op : ops) names.push_back(op->name);
+  return fmt::format("{} --seed {} --op {} --kernel {} --where {}", runner.settings().replay_options,
+                     options.seed, join(names, ","),
+                     shell_quote(options.kernels.empty() ? "*" : join(options.kernels, ",")),
+                     shell_quote(join(split_words(options.where), " ")));
+}
+
+/// Keeps the report in --out up to date, and with --resume starts from what it holds.
+void keep_checkpoints(const Options& options, Report& report, TaskSource& source) {
+  const auto file =
+      options.out / (options.shard_count == 1
+                         ? "report.json"
+                         : fmt::format("report-{}-of-{}.json", options.shard_index, options.shard_count));
+  source.checkpoint = [file, &report] { write_atomically(file, to_json(report)); };
+  if (!options.resume || !exists(file)) return;
+  Report earlier = read_report(file);
+  if (earlier.campaign != report.campaign) {
+    fail("--resume needs the options of the run in {}, which were: {}; got: {}", file.string(),
+         earlier.campaign, report.campaign);
+  }
+  report = std::move(earlier);
+  source.first = report.cases_done;
+  source.seconds -= report.seconds;
+}
+
+TaskSource task_from_files(const Options& options, const Runner& runner, BoundCase bound) {
+  std::string arguments = shell_quote(bound.c.line());
+  for (const std::string& input : options.inputs) arguments += " --inputs " + shell_quote(input);
+  auto task = std::make_shared<Task>(Task{
+      .problem = {bound.c, runner.settings().model, std::move(bound.inputs)}, .replay_arguments = arguments});
+  return {.count = 1, .make = [task](int64_t) { return std::move(*task); }};
+}
+
+}  // namespace
+
+ExitStatus verify_command(const Options& options) {
+  RunSettings settings = run_settings(options);
+  settings.verbose = options.suite == "models";
+  Backend backend(backend_options(options, options.suite == "models" ? 1 : 0));
+  Runner runner(backend, with_replay_options(settings, options, backend));
+  const Ops ops = covered_ops(runner, options.ops);
+  const auto includes = [&](const char* suite) {
+    return options.suite == suite || options.suite == "default";
+  };
+
+  std::vector<TaskSource> sources;
+  if (includes("goldens")) {
+    std::vector<std::filesystem::path> files;
+    for (const Op* op : ops) files.push_back(golden_file(options.golden_dir, *op));
+    sources.push_back(stored_tasks(runner, files, ops));
+    sources.push_back(verify_tasks(runner, ops));
+  }
+  if (includes("corpus")) sources.push_back(corpus_tasks(runner, options.corpus_dir, ops));
+  if (includes("fuzz"))
+    sources.push_back(
+        fuzz_tasks(runner, ops, {.seed = options.seed, .cases = options.cases.value_or(kVerifyCasesPerOp)}));
+  if (options.suite == "models") sources.push_back(model_tasks(runner, ops));
+
+  Runner::stop_on_signals();
+  for (const TaskSource& source : sources) runner.run(source);
+  return finish(options, runner.report());
+}
+
+ExitStatus fuzz_command(const Options& options) {
+  if (options.resume && options.out.empty()) fail("--resume needs the --out folder of the run to continue");
+  const RunSettings settings = run_settings(options);
+  Backend backend(backend_options(options));
+  Runner runner(backend, with_replay_options(settings, options, backend));
+  const Ops ops = covered_ops(runner, options.ops);
+
+  TaskSource source =
+      fuzz_tasks(runner, ops,
+                 {.seed = options.seed,
+                  .cases = options.seconds ? options.cases : options.cases.value_or(kFuzzCasesPerOp),
+                  .shard_index = options.shard_index,
+                  .shard_count = options.shard_count});
+  source.seconds = options.seconds.value_or(kInfinity);
+  Report& report = runner.report();
+  report.campaign = describe_campaign(options, runner, ops);
+  report.shard_index = options.shard_index;
+  report.shard_count = options.shard_count;
+  if (!options.out.empty()) keep_checkpoints(options, report, source);
+
+  Runner::stop_on_signals();
+  runner.run(source);
+  if (source.checkpoint) source.checkpoint();
+  return finish(options, report);
+}
+
+ExitStatus run_command(const Options& options) {
+  // A case line may arrive as one argument or, unquoted, as several.
+  const std::string line = join(options.arguments, " ");
+  const bool is_stored = std::all_of(options.arguments.begin(), options.arguments.end(), is_stored_file);
+  if (is_stored && !options.inputs.empty())
+    fail("--inputs goes with a case line, but {} holds its own inputs", line);
+  std::optional<BoundCase> bound;
+  if (!is_stored) {
+    bound = options.inputs.empty()
+                ? BoundCase{.c = parse_case(line)}
+                : bind_files(parse_partial_case(line), options.inputs, {}, options.memory_limit_bytes);
+    check_memory(bound->c, options.memory_limit_bytes);
+  }
+
+  RunSettings settings = run_settings(options);
+  settings.verbose = true;
+  settings.where = {};
+  Backend backend(backend_options(options, 1));
+  Runner runner(backend, with_replay_options(settings, options, backend));
+  if (!bound) {
+    runner.run(stored_tasks(runner, {options.arguments.begin(), options.arguments.end()}, options.ops));
+    return finish(options, runner.report());
+  }
+  covered_ops(runner, {bound->c.op});
+  for (const std::string& note : bound->notes) runner.report().add_note(note);
+  runner.progress().print(bound->c.line() + "\n");
+  runner.run(options.inputs.empty() ? listed_tasks(runner, {bound->c})
+                                    : task_from_files(options, runner, std::move(*bound)));
+  return finish(options, runner.report());
+}
+
+}  // namespace karat

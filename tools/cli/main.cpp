@@ -1,0 +1,304 @@
+// Parses the command line into Options and calls one command.
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+
+#include "karat_version.h"
+#include "reference/ops/catalogue.h"
+#include "tools/cli/commands.h"
+#include "tools/harness/paths.h"
+#include "tools/harness/worker_process.h"
+
+namespace karat {
+namespace {
+
+/// Products of more multiply-adds than this are checked on a sample: about a second of reference on one core.
+constexpr double kSamplingThreshold = 0x1p33;
+
+/// Reads "10m" or "16GiB", given what each suffix multiplies by.
+double parse_quantity(const std::string& option, const std::string& text,
+                      const std::map<std::string, double>& units, double largest, const char* example) {
+  const size_t split_at = text.find_last_of("0123456789.") + 1;
+  const auto unit = units.find(lowercase(join(split_words(text.substr(split_at)), "")));
+  const double quantity =
+      unit == units.end() ? kNaN : parse_real(text.substr(0, split_at)).value_or(kNaN) * unit->second;
+  if (!(quantity > 0 && quantity <= largest))
+    fail("{} must be a positive amount such as {}, got '{}'", option, example, text);
+  return quantity;
+}
+
+double parse_seconds(const std::string& option, const std::string& text) {
+  return parse_quantity(option, text,
+                        {{"", 1}, {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}, {"d", 86400}},
+                        1e9, "30s, 10m or 8h");
+}
+
+int64_t parse_bytes(const std::string& text) {
+  std::map<std::string, double> units = {{"", 1}, {"b", 1}};
+  double size = 1;
+  for (const std::string prefix : {"k", "m", "g", "t"})
+    units[prefix] = units[prefix + "b"] = units[prefix + "ib"] = size *= 1024;
+  return static_cast<int64_t>(
+      parse_quantity("--memory-limit", text, units, size, "512MiB or 64GiB, up to 1TiB"));
+}
+
+int64_t parse_count(const char* option, const std::string& text, int64_t lowest, int64_t highest) {
+  const auto count = parse_integer(text);
+  if (!count || *count < lowest || *count > highest)
+    fail("{} must be a whole number from {} to {}, got '{}'", option, lowest, highest, text);
+  return *count;
+}
+
+/// Says at once, not after a long run, that a result could not be written.
+void check_writable(const std::filesystem::path& file, const std::filesystem::path& out) {
+  const std::filesystem::path folder = absolute(file).parent_path();
+  const bool will_be_made =
+      !out.empty() && weakly_canonical(folder / "") == weakly_canonical(absolute(out) / "");
+  if (is_directory(file)) fail("cannot write {}: it is a folder", file.string());
+  if (!will_be_made && access(folder.c_str(), W_OK) != 0)
+    fail("cannot write {}: {}", file.string(), std::strerror(errno));
+}
+
+class CommandLine {
+ public:
+  CommandLine() {
+    options_.model.sampling_threshold = kSamplingThreshold;
+    options_.golden_dir = install_root() / "share/karat/goldens";
+    options_.corpus_dir = install_root() / "share/karat/corpus";
+    app_.set_version_flag("--version", "karat " KARAT_VERSION);
+    app_.footer(
+        "Exit status: 0 all passed, 1 a check failed, 2 bad usage or input or nothing ran, 77 no GPU.");
+    declare_checks();
+    declare_file_commands();
+    declare_information();
+  }
+
+  int run(int argc, char** argv) {
+    try {
+      reject_unknown_command(Names(argv + 1, argv + argc));
+      app_.require_subcommand(1)->parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? kAllPassed : kBadUsage;
+    }
+    options_.ops = select_ops(globs_);
+    for (const auto& file : {options_.json, options_.junit, options_.html}) {
+      if (!file.empty()) check_writable(file, options_.out);
+    }
+    return chosen_(options_);
+  }
+
+ private:
+  using Command = ExitStatus (*)(const Options&);
+  using Handler = std::function<void(const std::string&)>;
+
+  void reject_unknown_command(const Names& arguments) {
+    Names names;
+    for (const CLI::App* each : app_.get_subcommands([](const CLI::App*) { return true; }))
+      names.push_back(each->get_name());
+    if (arguments.empty()) fail("no command was given\n\n{}", app_.help());
+    if (!arguments[0].starts_with('-') && !contains(names, arguments[0]))
+      fail("unknown command '{}'; {}", arguments[0], suggest(arguments[0], names));
+  }
+
+  CLI::App* command(CLI::App& parent, const char* name, const char* help, Command function) {
+    return parent.add_subcommand(name, help)->callback([this, function] { chosen_ = function; });
+  }
+
+  /// An option with one value, which may be repeated.
+  static void option(CLI::App* app, const char* name, const char* type, const char* help,
+                     const Handler& handle) {
+    const auto handle_each = [handle](const Names& values) {
+      std::for_each(values.begin(), values.end(), handle);
+    };
+    app->add_option_function<Names>(name, handle_each, help)->type_name(type)->allow_extra_args(false);
+  }
+  template <class Target>
+  static void store(CLI::App* app, const char* name, const char* type, const char* help, Target& target) {
+    option(app, name, type, help, [&target](const std::string& text) { target = text; });
+  }
+  static Handler append_to(Names& list, const char* separators = "") {
+    return [&list, separators](const std::string& text) {
+      for (const std::string& piece : split(text, separators)) list.push_back(piece);
+    };
+  }
+
+  void add_arguments(CLI::App* app, const char* name, const char* help, bool required) {
+    app->add_option(name, options_.arguments, help)->required(required);
+  }
+  void add_op(CLI::App* app) {
+    option(app, "--op", "GLOB", "Only these ops, such as gemm or 'soft*,add'", append_to(globs_, ","));
+  }
+  void add_dir(CLI::App* app) { store(app, "--dir", "DIR", "The folder of goldens", options_.golden_dir); }
+  void add_inputs(CLI::App* app) {
+    option(app, "--inputs", "FILE",
+           "Your tensors: .h5, .npz, .safetensors, NAME=FILE.npy or NAME=FILE:TENSOR",
+           append_to(options_.inputs));
+  }
+
+  void add_memory_limit(CLI::App* app) {
+    option(app, "--memory-limit", "SIZE", "Refuse a case that needs more memory (default 16GiB)",
+           [this](const std::string& text) { options_.memory_limit_bytes = parse_bytes(text); });
+  }
+
+  void add_model(CLI::App* app) {
+    Model& model = options_.model;
+    option(
+        app, "--allow", "NAMES", "Allowances; `karat tolerances` lists them",
+        [&model](const std::string& text) { model.allowances = model.allowances | Allowances::parse(text); });
+    option(app, "--tolerance", "ROW", "Override a dtype's row, such as bf16:atol=1e-2,rtol=1e-2",
+           [&model](const std::string& text) { model.tolerances.override_row(text); });
+  }
+
+  void add_reports(CLI::App* app) {
+    store(app, "--json", "FILE", "Write a JSON report", options_.json);
+    store(app, "--junit", "FILE", "Write a JUnit report", options_.junit);
+    store(app, "--html", "FILE", "Write an HTML report", options_.html);
+  }
+
+  void add_backend(CLI::App* app) {
+    store(app, "--backend", "B",
+          "cuda, emulator, vendor or path/to/lib.so (default: cuda with a GPU, else emulator)",
+          options_.backend);
+    store(app, "--device", "N|cpu", "Which GPU", options_.device);
+  }
+
+  CLI::App* check_command(const char* name, const char* help, Command function) {
+    CLI::App* app = command(app_, name, help, function);
+    add_op(app);
+    add_backend(app);
+    option(app, "--kernel", "GLOB", "Only the kernels of these names", append_to(options_.kernels, ","));
+    add_model(app);
+    option(app, "--timeout", "S", "Seconds without progress that count as a hang (default 30)",
+           [this](const std::string& text) { options_.timeout_seconds = parse_seconds("--timeout", text); });
+    add_memory_limit(app);
+    app->add_flag("--strict", options_.strict,
+                  "Only you set the domain and the allowances; declining a case fails");
+    app->add_flag("--fail-fast", options_.fail_fast, "Stop at the first failure");
+    store(app, "--out", "DIR", "Save failures here", options_.out);
+    add_reports(app);
+    return app;
+  }
+
+  void add_where(CLI::App* app) {
+    option(app, "--where", "FILTER", "Only such cases: 'dtype=f16,bf16 k%128=0 strides=dense'",
+           [this](const std::string& text) { options_.where += text + " "; });
+  }
+
+  void add_generation(CLI::App* app) {
+    add_where(app);
+    option(app, "--cases", "N", "Fuzz cases per op", [this](const std::string& text) {
+      options_.cases = parse_count("--cases", text, 0, int64_t{1} << 48);
+    });
+    option(app, "--seed", "N", "Chooses the cases (default 0)",
+           [this](const std::string& text) { options_.seed = parse_count("--seed", text, 0, INT64_MAX); });
+    option(app, "--jobs", "N", "Cases in flight (default: one per core)", [this](const std::string& text) {
+      options_.jobs = static_cast<int>(parse_count("--jobs", text, 1, 256));
+    });
+  }
+
+  void parse_shard(const std::string& text) {
+    const Names parts = split(text, "/");
+    if (parts.size() != 2) fail("--shard must be I/N, such as 0/4, got '{}'", text);
+    options_.shard_count = parse_count("the N of --shard I/N", parts[1], 1, 1 << 20);
+    options_.shard_index = parse_count("the I of --shard I/N", parts[0], 0, options_.shard_count - 1);
+  }
+
+  void declare_checks() {
+    CLI::App* verify =
+        check_command("verify", "Check goldens, the corpus and a short fuzz for every op", verify_command);
+    verify->add_option("--suite", options_.suite, "One part of the default, or real model shapes")
+        ->check(CLI::IsMember({"default", "goldens", "corpus", "fuzz", "models"}));
+    add_generation(verify);
+    add_dir(verify);
+    store(verify, "--corpus", "DIR", "The folder of past failures", options_.corpus_dir);
+
+    CLI::App* fuzz = check_command("fuzz", "Check generated cases and shrink those that fail", fuzz_command);
+    add_generation(fuzz);
+    option(fuzz, "--time", "T", "Run this long, such as 10m",
+           [this](const std::string& text) { options_.seconds = parse_seconds("--time", text); });
+    option(fuzz, "--shard", "I/N", "Run part I of N, counted from 0",
+           [this](const std::string& text) { parse_shard(text); });
+    fuzz->add_flag("--resume", options_.resume, "Continue the run in --out");
+
+    CLI::App* run = check_command("run", "Check one case line or a saved failure", run_command);
+    add_arguments(run, "CASE", "Such as 'gemm m=130 n=64 k=257 dtype=bf16', or FILE.h5", true);
+    add_inputs(run);
+
+    CLI::App* bench = check_command("bench", "Time verified kernels beside a peer", bench_command);
+    add_arguments(bench, "CASE", "Case lines (default: each op's benchmark shapes)", false);
+    add_where(bench);
+    store(bench, "--peer", "B", "A backend, or copy (default: vendor where it has the op, else copy)",
+          options_.peer);
+  }
+
+  void declare_file_commands() {
+    CLI::App* reference = command(app_, "reference", "Write a case's unrounded results", reference_command);
+    CLI::App* compare =
+        command(app_, "compare", "Judge results that were computed elsewhere", compare_command);
+    for (CLI::App* app : {reference, compare}) {
+      add_arguments(app, "CASE", "Dims and dtypes left out come from the files", true);
+      add_inputs(app);
+      add_memory_limit(app);
+    }
+    store(reference, "--out", "FILE", ".h5, .npz or .safetensors", options_.out);
+    option(compare, "--outputs", "FILE", "The results to judge, named like --inputs",
+           append_to(options_.outputs));
+    add_model(compare);
+    add_reports(compare);
+
+    CLI::App& golden = *app_.add_subcommand("golden", "Maintain the stored goldens")->require_subcommand(1);
+    CLI::App* regen =
+        command(golden, "regen", "Write the goldens that are missing or stale", golden_regen_command);
+    CLI::App* check =
+        command(golden, "check", "Fail on a stale, damaged or missing golden", golden_check_command);
+    CLI::App* diff = command(golden, "diff", "Show what regen would change, or compare two files or folders",
+                             golden_diff_command);
+    CLI::App* add = command(golden, "add", "Add a case line or a saved failure", golden_add_command);
+    for (CLI::App* app : {regen, check, diff, add}) {
+      add_op(app);
+      add_dir(app);
+      add_memory_limit(app);
+    }
+    add_arguments(diff, "PATH", "Two golden files or folders", false);
+    add_arguments(add, "CASE", "A case line or FILE.h5", true);
+    add_inputs(add);
+  }
+
+  void declare_information() {
+    CLI::App* list = command(app_, "list", "List ops, attributes and kernels", list_command);
+    add_op(list);
+    add_backend(list);
+    add_model(
+        command(app_, "tolerances", "Print the per-dtype table and the allowances", tolerances_command));
+    add_backend(command(app_, "env", "Print versions and the device", env_command));
+    CLI::App* report = command(app_, "report", "Merge JSON reports and render them", report_command);
+    add_arguments(report, "FILE", "JSON reports", true);
+    add_reports(report);
+  }
+
+  CLI::App app_{"karat tells you whether a GPU kernel is right, and where it is wrong.", "karat"};
+  Options options_;
+  Names globs_;
+  Command chosen_ = nullptr;
+};
+
+int complain(const char* message, ExitStatus status) {
+  std::fflush(stdout);
+  std::fprintf(stderr, "karat: %s\n", message);
+  return status;
+}
+
+}  // namespace
+}  // namespace karat
+
+int main(int argc, char** argv) {
+  try {
+    return karat::CommandLine().run(argc, argv);
+  } catch (const karat::NoGpuError& error) {
+    return karat::complain(error.what(), karat::kNoGpu);
+  } catch (const std::bad_alloc&) {
+    return karat::complain("out of memory; try a smaller case or fewer --jobs", karat::kBadUsage);
+  } catch (const std::exception& error) {
+    return karat::complain(error.what(), karat::kBadUsage);
+  }
+}

@@ -1,0 +1,150 @@
+#include "tools/harness/backend.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "reference/ops/catalogue.h"
+#include "tools/harness/paths.h"
+
+namespace karat {
+namespace {
+
+constexpr int64_t kGibibyte = int64_t{1} << 30;
+
+std::filesystem::path find_library(const std::string& name) {
+  static const Names kBuiltIn = {"cuda", "emulator", "vendor"};
+  if (contains(kBuiltIn, name)) {
+    std::filesystem::path library = install_root() / "lib" / ("libkarat_" + name + ".so");
+    if (!exists(library))
+      fail("the {} backend was not built, which takes a CUDA toolkit; pass --backend LIBRARY.so", name);
+    return library;
+  }
+  std::error_code ignored;
+  if (std::filesystem::is_regular_file(name, ignored)) return std::filesystem::absolute(name);
+  if (name.find_first_of("./") != std::string::npos) fail("backend {}: no such file", name);
+  fail("unknown backend '{}'; {}, or the path of a library", name, suggest(name, kBuiltIn));
+}
+
+int parse_device(const std::string& device) {
+  if (device.empty() || device == "cpu") return 0;
+  const int64_t ordinal = parse_integer(device).value_or(-1);
+  if (ordinal < 0 || ordinal > 1024) fail("--device must be a GPU's number or cpu, got '{}'", device);
+  return static_cast<int>(ordinal);
+}
+
+}  // namespace
+
+Backend::Backend(const BackendOptions& options)
+    : options_(options),
+      lane_bytes_(round_up(options.memory_limit_bytes, kGibibyte) + kGibibyte),
+      memory_file_(memfd_create("karat", MFD_CLOEXEC)) {
+  try {
+    // The file is sparse: only what a case touches takes memory.
+    const int64_t bytes = lane_bytes_ * options.lanes;
+    void* memory = ftruncate(memory_file_, bytes) == 0 ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                                                              MAP_SHARED | MAP_NORESERVE, memory_file_, 0)
+                                                       : MAP_FAILED;
+    if (memory == MAP_FAILED) {
+      fail("cannot reserve {} of address space ({}); lower --memory-limit or --jobs",
+           format_bytes(static_cast<double>(bytes)), std::strerror(errno));
+    }
+    memory_ = static_cast<uint8_t*>(memory);
+    for (int lane = options.lanes - 1; lane >= 0; --lane) free_lanes_.push_back(lane);
+
+    const bool is_default = options.name.empty();
+    try {
+      load(!is_default ? options.name : options.device == "cpu" ? "emulator" : "cuda");
+    } catch (const NoGpuError& error) {
+      if (!is_default || !options.device.empty())
+        throw NoGpuError(fmt::format("the {} backend needs a GPU: {}", name_, error.what()));
+      load("emulator");
+    }
+  } catch (...) {
+    release_memory();
+    throw;
+  }
+}
+
+Backend::~Backend() {
+  workers_.clear();
+  release_memory();
+}
+
+void Backend::release_memory() {
+  if (memory_ != nullptr) munmap(memory_, lane_bytes_ * options_.lanes);
+  close(memory_file_);
+}
+
+void Backend::load(const std::string& name) {
+  name_ = name;
+  const WorkerSettings settings = {.library = find_library(name),
+                                   .device = parse_device(options_.device),
+                                   .memory_file = memory_file_,
+                                   .timeout_seconds = options_.timeout_seconds};
+  workers_.clear();
+  workers_.push_back(std::make_unique<WorkerProcess>(settings));
+  const Names fields = workers_[0]->start();
+  try {
+    read_description(fields);
+  } catch (const Error& error) {
+    fail("backend {}: {}", name, error.what());
+  }
+  if (!options_.device.empty() && (options_.device == "cpu") == (device_ == KARAT_DEVICE_CUDA)) {
+    fail("backend {} runs on {}, got --device {}", name, device_ == KARAT_DEVICE_CUDA ? "a GPU" : "the CPU",
+         options_.device);
+  }
+  while (device_ != KARAT_DEVICE_CUDA && std::ssize(workers_) < options_.lanes)
+    workers_.push_back(std::make_unique<WorkerProcess>(settings));
+}
+
+void Backend::read_description(const Names& fields) {
+  device_ = static_cast<karat_device>(std::stoi(fields.at(1)));
+  device_name_ = fields.at(2);
+  note_ = fields.at(3);
+  versions_ = fields.at(4);
+  for (size_t at = 5; at + 3 < fields.size(); at += 4) {
+    const KernelInfo kernel = {.index = static_cast<int>(kernels_.size()),
+                               .op = &find_op(fields[at]),
+                               .name = fields[at + 1],
+                               .where = fields[at + 2],
+                               .domain = Filter::parse_domain(fields[at + 2]),
+                               .overwrites = split(fields[at + 3], ", ")};
+    kernel.domain.check_keys({kernel.op});
+    for (const KernelInfo& earlier : kernels_) {
+      if (earlier.op == kernel.op && earlier.name == kernel.name)
+        fail("{} has two kernels named '{}'", kernel.op->name, kernel.name);
+    }
+    kernels_.push_back(kernel);
+  }
+}
+
+Backend::Lane::Lane(Backend& backend) : backend_(backend) {
+  std::unique_lock lock(backend.mutex_);
+  backend.lane_freed_.wait(lock, [&] { return !backend.free_lanes_.empty(); });
+  index_ = backend.free_lanes_.back();
+  backend.free_lanes_.pop_back();
+}
+
+Backend::Lane::~Lane() {
+  // Touched pages are kept for the next case, unless they are many.
+  if (used_ > 2 * kGibibyte / backend_.lanes()) {
+    fallocate(backend_.memory_file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+              offset() + protocol::kPinnedBytes, backend_.lane_bytes_ - protocol::kPinnedBytes);
+  }
+  const std::scoped_lock lock(backend_.mutex_);
+  backend_.free_lanes_.push_back(index_);
+  backend_.lane_freed_.notify_one();
+}
+
+void Backend::Lane::use(int64_t end) {
+  if (end > backend_.lane_bytes_)
+    fail("staging the case takes {}, which is over --memory-limit", format_bytes(static_cast<double>(end)));
+  used_ = std::max(used_, end);
+}
+
+std::optional<Verdict> Backend::Lane::execute() {
+  return backend_.workers_[index_ % backend_.workers_.size()]->execute(request(), offset());
+}
+
+}  // namespace karat

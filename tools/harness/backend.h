@@ -1,0 +1,98 @@
+// A loaded backend: its kernels, its worker processes and the memory shared with them.
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+
+#include "reference/core/filter.h"
+#include "reference/core/placement.h"
+#include "tools/harness/worker_process.h"
+
+namespace karat {
+
+struct BackendOptions {
+  /// cuda, emulator, vendor or the path of a library. Empty: cuda where there is a GPU, else the emulator.
+  std::string name;
+  /// A GPU's number, "cpu", or empty.
+  std::string device;
+  /// How many cases may be in flight.
+  int lanes = 1;
+  double timeout_seconds = 30;
+  int64_t memory_limit_bytes = kDefaultMemoryLimit;
+};
+
+struct KernelInfo {
+  int index;  ///< in the backend's list
+  const Op* op;
+  std::string name;
+  std::string where;
+  Filter domain;
+  Names overwrites;
+};
+
+class Backend {
+ public:
+  /// Throws Error, or NoGpuError.
+  explicit Backend(const BackendOptions& options);
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  ~Backend();
+
+  /// As --backend takes it.
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] const std::string& device_name() const { return device_name_; }
+  [[nodiscard]] const std::string& note() const { return note_; }
+  [[nodiscard]] const std::string& versions() const { return versions_; }
+  [[nodiscard]] const std::vector<KernelInfo>& kernels() const { return kernels_; }
+  [[nodiscard]] int lanes() const { return options_.lanes; }
+  [[nodiscard]] int64_t memory_limit_bytes() const { return options_.memory_limit_bytes; }
+
+  /// One thread's share of the memory, from construction to destruction. It waits for a lane to be free.
+  class Lane {
+   public:
+    explicit Lane(Backend& backend);
+    Lane(const Lane&) = delete;
+    Lane& operator=(const Lane&) = delete;
+    ~Lane();
+
+    [[nodiscard]] protocol::Request& request() const {
+      return *reinterpret_cast<protocol::Request*>(bytes());
+    }
+    [[nodiscard]] uint8_t* bytes() const { return backend_.memory_ + offset(); }
+    /// Says that offsets below `end` will be used. Throws Error if the lane is shorter.
+    void use(int64_t end);
+    /// Sends the request. Returns a verdict if the worker died or hung over it.
+    std::optional<Verdict> execute();
+
+   private:
+    [[nodiscard]] int64_t offset() const { return index_ * backend_.lane_bytes_; }
+
+    Backend& backend_;
+    int index_;
+    int64_t used_ = 0;
+  };
+
+ private:
+  void load(const std::string& name);
+  void read_description(const Names& fields);
+  void release_memory();
+
+  BackendOptions options_;
+  std::string name_;
+  karat_device device_ = KARAT_DEVICE_CPU;
+  std::string device_name_;
+  std::string note_;
+  std::string versions_;
+  std::vector<KernelInfo> kernels_;
+
+  int64_t lane_bytes_;
+  int memory_file_;
+  uint8_t* memory_ = nullptr;
+  /// One per lane on the CPU. One in all on a GPU, where processes would only take turns more slowly.
+  std::vector<std::unique_ptr<WorkerProcess>> workers_;
+  std::mutex mutex_;
+  std::condition_variable lane_freed_;
+  std::vector<int> free_lanes_;
+};
+
+}  // namespace karat

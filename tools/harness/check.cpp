@@ -1,0 +1,203 @@
+#include "tools/harness/check.h"
+
+#include "reference/check/compare.h"
+#include "reference/check/judge.h"
+#include "reference/core/inputs.h"
+
+namespace karat {
+namespace {
+
+using protocol::kPoison;
+
+/// A sampled reference leaves nothing unspecified.
+State state_at(const Expectation& expected, int64_t position) {
+  return expected.is_sampled() ? State::checked : expected.state_at(position);
+}
+
+struct Matches {
+  int64_t count = 0;
+  int64_t first = -1;
+};
+
+template <class Predicate>
+Matches find_matches(int64_t size, const Predicate& matches) {
+  Matches found;
+  for (int64_t i = 0; i < size; ++i) {
+    if (matches(i) && found.count++ == 0) found.first = i;
+  }
+  return found;
+}
+
+/// An element that holds each run's poison after that run was not written: no result equals both.
+std::optional<Verdict> find_unwritten(const Expected& expected, const std::vector<Tensors>& runs) {
+  for (const auto& entry : expected) {
+    const Tensor& first = runs.front().at(entry.first);
+    const Tensor& second = runs.back().at(entry.first);
+    const Matches unwritten = find_matches(first.size(), [&](int64_t i) {
+      const State state = state_at(entry.second, i);
+      return first.code(i) == poison_code(first, i, kPoison[0]) &&
+             second.code(i) == poison_code(second, i, kPoison[1]) &&
+             (state == State::checked || state == State::written);
+    });
+    if (unwritten.count == 0) continue;
+    return Verdict::failure(
+        FailureKind::unwritten,
+        fmt::format("{} of {} elements were not written; the first is {}", unwritten.count, first.size(),
+                    element_name(entry.first, first, unwritten.first)));
+  }
+  return std::nullopt;
+}
+
+std::optional<Verdict> find_touched(const Problem& problem, const Expected& expected, const Tensors& outputs,
+                                    int run) {
+  for (const auto& entry : expected) {
+    const Array<State>& states = entry.second.state;
+    if (std::find(states.begin(), states.end(), State::untouched) == states.end()) continue;
+    const Tensor& actual = outputs.at(entry.first);
+    const std::string& alias = problem.c().options_of(entry.first).alias;
+    const Matches touched = find_matches(actual.size(), [&](int64_t i) {
+      const uint64_t before =
+          alias.empty() ? poison_code(actual, i, kPoison[run]) : problem.inputs().at(alias).code(i);
+      return state_at(entry.second, i) == State::untouched && actual.code(i) != before;
+    });
+    if (touched.count == 0) continue;
+    return Verdict::failure(
+        FailureKind::out_of_bounds,
+        fmt::format("{} elements that have to stay untouched were written; the first is {}", touched.count,
+                    element_name(entry.first, actual, touched.first)));
+  }
+  return std::nullopt;
+}
+
+std::optional<Verdict> find_difference(const Expected& expected, const std::vector<Tensors>& runs) {
+  for (const auto& entry : expected) {
+    const Tensor& first = runs.front().at(entry.first);
+    const Tensor& second = runs.back().at(entry.first);
+    const Matches differing = find_matches(first.size(), [&](int64_t i) {
+      const State state = state_at(entry.second, i);
+      return first.code(i) != second.code(i) && !(std::isnan(first[i]) && std::isnan(second[i])) &&
+             (state == State::checked || state == State::written);
+    });
+    if (differing.count == 0) continue;
+    return Verdict::failure(
+        FailureKind::nondeterministic,
+        fmt::format(
+            "the kernel says that it repeats bit for bit, but {} of {} elements differ between two runs; "
+            "{} was {}, then {}",
+            differing.count, first.size(), element_name(entry.first, first, differing.first),
+            first[differing.first], second[differing.first]));
+  }
+  return std::nullopt;
+}
+
+struct Attempt {
+  KernelResult result;
+  /// Only the run whose inputs arrived late was wrong.
+  bool only_first_run_failed = false;
+};
+
+Attempt attempt(StagedCase& staged, Problem& problem, const KernelInfo& kernel, const CheckOptions& options,
+                bool inputs_arrive_late) {
+  Execution execution = staged.execute(kernel, inputs_arrive_late);
+  if (execution.verdict) return {{.kernel = &kernel, .verdict = *execution.verdict}};
+  std::vector<Tensors>& runs = execution.outputs;
+  const Allowances declared = options.strict ? Allowances() : Allowances::parse(execution.allow);
+  const Model model = problem.model(declared);
+  const Expected& expected = problem.expected(model);
+  const auto result = [&](const Verdict& verdict, size_t run) {
+    return KernelResult{&kernel, verdict, declared, verdict.failed() ? std::move(runs[run]) : Tensors{}};
+  };
+
+  for (size_t run = 0; run < runs.size(); ++run) {
+    if (const auto touched = find_touched(problem, expected, runs[run], static_cast<int>(run)))
+      return {result(*touched, run)};
+  }
+  const bool runs_agree = runs.size() == 1 || runs.front() == runs.back();
+  if (const auto unwritten = runs_agree ? std::nullopt : find_unwritten(expected, runs))
+    return {result(*unwritten, 0)};
+
+  Verdict first = judge(problem.c(), problem.inputs(), expected, runs.front(), model);
+  if (runs_agree) return {result(first, 0)};
+  Verdict second = judge(problem.c(), problem.inputs(), expected, runs.back(), model);
+  if (first.failed() != second.failed()) {
+    (first.failed() ? first : second).message +=
+        "\nthe other run passed: the result depends on timing, or on memory that is not an input";
+  }
+  if (first.failed()) return {result(first, 0), second.passed()};
+  if (second.failed()) return {result(second, 1)};
+  const auto difference = execution.repeatable ? find_difference(expected, runs) : std::nullopt;
+  return {result(difference.value_or(first), 0)};
+}
+
+}  // namespace
+
+Problem::Problem(Case c, const Model& model)
+    : case_(std::move(c)), model_(model), inputs_(make_inputs(case_)) {}
+
+Problem::Problem(Case c, const Model& model, Tensors inputs, std::optional<Expected> stored)
+    : case_(std::move(c)), model_(model), inputs_(std::move(inputs)), stored_(std::move(stored)) {}
+
+Model Problem::model(const Allowances& declared) const {
+  Model widened = model_;
+  widened.allowances = model_.allowances | declared;
+  return widened;
+}
+
+const Expected& Problem::expected(const Model& model) {
+  if (stored_ && model.is_default()) return *stored_;
+  for (const auto& [allowances, expected] : computed_) {
+    if (allowances == model.allowances) return expected;
+  }
+  return computed_.emplace_back(model.allowances, compute_expected(case_, inputs_, model)).second;
+}
+
+KernelResult check_staged(StagedCase& staged, Problem& problem, const KernelInfo& kernel,
+                          const CheckOptions& options) {
+  Attempt first = attempt(staged, problem, kernel, options, true);
+  Verdict& verdict = first.result.verdict;
+  if (options.strict && verdict.status == Verdict::Status::unsupported) {
+    verdict =
+        Verdict::failure(FailureKind::declined, "--strict lets no kernel decline a case: " + verdict.message);
+  }
+  // If it is right whenever the device is synchronised around it, and wrong again when not, the stream is the
+  // cause.
+  if (first.only_first_run_failed &&
+      attempt(staged, problem, kernel, options, false).result.verdict.passed() &&
+      attempt(staged, problem, kernel, options, true).only_first_run_failed) {
+    verdict =
+        Verdict::failure(FailureKind::wrong_stream,
+                         "the result is right only when the whole device is synchronised around the call; "
+                         "queue all work on the stream that the call is given");
+  }
+  return std::move(first.result);
+}
+
+int64_t base_alignment(const Case& c, const std::vector<const KernelInfo*>& kernels) {
+  int64_t alignment = 16;
+  for (const TensorSpec& spec : c.tensors()) {
+    for (const KernelInfo* kernel : kernels)
+      alignment = std::max(alignment, kernel->domain.placement(spec.name).base_align);
+  }
+  return alignment;
+}
+
+std::vector<KernelResult> check_problem(Backend& backend, Problem& problem,
+                                        const std::vector<const KernelInfo*>& kernels,
+                                        const CheckOptions& options) {
+  std::vector<KernelResult> results;
+  std::optional<StagedCase> staged;
+  for (const KernelInfo* kernel : kernels) {
+    if (const auto objection = options.strict ? std::nullopt : kernel->domain.objection(problem.c())) {
+      results.push_back(
+          {.kernel = kernel, .verdict = Verdict::unsupported("its domain needs " + *objection)});
+      continue;
+    }
+    if (!staged)
+      staged.emplace(backend, problem.c(), problem.inputs(), protocol::kRuns,
+                     base_alignment(problem.c(), kernels));
+    results.push_back(check_staged(*staged, problem, *kernel, options));
+  }
+  return results;
+}
+
+}  // namespace karat

@@ -1,0 +1,58 @@
+// One case on one backend, from inputs to a verdict per kernel.
+#pragma once
+
+#include <list>
+
+#include "reference/check/tolerances.h"
+#include "tools/harness/staged_case.h"
+
+namespace karat {
+
+/// A case with its inputs. Its reference is computed on demand, once for each set of allowances.
+class Problem {
+ public:
+  /// Makes the inputs from the case line.
+  Problem(Case c, const Model& model);
+  /// `stored` was computed under the default Model, and is used when that is the model asked for.
+  Problem(Case c, const Model& model, Tensors inputs, std::optional<Expected> stored = std::nullopt);
+
+  [[nodiscard]] const Case& c() const { return case_; }
+  [[nodiscard]] const Tensors& inputs() const { return inputs_; }
+  /// The caller's model, widened by a kernel's own allowances.
+  [[nodiscard]] Model model(const Allowances& declared) const;
+  const Expected& expected(const Model& model);
+
+ private:
+  Case case_;
+  Model model_;
+  Tensors inputs_;
+  std::optional<Expected> stored_;
+  std::list<std::pair<Allowances, Expected>> computed_;
+};
+
+struct KernelResult {
+  const KernelInfo* kernel;
+  Verdict verdict;
+  Allowances allowances;  ///< those that the kernel declared and was granted
+  Tensors outputs;        ///< of a failure that produced any
+};
+
+struct CheckOptions {
+  /// Only the caller sets the domain and the allowances, and declining a case fails.
+  bool strict = false;
+};
+
+/// Runs a staged problem on one kernel and applies every guard and test.
+KernelResult check_staged(StagedCase& staged, Problem& problem, const KernelInfo& kernel,
+                          const CheckOptions& options = {});
+
+/// The alignment that `kernels` ask of base addresses: at least 16 bytes, but no more than they need, so that
+/// a buffer ends as close to unmapped memory as it can.
+int64_t base_alignment(const Case& c, const std::vector<const KernelInfo*>& kernels);
+
+/// Checks the problem on each of `kernels`, which belong to its op.
+std::vector<KernelResult> check_problem(Backend& backend, Problem& problem,
+                                        const std::vector<const KernelInfo*>& kernels,
+                                        const CheckOptions& options = {});
+
+}  // namespace karat

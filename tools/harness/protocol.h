@@ -1,0 +1,109 @@
+// What the checker and its worker process share. The worker sees inputs and poison, never expected values.
+//
+// Both map one memory file, cut into lanes. The checker fills a lane with a Request and the images of its
+// buffers and sends the lane's offset over a socket; the worker answers with the same offset when it is done.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <type_traits>
+
+#include "karat/backend.h"
+
+namespace karat::protocol {
+
+/// The worker's file descriptors.
+inline constexpr int kSocket = 3;
+inline constexpr int kMemory = 4;
+
+/// On start, the worker sends a byte count and then these fields, each ended by a zero byte: kReady, device
+/// kind, device name, note, versions, and per kernel op, name, where and overwrites. Or kNoGpu or kBroken and
+/// a message.
+inline constexpr const char* kReady = "ready";
+inline constexpr const char* kNoGpu = "no gpu";
+inline constexpr const char* kBroken = "broken";
+
+/// The start of each lane is pinned for fast copies. A case that does not fit there goes wholly after it.
+inline constexpr int64_t kPinnedBytes = int64_t{8} << 20;
+
+inline constexpr int kMaxParams = 48;
+inline constexpr int kMaxTensors = 32;
+inline constexpr int kMaxRank = 12;
+
+/// Run 0 puts each buffer's end against unmapped memory, and run 1 its start. The other end has a guard band.
+inline constexpr int kRuns = 2;
+inline constexpr int64_t kGuardBytes = 512;
+/// NaN in every float dtype that has one; then a large finite number, which survives a maximum that skips
+/// NaN.
+inline constexpr std::array<uint8_t, kRuns> kPoison = {0xFF, 0x7A};
+
+using Text = std::array<char, 96>;
+
+struct Param {
+  Text name;
+  Text text;
+  int64_t integer;
+  double real;
+};
+
+struct Tensor {
+  Text name;
+  int buffer;
+  DLDataType dtype;
+  int rank;
+  std::array<int64_t, kMaxRank> shape;
+  std::array<int64_t, kMaxRank> strides;
+};
+
+/// A buffer in one run: `pieces` pieces, `pitch` apart on the device and back to back in the lane.
+struct Image {
+  int64_t piece_bytes;
+  int64_t pieces;
+  int64_t pitch;
+  int64_t extent;  ///< on the device, rounded up so that either end keeps the alignment
+  int64_t lead;    ///< bytes before the first element
+  int64_t before;  ///< lane offset of what is uploaded
+  int64_t after;   ///< lane offset of what is downloaded
+};
+
+enum class Task : uint8_t {
+  check,        ///< upload, run and download, `runs` times
+  time_kernel,  ///< on the buffers that a one-run check has left on the device
+  time_copy,    ///< a device copy that moves `copy_bytes`, counting reads and writes
+};
+
+enum class Status : uint8_t { done, declined, kernel_error, illegal_address, device_fault, out_of_memory };
+
+struct Request {
+  Task task;
+  int kernel;
+  int runs;
+  bool inputs_arrive_late;  ///< in run 0
+  uint64_t seed;
+  int64_t copy_bytes;
+  int num_params;
+  int num_tensors;
+  int num_buffers;
+  std::array<Param, kMaxParams> params;
+  std::array<Tensor, kMaxTensors> tensors;
+  std::array<std::array<Image, kRuns>, kMaxTensors> images;
+
+  // The worker writes the rest.
+  std::atomic<uint64_t> heartbeat;  ///< rises while there is progress, or the host is busy compiling
+  Status status;
+  karat_message message;
+  karat_message allow;
+  bool repeatable;
+  /// After a fault at an unmapped page: the buffer beside it (num_buffers for the workspace, else -1), and
+  /// whether the page lies before it.
+  int faulted_buffer;
+  bool faulted_before;
+  /// The bytes around the workspace after each run.
+  std::array<std::array<uint8_t, 2 * kGuardBytes>, kRuns> workspace_guards;
+  std::array<float, 10> microseconds;
+};
+
+static_assert(std::is_standard_layout_v<Request> && std::atomic<uint64_t>::is_always_lock_free);
+
+}  // namespace karat::protocol

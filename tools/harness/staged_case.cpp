@@ -1,0 +1,213 @@
+#include "tools/harness/staged_case.h"
+
+#include "reference/check/compare.h"
+
+namespace karat {
+namespace {
+
+DLDataType to_dlpack(DType dtype) {
+  const auto code = [&]() -> uint8_t {
+    switch (dtype) {
+      case DType::bf16:
+        return kDLBfloat;
+      case DType::e4m3:
+        return KARAT_DL_E4M3;
+      case DType::e5m2:
+        return KARAT_DL_E5M2;
+      case DType::e2m1:
+        return KARAT_DL_E2M1;
+      case DType::e8m0:
+        return KARAT_DL_E8M0;
+      case DType::u8:
+        return kDLUInt;
+      default:
+        return is_complex(dtype) ? kDLComplex : is_integer(dtype) ? kDLInt : kDLFloat;
+    }
+  };
+  return {.code = code(), .bits = static_cast<uint8_t>(format_of(dtype).bits), .lanes = 1};
+}
+
+protocol::Text to_text(const Case& c, const std::string& text) {
+  protocol::Text fixed{};
+  c.require(text.size() < fixed.size(), "a name or value has at most {} characters, got '{}'",
+            fixed.size() - 1, text);
+  text.copy(fixed.data(), text.size());
+  return fixed;
+}
+
+}  // namespace
+
+StagedCase::StagedCase(Backend& backend, const Case& c, const Tensors& inputs, int runs, int64_t alignment)
+    : lane_(backend), request_(lane_.request()), case_(c), inputs_(inputs), specs_(c.tensors()) {
+  request_.runs = runs;
+  request_.seed = c.values.seed;
+  describe_params();
+  describe_tensors();
+  stage_images(alignment);
+}
+
+void StagedCase::describe_params() {
+  request_.num_params = 0;
+  for (const Param& param : case_.op->params) {
+    const Value& value = case_.value(param.name);
+    protocol::Param& wire = request_.params.at(request_.num_params++);
+    wire = {.name = to_text(case_, param.name), .text = to_text(case_, param.format(value))};
+    if (const auto* integer = std::get_if<int64_t>(&value)) {
+      wire.integer = *integer;
+      wire.real = static_cast<double>(*integer);
+    } else if (const auto* real = std::get_if<double>(&value)) {
+      wire.integer = static_cast<int64_t>(round_to(DType::i64, *real));
+      wire.real = *real;
+    }
+  }
+}
+
+void StagedCase::describe_tensors() {
+  request_.num_tensors = 0;
+  for (const TensorSpec& spec : specs_) {
+    case_.require(spec.shape.size() <= protocol::kMaxRank, "a tensor has at most {} axes, got {}",
+                  protocol::kMaxRank, spec.shape.size());
+    const std::string& alias = case_.options_of(spec.name).alias;
+    auto buffer = std::find_if(buffers_.begin(), buffers_.end(), [&](const Buffer& each) {
+      return each.input != nullptr && each.input->name == alias;
+    });
+    if (buffer == buffers_.end()) buffer = buffers_.insert(buffer, {.placement = placement_of(case_, spec)});
+    (spec.is_output() ? buffer->output : buffer->input) = &spec;
+
+    protocol::Tensor& wire = request_.tensors.at(request_.num_tensors++);
+    wire = {.name = to_text(case_, spec.name),
+            .buffer = static_cast<int>(buffer - buffers_.begin()),
+            .dtype = to_dlpack(spec.dtype),
+            .rank = static_cast<int>(spec.shape.size())};
+    const Shape& given = case_.options_of(alias.empty() ? spec.name : alias).strides;
+    const Shape strides = given.empty() ? dense_strides(spec) : given;
+    std::copy(spec.shape.begin(), spec.shape.end(), wire.shape.begin());
+    std::copy(strides.begin(), strides.end(), wire.strides.begin());
+  }
+  request_.num_buffers = static_cast<int>(buffers_.size());
+}
+
+void StagedCase::stage_images(int64_t alignment) {
+  const auto allot_from = [&](int64_t end) {
+    for (size_t b = 0; b < buffers_.size(); ++b) {
+      for (int run = 0; run < request_.runs; ++run) {
+        protocol::Image& image = request_.images[b][run];
+        image = lay_out_image(buffers_[b].placement, run, alignment);
+        const int64_t bytes = round_up(image.pieces * image.piece_bytes, 256);
+        image.before = end;
+        image.after = end + bytes;
+        end += 2 * bytes;
+      }
+    }
+    return end;
+  };
+  if (allot_from(round_up(sizeof request_, 256)) > protocol::kPinnedBytes)
+    lane_.use(allot_from(protocol::kPinnedBytes));
+  for (size_t b = 0; b < buffers_.size(); ++b) {
+    for (int run = 0; run < request_.runs; ++run) {
+      const ImageView before = view(b, run, false);
+      before.fill(protocol::kPoison[run]);
+      if (buffers_[b].input != nullptr) before.write(inputs_.at(buffers_[b].input->name));
+    }
+  }
+}
+
+ImageView StagedCase::view(size_t buffer, int run, bool after) const {
+  const protocol::Image& image = request_.images[buffer][run];
+  return {buffers_[buffer].placement, image, lane_.bytes() + (after ? image.after : image.before)};
+}
+
+std::optional<Verdict> StagedCase::send(protocol::Task task, int kernel) {
+  request_.task = task;
+  request_.kernel = kernel;
+  if (auto death = lane_.execute()) {
+    if (request_.faulted_buffer < 0) return death;
+    const std::string name = request_.faulted_buffer < request_.num_buffers
+                                 ? buffers_[request_.faulted_buffer].name()
+                                 : "the workspace";
+    return Verdict::failure(FailureKind::out_of_bounds,
+                            fmt::format("touched unmapped memory {} of {}",
+                                        request_.faulted_before ? "before the start" : "past the end", name));
+  }
+  const std::string message = request_.message.text;
+  switch (request_.status) {
+    case protocol::Status::done:
+      return std::nullopt;
+    case protocol::Status::declined:
+      return Verdict::unsupported(message);
+    case protocol::Status::out_of_memory:
+      return Verdict::unsupported("the device has too little memory: " + message);
+    case protocol::Status::illegal_address:
+      return Verdict::failure(FailureKind::out_of_bounds, "touched unmapped memory: " + message);
+    case protocol::Status::kernel_error:
+      return Verdict::failure(FailureKind::crash, "the kernel reported an error: " + message);
+    default:
+      return Verdict::failure(FailureKind::crash, "the device faulted: " + message);
+  }
+}
+
+/// Takes the buffer's output, if it has one, and checks that nothing else in it has changed.
+std::optional<Verdict> StagedCase::inspect(size_t buffer, int run, const KernelInfo& kernel,
+                                           Tensors& outputs) const {
+  const Buffer& held = buffers_[buffer];
+  const ImageView after = view(buffer, run, true);
+  if (held.output != nullptr) {
+    bool clean_padding = true;
+    outputs[held.output->name] = after.read(*held.output, &clean_padding);
+    if (!clean_padding) {
+      return Verdict::failure(FailureKind::wrong_value,
+                              fmt::format("a row of {} does not end in a zero high nibble", held.name()));
+    }
+  } else if (after.same_bytes(view(buffer, run, false))) {
+    return std::nullopt;
+  } else if (!contains(kernel.overwrites, held.name())) {
+    const Tensor now = after.read(*held.input);
+    const Tensor& given = inputs_.at(held.name());
+    for (int64_t i = 0; i < given.size(); ++i) {
+      if (now.code(i) == given.code(i)) continue;
+      return Verdict::failure(FailureKind::input_modified,
+                              fmt::format("the input {} changed from {} to {}",
+                                          element_name(held.name(), given, i), given[i], now[i]));
+    }
+  }
+  after.fill_elements(protocol::kPoison[run]);
+  const auto stray = after.find_other_than(protocol::kPoison[run]);
+  if (!stray) return std::nullopt;
+  return Verdict::failure(FailureKind::out_of_bounds,
+                          fmt::format("wrote outside {}, {}", held.name(), *stray));
+}
+
+Execution StagedCase::execute(const KernelInfo& kernel, bool inputs_arrive_late) {
+  request_.inputs_arrive_late = inputs_arrive_late;
+  if (auto verdict = send(protocol::Task::check, kernel.index)) return {.verdict = std::move(verdict)};
+  Execution execution = {.outputs = std::vector<Tensors>(request_.runs),
+                         .allow = request_.allow.text,
+                         .repeatable = request_.repeatable};
+  for (int run = 0; run < request_.runs; ++run) {
+    for (size_t b = 0; b < buffers_.size(); ++b) {
+      if (auto verdict = inspect(b, run, kernel, execution.outputs[run]))
+        return {.verdict = std::move(verdict)};
+    }
+    const auto& guards = request_.workspace_guards[run];
+    if (std::count(guards.begin(), guards.end(), protocol::kPoison[run]) != std::ssize(guards)) {
+      return {.verdict = Verdict::failure(FailureKind::out_of_bounds, "wrote outside the workspace")};
+    }
+  }
+  return execution;
+}
+
+std::vector<double> StagedCase::time(protocol::Task task, int kernel) {
+  if (const auto verdict = send(task, kernel)) case_.reject("while timing: " + verdict->message);
+  return {request_.microseconds.begin(), request_.microseconds.end()};
+}
+
+std::vector<double> StagedCase::time_kernel(const KernelInfo& kernel) {
+  return time(protocol::Task::time_kernel, kernel.index);
+}
+
+std::vector<double> StagedCase::time_copy() {
+  request_.copy_bytes = static_cast<int64_t>(case_.bytes());
+  return time(protocol::Task::time_copy, 0);
+}
+
+}  // namespace karat

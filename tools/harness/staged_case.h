@@ -1,0 +1,57 @@
+// A case laid out in a lane, ready for any of a backend's kernels, and the inspection of what comes back.
+#pragma once
+
+#include "tools/harness/backend.h"
+#include "tools/harness/image.h"
+
+namespace karat {
+
+/// What one request brought back.
+struct Execution {
+  /// Set if the kernel declined, crashed, hung, or damaged memory; there are no outputs then.
+  std::optional<Verdict> verdict;
+  std::vector<Tensors> outputs;  ///< per run
+  std::string allow;
+  bool repeatable = false;
+};
+
+class StagedCase {
+ public:
+  /// Base addresses keep their offsets modulo `alignment` bytes.
+  StagedCase(Backend& backend, const Case& c, const Tensors& inputs, int runs, int64_t alignment);
+
+  Execution execute(const KernelInfo& kernel, bool inputs_arrive_late);
+
+  /// Microseconds of several calls. After a one-run execute(), while nothing else has used the backend.
+  /// Throws Error.
+  std::vector<double> time_kernel(const KernelInfo& kernel);
+  /// The same for a device copy that moves as many bytes as the case has.
+  std::vector<double> time_copy();
+
+ private:
+  /// An input, an output, or an input and the output that aliases it.
+  struct Buffer {
+    Placement placement;
+    const TensorSpec* input = nullptr;
+    const TensorSpec* output = nullptr;
+
+    [[nodiscard]] const std::string& name() const { return (output != nullptr ? output : input)->name; }
+  };
+
+  void describe_params();
+  void describe_tensors();
+  void stage_images(int64_t alignment);
+  [[nodiscard]] ImageView view(size_t buffer, int run, bool after) const;
+  std::optional<Verdict> send(protocol::Task task, int kernel);
+  std::optional<Verdict> inspect(size_t buffer, int run, const KernelInfo& kernel, Tensors& outputs) const;
+  std::vector<double> time(protocol::Task task, int kernel);
+
+  Backend::Lane lane_;
+  protocol::Request& request_;
+  const Case& case_;
+  const Tensors& inputs_;
+  TensorSpecs specs_;
+  std::vector<Buffer> buffers_;
+};
+
+}  // namespace karat

@@ -1,0 +1,161 @@
+#include <array>
+
+#include "tools/harness/worker/cuda_driver.h"
+
+namespace karat::worker {
+namespace {
+
+/// Holds a stream until the host writes `ticket` to `flag`. It gives up after a millisecond, because a
+/// kernel's launcher may wait for the whole device while the host waits for the launcher.
+constexpr const char* kGatePtx = R"(
+.version 7.0
+.target sm_70
+.address_size 64
+.visible .entry gate(.param .u64 flag, .param .u32 ticket) {
+  .reg .pred waiting;
+  .reg .u32 wanted, seen;
+  .reg .u64 address, deadline, now;
+  ld.param.u64 address, [flag];
+  ld.param.u32 wanted, [ticket];
+  mov.u64 deadline, %globaltimer;
+  add.u64 deadline, deadline, 1000000;
+again:
+  ld.volatile.u32 seen, [address];
+  mov.u64 now, %globaltimer;
+  setp.ne.u32 waiting, seen, wanted;
+  setp.lt.and.u64 waiting, now, deadline, waiting;
+  @waiting bra again;
+  ret;
+})";
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(int ordinal) : ordinal_(ordinal) {
+    int count = 0;
+    if (const int status = driver_.init.attempt(0);
+        status != 0 || driver_.device_count.attempt(&count) != 0 || count == 0) {
+      throw NoGpu("the NVIDIA driver finds no GPU (CUDA error " + std::to_string(status) + ")");
+    }
+    if (ordinal >= count) {
+      throw std::runtime_error("--device must be below " + std::to_string(count) +
+                               ", the number of GPUs, got " + std::to_string(ordinal));
+    }
+    driver_.retain_primary_context(&context_, ordinal);
+    driver_.set_context(context_);
+    driver_.create_stream(&stream_, cuda::kStreamNonBlocking);
+    for (cuda::Handle& event : events_) driver_.create_event(&event, 0);
+    cuda::Handle module = nullptr;
+    driver_.load_module(&module, kGatePtx);
+    driver_.find_function(&gate_, module, "gate");
+    driver_.allocate_host_memory(&gate_flag_, sizeof ticket_, cuda::kHostMemoryMapped);
+    open_gate();
+  }
+
+  [[nodiscard]] std::string name() const override {
+    std::array<char, 256> model{};
+    int version = 0;
+    driver_.device_name(model.data(), model.size(), ordinal_);
+    driver_.version(&version);
+    return std::string(model.data()) + " (compute capability " +
+           std::to_string(attribute(cuda::kAttributeCapabilityMajor)) + "." +
+           std::to_string(attribute(cuda::kAttributeCapabilityMinor)) + ", driver for CUDA " +
+           std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10) + ")";
+  }
+
+  [[nodiscard]] int ordinal() const override { return ordinal_; }
+
+  Range map(int64_t bytes) override {
+    const cuda::AllocationProperties properties = {.location = {.id = ordinal_}};
+    const cuda::Access access = {.location = properties.location};
+    size_t granule = 0;
+    driver_.granularity(&granule, &properties, 0);
+    const size_t size = (bytes / granule + 1) * granule;
+    uint64_t memory = 0;
+    char* reserved = nullptr;
+    driver_.create_memory(&memory, size, &properties, 0);
+    driver_.reserve_addresses(&reserved, size + 2 * kUnmappedBytes, 0, nullptr, 0);
+    driver_.map(reserved + kUnmappedBytes, size, 0, memory, 0);
+    driver_.release_memory(memory);  // the mapping keeps it alive
+    driver_.set_access(reserved + kUnmappedBytes, size, &access, 1);
+    return {reserved + kUnmappedBytes, static_cast<int64_t>(size)};
+  }
+
+  void unmap(Range range) override {
+    synchronize();
+    driver_.unmap(range.start, range.bytes);
+    driver_.free_addresses(range.start - kUnmappedBytes, range.bytes + 2 * kUnmappedBytes);
+  }
+
+  void pin(Range host) override { (void)driver_.pin_host_memory.attempt(host.start, host.bytes, 0); }
+
+  void* stream(uint64_t /*seed*/, std::atomic<uint64_t>& /*heartbeat*/) override { return stream_; }
+  void upload(char* target, const char* source, int64_t bytes) override {
+    driver_.upload(target, source, bytes, stream_);
+  }
+  void download(char* target, const char* source, int64_t bytes) override {
+    driver_.download(target, source, bytes, stream_);
+  }
+  void fill(char* target, uint8_t value, int64_t bytes) override {
+    driver_.fill(target, value, bytes, stream_);
+  }
+  void copy(char* target, const char* source, int64_t bytes) override {
+    driver_.copy(target, source, bytes, stream_);
+  }
+
+  void hold() override {
+    ++ticket_;
+    std::array<void*, 2> arguments = {static_cast<void*>(&gate_flag_), &ticket_};
+    driver_.launch(gate_, 1, 1, 1, 1, 1, 1, 0, stream_, arguments.data(), nullptr);
+  }
+
+  void release() override {
+    driver_.synchronize_stream(nullptr);  // what went to the default stream finishes before its inputs arrive
+    open_gate();
+  }
+
+  void synchronize() override { driver_.synchronize_context(); }
+
+  bool is_idle() override {
+    return driver_.set_context.attempt(context_) == 0 &&
+           driver_.query_stream.attempt(stream_) != cuda::kNotReady &&
+           driver_.query_stream.attempt(nullptr) != cuda::kNotReady;
+  }
+
+  float time_microseconds(const std::function<void()>& queue) override {
+    if (flush_.start == nullptr) flush_ = map(int64_t{4} * attribute(cuda::kAttributeL2Bytes));
+    hold();  // so that the host's time to launch is not measured
+    fill(flush_.start, 0, flush_.bytes);
+    driver_.record_event(events_[0], stream_);
+    queue();
+    driver_.record_event(events_[1], stream_);
+    open_gate();
+    synchronize();
+    float milliseconds = 0;
+    driver_.elapsed_milliseconds(&milliseconds, events_[0], events_[1]);
+    return 1000 * milliseconds;
+  }
+
+ private:
+  [[nodiscard]] int attribute(int which) const {
+    int value = 0;
+    driver_.device_attribute(&value, which, ordinal_);
+    return value;
+  }
+  void open_gate() { *static_cast<volatile uint32_t*>(gate_flag_) = ticket_; }
+
+  cuda::Driver driver_;
+  int ordinal_;
+  cuda::Handle context_ = nullptr;
+  cuda::Handle stream_ = nullptr;
+  std::array<cuda::Handle, 2> events_{};
+  cuda::Handle gate_ = nullptr;
+  void* gate_flag_ = nullptr;
+  uint32_t ticket_ = 0;
+  Range flush_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> make_cuda_device(int ordinal) { return std::make_unique<CudaDevice>(ordinal); }
+
+}  // namespace karat::worker

@@ -1,0 +1,116 @@
+// The few CUDA driver calls that the worker makes. They are declared here and found at run time, so that
+// karat builds without a toolkit and starts without a driver. Handles and device addresses are pointer-sized.
+#pragma once
+
+#include <dlfcn.h>
+
+#include <cstddef>
+#include <string>
+
+#include "tools/harness/worker/device.h"
+
+namespace karat::worker::cuda {
+
+using Handle = void*;
+
+inline constexpr int kOutOfMemory = 2;
+inline constexpr int kNotReady = 600;
+inline constexpr int kIllegalAddress = 700;
+
+inline constexpr int kAttributeL2Bytes = 38;
+inline constexpr int kAttributeCapabilityMajor = 75;
+inline constexpr int kAttributeCapabilityMinor = 76;
+inline constexpr unsigned kStreamNonBlocking = 1;
+inline constexpr unsigned kHostMemoryMapped = 2;
+
+struct Location {
+  int type = 1;  // a device
+  int id;
+};
+
+struct AllocationProperties {
+  int type = 1;  // pinned
+  int handle_types = 0;
+  Location location;
+  void* windows_metadata = nullptr;
+  uint64_t flags = 0;
+};
+
+struct Access {
+  Location location;
+  int flags = 3;  // read and write
+};
+
+inline void* find_symbol(const char* name) {
+  static void* const kLibrary = dlopen("libcuda.so.1", RTLD_NOW);
+  if (kLibrary == nullptr) throw NoGpu("no NVIDIA driver is installed (libcuda.so.1)");
+  void* symbol = dlsym(kLibrary, name);
+  if (symbol == nullptr) throw NoGpu(std::string("the NVIDIA driver is too old: it lacks ") + name);
+  return symbol;
+}
+
+template <class... Args>
+class Function {
+ public:
+  explicit Function(const char* name) : function_(reinterpret_cast<int (*)(Args...)>(find_symbol(name))) {}
+
+  [[nodiscard]] int attempt(Args... args) const { return function_(args...); }
+
+  void operator()(Args... args) const {
+    const int status = attempt(args...);
+    if (status == 0) return;
+    const char* text = "unknown error";
+    (void)Function<int, const char**>("cuGetErrorString").attempt(status, &text);
+    using enum protocol::Status;
+    throw DeviceError(status == kIllegalAddress ? illegal_address
+                      : status == kOutOfMemory  ? out_of_memory
+                                                : device_fault,
+                      std::string(text != nullptr ? text : "unknown error") + " (CUDA error " +
+                          std::to_string(status) + ")");
+  }
+
+ private:
+  int (*function_)(Args...);
+};
+
+struct Driver {
+  Function<unsigned> init{"cuInit"};
+  Function<int*> version{"cuDriverGetVersion"};
+  Function<int*> device_count{"cuDeviceGetCount"};
+  Function<char*, int, int> device_name{"cuDeviceGetName"};
+  Function<int*, int, int> device_attribute{"cuDeviceGetAttribute"};
+  Function<Handle*, int> retain_primary_context{"cuDevicePrimaryCtxRetain"};
+  Function<Handle> set_context{"cuCtxSetCurrent"};
+  Function<> synchronize_context{"cuCtxSynchronize"};
+
+  Function<Handle*, unsigned> create_stream{"cuStreamCreate"};
+  Function<Handle> query_stream{"cuStreamQuery"};
+  Function<Handle> synchronize_stream{"cuStreamSynchronize"};
+  Function<Handle*, unsigned> create_event{"cuEventCreate"};
+  Function<Handle, Handle> record_event{"cuEventRecord"};
+  Function<float*, Handle, Handle> elapsed_milliseconds{"cuEventElapsedTime"};
+
+  Function<size_t*, const AllocationProperties*, int> granularity{"cuMemGetAllocationGranularity"};
+  Function<char**, size_t, size_t, char*, uint64_t> reserve_addresses{"cuMemAddressReserve"};
+  Function<char*, size_t> free_addresses{"cuMemAddressFree"};
+  Function<uint64_t*, size_t, const AllocationProperties*, uint64_t> create_memory{"cuMemCreate"};
+  Function<uint64_t> release_memory{"cuMemRelease"};
+  Function<char*, size_t, size_t, uint64_t, uint64_t> map{"cuMemMap"};
+  Function<char*, size_t> unmap{"cuMemUnmap"};
+  Function<char*, size_t, const Access*, size_t> set_access{"cuMemSetAccess"};
+  Function<void*, size_t, unsigned> pin_host_memory{"cuMemHostRegister_v2"};
+  Function<void**, size_t, unsigned> allocate_host_memory{"cuMemHostAlloc"};
+
+  Function<char*, const char*, size_t, Handle> upload{"cuMemcpyHtoDAsync_v2"};
+  Function<char*, const char*, size_t, Handle> download{"cuMemcpyDtoHAsync_v2"};
+  Function<char*, const char*, size_t, Handle> copy{"cuMemcpyDtoDAsync_v2"};
+  Function<char*, unsigned char, size_t, Handle> fill{"cuMemsetD8Async"};
+
+  Function<Handle*, const void*> load_module{"cuModuleLoadData"};
+  Function<Handle*, Handle, const char*> find_function{"cuModuleGetFunction"};
+  Function<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**,
+           void**>
+      launch{"cuLaunchKernel"};
+};
+
+}  // namespace karat::worker::cuda

@@ -1,0 +1,69 @@
+// What the worker needs from a GPU, or from the CPU standing in for one.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "tools/harness/protocol.h"
+
+namespace karat::worker {
+
+/// The address space left unmapped on both sides of a buffer: enough for an index that wrapped at 2^31.
+inline constexpr int64_t kUnmappedBytes = int64_t{8} << 30;
+
+class DeviceError : public std::runtime_error {
+ public:
+  DeviceError(protocol::Status cause, const std::string& message)
+      : std::runtime_error(message), status(cause) {}
+  protocol::Status status;
+};
+
+class NoGpu : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+struct Range {
+  char* start = nullptr;
+  int64_t bytes = 0;
+};
+
+/// Copies and fills are queued on the stream. Members throw DeviceError.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual int ordinal() const { return 0; }
+  /// At least `bytes`, with kUnmappedBytes on both sides.
+  virtual Range map(int64_t bytes) = 0;
+  virtual void unmap(Range range) = 0;
+  /// Makes copies to and from this host memory faster, where that is possible.
+  virtual void pin(Range /*host*/) {}
+
+  /// What the kernel is given. A kernel that shows progress through it raises `heartbeat`.
+  virtual void* stream(uint64_t seed, std::atomic<uint64_t>& heartbeat) = 0;
+  virtual void upload(char* target, const char* source, int64_t bytes) = 0;
+  virtual void download(char* target, const char* source, int64_t bytes) = 0;
+  virtual void fill(char* target, uint8_t value, int64_t bytes) = 0;
+  virtual void copy(char* target, const char* source, int64_t bytes) = 0;
+
+  /// Between hold and release, what is queued waits, so that work sent to another stream overtakes it.
+  virtual void hold() = 0;
+  virtual void release() = 0;
+  /// Waits for all work on the device, whatever its stream.
+  virtual void synchronize() = 0;
+  /// Whether time now passes on the host only, as while a kernel is compiled. Another thread asks.
+  virtual bool is_idle() = 0;
+
+  /// The duration of what `queue` queues, with cold caches.
+  virtual float time_microseconds(const std::function<void()>& queue) = 0;
+};
+
+std::unique_ptr<Device> make_cpu_device(bool has_stream);
+/// Throws NoGpu if there is no driver or no GPU.
+std::unique_ptr<Device> make_cuda_device(int ordinal);
+
+}  // namespace karat::worker

@@ -1,0 +1,192 @@
+#include "tools/harness/worker/executor.h"
+
+namespace karat::worker {
+namespace {
+
+using protocol::kGuardBytes;
+using protocol::Status;
+
+constexpr int64_t kWorkspaceAlignment = 256;
+
+int64_t padded_workspace(size_t bytes) {
+  return static_cast<int64_t>((bytes + kWorkspaceAlignment - 1) / kWorkspaceAlignment * kWorkspaceAlignment);
+}
+
+void throw_unless_ok(karat_status status, karat_message& message) {
+  message.text[sizeof message.text - 1] = '\0';
+  if (status == KARAT_OK) return;
+  throw DeviceError(status == KARAT_UNSUPPORTED ? Status::declined : Status::kernel_error,
+                    message.text[0] != '\0' ? message.text : "the kernel gave no reason");
+}
+
+}  // namespace
+
+char* Executor::place(int slot, int64_t bytes, int run) {
+  Range& range = slots_[slot];
+  const bool is_wasteful = range.bytes > int64_t{1} << 30 && range.bytes / 4 > bytes;
+  if (range.start == nullptr || range.bytes < bytes || is_wasteful) {
+    if (range.start != nullptr) device_.unmap(range);
+    range = {};
+    range = device_.map(bytes);
+  }
+  return run == 0 ? range.start + range.bytes - bytes : range.start;
+}
+
+/// Places the buffers, lets the kernel plan, and gives it its workspace.
+void Executor::prepare(Call& call, int run) {
+  protocol::Request& request = *request_;
+  const karat_kernel& kernel = backend_.kernels[request.kernel];
+  for (int b = 0; b < request.num_buffers; ++b)
+    call.buffers[b] = place(b, request.images[b][run].extent, run);
+  for (int p = 0; p < request.num_params; ++p) {
+    const protocol::Param& param = request.params[p];
+    call.params[p] = {param.name.data(), param.text.data(), param.integer, param.real};
+  }
+  for (int t = 0; t < request.num_tensors; ++t) {
+    protocol::Tensor& tensor = request.tensors[t];
+    call.tensors[t] = {
+        tensor.name.data(),
+        {.data = call.buffers[tensor.buffer] + request.images[tensor.buffer][run].lead,
+         .device = {backend_.device == KARAT_DEVICE_CUDA ? kDLCUDA : kDLCPU, device_.ordinal()},
+         .ndim = tensor.rank,
+         .dtype = tensor.dtype,
+         .shape = tensor.shape.data(),
+         .strides = tensor.strides.data()}};
+  }
+  call.call = {.op = kernel.op,
+               .params = call.params.data(),
+               .num_params = request.num_params,
+               .tensors = call.tensors.data(),
+               .num_tensors = request.num_tensors,
+               .stream = device_.stream(protocol::kRuns * request.seed + run, request.heartbeat)};
+
+  karat_plan plan = {.allow = kernel.allow, .repeatable = kernel.repeatable};
+  karat_message message = {};
+  if (kernel.plan != nullptr) throw_unless_ok(kernel.plan(&kernel, &call.call, &plan, &message), message);
+  karat_say(&request.allow, KARAT_OK, plan.allow != nullptr ? plan.allow : "");
+  request.repeatable = plan.repeatable != 0;
+  if (plan.workspace_bytes == 0) return;
+  if (plan.workspace_bytes > size_t{1} << 40) {
+    throw DeviceError(Status::kernel_error,
+                      "it asked for a workspace of " + std::to_string(plan.workspace_bytes) + " bytes");
+  }
+  char* start = place(request.num_buffers, padded_workspace(plan.workspace_bytes) + kGuardBytes, run);
+  call.call.workspace = run == 0 ? start + kGuardBytes : start;
+  call.call.workspace_bytes = plan.workspace_bytes;
+}
+
+void Executor::run_kernel(const Call& call) {
+  const karat_kernel& kernel = backend_.kernels[request_.load()->kernel];
+  karat_message message = {};
+  throw_unless_ok(kernel.run(&kernel, &call.call, &message), message);
+}
+
+void Executor::transfer(const Call& call, int run, bool is_upload) {
+  protocol::Request& request = *request_;
+  char* lane = reinterpret_cast<char*>(&request);
+  for (int b = 0; b < request.num_buffers; ++b) {
+    const protocol::Image& image = request.images[b][run];
+    for (int64_t piece = 0; piece < image.pieces; ++piece) {
+      char* on_device = call.buffers[b] + piece * image.pitch;
+      if (is_upload) {
+        device_.upload(on_device, lane + image.before + piece * image.piece_bytes, image.piece_bytes);
+      } else {
+        device_.download(lane + image.after + piece * image.piece_bytes, on_device, image.piece_bytes);
+      }
+    }
+  }
+
+  auto& guards = request.workspace_guards[run];
+  if (is_upload) guards.fill(protocol::kPoison[run]);
+  if (call.call.workspace == nullptr) return;
+  char* workspace = static_cast<char*>(call.call.workspace);
+  const auto used = static_cast<int64_t>(call.call.workspace_bytes);
+  const int64_t lead = run == 0 ? kGuardBytes : 0;
+  const int64_t tail = padded_workspace(used) - used + kGuardBytes - lead;
+  if (is_upload) return device_.fill(workspace - lead, protocol::kPoison[run], lead + used + tail);
+  if (lead > 0) device_.download(reinterpret_cast<char*>(guards.data()), workspace - lead, lead);
+  if (tail > 0) device_.download(reinterpret_cast<char*>(guards.data()) + lead, workspace + used, tail);
+}
+
+void Executor::check(int run) {
+  Call call;
+  prepare(call, run);
+  const bool is_late = run == 0 && request_.load()->inputs_arrive_late;
+  if (is_late) device_.hold();
+  transfer(call, run, true);
+  if (!is_late) device_.synchronize();
+  kernel_is_running_ = true;
+  run_kernel(call);
+  is_late ? device_.release() : device_.synchronize();
+  transfer(call, run, false);
+  device_.synchronize();
+  kernel_is_running_ = false;
+}
+
+void Executor::time() {
+  protocol::Request& request = *request_;
+  Call call;
+  std::function<void()> work = [&] { run_kernel(call); };
+  if (request.task == protocol::Task::time_copy) {
+    const int64_t bytes = request.copy_bytes / 2;
+    work = [this, bytes, target = place(kCopySlot, bytes, 1), source = place(kCopySlot + 1, bytes, 1)] {
+      device_.copy(target, source, bytes);
+    };
+  } else {
+    prepare(call, 0);
+  }
+  kernel_is_running_ = true;
+  device_.time_microseconds(work);  // warms up
+  for (float& microseconds : request.microseconds) {
+    microseconds = device_.time_microseconds(work);
+    ++request.heartbeat;
+  }
+}
+
+void Executor::execute(protocol::Request& request) {
+  request_ = &request;
+  const auto fail = [&](Status status, const char* text) {
+    request.status = status;
+    karat_say(&request.message, KARAT_ERROR, text);
+  };
+  try {
+    request.status = Status::done;
+    try {
+      if (request.task != protocol::Task::check) time();
+      for (int run = 0; request.task == protocol::Task::check && run < request.runs; ++run) check(run);
+    } catch (const DeviceError& error) {
+      fail(error.status, error.what());
+    } catch (const std::exception& error) {
+      fail(Status::kernel_error, error.what());
+    }
+    if (request.status !=
+        Status::done) {  // a device fault explains more than the error that followed from it
+      device_.release();
+      device_.synchronize();
+    }
+  } catch (const DeviceError& error) {
+    fail(error.status, error.what());
+  }
+  kernel_is_running_ = false;
+  request_ = nullptr;
+}
+
+void Executor::report_progress() {
+  protocol::Request* request = request_;
+  if (request != nullptr && (!kernel_is_running_ || device_.is_idle())) ++request->heartbeat;
+}
+
+void Executor::report_fault(const char* address) {
+  protocol::Request* request = request_;
+  if (request == nullptr) return;
+  for (int slot = 0; slot <= request->num_buffers; ++slot) {
+    const Range& range = slots_[slot];
+    if (range.start != nullptr && address >= range.start - kUnmappedBytes &&
+        address < range.start + range.bytes + kUnmappedBytes) {
+      request->faulted_buffer = slot;
+      request->faulted_before = address < range.start;
+    }
+  }
+}
+
+}  // namespace karat::worker

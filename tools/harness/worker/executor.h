@@ -1,0 +1,44 @@
+// Carries out one Request: places the buffers, calls the kernel and brings the buffers back.
+#pragma once
+
+#include "tools/harness/worker/device.h"
+
+namespace karat::worker {
+
+class Executor {
+ public:
+  Executor(const karat_backend& backend, Device& device) : backend_(backend), device_(device) {}
+
+  /// `request` starts its lane. Sets its status; after a device fault the process is of no further use.
+  void execute(protocol::Request& request);
+
+  /// For the watchdog thread: raises the heartbeat unless the kernel alone is keeping the worker waiting.
+  void report_progress();
+  /// For a signal handler: notes the buffer whose unmapped surroundings hold `address`.
+  void report_fault(const char* address);
+
+ private:
+  struct Call {
+    std::array<karat_param, protocol::kMaxParams> params;
+    std::array<karat_tensor, protocol::kMaxTensors> tensors;
+    std::array<char*, protocol::kMaxTensors> buffers;
+    karat_call call;
+  };
+
+  char* place(int slot, int64_t bytes, int run);
+  void prepare(Call& call, int run);
+  void run_kernel(const Call& call);
+  void transfer(const Call& call, int run, bool is_upload);
+  void check(int run);
+  void time();
+
+  const karat_backend& backend_;
+  Device& device_;
+  std::atomic<protocol::Request*> request_ = nullptr;
+  std::atomic<bool> kernel_is_running_ = false;
+  /// One mapping per buffer, one for the workspace and two for a timed copy; they are kept between cases.
+  static constexpr int kCopySlot = protocol::kMaxTensors + 1;
+  std::array<Range, kCopySlot + 2> slots_;
+};
+
+}  // namespace karat::worker

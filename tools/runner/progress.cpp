@@ -1,0 +1,41 @@
+#include "tools/runner/progress.h"
+
+#include <fmt/core.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+namespace karat {
+
+Progress::Progress() : is_terminal_(isatty(STDERR_FILENO) != 0) {}
+
+double Progress::seconds() const {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+}
+
+void Progress::update(const std::string& status) {
+  const double now = seconds();
+  const double log_interval = now < 60 ? 5 : 60;
+  if (now - last_shown_ < (is_terminal_ ? 0.1 : log_interval)) return;
+  last_shown_ = now;
+  const std::string line = fmt::format("[{:.0f} s] {}", now, status);
+  if (!is_terminal_) return fmt::print(stderr, "{}\n", line);
+  winsize window = {};
+  ioctl(STDERR_FILENO, TIOCGWINSZ, &window);
+  fmt::print(
+      stderr, "\r{}\x1b[K",
+      line.substr(0, window.ws_col > 0 ? window.ws_col - 1 : 79));  // a wrapped line cannot be rewritten
+  is_showing_ = true;
+}
+
+void Progress::print(const std::string& text) {
+  clear();
+  fmt::print("{}", text);
+  std::fflush(stdout);
+}
+
+void Progress::clear() {
+  if (is_showing_) std::fputs("\r\x1b[K", stderr);
+  is_showing_ = false;
+}
+
+}  // namespace karat

@@ -1,0 +1,101 @@
+// Checks many cases on one backend, shrinks and saves what fails, and keeps the report.
+#pragma once
+
+#include <atomic>
+
+#include "tools/harness/check.h"
+#include "tools/runner/progress.h"
+#include "tools/runner/report.h"
+
+namespace karat {
+
+struct RunSettings {
+  Model model;
+  CheckOptions check;
+  /// Globs; empty for every kernel.
+  Names kernels;
+  /// The user's --where. Under --strict it is also the kernels' domain.
+  Filter where;
+  bool fail_fast = false;
+  /// Print every kernel's verdict, not only failures.
+  bool verbose = false;
+  /// Where failures are saved, if anywhere.
+  std::filesystem::path out_dir;
+  /// The options that a replay command repeats, quoted for a shell.
+  std::string replay_options;
+};
+
+/// One case to check.
+struct Task {
+  Problem problem;
+  /// A generated case is shrunk if it fails.
+  bool is_generated = false;
+  /// Shown with each verdict, such as the model that the shape comes from.
+  std::string label;
+  /// What follows `karat run` to replay it, where the case line alone does not.
+  std::string replay_arguments;
+};
+
+/// `count` tasks, made on demand and on any thread.
+struct TaskSource {
+  int64_t count = 0;
+  std::function<Task(int64_t)> make;
+  /// For a resumed or timed run.
+  int64_t first = 0;
+  double seconds = kInfinity;
+  /// Large cases go one at a time, each with all the cores.
+  bool is_large = false;
+  /// Called every few seconds, when the report is whole up to Report::cases_done.
+  std::function<void()> checkpoint;
+};
+
+class Runner {
+ public:
+  Runner(Backend& backend, RunSettings settings);
+
+  void run(const TaskSource& source);
+  /// Counts one case and reports its failures.
+  void record(const Task& task, std::vector<KernelResult> results);
+
+  /// The backend's kernels for `op` that the settings select.
+  [[nodiscard]] std::vector<const KernelInfo*> kernels_of(const Op& op) const;
+  /// The cases worth generating for `kernel`.
+  [[nodiscard]] Filter generation_filter(const KernelInfo& kernel) const;
+  /// Makes a case's inputs, or throws Error at once if it is over the memory limit.
+  [[nodiscard]] Problem make_problem(const Case& c) const;
+
+  [[nodiscard]] const RunSettings& settings() const { return settings_; }
+  [[nodiscard]] Backend& backend() { return backend_; }
+  [[nodiscard]] int64_t memory_limit_bytes() const { return backend_.memory_limit_bytes(); }
+  [[nodiscard]] Report& report() { return report_; }
+  [[nodiscard]] Progress& progress() { return progress_; }
+
+  /// Makes Ctrl-C and SIGTERM end runs after the cases in flight; a second one ends the program.
+  static void stop_on_signals();
+  [[nodiscard]] static bool was_interrupted();
+
+ private:
+  struct Outcome {
+    std::string op;
+    std::vector<KernelResult> results;
+    std::vector<Failure> failures;
+    std::string printed;
+  };
+
+  Outcome examine(const Task& task, std::vector<KernelResult> results);
+  /// Returns the failure's number among those of its kernel and kind, from 0.
+  int count_failure(const KernelResult& result);
+  Failure explain(const Task& task, KernelResult result, bool in_full);
+  std::string save(const Problem& problem, const KernelResult& result) const;
+  void apply(const Outcome& outcome);
+
+  Backend& backend_;
+  RunSettings settings_;
+  Report report_;
+  Progress progress_;
+  std::atomic<bool> has_failed_ = false;
+  std::mutex mutex_;
+  std::map<std::pair<const KernelInfo*, FailureKind>, int> failure_counts_;
+};
+
+}  // namespace karat

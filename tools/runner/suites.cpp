@@ -1,0 +1,147 @@
+#include "tools/runner/suites.h"
+
+#include "fuzz/corpus.h"
+#include "fuzz/generate.h"
+#include "golden/store.h"
+
+namespace karat {
+namespace {
+
+bool is_selected(const Runner& runner, const Ops& ops, const Case& c) {
+  return std::find(ops.begin(), ops.end(), c.op) != ops.end() && runner.settings().where.admits(c);
+}
+
+TaskSource concatenate(const TaskSource& first, const TaskSource& second) {
+  return {.count = first.count + second.count,
+          .make = [=](int64_t i) { return i < first.count ? first.make(i) : second.make(i - first.count); }};
+}
+
+struct FuzzTarget {
+  const Op* op;
+  std::vector<Filter> filters;
+};
+
+/// The filters of the op's kernels that admit any case together with --where.
+FuzzTarget find_target(Runner& runner, const Op& op) {
+  FuzzTarget target = {.op = &op};
+  for (const KernelInfo* kernel : runner.kernels_of(op)) {
+    Filter filter = runner.generation_filter(*kernel);
+    const Names& untried = (runner.settings().check.strict ? filter : kernel->domain).untried();
+    if (!generate_case(op, filter, 0, 0)) {
+      runner.report().add_note(
+          fmt::format("{} / {} was not fuzzed: no case fits both --where and its domain '{}'", op.name,
+                      kernel->name, kernel->where));
+      continue;
+    }
+    if (!untried.empty())
+      runner.report().add_note(
+          fmt::format("{} / {} was not tried on {}", op.name, kernel->name, join(untried)));
+    target.filters.push_back(std::move(filter));
+  }
+  return target;
+}
+
+Case generate(const FuzzTarget& target, uint64_t seed, uint64_t number) {
+  // A narrow filter can defeat the generator now and then; the case then comes from a neighbouring seed.
+  for (uint64_t retry = 0; retry < 16; ++retry) {
+    const Filter& filter = target.filters[Random(number).below(0, std::ssize(target.filters))];
+    if (auto c = generate_case(*target.op, filter, seed + (retry << 48), number)) return *c;
+  }
+  fail("{}: too few cases fit --where for the generator to find them; name the values that you want",
+       target.op->name);
+}
+
+}  // namespace
+
+Ops covered_ops(Runner& runner, const Ops& ops) {
+  Ops covered;
+  Names missing;
+  for (const Op* op : ops) {
+    if (runner.kernels_of(*op).empty()) {
+      missing.push_back(op->name);
+    } else {
+      covered.push_back(op);
+    }
+  }
+  if (covered.empty())
+    fail("nothing ran: backend {} has no kernel for {}", runner.report().backend, join(missing));
+  if (!missing.empty())
+    runner.report().add_note(missing.size() > 5 ? fmt::format("no kernel for {} other ops", missing.size())
+                                                : "no kernel for " + join(missing));
+  return covered;
+}
+
+TaskSource stored_tasks(const Runner& runner, const std::vector<std::filesystem::path>& files,
+                        const Ops& ops) {
+  auto tasks = std::make_shared<std::vector<Task>>();
+  for (const std::filesystem::path& file : files) {
+    for (Golden& golden : read_goldens(file, runner.memory_limit_bytes())) {
+      if (!is_selected(runner, ops, golden.c)) continue;
+      const bool needs_file = golden.c.line().find(kGivenValues) != std::string::npos;
+      tasks->push_back({.problem = {golden.c, runner.settings().model, std::move(golden.inputs),
+                                    std::move(golden.expected)},
+                        .replay_arguments = needs_file ? shell_quote(file.string()) : ""});
+    }
+  }
+  return {.count = std::ssize(*tasks), .make = [tasks](int64_t i) { return std::move((*tasks)[i]); }};
+}
+
+TaskSource listed_tasks(const Runner& runner, const std::vector<Case>& cases, const Names& labels) {
+  std::vector<std::pair<Case, std::string>> selected;
+  for (size_t i = 0; i < cases.size(); ++i) {
+    if (!runner.settings().where.admits(cases[i])) continue;
+    check_memory(cases[i], runner.memory_limit_bytes());
+    selected.emplace_back(cases[i], i < labels.size() ? labels[i] : "");
+  }
+  return {.count = std::ssize(selected), .make = [&runner, selected](int64_t i) {
+            return Task{.problem = runner.make_problem(selected[i].first), .label = selected[i].second};
+          }};
+}
+
+TaskSource corpus_tasks(const Runner& runner, const std::filesystem::path& dir, const Ops& ops) {
+  Corpus corpus = read_corpus(dir);
+  std::erase_if(corpus.cases, [&](const Case& c) { return !is_selected(runner, ops, c); });
+  return concatenate(listed_tasks(runner, corpus.cases), stored_tasks(runner, corpus.saved_failures, ops));
+}
+
+TaskSource verify_tasks(const Runner& runner, const Ops& ops) {
+  std::vector<Case> cases;
+  for (const Op* op : ops) {
+    for (const std::string& line : op->verify_cases) cases.push_back(parse_case(*op, line));
+  }
+  return listed_tasks(runner, cases);
+}
+
+TaskSource model_tasks(const Runner& runner, const Ops& ops) {
+  std::vector<Case> cases;
+  Names labels;
+  for (const Op* op : ops) {
+    for (const NamedCase& named : op->model_cases) {
+      cases.push_back(parse_case(*op, named.line));
+      labels.push_back(named.name);
+    }
+  }
+  TaskSource source = listed_tasks(runner, cases, labels);
+  source.is_large = true;
+  return source;
+}
+
+TaskSource fuzz_tasks(Runner& runner, const Ops& ops, const Campaign& campaign) {
+  std::vector<FuzzTarget> targets;
+  for (const Op* op : ops) {
+    if (FuzzTarget target = find_target(runner, *op); !target.filters.empty())
+      targets.push_back(std::move(target));
+  }
+  const int64_t turns = std::ssize(targets);
+  if (turns == 0) return {};
+  return {.count = campaign.cases
+                       ? turns * ceil_div(*campaign.cases - campaign.shard_index, campaign.shard_count)
+                       : INT64_MAX,
+          .make = [&runner, targets, turns, campaign](int64_t i) {
+            const Case c = generate(targets[i % turns], campaign.seed,
+                                    i / turns * campaign.shard_count + campaign.shard_index);
+            return Task{.problem = runner.make_problem(c), .is_generated = true};
+          }};
+}
+
+}  // namespace karat
