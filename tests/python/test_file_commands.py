@@ -1,5 +1,6 @@
 """karat reference and karat compare."""
 
+import json
 from pathlib import Path
 
 import h5py
@@ -56,6 +57,16 @@ def test_right_and_wrong_results(program):
     assert "FAIL" in output and "1 of 3072 elements wrong; d[7,9]" in output
     output = compare(program, "gemm", {"a": A, "b": B}, {"d": d}, "--tolerance", "f32:atol=0.1")
     assert "tolerances overridden: f32:atol=0.1" in output
+
+
+def test_compare_writes_reports(program):
+    reports = ["--json", "r.json", "--junit", "r.xml", "--html", "r.html"]
+    compare(program, "add", {"a": A, "b": A}, {"y": A + A}, *reports)
+    assert json.loads(Path("r.json").read_text())["summary"]["passed"] == 1
+    compare(program, "add", {"a": A, "b": A}, {"y": A}, *reports, status=1)
+    (failure,) = json.loads(Path("r.json").read_text())["failures"]
+    assert (failure["case"], failure["kind"]) == ("add n=6144 values=given", "wrong_value")
+    assert all("6144 elements wrong" in Path(name).read_text() for name in ("r.xml", "r.html"))
 
 
 def test_a_failure_names_the_allowance_that_would_pass(program):

@@ -7,14 +7,12 @@
 #include "reference/core/inputs.h"
 #include "reference/ops/catalogue.h"
 #include "tools/cli/commands.h"
+#include "tools/cli/session.h"
 
 namespace karat {
 namespace {
 
 namespace fs = std::filesystem;
-
-/// Multiply-adds. An fp64 product of this size takes a few seconds.
-constexpr double kSamplingThreshold = 2e10;
 
 Case partial_case(const Options& options) { return parse_partial_case(join(options.arguments, " ")); }
 
@@ -139,6 +137,27 @@ Names explain(const Verdict& verdict, const Case& partial, const BoundCase& boun
   return lines;
 }
 
+Report report_of(const Options& options, const BoundCase& bound, const Verdict& verdict, const Names& lines) {
+  const std::string results = join(options.outputs);
+  Report report{.backend = "files",
+                .allowances = options.model.allowances.names(),
+                .tolerance_overrides = options.model.tolerances.overrides(),
+                .notes = bound.notes};
+  OpTally& tally = report.ops[bound.c.op->name];
+  tally.add(verdict);
+  tally.kernels[results].add(verdict);
+  if (verdict.passed()) {
+    for (const std::string& line : lines) report.add_note(line);
+  } else {
+    report.failures.push_back({.op = bound.c.op->name,
+                               .case_line = bound.c.line(),
+                               .kernel = results,
+                               .kind = name_of(verdict.kind),
+                               .message = join(lines, "\n")});
+  }
+  return report;
+}
+
 }  // namespace
 
 ExitStatus reference_command(const Options& options) {
@@ -166,8 +185,7 @@ ExitStatus reference_command(const Options& options) {
 ExitStatus compare_command(const Options& options) {
   if (options.outputs.empty()) fail("compare needs --outputs FILE, with the results to judge");
   const BoundCase bound = bind_arguments(options);
-  Model model = options.model;
-  model.sampling_threshold = kSamplingThreshold;
+  const Model& model = options.model;
   const Expected expected = compute_expected(bound.c, bound.inputs, model);
   const Verdict verdict = judge(bound.c, bound.inputs, expected, bound.outputs, model);
   Names lines = split(verdict.message, "\n");
@@ -178,6 +196,7 @@ ExitStatus compare_command(const Options& options) {
 
   fmt::print("{}  {}{}\n      {}\n", verdict.passed() ? "PASS" : "FAIL", bound.c.line(),
              verdict.passed() ? "" : "   " + name_of(verdict.kind), join(lines, "\n      "));
+  write_reports(options, report_of(options, bound, verdict, lines));
   return verdict.passed() ? kAllPassed : kCheckFailed;
 }
 
