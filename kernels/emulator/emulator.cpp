@@ -256,7 +256,7 @@ void run_grid(dim3 blocks, dim3 threads, size_t shared_bytes, void* stream,
     const uint64_t b = seed % 2 == 0 ? turn : count - 1 - turn;
     blockIdx = {static_cast<unsigned>(b % blocks.x), static_cast<unsigned>(b / blocks.x % blocks.y),
                 static_cast<unsigned>(b / blocks.x / blocks.y)};
-    std::fill(block_shared_memory, kSharedEnd, seed % 2 == 0 ? '\xFF' : '\x7A');  // NaN, or a large number
+    std::fill(block_shared_memory, kSharedEnd, seed % 2 == 0 ? '\x7B' : '\xFF');  // a large number, or NaN
     block.run(random);
   }
 }
