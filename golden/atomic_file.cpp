@@ -51,7 +51,7 @@ void check_size_limit(size_t bytes) {
 }
 
 void fill(const Descriptor& output, const fs::path& target, std::string_view bytes) {
-  struct stat old {};
+  struct stat old{};
   if (stat(target.c_str(), &old) == 0) fchmod(output.number(), old.st_mode & 0777);
   output.write_all(bytes);
   check(fsync(output.number()) == 0);
@@ -72,7 +72,8 @@ void replace(const fs::path& target, std::string_view bytes) {
   check_size_limit(bytes.size());
   fs::create_directories(target.parent_path());
   std::random_device random;
-  const fs::path temporary = target.parent_path() / fmt::format(".karat-{:08x}{:08x}.tmp", random(), random());
+  const fs::path temporary =
+      target.parent_path() / fmt::format(".karat-{:08x}{:08x}.tmp", random(), random());
   try {
     if (!write_unnamed(target, temporary, bytes)) {
       fill(Descriptor(open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)), target, bytes);

@@ -1,5 +1,5 @@
-// A block takes blockDim.x columns. Its threads split the parts blockDim.y ways, then add their sums in a tree.
-// Narrow inputs get narrow, tall blocks, so that there are enough loads in flight either way.
+// A block takes blockDim.x columns. Its threads split the parts blockDim.y ways, then add their sums in a
+// tree. Narrow inputs get narrow, tall blocks, so that there are enough loads in flight either way.
 #include "common/column_sums.cuh"
 
 #include <bit>
@@ -53,15 +53,17 @@ Job job_of(const ColumnSum& sum) {
 
 }  // namespace
 
-void launch_column_sums(int64_t parts, const Launch& launch, const ColumnSum& first, const ColumnSum& second) {
+void launch_column_sums(int64_t parts, const Launch& launch, const ColumnSum& first,
+                        const ColumnSum& second) {
   const int64_t cols = std::max(first.sums.size(), second.sums.size());
   // From one 32-byte sector of each part up, as long as that leaves about a block per multiprocessor.
   const unsigned width = std::bit_floor(static_cast<unsigned>(std::clamp<int64_t>(cols / 128, 8, 128)));
-  const unsigned height =
-      std::bit_ceil(static_cast<unsigned>(std::clamp<int64_t>(ceil_div(parts, kUnroll), 1, kThreads / width)));
-  const Grid grid = {.blocks = {static_cast<unsigned>(ceil_div(cols, width)), second.sums.present() ? 2U : 1U},
-                     .threads = {width, height},
-                     .shared_bytes = sizeof(float) * width * height};
+  const unsigned height = std::bit_ceil(
+      static_cast<unsigned>(std::clamp<int64_t>(ceil_div(parts, kUnroll), 1, kThreads / width)));
+  const Grid grid = {
+      .blocks = {static_cast<unsigned>(ceil_div(cols, width)), second.sums.present() ? 2U : 1U},
+      .threads = {width, height},
+      .shared_bytes = sizeof(float) * width * height};
   launch_kernel(column_sums_kernel, grid, launch, job_of(first), job_of(second), parts);
 }
 

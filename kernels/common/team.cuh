@@ -49,7 +49,7 @@ __device__ __forceinline__ float team_reduce(float value, Combine combine, float
   if (blockDim.x <= kWarpSize) return value;
   const unsigned warps = blockDim.x / kWarpSize;
   const unsigned lane = threadIdx.x % kWarpSize;
-  float* partials = scratch + threadIdx.y * warps;
+  float* partials = scratch + size_t{threadIdx.y} * warps;
   if (lane == 0) partials[threadIdx.x / kWarpSize] = value;
   __syncthreads();
   value = lane < warps ? partials[lane] : identity;

@@ -34,6 +34,8 @@ inline void overwrite(const std::filesystem::path& file, const std::string& byte
   std::ofstream(file, std::ios::binary) << bytes;
 }
 
-inline auto fails_with(const std::string& text) { return testing::ThrowsMessage<Error>(testing::HasSubstr(text)); }
+inline auto fails_with(const std::string& text) {
+  return testing::ThrowsMessage<Error>(testing::HasSubstr(text));
+}
 
 }  // namespace karat

@@ -137,7 +137,7 @@ ExitStatus run_command(const Options& options) {
   for (const std::string& note : bound->notes) runner.report().add_note(note);
   runner.progress().print(bound->c.line() + "\n");
   runner.run(options.inputs.empty() ? listed_tasks(runner, {bound->c})
-                                    : task_from_files(options, runner, std::move(*bound)));
+                                    : task_from_files(options, runner, *bound));
   return finish(options, runner.report());
 }
 
