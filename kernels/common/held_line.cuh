@@ -19,22 +19,35 @@ inline dim3 holding_block(int64_t packs) {
       std::clamp<int64_t>(ceil_div(packs, 8), std::min<int64_t>(packs, 8), kLargestHoldingTeam));
 }
 
-/// Starts copying a pack into shared memory; wait_for_packs() completes this thread's copies.
+/// Starts copying an aligned pack into shared memory; wait_for_packs() completes this thread's copies.
 template <int kBytes>
-__device__ __forceinline__ void fetch_pack(Pack<kBytes>& slot, const Line& line, int64_t first) {
+__device__ __forceinline__ void fetch_aligned(Pack<kBytes>& slot, const void* source) {
 #ifdef __CUDA_ARCH__
-  if (kBytes > 1 && is_whole_and_aligned<kBytes>(line, first)) {
+  if constexpr (kBytes > 1) {
     const auto target = static_cast<uint32_t>(__cvta_generic_to_shared(&slot));
 #pragma unroll
     for (int offset = 0; offset < kBytes * kPackSize; offset += 16) {
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target + offset),
-                   "l"(line.start + first * kBytes + offset)
+                   "l"(static_cast<const char*>(source) + offset)
                    : "memory");
     }
     return;
   }
 #endif
+  slot = *static_cast<const Pack<kBytes>*>(source);
+}
+
+/// The same for any pack of a line.
+template <int kBytes>
+__device__ __forceinline__ void fetch_pack(Pack<kBytes>& slot, const Line& line, int64_t first) {
+  if (is_whole_and_aligned<kBytes>(line, first)) return fetch_aligned(slot, line.start + first * kBytes);
   slot = load_pack<kBytes>(line, first);
+}
+
+template <int kBytes>
+__device__ __forceinline__ void fetch_pack(Pack<kBytes>& slot, const PackedLine<kBytes>& line, int p) {
+  if (line.is_vector(p)) return fetch_aligned(slot, line.address(p));
+  slot = line.load(p);
 }
 
 __device__ inline void wait_for_packs() {

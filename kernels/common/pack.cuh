@@ -152,4 +152,51 @@ __device__ __forceinline__ void store_pack(const Line& line, int64_t first, cons
   }
 }
 
+/// A range of pack numbers.
+template <class Index>
+struct PackRange {
+  Index begin = 0;
+  Index end = 0;
+
+  /// The packs, counted from element `first`, that lie wholly in elements [from, to); first <= from <= to.
+  __device__ static PackRange within(int first, Index from, Index to) {
+    return {ceil_div(from - first, kPackSize), (to - first) / kPackSize};
+  }
+  [[nodiscard]] __device__ bool contains(Index p) const { return p >= begin && p < end; }
+};
+
+/// A line cut into packs from element `first`. It decides once which packs are whole and aligned, so a loop
+/// over many of them costs a third of what load_pack and store_pack do.
+template <int kBytes, class Index = int>
+class PackedLine {
+ public:
+  PackedLine() = default;
+  __device__ PackedLine(const Line& line, int first) : line_(line), first_(first) {
+    if (line.step == 1 && reinterpret_cast<uintptr_t>(address(0)) % kPackAlignment<kBytes> == 0) {
+      vectors_ = PackRange<Index>::within(first, 0, static_cast<Index>(line.length));
+    }
+  }
+
+  [[nodiscard]] __device__ const Line& line() const { return line_; }
+  /// Of pack p's first element.
+  [[nodiscard]] __device__ Index start(Index p) const { return first_ + p * kPackSize; }
+  [[nodiscard]] __device__ bool is_vector(Index p) const { return vectors_.contains(p); }
+  [[nodiscard]] __device__ Pack<kBytes>* address(Index p) const {
+    return reinterpret_cast<Pack<kBytes>*>(line_.start + int64_t{first_} * kBytes) + p;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Pack<kBytes> load(Index p) const {
+    return is_vector(p) ? *address(p) : load_pack<kBytes>(line_, start(p));
+  }
+  __device__ __forceinline__ void store(Index p, const Pack<kBytes>& pack) const {
+    if (!is_vector(p)) return store_pack(line_, start(p), pack);
+    *address(p) = pack;
+  }
+
+ private:
+  Line line_{};
+  int first_ = 0;
+  PackRange<Index> vectors_;
+};
+
 }  // namespace karat::kernels

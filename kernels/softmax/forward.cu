@@ -12,46 +12,51 @@ namespace {
 constexpr float kLog2e = 1.4426950408889634F;
 constexpr float kMaskFill = -10000;
 
+/// A score is x, or x * scale in a kernel with kScalesFirst; y is proportional to 2^((score - max) *
+/// to_exponent). An ordinary positive scale keeps the order of the scores, so it can wait and join log2(e).
 struct Problem {
   LineLayout layout;
   LineTensor x, y, mask;
+  int64_t packs;  ///< per line
   DType dtype;
   float scale;
+  float to_exponent;
   bool fills_hidden;
   float empty_value;
-  int64_t packs;  ///< per line
 };
 
-/// One team's line. A team without a line gets an empty one and still takes part in the reductions.
-template <int kBytes>
+/// One team's line, by packs. A team without a line gets an empty one and still takes part in the reductions.
+template <int kBytes, bool kScalesFirst, class Index>
 class SoftmaxLine {
  public:
   __device__ SoftmaxLine(const Problem& problem, int64_t line) : problem_(problem) {
     const bool exists = line < problem.layout.count();
-    const int64_t length = exists ? problem.layout.length() : 0;
+    const auto length = static_cast<Index>(exists ? problem.layout.length() : 0);
     const LinePosition at = problem.layout.position(exists ? line : 0);
-    x_ = problem.x.line(at, length);
-    y_ = problem.y.line(at, length);
-    mask_ = problem.mask.line(at, length);
+    const int first = first_pack_start<kBytes>(problem.y.line(at, length));
+    x_ = {problem.x.line(at, length), first};
+    y_ = {problem.y.line(at, length), first};
+    if (problem.mask.data != nullptr) mask_ = problem.mask.line(at, length);
     range_ = problem.layout.visible(at, length);
-    first_ = first_pack_start<kBytes>(y_);
+    if (problem.mask.data == nullptr && range_.begin < range_.end) {
+      plain_ =
+          PackRange<Index>::within(first, static_cast<Index>(range_.begin), static_cast<Index>(range_.end));
+    }
   }
 
-  /// Where the line's p-th pack starts.
-  template <class Index>
-  [[nodiscard]] __device__ Index start(Index p) const {
-    return first_ + p * kPackSize;
-  }
-  [[nodiscard]] __device__ const Line& x() const { return x_; }
+  [[nodiscard]] __device__ const PackedLine<kBytes, Index>& x() const { return x_; }
 
-  [[nodiscard]] __device__ __forceinline__ Floats scores(const Pack<kBytes>& bits, int64_t start) const {
+  [[nodiscard]] __device__ __forceinline__ Floats scores(const Pack<kBytes>& bits, Index p) const {
     Floats z = widen(bits, problem_.dtype);
+    if constexpr (kScalesFirst) {
 #pragma unroll
-    for (float& value : z.values)
-      value = __fmul_rn(value, problem_.scale);  // fused with z - m, it would miss m
-    const unsigned visible = visible_bits(start);
-    if (visible == 0xFF) return z;
-    const unsigned filled = problem_.fills_hidden ? bits_within(start, 0, x_.length) : 0;
+      for (float& value : z.values)
+        value = __fmul_rn(value, problem_.scale);  // fused with z - m, it would miss m
+    }
+    if (plain_.contains(p)) return z;
+    const unsigned visible = visible_bits(x_.start(p));
+    const unsigned filled =
+        kScalesFirst && problem_.fills_hidden ? bits_within(x_.start(p), 0, x_.line().length) : 0;
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) {
       if ((visible >> i & 1) == 0) z[i] = (filled >> i & 1) != 0 ? kMaskFill : -INFINITY;
@@ -59,31 +64,54 @@ class SoftmaxLine {
     return z;
   }
 
-  __device__ __forceinline__ void store(Floats z, int64_t start, float max, float inverse_sum) const {
-    if (max == -INFINITY || (problem_.fills_hidden && max == kMaskFill)) {
+  /// The sum is at least 1 in the end, so terms below the normal range do not matter. A maximum of -infinity
+  /// means that nothing is visible yet.
+  [[nodiscard]] __device__ __forceinline__ float sum_of_exp(const Floats& z, float max) const {
+    const float reference = max == -INFINITY ? 0 : max;
+    float sum = 0;
+#pragma unroll
+    for (const float value : z.values) sum += exp2_flushing((value - reference) * problem_.to_exponent);
+    return sum;
+  }
+
+  /// Moves a sum of exponentials from one maximum to a larger one.
+  [[nodiscard]] __device__ float rescale(float sum, float from, float to) const {
+    return from == to ? sum : sum * exp2_flushing((from - to) * problem_.to_exponent);
+  }
+
+  __device__ __forceinline__ void store(Floats z, Index p, float max, float inverse_sum) const {
+    if (max == -INFINITY || (kScalesFirst && problem_.fills_hidden && max == kMaskFill)) {
 #pragma unroll
       for (float& value : z.values) value = problem_.empty_value;
     } else {
 #pragma unroll
-      for (float& value : z.values) value = exp2f((value - max) * kLog2e) * inverse_sum;
+      for (float& value : z.values) value = probability(value - max, inverse_sum);
     }
-    store_pack(y_, start, narrow<kBytes>(z, problem_.dtype));
+    y_.store(p, narrow<kBytes>(z, problem_.dtype));
   }
 
  private:
-  [[nodiscard]] __device__ __forceinline__ unsigned visible_bits(int64_t start) const {
-    const unsigned visible = bits_within(start, range_.begin, range_.end);
+  /// The subnormals of bf16 end at 2^-133, so lifting the exponent by 9 lets the one-instruction exp2 reach
+  /// them.
+  [[nodiscard]] __device__ float probability(float below_max, float inverse_sum) const {
+    if constexpr (kBytes == 4) return exp2f(below_max * problem_.to_exponent) * inverse_sum;
+    return exp2_flushing(fmaf(below_max, problem_.to_exponent, 9)) * (inverse_sum * 0x1p-9F);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ unsigned visible_bits(int64_t first) const {
+    const unsigned visible = bits_within(first, range_.begin, range_.end);
     if (problem_.mask.data == nullptr) return visible;
-    const Pack<1> bytes = load_pack<1>(mask_, start);
+    const Pack<1> bytes = load_pack<1>(mask_, first);
     // The product gathers the low bits of four bytes in its top byte.
     const auto gather = [](uint32_t word) { return (word & 0x01010101) * 0x01020408 >> 24; };
     return visible & ~(gather(bytes.words[0]) | gather(bytes.words[1]) << 4);
   }
 
   const Problem& problem_;
-  Line x_, y_, mask_;
+  PackedLine<kBytes, Index> x_, y_;
+  Line mask_{};
   VisibleRange range_;
-  int first_;
+  PackRange<Index> plain_;  ///< the packs that are visible throughout
 };
 
 __device__ __forceinline__ float largest(const Floats& z, float max) {
@@ -92,17 +120,7 @@ __device__ __forceinline__ float largest(const Floats& z, float max) {
   return max;
 }
 
-/// The sum is at least 1 in the end, so terms below the normal range do not matter. A maximum of -infinity
-/// means that nothing is visible yet.
-__device__ __forceinline__ float sum_of_exp(const Floats& z, float max) {
-  const float reference = max == -INFINITY ? 0 : max;
-  float sum = 0;
-#pragma unroll
-  for (const float value : z.values) sum += exp2_flushing((value - reference) * kLog2e);
-  return sum;
-}
-
-template <int kBytes>
+template <int kBytes, bool kScalesFirst>
 __global__ void __launch_bounds__(kLargestHoldingTeam, 4)
     softmax_row_kernel(const __grid_constant__ Problem problem) {
   auto* scratch = shared_memory<float>();
@@ -113,9 +131,9 @@ __global__ void __launch_bounds__(kLargestHoldingTeam, 4)
                threadIdx.y * problem.packs;
   for (int64_t first = int64_t{blockIdx.x} * blockDim.y; first < problem.layout.count();
        first += int64_t{gridDim.x} * blockDim.y) {
-    const SoftmaxLine<kBytes> line(problem, first + threadIdx.y);
-    const auto scores = [&](int p) { return line.scores(Pack<kBytes>(held[p]), line.start(p)); };
-    for (int p = rank; p < packs; p += team) fetch_pack(held[p], line.x(), line.start(p));
+    const SoftmaxLine<kBytes, kScalesFirst, int> line(problem, first + threadIdx.y);
+    const auto scores = [&](int p) { return line.scores(Pack<kBytes>(held[p]), p); };
+    for (int p = rank; p < packs; p += team) fetch_pack(held[p], line.x(), p);
     wait_for_packs();
 
     float max = -INFINITY;
@@ -123,42 +141,44 @@ __global__ void __launch_bounds__(kLargestHoldingTeam, 4)
     max = team_reduce(max, Max{}, -INFINITY, scratch);
 
     float sum = 0;
-    for (int p = rank; p < packs; p += team) sum += sum_of_exp(scores(p), max);
+    for (int p = rank; p < packs; p += team) sum += line.sum_of_exp(scores(p), max);
     const float inverse_sum = 1 / team_reduce(sum, Sum{}, 0, scratch);
 
-    for (int p = rank; p < packs; p += team) line.store(scores(p), line.start(p), max, inverse_sum);
+    for (int p = rank; p < packs; p += team) line.store(scores(p), p, max, inverse_sum);
   }
 }
 
-/// Moves a sum of exponentials from one maximum to a larger one.
-__device__ float rescale(float sum, float from, float to) {
-  return from == to ? sum : sum * exp2_flushing((from - to) * kLog2e);
-}
-
-template <int kBytes>
+template <int kBytes, bool kScalesFirst>
 __global__ void __launch_bounds__(kLargestTeam)
     softmax_online_kernel(const __grid_constant__ Problem problem) {
   auto* scratch = shared_memory<float>();
   for (int64_t first = int64_t{blockIdx.x} * blockDim.y; first < problem.layout.count();
        first += int64_t{gridDim.x} * blockDim.y) {
-    const SoftmaxLine<kBytes> line(problem, first + threadIdx.y);
-    const auto scores = [&](int64_t p) {
-      return line.scores(load_pack<kBytes>(line.x(), line.start(p)), line.start(p));
-    };
+    const SoftmaxLine<kBytes, kScalesFirst, int64_t> line(problem, first + threadIdx.y);
+    const auto scores = [&](int64_t p) { return line.scores(line.x().load(p), p); };
     float max = -INFINITY;
     float sum = 0;
     for (int64_t p = threadIdx.x; p < problem.packs; p += blockDim.x) {
       const Floats z = scores(p);
       const float new_max = largest(z, max);
-      sum = rescale(sum, max, new_max) + sum_of_exp(z, new_max);
+      sum = line.rescale(sum, max, new_max) + line.sum_of_exp(z, new_max);
       max = new_max;
     }
     const float line_max = team_reduce(max, Max{}, -INFINITY, scratch);
-    const float inverse_sum = 1 / team_reduce(rescale(sum, max, line_max), Sum{}, 0, scratch);
+    const float inverse_sum = 1 / team_reduce(line.rescale(sum, max, line_max), Sum{}, 0, scratch);
 
     for (int64_t p = threadIdx.x; p < problem.packs; p += blockDim.x)
-      line.store(scores(p), line.start(p), line_max, inverse_sum);
+      line.store(scores(p), p, line_max, inverse_sum);
   }
+}
+
+bool fills_hidden(const SoftmaxFwdArgs& args) {
+  return args.mask == SoftmaxMask::tensor && args.mask_fill == MaskFill::minus_10000;
+}
+
+/// Outside these scales, x - max could overflow or underflow where the scaled scores do not.
+bool scales_first(const SoftmaxFwdArgs& args) {
+  return fills_hidden(args) || args.scale < 0x1p-20F || args.scale > 0x1p20F;
 }
 
 int64_t line_packs(const SoftmaxFwdArgs& args) {
@@ -168,22 +188,22 @@ int64_t line_packs(const SoftmaxFwdArgs& args) {
 void launch_teams(void (*kernel)(Problem), dim3 block, size_t held_bytes, const SoftmaxFwdArgs& args,
                   const Launch& launch) {
   const LineLayout layout(args.x, args.axis, args.mask);
-  const bool has_mask_tensor = args.mask == SoftmaxMask::tensor;
-  const bool fills_hidden = has_mask_tensor && args.mask_fill == MaskFill::minus_10000;
-  const Problem problem = {
-      .layout = layout,
-      .x = LineTensor::of(args.x, args.axis, layout.length()),
-      .y = LineTensor::of(args.y, args.axis, layout.length()),
-      .mask = has_mask_tensor ? LineTensor::of(args.mask_tensor, args.axis, layout.length()) : LineTensor{},
-      .dtype = args.x.dtype,
-      .scale = args.scale,
-      .fills_hidden = fills_hidden,
-      .empty_value =
-          args.empty_row == EmptyRow::uniform && !fills_hidden ? 1 / static_cast<float>(layout.length()) : 0,
-      .packs = line_packs(args)};
-  launch_kernel(
-      kernel, {blocks_for(ceil_div(layout.count(), block.y), launch), block, kTeamScratchBytes + held_bytes},
-      launch, problem);
+  const bool is_uniform = args.empty_row == EmptyRow::uniform && !fills_hidden(args);
+  const Problem problem = {.layout = layout,
+                           .x = LineTensor::of(args.x, args.axis, layout.length()),
+                           .y = LineTensor::of(args.y, args.axis, layout.length()),
+                           .mask = args.mask == SoftmaxMask::tensor
+                                       ? LineTensor::of(args.mask_tensor, args.axis, layout.length())
+                                       : LineTensor{},
+                           .packs = line_packs(args),
+                           .dtype = args.x.dtype,
+                           .scale = args.scale,
+                           .to_exponent = scales_first(args) ? kLog2e : args.scale * kLog2e,
+                           .fills_hidden = fills_hidden(args),
+                           .empty_value = is_uniform ? 1 / static_cast<float>(layout.length()) : 0};
+  const Grid grid = {blocks_for(ceil_div(layout.count(), block.y), launch), block,
+                     kTeamScratchBytes + held_bytes};
+  launch_kernel(kernel, grid, launch, problem);
 }
 
 size_t held_bytes(const SoftmaxFwdArgs& args) {
@@ -197,13 +217,17 @@ const char* row_declines(const SoftmaxFwdArgs& args) {
 
 void run_row(const SoftmaxFwdArgs& args, const Launch& launch) {
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
-    launch_teams(softmax_row_kernel<bytes>, holding_block(line_packs(args)), held_bytes(args), args, launch);
+    const auto kernel =
+        scales_first(args) ? softmax_row_kernel<bytes, true> : softmax_row_kernel<bytes, false>;
+    launch_teams(kernel, holding_block(line_packs(args)), held_bytes(args), args, launch);
   });
 }
 
 void run_online(const SoftmaxFwdArgs& args, const Launch& launch) {
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
-    launch_teams(softmax_online_kernel<bytes>, team_block(ceil_div(line_packs(args), 8)), 0, args, launch);
+    const auto kernel =
+        scales_first(args) ? softmax_online_kernel<bytes, true> : softmax_online_kernel<bytes, false>;
+    launch_teams(kernel, team_block(ceil_div(line_packs(args), 8)), 0, args, launch);
   });
 }
 
