@@ -111,6 +111,12 @@ cublasLtMatmulHeuristicResult_t planned;
 
 karat_status plan(const karat_kernel* /*self*/, const karat_call* call, karat_plan* result,
                   karat_message* message) {
+  // These are the pairings that cuBLASLt documents. Its heuristic also accepts tf32 with a 16-bit output, and
+  // the algorithm then writes f32.
+  const DType out_dtype = kernels::Call(*call).tensor("d").dtype;
+  if (out_dtype != DType::f32 && out_dtype != kernels::Call(*call).tensor("a").dtype) {
+    return karat_say(message, KARAT_UNSUPPORTED, "cuBLASLt writes f32 or the dtype of the operands");
+  }
   if (!Product(kernels::Call(*call)).choose(planned))
     return karat_say(message, KARAT_UNSUPPORTED, "cuBLASLt has no algorithm for it");
   result->workspace_bytes = planned.workspaceSize;
