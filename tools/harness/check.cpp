@@ -93,7 +93,7 @@ std::optional<Verdict> find_difference(const Expected& expected, const std::vect
 struct Attempt {
   KernelResult result;
   /// Only the run whose inputs arrived late was wrong.
-  bool only_first_run_failed = false;
+  bool only_late_run_failed = false;
 };
 
 Attempt attempt(StagedCase& staged, Problem& problem, const KernelInfo& kernel, const CheckOptions& options,
@@ -123,8 +123,8 @@ Attempt attempt(StagedCase& staged, Problem& problem, const KernelInfo& kernel, 
     (first.failed() ? first : second).message +=
         "\nthe other run passed: the result depends on timing, or on memory that is not an input";
   }
-  if (first.failed()) return {result(first, 0), second.passed()};
-  if (second.failed()) return {result(second, 1)};
+  if (first.failed()) return {result(first, 0)};
+  if (second.failed()) return {result(second, 1), true};
   const auto difference = execution.repeatable ? find_difference(expected, runs) : std::nullopt;
   return {result(difference.value_or(first), 0)};
 }
@@ -161,9 +161,9 @@ KernelResult check_staged(StagedCase& staged, Problem& problem, const KernelInfo
   }
   // If it is right whenever the device is synchronised around it, and wrong again when not, the stream is the
   // cause.
-  if (first.only_first_run_failed &&
+  if (first.only_late_run_failed &&
       attempt(staged, problem, kernel, options, false).result.verdict.passed() &&
-      attempt(staged, problem, kernel, options, true).only_first_run_failed) {
+      attempt(staged, problem, kernel, options, true).only_late_run_failed) {
     verdict =
         Verdict::failure(FailureKind::wrong_stream,
                          "the result is right only when the whole device is synchronised around the call; "

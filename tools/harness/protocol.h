@@ -79,7 +79,7 @@ struct Request {
   Task task;
   int kernel;
   int runs;
-  bool inputs_arrive_late;  ///< in run 0
+  bool inputs_arrive_late;  ///< in run 1
   uint64_t seed;
   int64_t copy_bytes;
   int num_params;

@@ -111,7 +111,8 @@ void Executor::transfer(const Call& call, int run, bool is_upload) {
 void Executor::check(int run) {
   Call call;
   prepare(call, run);
-  const bool is_late = run == 0 && request_.load()->inputs_arrive_late;
+  // The second run, because the first may spend longer loading or compiling than the stream can be held.
+  const bool is_late = run == 1 && request_.load()->inputs_arrive_late;
   if (is_late) device_.hold();
   transfer(call, run, true);
   if (!is_late) device_.synchronize();
