@@ -94,6 +94,9 @@ struct Op {
   Names bench_cases;
   std::vector<NamedCase> model_cases;
 
+  /// Set by register_op.
+  bool is_own = false;
+
   [[nodiscard]] const Param* find_param(std::string_view key) const;
   /// Throws an Error that suggests the nearest name.
   [[nodiscard]] const Param& param(std::string_view key) const;

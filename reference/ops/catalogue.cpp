@@ -2,6 +2,8 @@
 
 #include <fnmatch.h>
 
+#include <cctype>
+
 namespace karat {
 
 #define KARAT_OP(name) Op declare_##name();
@@ -20,21 +22,58 @@ bool matches(const std::string& glob, const Op& op) {
   return fnmatch(glob.c_str(), op.name.c_str(), FNM_CASEFOLD) == 0;
 }
 
-}  // namespace
+const Op& append(std::deque<Op>& ops, Op op) {
+  // A small cap makes a persistent kernel walk over many tiles even in a small case.
+  op.params.push_back(param::integer("launch.sm_cap", 0).trying({0, 0, 0, 0, 0, 0, 1, 2, 3, 8}));
+  return ops.emplace_back(std::move(op));
+}
 
-const std::vector<Op>& all_ops() {
-  static const std::vector<Op> kOps = [] {
-    std::vector<Op> ops = {
-#define KARAT_OP(name) declare_##name(),
+std::deque<Op>& catalogue() {
+  static std::deque<Op> ops = [] {
+    std::deque<Op> built_in;
+#define KARAT_OP(name) append(built_in, declare_##name());
 #include "reference/ops/list.inc"
 #undef KARAT_OP
-    };
-    // A small cap makes a persistent kernel walk over many tiles even in a small case.
-    for (Op& op : ops)
-      op.params.push_back(param::integer("launch.sm_cap", 0).trying({0, 0, 0, 0, 0, 0, 1, 2, 3, 8}));
-    return ops;
+    return built_in;
   }();
-  return kOps;
+  return ops;
+}
+
+/// An op's name is also a file name and a word of a case line.
+constexpr size_t kLongestName = 64;
+
+bool is_identifier(std::string_view name) {
+  const auto is_word_character = [](unsigned char each) { return std::isalnum(each) != 0 || each == '_'; };
+  return !name.empty() && std::isalpha(static_cast<unsigned char>(name.front())) != 0 &&
+         std::all_of(name.begin(), name.end(), is_word_character);
+}
+
+void check_param_names(const Op& op) {
+  Names taken = {"values", "strides", "align", "empty", "alias"};  // the words of case lines and filters
+  for (const std::string& name : op.param_names()) {
+    if (!is_identifier(name)) {
+      fail("{}: a dim or attribute is named with letters, digits and _, starting with a letter, got '{}'",
+           op.name, name);
+    }
+    if (contains(taken, name)) fail("{}: the name '{}' of a dim or attribute is taken", op.name, name);
+    taken.push_back(name);
+  }
+}
+
+}  // namespace
+
+const std::deque<Op>& all_ops() { return catalogue(); }
+
+const Op& register_op(Op op) {
+  if (!is_identifier(op.name) || op.name != lowercase(op.name) || op.name.size() > kLongestName) {
+    fail("an op is named with up to {} lower-case letters, digits and _, starting with a letter, got '{}'",
+         kLongestName, op.name);
+  }
+  if (contains(op_names(), op.name)) fail("there is already an op named '{}'; choose another name", op.name);
+  if (!op.tensors || !op.reference) fail("{}: an op needs both `tensors` and `reference`", op.name);
+  check_param_names(op);
+  op.is_own = true;
+  return append(catalogue(), std::move(op));
 }
 
 const Op& find_op(std::string_view name) {

@@ -1,11 +1,18 @@
 // Every op that karat knows.
 #pragma once
 
+#include <deque>
+
 #include "reference/core/op.h"
 
 namespace karat {
 
-const std::vector<Op>& all_ops();
+const std::deque<Op>& all_ops();
+/// Adds a user's own op, which then has case lines, fuzzing, shrinking and goldens like any other. Every op
+/// keeps its address. Call it before checks start, from one thread. Throws Error for a malformed or taken
+/// name.
+const Op& register_op(Op op);
+
 /// Throws an Error that suggests the nearest name.
 const Op& find_op(std::string_view name);
 /// The ops that match any of the globs, in catalogue order; all of them for no globs. Each glob has to match.

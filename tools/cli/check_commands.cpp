@@ -68,9 +68,7 @@ ExitStatus verify_command(const Options& options) {
 
   std::vector<TaskSource> sources;
   if (includes("goldens")) {
-    std::vector<std::filesystem::path> files;
-    for (const Op* op : ops) files.push_back(golden_file(options.golden_dir, *op));
-    sources.push_back(stored_tasks(runner, files, ops));
+    sources.push_back(golden_tasks(runner, options.golden_dir, ops));
     sources.push_back(verify_tasks(runner, ops));
   }
   if (includes("corpus")) sources.push_back(corpus_tasks(runner, options.corpus_dir, ops));

@@ -98,6 +98,19 @@ TaskSource listed_tasks(const Runner& runner, const std::vector<Case>& cases, co
           }};
 }
 
+TaskSource golden_tasks(const Runner& runner, const std::filesystem::path& dir, const Ops& ops) {
+  std::vector<std::filesystem::path> files;
+  std::vector<Case> unstored;
+  for (const Op* op : ops) {
+    if (const std::filesystem::path file = golden_file(dir, *op); !op->is_own || exists(file)) {
+      files.push_back(file);
+    } else {
+      for (const std::string& line : op->golden_cases) unstored.push_back(parse_case(*op, line));
+    }
+  }
+  return concatenate(stored_tasks(runner, files, ops), listed_tasks(runner, unstored));
+}
+
 TaskSource corpus_tasks(const Runner& runner, const std::filesystem::path& dir, const Ops& ops) {
   Corpus corpus = read_corpus(dir);
   std::erase_if(corpus.cases, [&](const Case& c) { return !is_selected(runner, ops, c); });

@@ -15,6 +15,8 @@ Ops covered_ops(Runner& runner, const Ops& ops);
 /// The cases of golden files or saved failures.
 TaskSource stored_tasks(const Runner& runner, const std::vector<std::filesystem::path>& files,
                         const Ops& ops);
+/// The goldens in `dir`. An own op need not have a file there: its golden cases are then computed afresh.
+TaskSource golden_tasks(const Runner& runner, const std::filesystem::path& dir, const Ops& ops);
 TaskSource corpus_tasks(const Runner& runner, const std::filesystem::path& dir, const Ops& ops);
 TaskSource listed_tasks(const Runner& runner, const std::vector<Case>& cases, const Names& labels = {});
 /// Op::verify_cases, and Op::model_cases.
