@@ -1,4 +1,4 @@
-// Element-wise ops and casts. docs/ops.md gives their exact meaning.
+// Element-wise ops and casts. docs/ops/ gives their exact meaning.
 #pragma once
 
 #include "karat/dispatch.h"

@@ -1,4 +1,4 @@
-// Matrix products. docs/ops.md gives their exact meaning.
+// Matrix products. docs/ops/ gives their exact meaning.
 #pragma once
 
 #include "karat/dispatch.h"

@@ -1,4 +1,4 @@
-// Softmax. docs/ops.md gives its exact meaning.
+// Softmax. docs/ops/ gives its exact meaning.
 #pragma once
 
 #include "karat/dispatch.h"
