@@ -49,8 +49,7 @@ class Rule {
   [[nodiscard]] Outcome plain(double value, double got) const {
     if (same_value(stored(value), got)) return kRight;
     if (!std::isfinite(value) || !std::isfinite(got)) return kWrong;
-    const double use =
-        std::abs(got - value) / (tolerance_.atol.value_or(0) + tolerance_.rtol.value_or(0) * std::abs(value));
+    const double use = std::abs(got - value) / tolerance_.plain_bound(value);
     return {.passes = use <= 1, .use = use};
   }
 
@@ -162,7 +161,7 @@ std::string element_name(std::string_view name, const Tensor& tensor, int64_t sc
 }
 
 std::string describe(const Comparison& comparison, std::string_view name, const Expectation& expected,
-                     const Tensor& actual) {
+                     const Tensor& actual, const Tolerance& tolerance) {
   if (comparison.wrong == 0) {
     return fmt::format("{} of {} elements are not finite though every result is; {} = {}",
                        comparison.impossible, actual.size(),
@@ -175,6 +174,11 @@ std::string describe(const Comparison& comparison, std::string_view name, const 
       fmt::format("{} of {} {}elements wrong; {} = {}", comparison.wrong, comparison.compared,
                   expected.is_sampled() ? "sampled " : "", element_name(name, actual, position),
                   format_element(actual, position));
+  if (tolerance.is_plain()) {
+    const double value = expected.kind == Expectation::Kind::bounded ? expected.value[i] : expected.bits[i];
+    return fmt::format("{}, expected {:.9g} +- {:.3g} by atol and rtol", start, value,
+                       tolerance.plain_bound(value));
+  }
   if (expected.kind != Expectation::Kind::bounded) {
     return fmt::format("{} ({:#x}), expected exactly {} ({:#x})", start, actual.code(position),
                        format_element(expected.bits, i), expected.bits.code(i));

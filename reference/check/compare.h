@@ -25,7 +25,7 @@ Comparison compare(const Expectation& expected, const Tensor& actual, const Tole
 
 /// "3 of 64 elements wrong; d[0,5] = 12, expected exactly 13", for a comparison that found something.
 std::string describe(const Comparison& comparison, std::string_view name, const Expectation& expected,
-                     const Tensor& actual);
+                     const Tensor& actual, const Tolerance& tolerance);
 
 /// The distance from `value` to the nearest real that rounds to `rounded`, a finite value of `format`.
 double rounding_gap(const Format& format, double value, double rounded);

@@ -60,7 +60,8 @@ Verdict judge(const Case& c, const Tensors& inputs, const Expected& expected, co
     const Expectation& expectation = expectation_for(c, expected, name, actual);
     const Comparison comparison = compare(expectation, actual, model.tolerances[expectation.dtype]);
     if (comparison.wrong > 0 || comparison.impossible > 0) {
-      add_failure(verdict, FailureKind::wrong_value, describe(comparison, name, expectation, actual));
+      add_failure(verdict, FailureKind::wrong_value,
+                  describe(comparison, name, expectation, actual, model.tolerances[expectation.dtype]));
     }
     const auto own_check = std::count(expectation.state.begin(), expectation.state.end(), State::written);
     verdict.bound_use = std::max(verdict.bound_use, comparison.worst_use);

@@ -34,6 +34,9 @@ struct Tolerance {
   std::string reason;
 
   [[nodiscard]] bool is_plain() const { return atol || rtol; }
+  [[nodiscard]] double plain_bound(double value) const {
+    return atol.value_or(0) + rtol.value_or(0) * std::abs(value);
+  }
 };
 
 class Tolerances {

@@ -47,7 +47,7 @@ std::string admitted(const Expectation& expected, const Tolerances& table = {}) 
 }
 
 std::string description(const Expectation& expected, const std::vector<double>& actual) {
-  return describe(compared(expected, actual), "y", expected, tensor_of(expected.dtype, actual));
+  return describe(compared(expected, actual), "y", expected, tensor_of(expected.dtype, actual), {});
 }
 
 Tolerances overridden(std::string_view text) {
@@ -76,7 +76,7 @@ TEST(ExactTest, SeesTheLastBitOfAnI64) {
   actual.set_code(0, actual.code(0) + 1);
   const Comparison comparison = compare(expected, actual, Tolerances()[i64]);
   ASSERT_EQ(comparison.wrong, 1);
-  EXPECT_THAT(describe(comparison, "y", expected, actual), HasSubstr("y[0] = 1152921504606846977"));
+  EXPECT_THAT(describe(comparison, "y", expected, actual, {}), HasSubstr("y[0] = 1152921504606846977"));
 }
 
 TEST(BoundTest, OnlyAValueNearATieMayTakeEitherNeighbour) {
