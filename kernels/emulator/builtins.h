@@ -83,6 +83,10 @@ inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(va
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 
+inline uint32_t __vmaxu2(uint32_t a, uint32_t b) {
+  return std::max(a & 0xFFFF, b & 0xFFFF) | std::max(a & 0xFFFF0000, b & 0xFFFF0000);
+}
+
 // A GPU ignores a signalling NaN in a maximum or minimum, where the C library returns it.
 inline float gpu_fmaxf(float a, float b) { return a > b || std::isnan(b) ? a : b; }
 inline float gpu_fminf(float a, float b) { return a < b || std::isnan(b) ? a : b; }

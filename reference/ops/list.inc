@@ -3,6 +3,10 @@ KARAT_OP(add)
 KARAT_OP(quantize)
 KARAT_OP(dequantize)
 
+KARAT_OP(block_quantize)
+KARAT_OP(block_dequantize)
+KARAT_OP(scale_layout)
+
 KARAT_OP(softmax_fwd)
 
 KARAT_OP(gemm)

@@ -1,6 +1,7 @@
 // The typed API of all the golden kernels.
 #pragma once
 
+#include "karat/block_scale.h"
 #include "karat/cast.h"
 #include "karat/gemm.h"
 #include "karat/softmax.h"

@@ -1,0 +1,19 @@
+#include "block/rescale.cuh"
+
+namespace karat::kernels {
+namespace {
+
+void run_portable(const BlockDequantizeArgs& args, const Launch& launch) {
+  dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
+    launch_rescale(CodeMatrix(args.q), args.scale, FloatMatrix<bytes>{Matrix::of(args.x)}, args.x, args.block, launch);
+  });
+}
+
+}  // namespace
+
+Kernels<BlockDequantizeArgs> BlockDequantizeArgs::kernels() {
+  static constexpr Kernel<BlockDequantizeArgs> kKernels[] = {{.name = "portable", .run = run_portable}};
+  return kKernels;
+}
+
+}  // namespace karat::kernels

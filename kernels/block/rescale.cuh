@@ -1,0 +1,108 @@
+// out = in * (the scale of each element's block), for blocks of any shape.
+//
+// Packs are aligned to the output, so one may span several blocks. Where none of a warp's packs does, a
+// thread loads one scale per pack, all in flight together with its strip. Otherwise it loads one per element.
+#pragma once
+
+#include "block/operands.cuh"
+
+namespace karat::kernels {
+
+/// 64 bytes in flight per thread.
+template <class Loaded>
+inline constexpr int kStripDepth = 64 / sizeof(Loaded);
+
+/// The size of a matrix and of its blocks.
+struct Blocking {
+  Blocking(const TensorView& matrix, const BlockShape& block)
+      : rows(matrix.shape[0]),
+        cols(matrix.shape[1]),
+        height(block.within(matrix).m),
+        width(block.within(matrix).n) {}
+
+  int64_t rows, cols;
+  Divisor height, width;
+};
+
+/// The blocks that one pack of columns lies in.
+struct BlockSpan {
+  __device__ BlockSpan(int64_t col, const Blocking& blocking)
+      : first(blocking.width.into(col > 0 ? col : 0).quotient) {
+    const int64_t width = blocking.width.value();
+    for (int64_t edge = (first + 1) * width; edge < col + kPackSize && edge < blocking.cols; edge += width)
+      crossings |= 1U << (edge - col);
+  }
+
+  int64_t first;
+  unsigned crossings =
+      0;  ///< bit i says that element i lies in the row, one block further than element i - 1
+};
+
+/// The scale of each element of a pack.
+__device__ __forceinline__ Floats gather_scales(const ScaleMatrix& scales, int64_t block_row,
+                                                const BlockSpan& span) {
+  const char* place = scales.at(block_row, span.first);
+  Floats factors;
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) {
+    if ((span.crossings >> i & 1) != 0) place += scales.col_bytes();
+    factors[i] = scales.decode(scales.load(place));
+  }
+  return factors;
+}
+
+/// Stores the strip's packs, each times `factors_for(u)`.
+template <class In, class Out, int kDepth, class FactorsFor>
+__device__ __forceinline__ void store_products(const In& in, const typename In::Loaded (&packs)[kDepth],
+                                               const Out& out, Strip strip, int64_t rows,
+                                               const FactorsFor& factors_for) {
+#pragma unroll
+  for (int u = 0; u < kDepth; ++u) {
+    if (strip.row_at(u) >= rows) break;
+    out.store(strip.row_at(u), strip.col, product(in.decode(packs[u]), factors_for(u)));
+  }
+}
+
+template <class In, class Out, int kDepth>
+__global__ void __launch_bounds__(kStripThreads, 3)
+    rescale_kernel(In in, ScaleMatrix scales, Out out, Strips<kDepth> strips, Blocking blocking) {
+  for (int64_t tile = blockIdx.x; tile < strips.tiles; tile += gridDim.x) {
+    Strip strip = strips.in_tile(tile);
+    strip.col += out.first_col(strip.row);
+    const bool is_inside = strip.row < blocking.rows && strip.col < blocking.cols;
+    const BlockSpan span(strip.col, blocking);
+    const bool crosses = __ballot_sync(kWholeWarp, span.crossings != 0 ? 1 : 0) != 0;
+    if (!is_inside) continue;
+    typename In::Loaded packs[kDepth];
+    in.load(packs, strip);
+
+    const auto block_row = [&](int u) { return blocking.height.into(strip.row_at(u)).quotient; };
+    if (crosses) {
+      Floats factors;
+      store_products(in, packs, out, strip, blocking.rows, [&](int u) {
+        if (u == 0 || block_row(u) != block_row(u - 1)) factors = gather_scales(scales, block_row(u), span);
+        return factors;
+      });
+    } else {
+      uint32_t codes[kDepth];
+#pragma unroll
+      for (int u = 0; u < kDepth; ++u)
+        codes[u] = strip.row_at(u) < blocking.rows ? scales.load(scales.at(block_row(u), span.first)) : 0;
+      store_products(in, packs, out, strip, blocking.rows,
+                     [&](int u) { return repeated(scales.decode(codes[u])); });
+    }
+  }
+}
+
+/// `view` is the output.
+template <class In, class Out>
+void launch_rescale(const In& in, const TensorView& scales, const Out& out, const TensorView& view,
+                    const BlockShape& block, const Launch& launch) {
+  constexpr int kDepth = kStripDepth<typename In::Loaded>;
+  const int64_t packs = packs_per_line(view, 1, view.shape[1]);
+  const Strips<kDepth> strips(view.shape[0], packs, strip_threads(view.shape[0], packs));
+  launch_kernel(rescale_kernel<In, Out, kDepth>, strips.grid(launch), launch, in, ScaleMatrix(scales), out,
+                strips, Blocking(view, block));
+}
+
+}  // namespace karat::kernels
