@@ -10,3 +10,6 @@ KARAT_OP(scale_layout, ScaleLayoutArgs)
 KARAT_OP(softmax_fwd, SoftmaxFwdArgs)
 
 KARAT_OP(gemm, GemmArgs)
+
+KARAT_OP(getrf, GetrfArgs)
+KARAT_OP(geqrf, GeqrfArgs)

@@ -59,6 +59,14 @@ inline unsigned __ballot_sync(unsigned mask, int predicate) {
   return ballot;
 }
 
+inline unsigned __reduce_max_sync(unsigned mask, unsigned value) {
+  const uint64_t* values = karat::emulator::exchange(mask, value);
+  for (unsigned lane = 0; lane < 32; ++lane) {
+    if ((mask >> lane & 1) != 0) value = std::max(value, static_cast<unsigned>(values[lane]));
+  }
+  return value;
+}
+
 // Only one thread runs at a time, so atomics are plain updates.
 template <class T>
 T atomicAdd(T* address, T value) {
@@ -80,6 +88,7 @@ T __ldg(const T* address) {
 
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
+inline long long __double_as_longlong(double value) { return std::bit_cast<long long>(value); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 

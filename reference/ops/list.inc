@@ -10,3 +10,6 @@ KARAT_OP(scale_layout)
 KARAT_OP(softmax_fwd)
 
 KARAT_OP(gemm)
+
+KARAT_OP(getrf)
+KARAT_OP(geqrf)

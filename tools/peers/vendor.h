@@ -10,6 +10,8 @@
 namespace karat::vendor {
 
 karat_kernel cublaslt_gemm();
+karat_kernel cublas_getrf();
+karat_kernel cublas_geqrf();
 
 inline void check(cublasStatus_t status, const char* what) {
   if (status != CUBLAS_STATUS_SUCCESS)

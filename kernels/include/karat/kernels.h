@@ -4,4 +4,5 @@
 #include "karat/block_scale.h"
 #include "karat/cast.h"
 #include "karat/gemm.h"
+#include "karat/linalg.h"
 #include "karat/softmax.h"

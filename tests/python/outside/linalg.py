@@ -1,0 +1,29 @@
+import numpy as np
+from scipy.linalg import get_lapack_funcs
+
+from outside import outside
+
+
+def as_matrices(tensor, layout):
+    return tensor.swapaxes(1, 2) if layout == "col" else tensor
+
+
+@outside("getrf", written_tolerance=1e-8)
+def getrf(a, layout="col"):
+    matrices = as_matrices(a, layout)
+    lu = np.zeros_like(matrices)
+    pivots = np.zeros((len(a), min(a.shape[1:])), np.int32)
+    info = np.zeros(len(a), np.int32)
+    for b in range(len(a) if a.size else 0):
+        lu[b], pivots[b], info[b] = get_lapack_funcs("getrf", [a])(matrices[b])
+    return {"lu": as_matrices(lu, layout), "pivots": pivots + 1, "info": info}
+
+
+@outside("geqrf", written_tolerance=1e-8)
+def geqrf(a, layout="col"):
+    matrices = as_matrices(a, layout)
+    qr = np.zeros_like(matrices)
+    tau = np.zeros((len(a), min(a.shape[1:])), a.dtype)
+    for b in range(len(a) if a.size else 0):
+        qr[b], tau[b], _, _ = get_lapack_funcs("geqrf", [a])(matrices[b])
+    return {"qr": as_matrices(qr, layout), "tau": tau}
