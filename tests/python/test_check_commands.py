@@ -1,0 +1,175 @@
+"""verify, fuzz, run, bench and report, on the emulator and on kernels with planted faults."""
+
+import json
+import os
+import pty
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+import xml.etree.ElementTree as ET
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def faulty(program):
+    """The options that load the faulty kernels, from a path that a shell needs quoted."""
+    library = Path(program.path).parents[1] / "lib/libfaulty_emulator.so"
+    if not library.exists():
+        pytest.skip("the emulator was not built")
+    return "--backend", shutil.copy(library, "it's faulty.so")
+
+
+@pytest.fixture
+def emulated(faulty):
+    return "--backend", "emulator"
+
+
+def report(path="report.json"):
+    return json.loads(Path(path).read_text())
+
+
+def test_a_failure_is_shrunk_saved_and_replays(program, faulty):
+    options = "--kernel", "subtracts_last", "--out", "found", "--json", "report.json"
+    text = program("fuzz", *faulty, *options, "--cases", 40, status=1)
+    assert "FAIL  add / subtracts_last   wrong_value" in text
+    assert "was not tried on strided tensors" in text
+    found = report()
+    assert found["summary"]["passed"] + found["summary"]["failed"] == 40
+    failure = next(each for each in found["failures"] if each["shrunk_from"])
+    assert failure["case"].startswith("add n=33 ")
+    assert "y[32]" in program(*shlex.split(failure["replay"])[1:], "--kernel", "subtracts_last", status=1)
+    program("run", *faulty, "--kernel", "subtracts_last", failure["saved_as"], status=1)
+    program("run", *faulty, "--kernel", "correct", failure["saved_as"])
+    program(
+        "verify", *faulty, "--kernel", "subtracts_last", "--suite", "corpus", "--corpus", "found", status=1
+    )
+
+
+def test_the_run_goes_on_after_crashes(program, faulty):
+    program("fuzz", *faulty, "--kernel", "traps", "--cases", 30, "--json", "report.json", status=1)
+    summary = report()["summary"]
+    assert summary["passed"] > 3 and summary["failed"] > 3 and summary["passed"] + summary["failed"] == 30
+
+
+def test_fail_fast_stops_early(program, faulty):
+    options = "--kernel", "skips_last", "--fail-fast", "--jobs", 1, "--json", "report.json"
+    program("fuzz", *faulty, *options, status=1)
+    assert report()["summary"]["failed"] == 1
+
+
+def test_the_needed_allowance_is_named(program, faulty):
+    command = "run", *faulty, "--kernel", "cuts_to_tf32", "gemm m=8 n=8 k=16"
+    assert "passes with --allow tf32" in program(*command, status=1)
+    assert "allowed tf32" in program(*command, "--allow", "tf32")
+    assert "tolerances overridden" in program(*command, "--tolerance", "f32:atol=0.1")
+    assert "+- 1e-09" in program(*command, "--tolerance", "f32:atol=1e-9", status=1)
+
+
+def test_unsupported_is_not_a_pass(program, faulty):
+    assert "nothing ran" in program("run", *faulty, "--kernel", "declines", "add n=5", status=2)
+    assert "declined" in program("run", *faulty, "--kernel", "declines", "--strict", "add n=5", status=1)
+
+
+def test_a_kernels_words_stay_text_in_every_report(program, faulty):
+    files = "--json", "report.json", "--junit", "junit.xml", "--html", "page.html"
+    program("run", *faulty, "--kernel", "declines", "--strict", "add n=5", *files, status=1)
+    assert '<b>"shy"</b> &' in report()["failures"][0]["message"]
+    assert '<b>"shy"</b> &' in ET.parse("junit.xml").find(".//failure").text
+    assert "<b>" not in Path("page.html").read_text()
+
+
+def test_shards_split_a_run_and_merge_to_it(program, faulty):
+    def fuzz(name, *options):
+        program("fuzz", *faulty, "--kernel", "skips_last", "--cases", 50, "--json", name, *options, status=1)
+        return sorted(each["shrunk_from"] or each["case"] for each in report(name)["failures"])
+
+    shards = [fuzz(f"{i}.json", "--shard", f"{i}/3") for i in range(3)]
+    assert sorted(case for shard in shards for case in shard) == fuzz("whole.json")
+    program("report", "0.json", "1.json", "2.json", "--json", "merged.json", status=1)
+    assert report("merged.json")["summary"] == report("whole.json")["summary"]
+    assert "missing shards: 1/3" in program("report", "0.json", "2.json", status=1)
+    assert "given twice" in program("report", "0.json", "0.json", status=2)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_run_resumes(program, faulty, stop):
+    command = ["fuzz", *faulty, "--kernel", "correct", "--out", "run"]
+    with subprocess.Popen([program.path, *command, "--time", "1h"], stdout=subprocess.DEVNULL) as process:
+        while not Path("run/report.json").exists() and process.poll() is None:
+            time.sleep(0.05)
+        process.send_signal(stop)
+    done = report("run/report.json")["cases_done"]
+    assert done > 0
+    assert f"{done + 10} passed" in program(*command, "--resume", "--cases", done + 10)
+    assert "--seed 0" in program(*command, "--resume", "--seed", 5, status=2)
+
+
+def test_progress_rewrites_a_line_only_on_a_terminal(program, faulty):
+    command = ["fuzz", *faulty, "--kernel", "correct", "--time", "1s"]
+    assert "\x1b" not in program(*command)
+    screen, terminal = pty.openpty()
+    subprocess.run([program.path, *command], stdout=subprocess.DEVNULL, stderr=terminal, check=True)
+    assert b"cases, 0 failed\x1b[K" in os.read(screen, 4096)
+
+
+def test_bench_checks_before_it_times(program, faulty, emulated):
+    program("bench", *emulated, "add n=1000", "--peer", "emulator", "--json", "report.json")
+    (row,) = report()["rows"]
+    assert (row["kernel"], row["peer"]) == ("portable", "emulator/portable")
+    assert row["ratio"] == pytest.approx(row["peer_us"] / row["us"])
+    program("bench", *faulty, "--kernel", "skips_last", "add n=1000", "--json", "report.json", status=1)
+    assert report()["rows"] == []
+
+
+def test_the_emulator_says_what_it_left_out(program, emulated):
+    assert "Hopper kernels did not run" in program("verify", "--device", "cpu", "--op", "add", "--cases", 5)
+    assert "online" in program("list", *emulated, "--op", "softmax_fwd")
+
+
+def test_a_gpu_backend_without_a_gpu_exits_77(program, emulated):
+    hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    assert "needs a GPU" in program("verify", "--backend", "cuda", env=hidden, status=77)
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("verfy", "did you mean 'verify'"),
+        ("run 'gemn m=1'", "did you mean 'gemm'"),
+        ("run 'gemm m=1 n=1 k=1 layuot=nn'", "did you mean 'layout'"),
+        ("run 'gemm m=-1 n=1 k=1'", "gemm: m must be at least 0, got -1"),
+        ("run 'gemm m=1 n=1'", "the dim k is missing"),
+        ("run 'gemm m=900000 n=900000 k=8'", "the limit is 16 GiB"),
+        ("run 'add n=1000000' --memory-limit 1MiB", "the limit is 1 MiB"),
+        ("run 'add n=1' --backend cudda", "did you mean 'cuda'"),
+        ("run 'add n=1' --backend ./absent.so", "no such file"),
+        ("run 'add n=1' --allow tf23", "did you mean 'tf32'"),
+        ("fuzz --op 'sofmax_fwd'", "did you mean 'softmax_fwd'"),
+        ("fuzz --op add --where 'k<5'", "add has no dim or attribute 'k'"),
+        ("fuzz --shard 3/3", "from 0 to 2, got '3'"),
+        ("fuzz --time soon", "got 'soon'"),
+        ("fuzz --json absent/report.json", "cannot write absent/report.json"),
+        ("report absent.json", "cannot be read"),
+    ],
+)
+def test_bad_input_exits_2_with_the_cause(program, command, words):
+    assert words in program(*shlex.split(command), status=2)
+
+
+def test_bad_reports_and_corpus_lines_are_refused(program, emulated):
+    Path("new.json").write_text('{"format_version": 2}')
+    assert "newer" in program("report", "new.json", status=2)
+    Path("cut.json").write_text('{"format_version": 1, "ops": {')
+    assert "damaged" in program("report", "cut.json", status=2)
+    Path("cases.txt").write_bytes(
+        b"\xef\xbb\xbfadd n=3\r\n\r\n# a comment\r\n  add n=4 dtype=BF16  # another\r\n"
+    )
+    assert "2 passed" in program("verify", *emulated, "--suite", "corpus", "--corpus", ".")
+    Path("cases.txt").write_text("add n=3\nadd m=3\n")
+    assert "cases.txt:2: add: unknown" in program(
+        "verify", *emulated, "--suite", "corpus", "--corpus", ".", status=2
+    )
