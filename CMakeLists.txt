@@ -13,6 +13,7 @@ add_subdirectory(kernels)
 add_subdirectory(golden)
 add_subdirectory(fuzz)
 add_subdirectory(tools)
+include(cmake/Install.cmake)
 
 if(KARAT_TESTS)
   enable_testing()

@@ -28,13 +28,8 @@ endif()
 list(TRANSFORM KARAT_CUDA_ARCHITECTURES APPEND -real OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
 
 enable_language(CUDA)
-if(CMAKE_VERSION VERSION_LESS 3.26 AND NOT TARGET CUDA::nvToolsExt)
-  # Debian 12's FindCUDAToolkit sets a property on this library, which CUDA 13 does not have.
-  add_library(CUDA::nvToolsExt INTERFACE IMPORTED)
-endif()
+include(${CMAKE_CURRENT_LIST_DIR}/CudaCompatibility.cmake)
 find_package(CUDAToolkit 13 REQUIRED)
 set(CMAKE_CUDA_STANDARD 20)
-set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20) # CMake 3.25.1 does not know the flag
-set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 set(KARAT_HAVE_CUDA ON)
 message(STATUS "Building the golden kernels for: ${KARAT_CUDA_ARCHITECTURES}")

@@ -1,6 +1,7 @@
 # backend.h, TensorView and Call need no CUDA, so backends build without a toolkit too.
 add_library(karat_views STATIC common/views.cpp common/checks.cpp)
-target_include_directories(karat_views PUBLIC include PRIVATE .)
+target_include_directories(karat_views PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE .)
+target_compile_features(karat_views INTERFACE cxx_std_20)
 
 # A shared library that exports karat_get_backend and nothing else.
 function(karat_backend_library name)

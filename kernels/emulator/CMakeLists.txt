@@ -4,8 +4,8 @@ find_package(Boost REQUIRED CONFIG COMPONENTS context)
 
 add_library(karat_emulator_runtime STATIC emulator.cpp)
 target_compile_definitions(karat_emulator_runtime PUBLIC KARAT_EMULATOR)
-target_include_directories(karat_emulator_runtime SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
-target_include_directories(karat_emulator_runtime PUBLIC ..)
+target_include_directories(karat_emulator_runtime SYSTEM PUBLIC "$<BUILD_INTERFACE:${CUDAToolkit_INCLUDE_DIRS}>")
+target_include_directories(karat_emulator_runtime PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/..>)
 # A misaligned vector access traps, as it does on a GPU. Kernels reinterpret bytes freely, as nvcc allows.
 target_compile_options(karat_emulator_runtime INTERFACE -Wno-unknown-pragmas -fno-strict-aliasing
                        -fsanitize=alignment -fsanitize-undefined-trap-on-error)
