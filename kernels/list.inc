@@ -7,6 +7,12 @@ KARAT_OP(block_quantize, BlockQuantizeArgs)
 KARAT_OP(block_dequantize, BlockDequantizeArgs)
 KARAT_OP(scale_layout, ScaleLayoutArgs)
 
+KARAT_OP(tile, TileArgs)
+KARAT_OP(untile, UntileArgs)
+KARAT_OP(flip_sequences, FlipSequencesArgs)
+KARAT_OP(shift_right, ShiftRightArgs)
+KARAT_OP(sinusoidal_positions, SinusoidalPositionsArgs)
+
 KARAT_OP(softmax_fwd, SoftmaxFwdArgs)
 
 KARAT_OP(gemm, GemmArgs)

@@ -92,6 +92,10 @@ inline long long __double_as_longlong(double value) { return std::bit_cast<long 
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 
+// Only recent C libraries have sinpif.
+inline float gpu_sinpif(float x) { return static_cast<float>(std::sin(std::remainder(double{x}, 2) * M_PI)); }
+#define sinpif gpu_sinpif
+
 inline uint32_t __vmaxu2(uint32_t a, uint32_t b) {
   return std::max(a & 0xFFFF, b & 0xFFFF) | std::max(a & 0xFFFF0000, b & 0xFFFF0000);
 }

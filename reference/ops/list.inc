@@ -7,6 +7,12 @@ KARAT_OP(block_quantize)
 KARAT_OP(block_dequantize)
 KARAT_OP(scale_layout)
 
+KARAT_OP(tile)
+KARAT_OP(untile)
+KARAT_OP(flip_sequences)
+KARAT_OP(shift_right)
+KARAT_OP(sinusoidal_positions)
+
 KARAT_OP(softmax_fwd)
 
 KARAT_OP(gemm)

@@ -5,4 +5,5 @@
 #include "karat/cast.h"
 #include "karat/gemm.h"
 #include "karat/linalg.h"
+#include "karat/layout.h"
 #include "karat/softmax.h"
