@@ -6,6 +6,11 @@ KARAT_OP(dequantize, DequantizeArgs)
 KARAT_OP(block_quantize, BlockQuantizeArgs)
 KARAT_OP(block_dequantize, BlockDequantizeArgs)
 KARAT_OP(scale_layout, ScaleLayoutArgs)
+KARAT_OP(transpose, TransposeArgs)
+KARAT_OP(cast_transpose, CastTransposeArgs)
+
+KARAT_OP(activation_fwd, ActivationFwdArgs)
+KARAT_OP(activation_bwd, ActivationBwdArgs)
 
 KARAT_OP(tile, TileArgs)
 KARAT_OP(untile, UntileArgs)

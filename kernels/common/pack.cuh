@@ -97,6 +97,18 @@ __device__ bool is_whole_and_aligned(const Line& line, int64_t first) {
          reinterpret_cast<uintptr_t>(line.start + first * kBytes) % kPackAlignment<kBytes> == 0;
 }
 
+/// Sets element i, whose bits have to be zero so far.
+template <int kBytes>
+__device__ __forceinline__ void read_element(Pack<kBytes>& pack, int i, const char* source) {
+    if constexpr (kBytes == 1)
+      pack.words[i / 4] |= uint32_t{*reinterpret_cast<const uint8_t*>(source)} << i % 4 * 8;
+    if constexpr (kBytes == 2)
+      pack.words[i / 2] |= uint32_t{*reinterpret_cast<const uint16_t*>(source)} << i % 2 * 16;
+#pragma unroll
+    for (int w = 0; w < kBytes / 4; ++w)
+      pack.words[i * (kBytes / 4) + w] = reinterpret_cast<const uint32_t*>(source)[w];
+}
+
 // The element-by-element paths are real calls: inlined many times over, their address arithmetic would take
 // the registers that kernels need for data.
 
@@ -105,14 +117,7 @@ __device__ KARAT_NOINLINE Pack<kBytes> load_elements(const char* source, int64_t
   Pack<kBytes> pack = {};
 #pragma unroll
   for (int i = 0; i < kPackSize; ++i, source += step * kBytes) {
-    if ((inside >> i & 1) == 0) continue;
-    if constexpr (kBytes == 1)
-      pack.words[i / 4] |= uint32_t{*reinterpret_cast<const uint8_t*>(source)} << i % 4 * 8;
-    if constexpr (kBytes == 2)
-      pack.words[i / 2] |= uint32_t{*reinterpret_cast<const uint16_t*>(source)} << i % 2 * 16;
-#pragma unroll
-    for (int w = 0; w < kBytes / 4; ++w)
-      pack.words[i * (kBytes / 4) + w] = reinterpret_cast<const uint32_t*>(source)[w];
+    if ((inside >> i & 1) != 0) read_element(pack, i, source);
   }
   return pack;
 }

@@ -55,6 +55,7 @@ T* shared_memory() {
 }
 
 inline float exp2_flushing(float x) { return x < -126 ? 0 : std::exp2(x); }
+inline float reciprocal_flushing(float x) { return std::abs(x) > 0x1p126F ? 0 : 1 / x; }
 
 #else
 
@@ -102,6 +103,12 @@ __device__ T* shared_memory() {
 /// 2^x in one instruction; results below the normal range are 0.
 __device__ inline float exp2_flushing(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// 1 / x within an ulp, in one instruction; results below the normal range are 0.
+__device__ inline float reciprocal_flushing(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

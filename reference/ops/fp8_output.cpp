@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "reference/ops/common.h"
+#include "reference/ops/estimate.h"
 
 namespace karat {
 namespace {
@@ -128,11 +129,9 @@ void cast_bounded(const Case& c, const Tensors& inputs, const Model& model, cons
   if (!has_fp8_output(c)) return;
   Expectation& result = expected.at(name);
   // A kernel holds r in f32, and an unfused one in the input dtype, before it takes the maximum and scales.
-  const DType held = c.dtype("dtype");
-  const double unit = model.unit() + model.narrow_unit(held);
-  const double underflow = model.underflow() + model.narrow_underflow(held);
+  const Rounding held(model, c.dtype("dtype"));
   const auto bound_of = [&](int64_t i) {
-    return result.bound[i] + unit * std::abs(result.value[i]) + underflow;
+    return result.bound[i] + held.unit * std::abs(result.value[i]) + held.underflow;
   };
 
   const Amax amax = find_amax(c, inputs, result.size(),
@@ -142,17 +141,23 @@ void cast_bounded(const Case& c, const Tensors& inputs, const Model& model, cons
   expected_amax.value[0] = amax.value;
   expected_amax.bound[0] =
       std::isfinite(amax.value) ? std::max(amax.high - amax.value, amax.value - amax.low) : 0;
-  if (std::find(result.state.begin(), result.state.end(), State::unspecified) != result.state.end()) {
-    expected_amax.add_states(State::unspecified);
-  }
 
   const double scale = inputs.at("scale")[0];
+  const bool scale_may_flush = model.flushes() && is_f32_subnormal(scale);
   result.overflow = overflow_of(c);
+  if (result.state.empty()) result.add_states();
   parallel_for(result.size(), [&](int64_t i) {
+    // An r that has overflowed stays infinite, however small the scale.
+    const bool may_overflow =
+        std::isfinite(result.value[i]) && std::abs(result.value[i]) + result.bound[i] > held.largest;
+    if (may_overflow || scale_may_flush) result.state[i] = State::unspecified;
     const double value = result.value[i] * scale;
     result.bound[i] = std::isfinite(value) ? bound_of(i) * scale + model.unit() * std::abs(value) : 0;
     result.value[i] = value;
   });
+  if (std::find(result.state.begin(), result.state.end(), State::unspecified) != result.state.end()) {
+    expected_amax.add_states(State::unspecified);
+  }
   expect_scale_inv(inputs, model, expected);
 }
 

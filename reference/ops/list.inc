@@ -6,6 +6,11 @@ KARAT_OP(dequantize)
 KARAT_OP(block_quantize)
 KARAT_OP(block_dequantize)
 KARAT_OP(scale_layout)
+KARAT_OP(transpose)
+KARAT_OP(cast_transpose)
+
+KARAT_OP(activation_fwd)
+KARAT_OP(activation_bwd)
 
 KARAT_OP(tile)
 KARAT_OP(untile)

@@ -1,9 +1,11 @@
 // The typed API of all the golden kernels.
 #pragma once
 
+#include "karat/activation.h"
 #include "karat/block_scale.h"
 #include "karat/cast.h"
 #include "karat/gemm.h"
 #include "karat/linalg.h"
 #include "karat/layout.h"
 #include "karat/softmax.h"
+#include "karat/transpose.h"

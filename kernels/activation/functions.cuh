@@ -1,0 +1,117 @@
+// The activation functions and their derivatives, a pack at a time.
+//
+// With FP8 output an element moves three bytes, which pays for about 30 instructions. So each smooth function
+// takes one approximate exponential and one approximate reciprocal; both are good to 2 ulps, unlike tanh.approx.
+#pragma once
+
+#include <numbers>
+
+#include "common/pack.cuh"
+#include "karat/activation.h"
+
+namespace karat::kernels {
+
+/// The two halves of a gated matrix, split along `axis`.
+inline std::array<TensorView, 2> halves_of(const TensorView& view, int axis = 1) {
+  TensorView first = view;
+  first.shape[axis] /= 2;
+  TensorView second = first;
+  if (view.size() > 0)
+    second.data = static_cast<char*>(view.data) + first.shape[axis] * view.strides[axis] * size_of(view.dtype);
+  return {first, second};
+}
+
+__device__ __forceinline__ Floats operator*(Floats a, const Floats& b) {
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) a[i] *= b[i];
+  return a;
+}
+
+struct Activated {
+  Floats value;
+  Floats slope;
+};
+
+/// A kernel argument. The function is chosen at run time, once per pack; an unused `value` or `slope` costs nothing.
+class ActivationFunction {
+ public:
+  explicit ActivationFunction(const Activation& activation)
+      : function_(activation.function), relu_at_nan_(activation.relu_propagates_nan ? NAN : 0) {
+    constexpr double kGeluFactor = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+    const double linear = function_ == Function::gelu ? kGeluFactor : function_ == Function::qgelu ? 1.702 : 1;
+    const double cubic = function_ == Function::gelu ? kGeluFactor * 0.044715 : 0;
+    exponent_ = {static_cast<float>(-std::numbers::log2e * linear), static_cast<float>(-std::numbers::log2e * cubic)};
+    growth_ = {static_cast<float>(linear), static_cast<float>(3 * cubic)};
+  }
+
+  __device__ __forceinline__ Activated operator()(const Floats& x) const {
+    if (function_ == Function::gelu_erf) return each(x, [](float v) { return erf_gelu(v); });
+    if (function_ == Function::relu) return each(x, [&](float v) { return Point{relu(v, v), relu(v, 1)}; });
+    if (function_ == Function::srelu) return each(x, [&](float v) { return squared(relu(v, v)); });
+    return each(x, [&](float v) { return times_sigmoid(v); });
+  }
+
+ private:
+  using Function = Activation::Function;
+
+  struct Point {
+    float value;
+    float slope;
+  };
+
+  struct Quadratic {
+    float constant = 0;
+    float square = 0;
+
+    /// In this order a zero `square` never meets an overflowed x * x.
+    __device__ float operator()(float x) const { return fmaf(square * x, x, constant); }
+  };
+
+  template <class At>
+  __device__ __forceinline__ static Activated each(const Floats& x, const At& at) {
+    Activated results;
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) {
+      const Point point = at(x[i]);
+      results.value[i] = point.value;
+      results.slope[i] = point.slope;
+    }
+    return results;
+  }
+
+  [[nodiscard]] __device__ float relu(float x, float if_positive) const {
+    const float otherwise = x <= 0 ? 0 : relu_at_nan_;
+    return x > 0 ? if_positive : otherwise;
+  }
+
+  __device__ static Point squared(float x) { return {x * x, 2 * x}; }
+
+  /// x * sig(t), where t is linear in x for silu and qgelu, and cubic for gelu.
+  [[nodiscard]] __device__ Point times_sigmoid(float x) const {
+    const float sigmoid = reciprocal_flushing(1 + exp2_flushing(x * exponent_(x)));
+    const float value = x * sigmoid;
+    return {value, fmaf(value * (1 - sigmoid), growth_(x), sigmoid)};
+  }
+
+  /// x * Phi(x), from Phi(-|x|) = exp(-x^2 / 2) * t * P(t) with t = 1 / (1 + 0.3 |x|).
+  /// P is a weighted minimax fit on |x| <= 13, off by at most 2^-26, and by 2e-6 of the tail.
+  __device__ static Point erf_gelu(float x) {
+    constexpr float kCoefficients[] = {0.0341961831F, -0.14979738F, 0.191129714F, -0.0370988175F, 0.118278153F, 0.103516571F, 0.120098904F, 0.119676672F};
+    constexpr float kDensityAtZero = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
+    const float t = reciprocal_flushing(fmaf(fabsf(x), 0.3F, 1));
+    const float bell = exp2_flushing(-std::numbers::log2e_v<float> / 2 * x * x);
+    float polynomial = kCoefficients[0];
+#pragma unroll
+    for (size_t i = 1; i < sizeof kCoefficients / sizeof(float); ++i) polynomial = fmaf(polynomial, t, kCoefficients[i]);
+    const float tail = polynomial * t * bell;
+    const float phi = x < 0 ? tail : 1 - tail;
+    return {x * phi, fmaf(x * bell, kDensityAtZero, phi)};
+  }
+
+  Function function_;
+  float relu_at_nan_;
+  Quadratic exponent_;  ///< -log2(e) * t / x
+  Quadratic growth_;    ///< dt / dx
+};
+
+}  // namespace karat::kernels

@@ -1,0 +1,32 @@
+#include "karat/transpose.h"
+#include "transpose/transposing.cuh"
+
+namespace karat::kernels {
+namespace {
+
+template <int kBytes>
+struct Bits {
+  using Loaded = Fetched<kBytes>;
+
+  Matrix x;
+
+  [[nodiscard]] __device__ __forceinline__ Loaded load(Spot spot) const { return {x, spot}; }
+  [[nodiscard]] __device__ __forceinline__ Pack<kBytes> compute(const Loaded& in, Spot /*spot*/) const {
+    return in.pack();
+  }
+};
+
+void run_portable(const TransposeArgs& args, const Launch& launch) {
+  dispatch_size<1, 2, 4, 8>(args.x.dtype, [&](auto bytes) {
+    launch_transposing<bytes>(Bits<bytes>{Matrix::of(args.x)}, {.y_t = {Matrix::of(args.y)}}, launch);
+  });
+}
+
+}  // namespace
+
+Kernels<TransposeArgs> TransposeArgs::kernels() {
+  static constexpr Kernel<TransposeArgs> kKernels[] = {{.name = "portable", .run = run_portable}};
+  return kKernels;
+}
+
+}  // namespace karat::kernels

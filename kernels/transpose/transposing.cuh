@@ -1,0 +1,142 @@
+// The one kernel behind transpose and cast_transpose.
+//
+// A block runs an element-wise op (common/elementwise.cuh) over one tile and leaves the cast results in shared memory.
+// After a barrier it writes them in both orientations, so that y_t has the very bits of y. An op with two results
+// fills two tiles. Each thread keeps to one pack of columns, whose sums the block adds up in a fixed order.
+#pragma once
+
+#include "common/elementwise.cuh"
+#include "common/fetch.cuh"
+#include "transpose/tile.cuh"
+
+namespace karat::kernels {
+
+/// Where each of an op's results goes.
+struct TransposingOutputs {
+  Matrix y[2];  ///< may be absent
+  Matrix y_t[2];
+  float* partial_sums = nullptr;  ///< [row tiles, cols], if wanted
+};
+
+template <int kOutBytes, class Op>
+class TransposingBlock {
+ public:
+  using OwnTile = Tile<kOutBytes>;
+  using Results = decltype(std::declval<Op>().compute({}, {}));
+  static constexpr int kTiles = std::is_same_v<Results, TwoResults> ? 2 : 1;
+  static constexpr bool kHasSums = std::is_same_v<Results, Floats>;
+  static constexpr bool kCasts = !std::is_same_v<Results, Pack<kOutBytes>>;
+  /// The column sums and then amax reuse the tiles' memory.
+  static constexpr size_t kSharedBytes = kTiles * sizeof(OwnTile);
+  static_assert(kSharedBytes >= kTileThreads * sizeof(Floats));
+
+  __device__ TransposingBlock(const Op& op, const TransposingOutputs& out, const OutputCast<kOutBytes>& cast)
+      : op_(op), out_(out), cast_(cast), cast_state_(kCasts ? cast.start() : State{}) {}
+
+  __device__ __forceinline__ void run(int64_t row_tile, int64_t col_tile) {
+    const Spot corner = {row_tile * OwnTile::kRows, col_tile * OwnTile::kCols};
+    const Floats sums = fill_tiles(corner);
+    __syncthreads();
+#pragma unroll 1
+    for (int t = 0; t < kTiles; ++t) {
+      const OwnTile& tile = shared_memory<OwnTile>()[t];
+      if (out_.y[t].data != nullptr) tile.template store<false>(out_.y[t], corner.row, corner.col);
+      tile.template store<true>(out_.y_t[t], corner.col, corner.row);
+    }
+    __syncthreads();
+    if (kHasSums && out_.partial_sums != nullptr) store_sums(sums, row_tile, corner.col);
+  }
+
+  __device__ void finish() const { if constexpr (kCasts) cast_.finish(cast_state_, shared_memory<float>()); }
+
+ private:
+  using State = typename OutputCast<kOutBytes>::State;
+
+  static constexpr unsigned kRowsPerPass = kTileThreads / OwnTile::kPacksPerRow;
+  /// Up to 96 bytes in flight per thread.
+  static constexpr int kUnroll = std::bit_floor(std::clamp<size_t>(128 / sizeof(typename Op::Loaded), 1, std::min(4U, OwnTile::kRows / kRowsPerPass)));
+
+  [[nodiscard]] __device__ int64_t rows() const { return out_.y_t[0].cols; }
+  [[nodiscard]] __device__ int64_t cols() const { return out_.y_t[0].rows; }
+
+  /// Returns the sums of this thread's results.
+  __device__ __forceinline__ Floats fill_tiles(Spot corner) {
+    auto* tiles = shared_memory<OwnTile>();
+    const unsigned col = threadIdx.x % OwnTile::kPacksPerRow * kPackSize;
+    // A row past the end is sent beyond the last column, where loads give zeros.
+    const auto spot = [&](unsigned row) {
+      return corner.row + row < rows() ? Spot{corner.row + row, corner.col + col} : Spot{0, cols()};
+    };
+    Floats sums = {};
+#pragma unroll 1
+    for (unsigned first = threadIdx.x / OwnTile::kPacksPerRow; first < OwnTile::kRows; first += kUnroll * kRowsPerPass) {
+      typename Op::Loaded loaded[kUnroll];
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) loaded[u] = op_.load(spot(first + u * kRowsPerPass));
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) {
+        const unsigned row = first + u * kRowsPerPass;
+        const Results results = op_.compute(loaded[u], spot(row));
+        if constexpr (kTiles == 2) {
+          tiles[0].put(row, col, cast_.apply(results.first, cast_state_));
+          tiles[1].put(row, col, cast_.apply(results.second, cast_state_));
+        } else if constexpr (kHasSums) {
+          tiles[0].put(row, col, cast_.apply(results, cast_state_));
+#pragma unroll
+          for (int i = 0; i < kPackSize; ++i) sums[i] += results[i];
+        } else {
+          tiles[0].put(row, col, results);
+        }
+      }
+    }
+    return sums;
+  }
+
+  __device__ void store_sums(const Floats& sums, int64_t row_tile, int64_t first_col) const {
+    shared_memory<Pack<4>>()[threadIdx.x] = narrow<4>(sums, DType::f32);
+    __syncthreads();
+    if (threadIdx.x < OwnTile::kCols && first_col + threadIdx.x < cols()) {
+      float sum = 0;
+#pragma unroll
+      for (unsigned i = 0; i < kRowsPerPass; ++i) sum += shared_memory<float>()[i * OwnTile::kCols + threadIdx.x];
+      out_.partial_sums[row_tile * cols() + first_col + threadIdx.x] = sum;
+    }
+    __syncthreads();  // the next tile overwrites the sums
+  }
+
+  const Op& op_;
+  const TransposingOutputs& out_;
+  const OutputCast<kOutBytes>& cast_;
+  State cast_state_;
+};
+
+/// Tiles are numbered down the columns of a band of this many tile rows. The blocks that run together then touch
+/// runs of kilobytes in both orientations.
+inline constexpr int64_t kBandTiles = 16;
+
+template <int kOutBytes, class Op>
+__global__ void __launch_bounds__(kTileThreads)
+    transposing_kernel(const __grid_constant__ Op op, const __grid_constant__ TransposingOutputs out,
+                       const __grid_constant__ OutputCast<kOutBytes> cast, int64_t row_tiles, int64_t col_tiles) {
+  TransposingBlock<kOutBytes, Op> block(op, out, cast);
+  for (int64_t tile = blockIdx.x; tile < row_tiles * col_tiles; tile += gridDim.x) {
+    const Quotient band = divide(tile, kBandTiles * col_tiles);
+    const int64_t first_row_tile = band.quotient * kBandTiles;
+    const Quotient place = divide(band.remainder, std::min(+kBandTiles, row_tiles - first_row_tile));
+    block.run(first_row_tile + place.remainder, place.quotient);
+  }
+  block.finish();
+}
+
+template <int kOutBytes, class Op>
+void launch_transposing(const Op& op, const TransposingOutputs& out, const Launch& launch, const Fp8Output& fp8 = {}) {
+  const int64_t row_tiles = ceil_div(out.y_t[0].cols, Tile<kOutBytes>::kRows);
+  const int64_t col_tiles = ceil_div(out.y_t[0].rows, Tile<kOutBytes>::kCols);
+  const Grid grid = {.blocks = blocks_for(row_tiles * col_tiles, launch),
+                     .threads = kTileThreads,
+                     .shared_bytes = TransposingBlock<kOutBytes, Op>::kSharedBytes};
+  launch_kernel(transposing_kernel<kOutBytes, Op>, grid, launch, op, out, OutputCast<kOutBytes>(fp8, out.y_t[0].dtype),
+                row_tiles, col_tiles);
+}
+
+}  // namespace karat::kernels
