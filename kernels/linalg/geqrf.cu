@@ -89,7 +89,7 @@ class PanelFactorizer {
     const unsigned width = blockDim.x / lanes_;
     for (int64_t first = 0; first < in_.cols; first += width) {
       const int64_t mine = first + threadIdx.x / lanes_;
-      const int64_t warp_first = first + threadIdx.x / kWarpSize * (kWarpSize / lanes_);
+      const int64_t warp_first = first + (threadIdx.x - threadIdx.x % kWarpSize) / lanes_;
       const int64_t warp_last = warp_first < in_.cols ? warp_first + kWarpSize / lanes_ - 1 : 0;
       in_.down(part_ * kRows, mine).load(held_);
       for (unsigned j = 0; j < steps && j < first + width; ++j) {
@@ -150,7 +150,7 @@ class PanelFactorizer {
     for (int k = 0; k < kRows; ++k) held_[k] = add_product(held_[k], weight, v.at[k]);
   }
 
-  Matrix<T> in_, out_, taus_;
+  MatrixView<T> in_, out_, taus_;
   unsigned lanes_;
   unsigned part_;  ///< this lane's rank within its column
   Line* column_;
@@ -186,7 +186,7 @@ const char* panels_decline(const GeqrfArgs& args) {
 
 /// Applies reflector j, whose vector is in place, to the columns after it.
 template <class T>
-__device__ void reflect_in_memory(const Matrix<T>& w, int64_t j, T tau, unsigned lanes) {
+__device__ void reflect_in_memory(const MatrixView<T>& w, int64_t j, T tau, unsigned lanes) {
   const auto v = [&](int64_t i) { return i == j ? from_parts<T>(1) : w.load(i, j); };
   const int64_t start = j + threadIdx.x % lanes;
   for (int64_t first = j + 1; first < w.cols; first += blockDim.x / lanes) {
@@ -202,7 +202,7 @@ __device__ void reflect_in_memory(const Matrix<T>& w, int64_t j, T tau, unsigned
 template <class T>
 __global__ void factor_unblocked(const __grid_constant__ Problem<T> problem) {
   for_each_matrix(problem.a.count, [&](int64_t b) {
-    const Matrix<T> w = problem.qr[b];
+    const MatrixView<T> w = problem.qr[b];
     copy_matrix(problem.a[b], w);
     for (int64_t j = 0; j < problem.tau.first.cols; ++j) {
       const Reflector<T> reflector = make_reflector<T>([&](int64_t i) { return w.load(i, j); }, j, w.rows);

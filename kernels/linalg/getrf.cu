@@ -234,9 +234,9 @@ class PanelFactorizer {
     out_.across(position_, j).store(run);
   }
 
-  Matrix<T> in_;  ///< the input for the first panel, then the output
-  Matrix<T> out_;
-  Matrix<int32_t> pivots_;
+  MatrixView<T> in_;  ///< the input for the first panel, then the output
+  MatrixView<T> out_;
+  MatrixView<int32_t> pivots_;
   int m_;
   Shared& shared_;
   int row_ = static_cast<int>(threadIdx.x);
@@ -281,7 +281,7 @@ const char* panels_decline(const GetrfArgs& args) {
 }
 
 template <class T>
-__device__ int find_pivot(const Matrix<T>& w, int j) {
+__device__ int find_pivot(const MatrixView<T>& w, int j) {
   Bid<T> bid{};
   Real<T> largest = -1;
   for (int64_t i = int64_t{j} + threadIdx.x; i < w.rows; i += blockDim.x) {
@@ -296,7 +296,7 @@ __device__ int find_pivot(const Matrix<T>& w, int j) {
 template <class T>
 __global__ void factor_unblocked(const __grid_constant__ Problem<T> problem) {
   for_each_matrix(problem.a.count, [&](int64_t b) {
-    const Matrix<T> w = problem.lu[b];
+    const MatrixView<T> w = problem.lu[b];
     copy_matrix(problem.a[b], w);
     int info = 0;
     for (int j = 0; j < problem.pivots.first.cols; ++j) {

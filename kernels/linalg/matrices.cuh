@@ -9,12 +9,12 @@ namespace karat::kernels {
 /// Part of a row or column, moved to and from registers. Elements past `count` read as zero and are not
 /// stored.
 template <class T>
-struct Strip {
+struct Segment {
   T* data;
   int64_t step;
   int count;
 
-  __device__ Strip(T* first, int64_t stride, int64_t available)
+  __device__ Segment(T* first, int64_t stride, int64_t available)
       : data(first), step(stride), count(static_cast<int>(available < INT32_MAX ? available : INT32_MAX)) {}
 
   template <int kLength>
@@ -36,7 +36,7 @@ struct Strip {
 
 /// Outside its extents it reads as zero and ignores stores.
 template <class T>
-struct Matrix {
+struct MatrixView {
   T* data;
   int64_t rows, cols;
   int64_t row_step, col_step;
@@ -48,22 +48,22 @@ struct Matrix {
     if (i < rows && j < cols) data[i * row_step + j * col_step] = value;
   }
   /// From element (i, j) to the right; empty unless `wanted`.
-  [[nodiscard]] __device__ Strip<T> across(int64_t i, int64_t j, bool wanted = true) const {
+  [[nodiscard]] __device__ Segment<T> across(int64_t i, int64_t j, bool wanted = true) const {
     return {data + i * row_step + j * col_step, col_step, wanted && i < rows ? cols - j : 0};
   }
-  [[nodiscard]] __device__ Strip<T> down(int64_t i, int64_t j) const {
+  [[nodiscard]] __device__ Segment<T> down(int64_t i, int64_t j) const {
     return {data + i * row_step + j * col_step, row_step, j < cols ? rows - i : 0};
   }
 };
 
 template <class T>
 struct Matrices {
-  Matrix<T> first;
+  MatrixView<T> first;
   int64_t count, step;
 
   /// Past the end of the batch a matrix has no rows, so that spare teams can keep step with the others.
-  __device__ Matrix<T> operator[](int64_t b) const {
-    Matrix<T> matrix = first;
+  __device__ MatrixView<T> operator[](int64_t b) const {
+    MatrixView<T> matrix = first;
     matrix.data += b < count ? b * step : 0;
     matrix.rows = b < count ? first.rows : 0;
     return matrix;
@@ -115,7 +115,7 @@ inline Grid team_grid(int64_t count, dim3 block, size_t bytes_per_team, const La
 
 /// Calls `body(i, j)` for the elements from row and column `first` on, shared among the team.
 template <class T, class Body>
-__device__ void for_each_element(const Matrix<T>& matrix, int64_t first, const Body& body) {
+__device__ void for_each_element(const MatrixView<T>& matrix, int64_t first, const Body& body) {
   const int64_t rows = matrix.rows - first;
   const int64_t cols = matrix.cols - first;
   const bool down_columns = matrix.row_step <= matrix.col_step;
@@ -126,7 +126,7 @@ __device__ void for_each_element(const Matrix<T>& matrix, int64_t first, const B
 }
 
 template <class T>
-__device__ void copy_matrix(const Matrix<T>& from, const Matrix<T>& to) {
+__device__ void copy_matrix(const MatrixView<T>& from, const MatrixView<T>& to) {
   for_each_element(to, 0, [&](int64_t i, int64_t j) { to.store(i, j, from.load(i, j)); });
   sync_team();
 }

@@ -42,7 +42,7 @@ class PointerTable {
       check_cuda(cudaMalloc(&table_, bytes), "allocating a pointer table");
       capacity_ = bytes;
     }
-    check_cuda(cudaMemcpy(table_, pointers.data(), bytes, cudaMemcpyHostToDevice),
+    check_cuda(cudaMemcpy(table_, static_cast<const void*>(pointers.data()), bytes, cudaMemcpyHostToDevice),
                "uploading a pointer table");
     // A copy from pageable memory may return before it arrives, and the call's stream would not wait for it.
     check_cuda(cudaStreamSynchronize(nullptr), "uploading a pointer table");
