@@ -125,7 +125,7 @@ class Builder {
     case_.values = draw_values();
     Names inputs;
     for (const TensorSpec& spec : case_.op->tensors(case_)) {
-      if (spec.optional && draw_.one_in(2)) continue;
+      if (spec.optional && (draw_.one_in(2) || !filter_.admits_input(spec.name))) continue;
       TensorOptions& options = case_.options[spec.name];
       options.present = spec.optional;
       if (!spec.is_output()) inputs.push_back(spec.name);

@@ -4,15 +4,21 @@ find_package(Threads REQUIRED)
 
 # The worker links none of the checker, so a kernel never shares a process with expected values.
 file(GLOB worker_sources CONFIGURE_DEPENDS harness/worker/*.cpp)
-add_executable(karat-worker ${worker_sources})
-target_include_directories(karat-worker PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/kernels/include)
-target_link_libraries(karat-worker PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+list(FILTER worker_sources EXCLUDE REGEX "/main.cpp$")
+add_library(karat_serve OBJECT ${worker_sources})
+target_include_directories(karat_serve PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/kernels/include)
+target_link_libraries(karat_serve PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+add_executable(karat-worker harness/worker/main.cpp)
+target_link_libraries(karat-worker PRIVATE karat_serve)
+# The same worker, for a Python process to load.
+add_library(karat_python MODULE python/bridge.cpp)
+target_link_libraries(karat_python PRIVATE karat_serve)
 
 file(GLOB harness_sources CONFIGURE_DEPENDS harness/*.cpp)
 add_library(karat_harness STATIC ${harness_sources})
 target_include_directories(karat_harness PUBLIC ${PROJECT_SOURCE_DIR}/kernels/include)
 target_link_libraries(karat_harness PUBLIC karat_reference)
-add_dependencies(karat_harness karat-worker)
+add_dependencies(karat_harness karat-worker karat_python)
 
 file(GLOB runner_sources CONFIGURE_DEPENDS runner/*.cpp)
 add_library(karat_runner STATIC ${runner_sources})
@@ -28,6 +34,8 @@ set_source_files_properties(cli/main.cpp runner/json.cpp PROPERTIES COMPILE_OPTI
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/karat)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/golden/data ${PROJECT_BINARY_DIR}/share/karat/goldens SYMBOLIC)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/fuzz/corpus ${PROJECT_BINARY_DIR}/share/karat/corpus SYMBOLIC)
+file(RELATIVE_PATH python_folder ${PROJECT_BINARY_DIR}/share/karat ${CMAKE_CURRENT_SOURCE_DIR}/python)
+file(CREATE_LINK ${python_folder} ${PROJECT_BINARY_DIR}/share/karat/python SYMBOLIC)
 
 if(KARAT_HAVE_CUDA)
   file(GLOB peer_sources CONFIGURE_DEPENDS peers/*.cpp)

@@ -8,6 +8,7 @@ namespace karat {
 namespace {
 
 const Names kStridesWords = {"dense", "padded", "any"};
+constexpr const char* kDefault = "default";
 const Names kOwnKeys = {"values", "strides", "align", "empty", "alias"};
 
 Term parse_term(const std::string& word) {
@@ -88,12 +89,16 @@ bool is_numeric(const Param& param) {
          param.kind == Param::Kind::real;
 }
 
+bool means_default(const Param& param, const std::string& operand) {
+  return operand == kDefault && param.fallback && !contains(param.words, operand);
+}
+
 /// Why `operand` means nothing to `op`, if so.
 std::optional<std::string> operand_error(const Op& op, const Term& term, const std::string& operand) {
   const Param& param = op.param(term.key);
   const bool is_list = term.test == Term::Test::one_of || term.test == Term::Test::none_of;
   if (!is_list && !is_numeric(param)) return fmt::format("{} is not a number, got '{}'", term.key, term.text);
-  if (op.find_param(operand) != nullptr) return std::nullopt;
+  if (op.find_param(operand) != nullptr || means_default(param, operand)) return std::nullopt;
   if (!is_list && parse_real(operand)) return std::nullopt;
   try {
     (void)param.parse(operand);
@@ -157,6 +162,8 @@ ValueList Term::values(const Case& c) const {
   for (const std::string& operand : operands) {
     if (c.op->find_param(operand) != nullptr && !contains(param.words, operand)) {
       if (c.params.contains(operand)) list.push_back(c.value(operand));
+    } else if (means_default(param, operand)) {
+      list.push_back(param.fallback(c));
     } else if (test != Test::one_of && test != Test::none_of) {
       const double number = parse_real(operand).value_or(kNaN);
       list.emplace_back(param.kind == Param::Kind::real ? round_to(DType::f32, number) : number);
@@ -250,9 +257,14 @@ Filter Filter::operator&(const Filter& other) const {
     std::erase_if(*both.value_classes_,
                   [&](const auto& name) { return !contains(*other.value_classes_, name); });
   }
+  both.absent_.insert(both.absent_.end(), other.absent_.begin(), other.absent_.end());
   both.empty_ = empty_ && other.empty_;
   both.alias_ = alias_ && other.alias_;
   return both;
+}
+
+void Filter::keep_default(const std::string& attribute) {
+  terms_.push_back(parse_term(attribute + "=" + kDefault));
 }
 
 void Filter::check_keys(const std::vector<const Op*>& ops) const {
@@ -286,6 +298,7 @@ std::optional<std::string> Filter::objection(const Case& c) const {
     if (c.op->find_param(term.key) != nullptr && !term.holds(c.value(term.key), c)) return term.text;
   }
   for (const TensorSpec& spec : c.tensors()) {
+    if (spec.optional && !admits_input(spec.name)) return spec.name + ".present=false";
     const std::string& values = c.values_of(spec.name).name;
     if (value_classes_ && !spec.is_output() && values != kGivenValues && !contains(*value_classes_, values)) {
       return "values=" + join(*value_classes_, ",");

@@ -50,6 +50,10 @@ class Filter {
   /// Admits the cases that both admit.
   [[nodiscard]] Filter operator&(const Filter& other) const;
 
+  /// Narrow the filter to cases in which an attribute has its default, or an optional input is absent.
+  void keep_default(const std::string& attribute);
+  void keep_absent(const std::string& input) { absent_.push_back(input); }
+
   /// Throws an Error if none of `ops` has a term's key, or can take its value.
   void check_keys(const std::vector<const Op*>& ops) const;
   /// The first condition that `c` breaks, if any.
@@ -60,6 +64,7 @@ class Filter {
   [[nodiscard]] PlacementRule placement(std::string_view tensor) const;
   [[nodiscard]] bool admits_empty() const { return empty_; }
   [[nodiscard]] bool admits_alias() const { return alias_; }
+  [[nodiscard]] bool admits_input(std::string_view optional) const { return !contains(absent_, optional); }
   /// The value classes to draw from for `op`.
   [[nodiscard]] Names value_classes(const Op& op) const;
   /// What a domain leaves untried only because it did not ask for it: "strides", "empty tensors".
@@ -75,6 +80,7 @@ class Filter {
   std::optional<Names> value_classes_;
   bool empty_ = true;
   bool alias_ = true;
+  Names absent_;
   Names untried_;
 };
 

@@ -3,17 +3,21 @@
 #include <omp.h>
 
 #include "golden/atomic_file.h"
+#include "tools/harness/python.h"
 
 namespace karat {
 
 BackendOptions backend_options(const Options& options, int lanes) {
+  std::optional<Names> named;
+  if (options.arguments.empty()) named = attributes_named(Filter::parse(options.where));
   return {.name = options.backend,
           .device = options.device,
           .lanes = lanes > 0          ? lanes
                    : options.jobs > 0 ? options.jobs
                                       : std::min(omp_get_max_threads(), 32),
           .timeout_seconds = options.timeout_seconds,
-          .memory_limit_bytes = options.memory_limit_bytes};
+          .memory_limit_bytes = options.memory_limit_bytes,
+          .named_attributes = named};
 }
 
 RunSettings run_settings(const Options& options) {

@@ -6,14 +6,16 @@
 
 #include "reference/ops/catalogue.h"
 #include "tools/harness/paths.h"
+#include "tools/harness/python.h"
 
 namespace karat {
 namespace {
 
 constexpr int64_t kGibibyte = int64_t{1} << 30;
 
-std::filesystem::path find_library(const std::string& name) {
-  static const Names kBuiltIn = {"cuda", "emulator", "vendor"};
+std::filesystem::path find_file(const std::string& name) {
+  static const Names kBuiltIn = {"cuda", "emulator", "vendor", "torch"};
+  if (name == "torch") return name;
   if (contains(kBuiltIn, name)) {
     std::filesystem::path library = install_root() / "lib" / ("libkarat_" + name + ".so");
     if (!exists(library))
@@ -23,7 +25,7 @@ std::filesystem::path find_library(const std::string& name) {
   std::error_code ignored;
   if (std::filesystem::is_regular_file(name, ignored)) return std::filesystem::absolute(name);
   if (name.find_first_of("./") != std::string::npos) fail("backend {}: no such file", name);
-  fail("unknown backend '{}'; {}, or the path of a library", name, suggest(name, kBuiltIn));
+  fail("unknown backend '{}'; {}, or the path of a library or a Python file", name, suggest(name, kBuiltIn));
 }
 
 int parse_device(const std::string& device) {
@@ -33,12 +35,20 @@ int parse_device(const std::string& device) {
   return static_cast<int>(ordinal);
 }
 
+Names worker_command(const std::string& name, const std::string& device) {
+  if (python_host().is_worker()) return {};
+  const std::string ordinal = std::to_string(parse_device(device));
+  if (is_python_backend(name)) return python_command({"kernels", find_file(name), device});
+  return {install_root() / "bin" / "karat-worker", find_file(name), ordinal};
+}
+
 }  // namespace
 
 Backend::Backend(const BackendOptions& options)
     : options_(options),
       lane_bytes_(round_up(options.memory_limit_bytes, kGibibyte) + kGibibyte),
-      memory_file_(memfd_create("karat", MFD_CLOEXEC)) {
+      memory_file_(python_host().is_worker() ? python_host().memory_file
+                                             : memfd_create("karat", MFD_CLOEXEC)) {
   try {
     // The file is sparse: only what a case touches takes memory.
     const int64_t bytes = lane_bytes_ * options.lanes;
@@ -78,8 +88,9 @@ void Backend::release_memory() {
 
 void Backend::load(const std::string& name) {
   name_ = name;
-  const WorkerSettings settings = {.library = find_library(name),
-                                   .device = parse_device(options_.device),
+  const WorkerSettings settings = {.backend = name,
+                                   .command = worker_command(name, options_.device),
+                                   .outlives_errors = python_host().is_worker() || is_python_backend(name),
                                    .memory_file = memory_file_,
                                    .timeout_seconds = options_.timeout_seconds};
   workers_.clear();
@@ -94,7 +105,7 @@ void Backend::load(const std::string& name) {
     fail("backend {} runs on {}, got --device {}", name, device_ == KARAT_DEVICE_CUDA ? "a GPU" : "the CPU",
          options_.device);
   }
-  while (device_ != KARAT_DEVICE_CUDA && std::ssize(workers_) < options_.lanes)
+  while (device_ != KARAT_DEVICE_CUDA && !settings.command.empty() && std::ssize(workers_) < options_.lanes)
     workers_.push_back(std::make_unique<WorkerProcess>(settings));
 }
 
@@ -103,14 +114,16 @@ void Backend::read_description(const Names& fields) {
   device_name_ = fields.at(2);
   note_ = fields.at(3);
   versions_ = fields.at(4);
-  for (size_t at = 5; at + 3 < fields.size(); at += 4) {
-    const KernelInfo kernel = {.index = static_cast<int>(kernels_.size()),
-                               .op = &find_op(fields[at]),
-                               .name = fields[at + 1],
-                               .where = fields[at + 2],
-                               .domain = Filter::parse_domain(fields[at + 2]),
-                               .overwrites = split(fields[at + 3], ", ")};
+  for (size_t at = 5; at + 4 < fields.size(); at += 5) {
+    KernelInfo kernel = {.index = static_cast<int>(kernels_.size()),
+                         .op = &find_op(fields[at]),
+                         .name = fields[at + 1],
+                         .where = fields[at + 2],
+                         .domain = Filter::parse_domain(fields[at + 2]),
+                         .overwrites = split(fields[at + 3], ", ")};
     kernel.domain.check_keys({kernel.op});
+    if (!fields[at + 4].empty())
+      fit_to_arguments(kernel, split(fields[at + 4], ","), options_.named_attributes);
     for (const KernelInfo& earlier : kernels_) {
       if (earlier.op == kernel.op && earlier.name == kernel.name)
         fail("{} has two kernels named '{}'", kernel.op->name, kernel.name);

@@ -11,7 +11,8 @@
 namespace karat {
 
 struct BackendOptions {
-  /// cuda, emulator, vendor or the path of a library. Empty: cuda where there is a GPU, else the emulator.
+  /// cuda, emulator, vendor, torch, or the path of a library or a Python file. Empty: cuda where there is a
+  /// GPU, else the emulator.
   std::string name;
   /// A GPU's number, "cpu", or empty.
   std::string device;
@@ -19,6 +20,9 @@ struct BackendOptions {
   int lanes = 1;
   double timeout_seconds = 30;
   int64_t memory_limit_bytes = kDefaultMemoryLimit;
+  /// Attributes that the caller names, so that they vary even for a Python function that does not take them.
+  /// Unset when the caller spells out whole cases.
+  std::optional<Names> named_attributes;
 };
 
 struct KernelInfo {
@@ -28,6 +32,9 @@ struct KernelInfo {
   std::string where;
   Filter domain;
   Names overwrites;
+  /// Attributes and optional inputs that the domain keeps at their defaults, because a function does not take
+  /// them.
+  Names never_varied;
 };
 
 class Backend {
@@ -44,6 +51,8 @@ class Backend {
   [[nodiscard]] const std::string& note() const { return note_; }
   [[nodiscard]] const std::string& versions() const { return versions_; }
   [[nodiscard]] const std::vector<KernelInfo>& kernels() const { return kernels_; }
+  /// Whether its worker has ended and cannot be started again.
+  [[nodiscard]] bool is_lost() const { return workers_[0]->is_lost(); }
   [[nodiscard]] int lanes() const { return options_.lanes; }
   [[nodiscard]] int64_t memory_limit_bytes() const { return options_.memory_limit_bytes; }
 

@@ -31,6 +31,7 @@ Matches find_matches(int64_t size, const Predicate& matches) {
 /// An element that holds each run's poison after that run was not written: no result equals both.
 std::optional<Verdict> find_unwritten(const Expected& expected, const std::vector<Tensors>& runs) {
   for (const auto& entry : expected) {
+    if (!runs.front().contains(entry.first)) continue;
     const Tensor& first = runs.front().at(entry.first);
     const Tensor& second = runs.back().at(entry.first);
     const Matches unwritten = find_matches(first.size(), [&](int64_t i) {
@@ -51,6 +52,7 @@ std::optional<Verdict> find_unwritten(const Expected& expected, const std::vecto
 std::optional<Verdict> find_touched(const Problem& problem, const Expected& expected, const Tensors& outputs,
                                     int run) {
   for (const auto& entry : expected) {
+    if (!outputs.contains(entry.first)) continue;
     const Array<State>& states = entry.second.state;
     if (std::find(states.begin(), states.end(), State::untouched) == states.end()) continue;
     const Tensor& actual = outputs.at(entry.first);
@@ -71,6 +73,7 @@ std::optional<Verdict> find_touched(const Problem& problem, const Expected& expe
 
 std::optional<Verdict> find_difference(const Expected& expected, const std::vector<Tensors>& runs) {
   for (const auto& entry : expected) {
+    if (!runs.front().contains(entry.first)) continue;
     const Tensor& first = runs.front().at(entry.first);
     const Tensor& second = runs.back().at(entry.first);
     const Matches differing = find_matches(first.size(), [&](int64_t i) {
@@ -101,11 +104,17 @@ Attempt attempt(StagedCase& staged, Problem& problem, const KernelInfo& kernel, 
   Execution execution = staged.execute(kernel, inputs_arrive_late);
   if (execution.verdict) return {{.kernel = &kernel, .verdict = *execution.verdict}};
   std::vector<Tensors>& runs = execution.outputs;
+  if (options.strict && !execution.omitted.empty()) {
+    return {{.kernel = &kernel,
+             .verdict = Verdict::failure(FailureKind::unwritten, "--strict needs every output, but got no " +
+                                                                     join(execution.omitted))}};
+  }
   const Allowances declared = options.strict ? Allowances() : Allowances::parse(execution.allow);
   const Model model = problem.model(declared);
   const Expected& expected = problem.expected(model);
   const auto result = [&](const Verdict& verdict, size_t run) {
-    return KernelResult{&kernel, verdict, declared, verdict.failed() ? std::move(runs[run]) : Tensors{}};
+    return KernelResult{&kernel, verdict, declared, verdict.failed() ? std::move(runs[run]) : Tensors{},
+                        execution.omitted};
   };
 
   for (size_t run = 0; run < runs.size(); ++run) {

@@ -35,6 +35,7 @@ struct KernelResult {
   Verdict verdict;
   Allowances allowances;  ///< those that the kernel declared and was granted
   Tensors outputs;        ///< of a failure that produced any
+  Names omitted;          ///< outputs that the kernel did not produce
 };
 
 struct CheckOptions {

@@ -18,8 +18,8 @@ inline constexpr int kSocket = 3;
 inline constexpr int kMemory = 4;
 
 /// On start, the worker sends a byte count and then these fields, each ended by a zero byte: kReady, device
-/// kind, device name, note, versions, and per kernel op, name, where and overwrites. Or kNoGpu or kBroken and
-/// a message.
+/// kind, device name, note, versions, and per kernel op, name, where, overwrites and arguments
+/// (worker/serve.h). Or kNoGpu or kBroken and a message.
 inline constexpr const char* kReady = "ready";
 inline constexpr const char* kNoGpu = "no gpu";
 inline constexpr const char* kBroken = "broken";
@@ -45,10 +45,12 @@ struct Param {
   Text text;
   int64_t integer;
   double real;
+  char kind;  ///< d(im), i(nteger), r(eal), f(lag) or t(ext)
 };
 
 struct Tensor {
   Text name;
+  bool is_output;
   int buffer;
   DLDataType dtype;
   int rank;
@@ -94,6 +96,7 @@ struct Request {
   Status status;
   karat_message message;
   karat_message allow;
+  karat_message omitted;  ///< the outputs that a Python function did not produce
   bool repeatable;
   /// After a fault at an unmapped page: the buffer beside it (num_buffers for the workspace, else -1), and
   /// whether the page lies before it.

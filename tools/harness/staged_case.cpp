@@ -27,6 +27,11 @@ DLDataType to_dlpack(DType dtype) {
   return {.code = code(), .bits = static_cast<uint8_t>(format_of(dtype).bits), .lanes = 1};
 }
 
+char letter_of(Param::Kind kind) {
+  using enum Param::Kind;
+  return kind == dim ? 'd' : kind == integer ? 'i' : kind == real ? 'r' : kind == flag ? 'f' : 't';
+}
+
 protocol::Text to_text(const Case& c, const std::string& text) {
   protocol::Text fixed{};
   c.require(text.size() < fixed.size(), "a name or value has at most {} characters, got '{}'",
@@ -51,7 +56,9 @@ void StagedCase::describe_params() {
   for (const Param& param : case_.op->params) {
     const Value& value = case_.value(param.name);
     protocol::Param& wire = request_.params.at(request_.num_params++);
-    wire = {.name = to_text(case_, param.name), .text = to_text(case_, param.format(value))};
+    wire = {.name = to_text(case_, param.name),
+            .text = to_text(case_, param.format(value)),
+            .kind = letter_of(param.kind)};
     if (const auto* integer = std::get_if<int64_t>(&value)) {
       wire.integer = *integer;
       wire.real = static_cast<double>(*integer);
@@ -76,6 +83,7 @@ void StagedCase::describe_tensors() {
 
     protocol::Tensor& wire = request_.tensors.at(request_.num_tensors++);
     wire = {.name = to_text(case_, spec.name),
+            .is_output = spec.is_output(),
             .buffer = static_cast<int>(buffer - buffers_.begin()),
             .dtype = to_dlpack(spec.dtype),
             .rank = static_cast<int>(spec.shape.size())};
@@ -182,12 +190,14 @@ Execution StagedCase::execute(const KernelInfo& kernel, bool inputs_arrive_late)
   if (auto verdict = send(protocol::Task::check, kernel.index)) return {.verdict = std::move(verdict)};
   Execution execution = {.outputs = std::vector<Tensors>(request_.runs),
                          .allow = request_.allow.text,
+                         .omitted = split(request_.omitted.text, ","),
                          .repeatable = request_.repeatable};
   for (int run = 0; run < request_.runs; ++run) {
     for (size_t b = 0; b < buffers_.size(); ++b) {
       if (auto verdict = inspect(b, run, kernel, execution.outputs[run]))
         return {.verdict = std::move(verdict)};
     }
+    for (const std::string& name : execution.omitted) execution.outputs[run].erase(name);
     const auto& guards = request_.workspace_guards[run];
     if (std::count(guards.begin(), guards.end(), protocol::kPoison[run]) != std::ssize(guards)) {
       return {.verdict = Verdict::failure(FailureKind::out_of_bounds, "wrote outside the workspace")};

@@ -12,6 +12,7 @@ struct Execution {
   std::optional<Verdict> verdict;
   std::vector<Tensors> outputs;  ///< per run
   std::string allow;
+  Names omitted;  ///< outputs that a Python function did not produce, which are left out of `outputs`
   bool repeatable = false;
 };
 

@@ -21,8 +21,10 @@ class NoGpuError : public Error {
 };
 
 struct WorkerSettings {
-  std::filesystem::path library;
-  int device = 0;
+  std::string backend;  ///< for messages
+  Names command;        ///< empty if the worker is the Python process that started this program
+  /// Whether an error that a kernel reports leaves the worker fit for the next case.
+  bool outlives_errors = false;
   int memory_file = -1;
   double timeout_seconds = 30;
 };
@@ -40,6 +42,8 @@ class WorkerProcess {
 
   /// Has the request at `lane_offset` carried out. Returns a verdict if the process died or hung over it.
   std::optional<Verdict> execute(protocol::Request& request, int64_t lane_offset);
+  /// Whether it has ended and cannot be started again.
+  [[nodiscard]] bool is_lost() const { return is_lost_; }
 
  private:
   void spawn();
@@ -51,6 +55,7 @@ class WorkerProcess {
   std::mutex mutex_;
   pid_t pid_ = -1;
   int socket_ = -1;
+  std::atomic<bool> is_lost_ = false;
 };
 
 }  // namespace karat

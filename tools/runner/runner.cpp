@@ -179,11 +179,22 @@ Runner::Outcome Runner::examine(const Task& task, std::vector<KernelResult> resu
   return outcome;
 }
 
+void Runner::note_gaps(const KernelResult& result) {
+  const KernelInfo& kernel = *result.kernel;
+  const auto add = [&](const char* what, const Names& names) {
+    if (!names.empty())
+      report_.add_note(fmt::format("{} / {}: {}: {}", kernel.op->name, kernel.name, what, join(names)));
+  };
+  if (!settings_.check.strict) add("attributes never varied", kernel.never_varied);
+  add("outputs never returned, and so not checked", result.omitted);
+}
+
 void Runner::apply(const Outcome& outcome) {
   OpTally& tally = report_.ops[outcome.op];
   tally.add(combine(outcome.results));
   for (const KernelResult& result : outcome.results) {
     tally.kernels[result.kernel->name].add(result.verdict);
+    note_gaps(result);
     for (const std::string& allowance : result.allowances.names()) {
       report_.add_note(
           fmt::format("{} / {} declares the allowance {}", outcome.op, result.kernel->name, allowance));
@@ -212,7 +223,7 @@ void Runner::run(const TaskSource& source) {
     };
   };
   const auto should_stop = [&] {
-    return was_interrupted() || (settings_.fail_fast && has_failed_) ||
+    return was_interrupted() || backend_.is_lost() || (settings_.fail_fast && has_failed_) ||
            progress_.seconds() - started > source.seconds;
   };
   const auto tick = [&] {
@@ -226,6 +237,11 @@ void Runner::run(const TaskSource& source) {
     source.checkpoint();
   };
   run_in_order(source.first, source.count, source.is_large ? 1 : backend_.lanes(), check, should_stop, tick);
+  if (backend_.is_lost()) {
+    report_.add_note(
+        "the run ended early, as a crash, hang or device fault spoils the process; to go on and shrink "
+        "such failures, put the kernel in a file and use karat fuzz --backend FILE.py");
+  }
 }
 
 }  // namespace karat

@@ -87,6 +87,7 @@ class Runner {
   int count_failure(const KernelResult& result);
   Failure explain(const Task& task, KernelResult result, bool in_full);
   std::string save(const Problem& problem, const KernelResult& result) const;
+  void note_gaps(const KernelResult& result);
   void apply(const Outcome& outcome);
 
   Backend& backend_;

@@ -2,6 +2,8 @@
 
 #include <chrono>
 #include <cstring>
+#include <deque>
+#include <mutex>
 #include <vector>
 
 #include "tools/harness/worker/device.h"
@@ -27,7 +29,20 @@ class CpuDevice final : public Device, karat_emulated_stream {
     }
     return {start, bytes};
   }
-  void unmap(Range range) override { munmap(range.start - kUnmappedBytes, range.bytes + 2 * kUnmappedBytes); }
+
+  /// Frees the memory at once but the addresses much later, so that an array which a Python function has kept
+  /// reads as zeros and does not end the process.
+  void unmap(Range range) override {
+    constexpr size_t kKeptRanges = 512;
+    static std::mutex mutex;
+    static std::deque<Range> kept;
+    const std::scoped_lock lock(mutex);
+    madvise(range.start, range.bytes, MADV_DONTNEED);
+    kept.push_back(range);
+    if (kept.size() <= kKeptRanges) return;
+    munmap(kept.front().start - kUnmappedBytes, kept.front().bytes + 2 * kUnmappedBytes);
+    kept.pop_front();
+  }
 
   void* stream(uint64_t run_seed, std::atomic<uint64_t>& heartbeat) override {
     seed = run_seed;

@@ -5,20 +5,21 @@
 namespace karat::worker {
 namespace {
 
-/// Holds a stream until the host writes `ticket` to `flag`. It gives up after a millisecond, because a
-/// kernel's launcher may wait for the whole device while the host waits for the launcher.
+/// Holds a stream until the host writes `ticket` to `flag`. It gives up after `patience` nanoseconds, because
+/// a kernel's launcher may wait for the whole device while the host waits for the launcher.
 constexpr const char* kGatePtx = R"(
 .version 7.0
 .target sm_70
 .address_size 64
-.visible .entry gate(.param .u64 flag, .param .u32 ticket) {
+.visible .entry gate(.param .u64 flag, .param .u32 ticket, .param .u64 patience) {
   .reg .pred waiting;
   .reg .u32 wanted, seen;
   .reg .u64 address, deadline, now;
   ld.param.u64 address, [flag];
   ld.param.u32 wanted, [ticket];
-  mov.u64 deadline, %globaltimer;
-  add.u64 deadline, deadline, 1000000;
+  ld.param.u64 deadline, [patience];
+  mov.u64 now, %globaltimer;
+  add.u64 deadline, deadline, now;
 again:
   ld.volatile.u32 seen, [address];
   mov.u64 now, %globaltimer;
@@ -30,7 +31,8 @@ again:
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(int ordinal) : ordinal_(ordinal) {
+  CudaDevice(int ordinal, int hold_milliseconds)
+      : ordinal_(ordinal), hold_nanoseconds_(int64_t{1000000} * hold_milliseconds) {
     int count = 0;
     if (const int status = driver_.init.attempt(0);
         status != 0 || driver_.device_count.attempt(&count) != 0 || count == 0) {
@@ -87,6 +89,7 @@ class CudaDevice final : public Device {
   }
 
   void pin(Range host) override { (void)driver_.pin_host_memory.attempt(host.start, host.bytes, 0); }
+  void unpin(Range host) override { (void)driver_.unpin_host_memory.attempt(host.start); }
 
   void* stream(uint64_t /*seed*/, std::atomic<uint64_t>& /*heartbeat*/) override { return stream_; }
   void upload(char* target, const char* source, int64_t bytes) override {
@@ -104,7 +107,7 @@ class CudaDevice final : public Device {
 
   void hold() override {
     ++ticket_;
-    std::array<void*, 2> arguments = {static_cast<void*>(&gate_flag_), &ticket_};
+    std::array<void*, 3> arguments = {static_cast<void*>(&gate_flag_), &ticket_, &hold_nanoseconds_};
     driver_.launch(gate_, 1, 1, 1, 1, 1, 1, 0, stream_, arguments.data(), nullptr);
   }
 
@@ -145,6 +148,7 @@ class CudaDevice final : public Device {
 
   cuda::Driver driver_;
   int ordinal_;
+  int64_t hold_nanoseconds_;
   cuda::Handle context_ = nullptr;
   cuda::Handle stream_ = nullptr;
   std::array<cuda::Handle, 2> events_{};
@@ -156,6 +160,8 @@ class CudaDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> make_cuda_device(int ordinal) { return std::make_unique<CudaDevice>(ordinal); }
+std::unique_ptr<Device> make_cuda_device(int ordinal, int hold_milliseconds) {
+  return std::make_unique<CudaDevice>(ordinal, hold_milliseconds);
+}
 
 }  // namespace karat::worker

@@ -42,6 +42,7 @@ class Device {
   virtual void unmap(Range range) = 0;
   /// Makes copies to and from this host memory faster, where that is possible.
   virtual void pin(Range /*host*/) {}
+  virtual void unpin(Range /*host*/) {}
 
   /// What the kernel is given. A kernel that shows progress through it raises `heartbeat`.
   virtual void* stream(uint64_t seed, std::atomic<uint64_t>& heartbeat) = 0;
@@ -63,7 +64,7 @@ class Device {
 };
 
 std::unique_ptr<Device> make_cpu_device(bool has_stream);
-/// Throws NoGpu if there is no driver or no GPU.
-std::unique_ptr<Device> make_cuda_device(int ordinal);
+/// A held stream goes on by itself after `hold_milliseconds`. Throws NoGpu if there is no driver or no GPU.
+std::unique_ptr<Device> make_cuda_device(int ordinal, int hold_milliseconds);
 
 }  // namespace karat::worker

@@ -19,7 +19,24 @@ void throw_unless_ok(karat_status status, karat_message& message) {
                     message.text[0] != '\0' ? message.text : "the kernel gave no reason");
 }
 
+std::string roles_in(const protocol::Request& request) {
+  std::string roles;
+  for (int p = 0; p < request.num_params; ++p) roles += request.params[p].kind;
+  for (int t = 0; t < request.num_tensors; ++t) roles += request.tensors[t].is_output ? 'o' : 'i';
+  return roles;
+}
+
 }  // namespace
+
+Executor::~Executor() {
+  try {
+    for (const Range& range : slots_) {
+      if (range.start != nullptr) device_.unmap(range);
+    }
+  } catch (const DeviceError&) {
+    return;  // a faulted device gives nothing back
+  }
+}
 
 char* Executor::place(int slot, int64_t bytes, int run) {
   Range& range = slots_[slot];
@@ -60,6 +77,7 @@ void Executor::prepare(Call& call, int run) {
                .num_tensors = request.num_tensors,
                .stream = device_.stream(protocol::kRuns * request.seed + run, request.heartbeat)};
 
+  if (python_ != nullptr) python_->announce(roles_in(request).c_str());
   karat_plan plan = {.allow = kernel.allow, .repeatable = kernel.repeatable};
   karat_message message = {};
   if (kernel.plan != nullptr) throw_unless_ok(kernel.plan(&kernel, &call.call, &plan, &message), message);
@@ -118,6 +136,10 @@ void Executor::check(int run) {
   if (!is_late) device_.synchronize();
   kernel_is_running_ = true;
   run_kernel(call);
+  karat_message& omitted = request_.load()->omitted;
+  omitted = {};
+  if (karat_message message = {}; python_ != nullptr)
+    throw_unless_ok(python_->collect(&omitted, &message), message);
   is_late ? device_.release() : device_.synchronize();
   transfer(call, run, false);
   device_.synchronize();

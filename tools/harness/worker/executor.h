@@ -2,12 +2,17 @@
 #pragma once
 
 #include "tools/harness/worker/device.h"
+#include "tools/harness/worker/serve.h"
 
 namespace karat::worker {
 
 class Executor {
  public:
-  Executor(const karat_backend& backend, Device& device) : backend_(backend), device_(device) {}
+  Executor(const karat_backend& backend, const PythonHooks* python, Device& device)
+      : backend_(backend), python_(python), device_(device) {}
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+  ~Executor();
 
   /// `request` starts its lane. Sets its status; after a device fault the process is of no further use.
   void execute(protocol::Request& request);
@@ -33,6 +38,7 @@ class Executor {
   void time();
 
   const karat_backend& backend_;
+  const PythonHooks* python_;
   Device& device_;
   std::atomic<protocol::Request*> request_ = nullptr;
   std::atomic<bool> kernel_is_running_ = false;

@@ -1,0 +1,88 @@
+#include "tools/harness/python.h"
+
+#include <cstdlib>
+
+#include "tools/harness/paths.h"
+
+namespace karat {
+namespace {
+
+/// Which tensors an op has depends on its attributes, and its golden cases go through those.
+std::map<std::string, TensorSpec> tensors_of(const Op& op) {
+  std::map<std::string, TensorSpec> tensors;
+  for (const std::string& line : op.golden_cases) {
+    for (const TensorSpec& spec : op.tensors(parse_case(op, line))) tensors.emplace(spec.name, spec);
+  }
+  return tensors;
+}
+
+void check_arguments(const KernelInfo& kernel, const Names& arguments,
+                     const std::map<std::string, TensorSpec>& tensors) {
+  if (tensors.empty()) return;
+  Names known;
+  for (const auto& entry : tensors) known.push_back(entry.first);
+  for (const Param& param : kernel.op->params) {
+    if (!param.is_hint()) known.push_back(param.name);
+  }
+  for (const std::string& argument : arguments) {
+    if (argument == "()" || argument == "*" || argument.ends_with('=') || contains(known, argument)) continue;
+    fail("{} takes '{}', but arguments are passed by name and {} has no such tensor, dim or attribute; {}",
+         kernel.name, argument, kernel.op->name, suggest(argument, known));
+  }
+}
+
+}  // namespace
+
+const PythonHost& python_host() {
+  static const PythonHost kHost = [] {
+    const char* text = std::getenv("KARAT_HOST");
+    std::vector<int> files;
+    for (const std::string& word : split(text != nullptr ? text : "", ","))
+      files.push_back(static_cast<int>(parse_integer(word).value_or(-1)));
+    files.resize(4, -1);
+    return PythonHost{files[0], files[1], files[2], files[3]};
+  }();
+  return kHost;
+}
+
+bool is_python_backend(const std::string& name) { return name == "torch" || name.ends_with(".py"); }
+
+Names python_command(const Names& arguments) {
+  const char* chosen = std::getenv("KARAT_PYTHON");
+  // The package that came with this program is preferred, as the two have to agree on the protocol.
+  Names command = {chosen != nullptr && *chosen != '\0' ? chosen : "python3", "-u", "-c",
+                   "import sys; sys.path.insert(0, sys.argv[1] + '/share/karat/python'); "
+                   "import karat._child; karat._child.main(*sys.argv[1:])",
+                   install_root()};
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  return command;
+}
+
+Names attributes_named(const Filter& filter) {
+  Names keys;
+  for (const Term& term : filter.terms()) keys.push_back(term.key);
+  return keys;
+}
+
+void fit_to_arguments(KernelInfo& kernel, const Names& arguments, const std::optional<Names>& named) {
+  const auto tensors = tensors_of(*kernel.op);
+  check_arguments(kernel, arguments, tensors);
+  if (!named || contains(arguments, "*")) return;
+  const Names in_domain = attributes_named(kernel.domain);
+  const auto may_vary = [&](const std::string& name) {
+    return contains(arguments, name) || contains(arguments, name + "=") || contains(in_domain, name) ||
+           contains(*named, name);
+  };
+  for (const Param& param : kernel.op->params) {
+    if (param.kind == Param::Kind::dim || may_vary(param.name)) continue;
+    kernel.domain.keep_default(param.name);
+    if (!param.is_hint()) kernel.never_varied.push_back(param.name);
+  }
+  for (const auto& [name, spec] : tensors) {
+    if (!spec.optional || may_vary(name)) continue;
+    kernel.domain.keep_absent(name);
+    kernel.never_varied.push_back(name + ".present");
+  }
+}
+
+}  // namespace karat

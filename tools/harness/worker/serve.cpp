@@ -1,0 +1,161 @@
+#include "tools/harness/worker/serve.h"
+
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <set>
+#include <thread>
+#include <vector>
+
+#include "tools/harness/worker/executor.h"
+
+namespace karat::worker {
+namespace {
+
+/// How long a held stream waits for the kernel's launcher to return.
+constexpr int kHoldMilliseconds = 1;
+constexpr int kPythonHoldMilliseconds = 10;
+
+void send_fields(int socket, const std::vector<std::string>& fields) {
+  std::string text;
+  for (const std::string& field : fields) text += field + '\0';
+  const auto size = static_cast<int64_t>(text.size());
+  send(socket, &size, sizeof size, MSG_NOSIGNAL);
+  send(socket, text.data(), text.size(), MSG_NOSIGNAL);
+}
+
+std::vector<std::string> describe(const karat_backend& backend, const PythonHooks* python,
+                                  const Device& device) {
+  const auto text = [](const char* optional) { return std::string(optional != nullptr ? optional : ""); };
+  std::vector<std::string> fields = {protocol::kReady, std::to_string(backend.device), device.name(),
+                                     text(backend.note), text(backend.versions)};
+  for (int k = 0; k < backend.num_kernels; ++k) {
+    const karat_kernel& kernel = backend.kernels[k];
+    fields.insert(fields.end(), {kernel.op, kernel.name, text(kernel.where), text(kernel.overwrites),
+                                 python != nullptr ? python->arguments[k] : ""});
+  }
+  return fields;
+}
+
+/// While it lives, a segmentation fault is noted in the request, and then handled as it was before.
+class FaultReporter {
+ public:
+  explicit FaultReporter(Executor& executor) {
+    static std::array<char, 1 << 16> handler_stack;
+    reporter = &executor;
+    const stack_t stack = {.ss_sp = handler_stack.data(), .ss_size = handler_stack.size()};
+    sigaltstack(&stack, nullptr);
+    struct sigaction action = {};
+    action.sa_flags = SA_SIGINFO | SA_ONSTACK;
+    action.sa_sigaction = [](int signal, siginfo_t* info, void*) {
+      if (Executor* current = reporter) current->report_fault(static_cast<const char*>(info->si_addr));
+      sigaction(signal, &earlier, nullptr);
+      raise(signal);
+    };
+    if (reporters++ == 0) sigaction(SIGSEGV, &action, &earlier);
+  }
+  FaultReporter(const FaultReporter&) = delete;
+  FaultReporter& operator=(const FaultReporter&) = delete;
+  ~FaultReporter() {
+    reporter = nullptr;
+    if (--reporters == 0) sigaction(SIGSEGV, &earlier, nullptr);
+  }
+
+ private:
+  static inline std::atomic<Executor*> reporter = nullptr;
+  static inline std::atomic<int> reporters = 0;
+  static inline struct sigaction earlier = {};
+};
+
+/// The checker's memory file, mapped, with the start of each lane pinned from its first use.
+class Lanes {
+ public:
+  Lanes(int file, Device& device) : device_(device) {
+    struct stat status = {};
+    fstat(file, &status);
+    void* start = mmap(nullptr, status.st_size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, file, 0);
+    if (start == MAP_FAILED) throw std::runtime_error("cannot map the memory that it shares with karat");
+    memory_ = {static_cast<char*>(start), status.st_size};
+  }
+  Lanes(const Lanes&) = delete;
+  Lanes& operator=(const Lanes&) = delete;
+  ~Lanes() {
+    for (char* lane : pinned_) device_.unpin({lane, protocol::kPinnedBytes});
+    munmap(memory_.start, memory_.bytes);
+  }
+
+  protocol::Request& request_at(int64_t offset) {
+    char* lane = memory_.start + offset;
+    if (pinned_.insert(lane).second) device_.pin({lane, protocol::kPinnedBytes});
+    return *reinterpret_cast<protocol::Request*>(lane);
+  }
+
+ private:
+  Device& device_;
+  Range memory_;
+  std::set<char*> pinned_;
+};
+
+/// Keeps the heartbeat going until the checker leaves. A worker that then stays, in a hung kernel, is ended.
+void watch(const std::stop_token& stop, Executor& executor, const Connection& connection) {
+  pollfd checker = {.fd = connection.socket, .events = POLLRDHUP};
+  while (!stop.stop_requested() && poll(&checker, 1, 50) <= 0) executor.report_progress();
+  if (!connection.is_own_process) return;
+  // An idle worker leaves by itself, which lets profilers and sanitizers write their reports.
+  std::thread([] {
+    sleep(2);
+    _exit(1);
+  }).detach();
+}
+
+void serve_on(Device& device, const karat_backend& backend, const PythonHooks* python,
+              const Connection& connection) {
+  const int socket = connection.socket;
+  Lanes lanes(connection.memory_file, device);
+  Executor executor(backend, python, device);
+  const FaultReporter reporter(executor);
+  const std::jthread watcher(watch, std::ref(executor), std::cref(connection));
+  send_fields(socket, describe(backend, python, device));
+  for (int64_t offset = 0;
+       TEMP_FAILURE_RETRY(recv(socket, &offset, sizeof offset, MSG_WAITALL)) == sizeof offset;) {
+    executor.execute(lanes.request_at(offset));
+    std::fflush(stdout);
+    send(socket, &offset, sizeof offset, MSG_NOSIGNAL);
+  }
+}
+
+}  // namespace
+
+void become_worker() {
+  const rlimit no_core_files = {0, 0};
+  setrlimit(RLIMIT_CORE, &no_core_files);
+  std::signal(SIGINT, SIG_IGN);  // Ctrl-C is for the checker, and must not look like a kernel's crash
+}
+
+bool serve(const karat_backend& backend, const PythonHooks* python, const Connection& connection) {
+  try {
+    const auto device = backend.device == KARAT_DEVICE_CUDA
+                            ? make_cuda_device(connection.ordinal, python != nullptr ? kPythonHoldMilliseconds
+                                                                                     : kHoldMilliseconds)
+                            : make_cpu_device(backend.device == KARAT_DEVICE_EMULATED);
+    serve_on(*device, backend, python, connection);
+    return true;
+  } catch (const NoGpu& error) {
+    refuse(connection.socket, protocol::kNoGpu, error.what());
+  } catch (const std::exception& error) {
+    refuse(connection.socket, protocol::kBroken, error.what());
+  }
+  return false;
+}
+
+void refuse(int socket, const std::string& reason, const std::string& message) {
+  send_fields(socket, {reason, message});
+}
+
+}  // namespace karat::worker

@@ -1,0 +1,3 @@
+from karat._program import main
+
+main()

@@ -1,0 +1,51 @@
+"""The Python processes that the karat program starts."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from karat import _abi
+from karat._errors import Error, NoGpuError, describe
+from karat._kernel import declared_kernels
+from karat._worker import Worker
+
+
+def _import(source: str, device: str) -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if device == "cpu" or _abi.cuda_driver() is None:
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    if source == "torch":
+        importlib.import_module("karat.torch_backend")
+        return
+    file = Path(source)
+    sys.argv = [source]
+    sys.path.insert(0, str(file.parent))
+    name = f"karat_user_{file.stem}" if file.stem in sys.modules or "." in file.stem else file.stem
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+
+
+def _serve_kernels(source: str, device: str) -> None:
+    try:
+        _import(source, device)
+        if not declared_kernels:
+            raise Error("it declares no kernel; mark a function with @karat.kernel")
+        worker = Worker(declared_kernels, device)
+    except BaseException as error:
+        lacks_gpu = isinstance(error, NoGpuError)
+        _abi.library().karat_refuse(_abi.SOCKET, lacks_gpu, describe(error).encode(errors="replace"))
+        return
+    worker.serve(_abi.SOCKET, _abi.MEMORY_FILE, is_own_process=True)
+
+
+def main(root: str, role: str, source: str, device: str) -> None:
+    os.environ["KARAT"] = f"{root}/bin/karat"
+    for file in (_abi.SOCKET, _abi.MEMORY_FILE):
+        os.set_inheritable(file, False)  # a compiler's process that kept the socket open would hide a crash
+    _abi.library().karat_become_worker()
+    _serve_kernels(source, device)

@@ -1,0 +1,90 @@
+"""The declaration of a Python function as a kernel."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, get_args
+
+from karat._errors import Error
+from karat._op import Op
+from karat._signature import ByName, comma_list, name_of
+
+Arrays = Literal["numpy", "torch", "jax"]
+Names = str | Iterable[str]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Kernel:
+    op: str | Op
+    function: Callable[..., Any]
+    name: str
+    where: str = ""
+    allow: str | Callable[..., Names] = ""
+    overwrites: str = ""
+    arrays: Arrays = "numpy"
+    repeatable: bool = False
+    vary_all: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.op, str | Op):
+            raise Error(f"a kernel needs an op's name or the result of karat.op, got {self.op!r}")
+        if self.arrays not in get_args(Arrays):
+            raise Error(f"{self.name}: arrays must be numpy, torch or jax, got {self.arrays!r}")
+
+    @property
+    def op_name(self) -> str:
+        return self.op if isinstance(self.op, str) else self.op.name
+
+    def arguments(self) -> str:
+        """In the form that the worker's PythonHooks describes."""
+        takes = ByName(self.function)
+        names = [name if name in takes.required else name + "=" for name in takes.declared]
+        return ",".join(["()", *names, *["*"] * self.vary_all])
+
+
+declared_kernels: list[Kernel] = []
+
+
+def kernel(
+    op: str | Op,
+    *,
+    where: str = "",
+    allow: Names | Callable[..., Names] = "",
+    overwrites: Names = "",
+    arrays: Arrays = "numpy",
+    name: str | None = None,
+    repeatable: bool = False,
+    vary_all: bool = False,
+) -> Callable[[Function], Function]:
+    """Declares a function as a kernel of `op`, for `--backend FILE.py` and for `karat.fuzz`.
+
+    The function is returned as it is, so it may be declared several times.
+
+    where: its domain. Unless this says more, tensors are dense, 16-byte aligned and non-empty.
+    allow: its allowances, or a function that takes dims and attributes by name and returns those of one case.
+    overwrites: the inputs that it may destroy.
+    arrays: the kind of array that it takes.
+    name: for reports and `--kernel`; by default the function's.
+    repeatable: whether the same inputs always give the same bits, which is then checked.
+    vary_all: vary even the attributes that it does not declare, as for a function that takes `**kwargs`.
+    """
+    if callable(op):
+        raise Error('karat.kernel needs an op, as in @karat.kernel("softmax_fwd")')
+
+    def declare(function: Function) -> Function:
+        declared_kernels.append(
+            Kernel(
+                op=op,
+                function=function,
+                name=name or name_of(function),
+                where=where,
+                allow=allow if callable(allow) else comma_list(allow),
+                overwrites=comma_list(overwrites),
+                arrays=arrays,
+                repeatable=repeatable,
+                vary_all=vary_all,
+            )
+        )
+        return function
+
+    return declare

@@ -1,0 +1,2 @@
+class Op:
+    name: str

@@ -1,0 +1,168 @@
+"""Python functions as a backend, served by the same worker code as a library's kernels."""
+
+import ctypes
+import difflib
+import platform
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from karat import _abi
+from karat._arrays import Buffer, load_framework
+from karat._errors import Error, NoGpuError, Unsupported, describe
+from karat._kernel import Kernel
+from karat._signature import ByName, by_output_name, comma_list
+
+_JAX_NOTE = "JAX has streams of its own, so stream order is not checked and its timings include dispatch"
+
+
+def _value_of(param: _abi.Param, kind: str) -> int | float | bool | str:
+    values = {"d": param.integer, "i": param.integer, "r": param.real, "f": param.integer != 0}
+    return values.get(kind, param.text.decode())  # type: ignore[no-any-return]
+
+
+def _status_of(message: _abi.Message, step: Callable[[], None]) -> int:
+    """No exception may cross into C."""
+    try:
+        step()
+    except Unsupported as reason:
+        message.say(str(reason))
+        return _abi.UNSUPPORTED
+    except BaseException as error:
+        message.say(describe(error))
+        return _abi.ERROR
+    return _abi.OK
+
+
+class Worker:
+    """`device` is a GPU's number, "cpu", or "" for a GPU if every kernel's framework sees one."""
+
+    def __init__(self, kernels: Sequence[Kernel], device: str) -> None:
+        self._kernels = kernels
+        self._functions = [ByName(kernel.function) for kernel in kernels]
+        self._arguments = [kernel.arguments().encode() for kernel in kernels]
+        self._frameworks = {kernel.arrays: load_framework(kernel.arrays) for kernel in kernels}
+        self._gpu = self._choose_gpu(device)
+        for framework in self._frameworks.values():
+            framework.gpu = self._gpu
+
+        # The call in progress.
+        self._roles = ""
+        self._index = 0
+        self._allow = b""
+        self._params: dict[str, Any] = {}
+        self._inputs: dict[str, Buffer] = {}
+        self._outputs: dict[str, Buffer] = {}
+        self._result: Any = None
+
+    def _choose_gpu(self, device: str) -> int | None:
+        if device == "cpu":
+            return None
+        if device and not device.isdecimal():
+            raise Error(f"device must be a GPU's number or cpu, got {device!r}")
+        blind = [name for name, framework in self._frameworks.items() if not framework.sees_gpu()]
+        if not blind:
+            return int(device or 0)
+        if not device:
+            return None
+        if "numpy" in blind:
+            raise Error(f'arrays="numpy" runs on the CPU, got device {device}')
+        raise NoGpuError(f"{blind[0]} sees none")
+
+    def serve(self, socket: int, memory_file: int, is_own_process: bool) -> None:
+        """Returns when the karat program closes the socket."""
+        run = _abi.RunFunction(lambda _, call, message: _status_of(message[0], lambda: self._run(call[0])))
+        table = (_abi.Kernel * len(self._kernels))()
+        for index, kernel in enumerate(self._kernels):
+            table[index] = _abi.Kernel(
+                op=kernel.op_name.encode(),
+                name=kernel.name.encode(),
+                where=kernel.where.encode(),
+                run=run,
+                plan=_abi.PlanFunction(self._on_plan),
+                overwrites=kernel.overwrites.encode(),
+                repeatable=kernel.repeatable,
+                context=index,
+            )
+        backend = _abi.Backend(
+            abi_version=_abi.ABI_VERSION,
+            device=_abi.DEVICE_CPU if self._gpu is None else _abi.DEVICE_CUDA,
+            kernels=table,
+            num_kernels=len(table),
+            note=_JAX_NOTE.encode() if self._gpu is not None and "jax" in self._frameworks else None,
+            versions=self._versions().encode(),
+        )
+        hooks = _abi.Hooks(
+            arguments=(ctypes.c_char_p * len(table))(*self._arguments),
+            announce=_abi.AnnounceFunction(self._announce),
+            collect=_abi.CollectFunction(
+                lambda omitted, message: _status_of(message[0], lambda: self._collect(omitted[0]))
+            ),
+        )
+        connection = _abi.Connection(socket, memory_file, self._gpu or 0, is_own_process)
+        _abi.library().karat_serve(*map(ctypes.byref, (backend, hooks, connection)))
+
+    def _versions(self) -> str:
+        names = [name for name in (*self._frameworks, "triton") if name in sys.modules]
+        versions = [f"{name} {sys.modules[name].__version__}" for name in names]
+        return ", ".join([f"Python {platform.python_version()}", *versions])
+
+    def _announce(self, roles: bytes) -> None:
+        self._roles = roles.decode()
+
+    def _on_plan(self, kernel: int, call: Any, plan: Any, message: Any) -> int:
+        self._index = _abi.Kernel.from_address(kernel).context
+        return _status_of(message[0], lambda: self._plan(call[0], plan[0]))
+
+    def _plan(self, call: _abi.Call, plan: _abi.Plan) -> None:
+        params = zip(call.params[: call.num_params], self._roles, strict=False)
+        self._params = {
+            each.name.decode(): _value_of(each, kind) for each, kind in params if b"." not in each.name
+        }
+        self._inputs, self._outputs = {}, {}
+        for tensor, role in zip(
+            call.tensors[: call.num_tensors], self._roles[call.num_params :], strict=True
+        ):
+            buffer = Buffer(tensor)
+            (self._outputs if role == "o" else self._inputs)[buffer.name] = buffer
+        allow = self._kernels[self._index].allow
+        self._allow = comma_list(ByName(allow)(self._params) or "" if callable(allow) else allow).encode()
+        plan.allow = self._allow
+
+    def _run(self, call: _abi.Call) -> None:
+        self._result = None
+        function, framework = (
+            self._functions[self._index],
+            self._frameworks[self._kernels[self._index].arrays],
+        )
+        with framework.calling(call.stream, [*self._inputs.values(), *self._outputs.values()]):
+            inputs = {
+                name: framework.input(each) for name, each in self._inputs.items() if function.takes(name)
+            }
+            outputs = {
+                name: framework.output(each)
+                for name, each in self._outputs.items()
+                if name in function.declared
+            }
+            self._result = function(self._params | inputs | outputs)
+            framework.finish(self._result)
+
+    def _collect(self, omitted: _abi.Message) -> None:
+        kernel = self._kernels[self._index]
+        result, self._result = self._result, None
+        filled = [name for name in self._outputs if name in self._functions[self._index].declared]
+        if filled and not hasattr(result, "shape") and not isinstance(result, dict | tuple | list):
+            result = None  # such as what a launch returns
+        results = by_output_name(result, list(self._outputs))
+        missing = [name for name in self._outputs if name not in results and name not in filled]
+        unknown = [str(name) for name in results if name not in self._outputs]
+        is_misspelt = any(difflib.get_close_matches(name, missing, cutoff=0.75) for name in unknown)
+        if is_misspelt or len(missing) == len(self._outputs):
+            raise Error(
+                f"{kernel.name} must return or fill outputs of {kernel.op_name} ({', '.join(self._outputs)}), "
+                f"got {', '.join(unknown) or None}"
+            )
+        for name, buffer in self._outputs.items():
+            if name in results:
+                self._frameworks[kernel.arrays].store(buffer, results[name])
+        omitted.say(",".join(missing))
