@@ -17,8 +17,13 @@ KARAT_OP(untile, UntileArgs)
 KARAT_OP(flip_sequences, FlipSequencesArgs)
 KARAT_OP(shift_right, ShiftRightArgs)
 KARAT_OP(sinusoidal_positions, SinusoidalPositionsArgs)
+KARAT_OP(layernorm_fwd, NormFwdArgs)
+KARAT_OP(layernorm_bwd, NormBwdArgs)
+KARAT_OP(rmsnorm_fwd, NormFwdArgs)
+KARAT_OP(rmsnorm_bwd, NormBwdArgs)
 
 KARAT_OP(softmax_fwd, SoftmaxFwdArgs)
+KARAT_OP(softmax_bwd, SoftmaxBwdArgs)
 
 KARAT_OP(gemm, GemmArgs)
 

@@ -56,4 +56,19 @@ __device__ inline void wait_for_packs() {
 #endif
 }
 
+/// Closes a group of this thread's copies. A group may be empty.
+__device__ inline void commit_fetches() {
+#ifdef __CUDA_ARCH__
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+/// Waits until at most kPending of this thread's groups, the latest ones, are in flight.
+template <int kPending>
+__device__ void wait_for_fetches() {
+#ifdef __CUDA_ARCH__
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
 }  // namespace karat::kernels

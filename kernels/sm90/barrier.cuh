@@ -48,6 +48,18 @@ class Barrier {
   uint64_t state_;
 };
 
+/// Writes `value` to the twin of `target` in block `rank` of the cluster. Its bytes count toward the twin of
+/// `barrier` there.
+__device__ inline void send_to_block(uint32_t rank, float2& target, float2 value, Barrier& barrier) {
+  asm volatile(
+      "{ .reg .b32 target, barrier;\n"
+      "mapa.shared::cluster.u32 target, %0, %2;\n"
+      "mapa.shared::cluster.u32 barrier, %1, %2;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [target], {%3, %4}, [barrier]; }" ::"r"(shared_address(&target)),
+      "r"(barrier.address()), "r"(rank), "f"(value.x), "f"(value.y)
+      : "memory");
+}
+
 /// A position in a ring of pipeline stages, with the parity of the lap.
 template <int kStages>
 struct RingPosition {
@@ -77,20 +89,38 @@ __device__ void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+/// Calls `action` with the configuration that makes `cluster_size` neighbouring blocks a cluster.
+template <class Action>
+void with_cluster_config(const Grid& grid, unsigned cluster_size, void* stream, const Action& action) {
+  cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {cluster_size, 1, 1};
+  action(cudaLaunchConfig_t{.gridDim = grid.blocks,
+                            .blockDim = grid.threads,
+                            .dynamicSmemBytes = grid.shared_bytes,
+                            .stream = static_cast<cudaStream_t>(stream),
+                            .attrs = &cluster,
+                            .numAttrs = 1});
+}
+
+/// How many clusters of the kernel run at once, and at least 1.
+template <class... Params>
+int resident_clusters(void (*kernel)(Params...), const Grid& grid, unsigned cluster_size) {
+  reserve_shared_memory(kernel, grid.shared_bytes);
+  int count = 0;
+  with_cluster_config(grid, cluster_size, nullptr, [&](const cudaLaunchConfig_t& config) {
+    check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel, &config), "counting clusters");
+  });
+  return std::max(count, 1);
+}
+
 /// launch_kernel, with `cluster_size` neighbouring blocks forming a cluster.
 template <class... Params, class... Args>
 void launch_clusters(void (*kernel)(Params...), const Grid& grid, unsigned cluster_size, const Launch& launch,
                      const Args&... args) {
   reserve_shared_memory(kernel, grid.shared_bytes);
-  cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {cluster_size, 1, 1};
-  const cudaLaunchConfig_t config = {.gridDim = grid.blocks,
-                                     .blockDim = grid.threads,
-                                     .dynamicSmemBytes = grid.shared_bytes,
-                                     .stream = static_cast<cudaStream_t>(launch.stream),
-                                     .attrs = &cluster,
-                                     .numAttrs = 1};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
+  with_cluster_config(grid, cluster_size, launch.stream, [&](const cudaLaunchConfig_t& config) {
+    check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
+  });
 }
 
 }  // namespace karat::kernels::sm90

@@ -17,8 +17,13 @@ KARAT_OP(untile)
 KARAT_OP(flip_sequences)
 KARAT_OP(shift_right)
 KARAT_OP(sinusoidal_positions)
+KARAT_OP(layernorm_fwd)
+KARAT_OP(layernorm_bwd)
+KARAT_OP(rmsnorm_fwd)
+KARAT_OP(rmsnorm_bwd)
 
 KARAT_OP(softmax_fwd)
+KARAT_OP(softmax_bwd)
 
 KARAT_OP(gemm)
 

@@ -12,6 +12,8 @@ class Call {
  public:
   explicit Call(const karat_call& call) : call_(call) {}
 
+  [[nodiscard]] std::string_view op() const { return call_.op; }
+
   /// An absent view if the call has no such tensor.
   [[nodiscard]] TensorView tensor(const char* name) const;
 

@@ -7,5 +7,6 @@
 #include "karat/gemm.h"
 #include "karat/linalg.h"
 #include "karat/layout.h"
+#include "karat/norm.h"
 #include "karat/softmax.h"
 #include "karat/transpose.h"

@@ -24,4 +24,16 @@ struct SoftmaxFwdArgs {
   static SoftmaxFwdArgs from(const Call& call);
 };
 
+/// dx = scale * y * (dy - sum of dy * y along `axis`), all [b, h, rows, cols].
+struct SoftmaxBwdArgs {
+  TensorView dy, y, dx;
+  float scale = 1;
+  int axis = -1;
+  SoftmaxMask mask = SoftmaxMask::none;  ///< `tensor` acts as `none`, because y is 0 where it hides
+
+  void check() const;
+  static Kernels<SoftmaxBwdArgs> kernels();
+  static SoftmaxBwdArgs from(const Call& call);
+};
+
 }  // namespace karat::kernels

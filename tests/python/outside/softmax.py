@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import numpy as np
 
@@ -24,3 +26,21 @@ def softmax_fwd(x, mask_tensor=None, scale=1.0, axis=-1, mask="none", mask_fill=
     y = softmax(np.where(visible, scale * x, -np.inf), axis=axis)
     empty = 1 / max(x.shape[axis], 1) if empty_row == "uniform" else 0
     return {"y": np.where(visible.any(axis, keepdims=True), y, empty)}
+
+
+@partial(jax.jit, static_argnames="axis")
+def softmax_gradient(dy, y, scale, axis):
+    """Autodiff of a softmax whose result at x = 0 is exactly `y`, which after rounding need not sum to 1."""
+
+    def probabilities(x):
+        weights = y * jax.numpy.exp(scale * x)
+        return weights / (1 + (weights - y).sum(axis, keepdims=True))
+
+    return jax.vjp(probabilities, jax.numpy.zeros_like(y))[1](dy)[0]
+
+
+@outside("softmax_bwd")
+def softmax_bwd(dy, y, scale=1.0, axis=-1, mask="none"):
+    visible = visibility(y.shape, mask)
+    dx = softmax_gradient(np.where(visible, dy, 0), np.where(visible, y, 0), scale, axis)
+    return {"dx": np.where(visible, dx, 0)}
