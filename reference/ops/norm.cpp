@@ -10,7 +10,7 @@ constexpr int kLargestOffsetExponent = 14;
 
 void make_x(Tensor& x, const Making& making) {
   const int huge = making.values.name == "offset" ? kLargestOffsetExponent : kLargestExponent;
-  fill_from_class(x, making, {.tiny_exponent = -kLargestExponent, .huge_exponent = huge});
+  fill_norm_rows(x, making, {.tiny_exponent = -kLargestExponent, .huge_exponent = huge});
 }
 
 std::vector<NamedCase> with_extreme_shapes(std::vector<NamedCase> cases) {
@@ -32,6 +32,15 @@ std::vector<Param> norm_params(const std::vector<DType>& out_dtypes) {
           param::integer("sm_margin", 0).at_least(0).trying({0, 0, 0, 0, 1, 8, 1000})};
 }
 
+void fill_norm_rows(Tensor& matrix, const Making& making, const Magnitudes& magnitudes) {
+  fill_from_class(matrix, making, magnitudes);
+  if (making.values.name != "special") return;
+  const int64_t cols = matrix.shape()[1];
+  parallel_for(matrix.size(), [&](int64_t i) {
+    if ((i / cols + making.values.seed) % 2 == 0) matrix.set(i, making.random.normal(i));
+  });
+}
+
 TensorSpec norm_x(const Case& c) {
   TensorSpec x = input("x", c.dtype("dtype"), {c["rows"], c["cols"]});
   x.make = make_x;
@@ -50,17 +59,18 @@ TensorSpec norm_weight(const Case& c, std::string name) {
 }
 
 Names norm_golden_cases() {
-  return {"rows=0 cols=5",
-          "rows=3 cols=1 values=normal:1",
-          "rows=3 cols=257 values=positive:2",
-          "rows=12 cols=6 values=offset:3",
-          "rows=9 cols=7 dtype=bf16 values=offset:4",
-          "rows=4 cols=72 dtype=bf16 weight_dtype=f32 x.strides=80,1 x.offset=3 values=outliers:5",
-          "rows=5 cols=33 weight_dtype=f16 out_dtype=f16 zero_centered_gamma=true sm_margin=2 values=integers:6",
-          "rows=3 cols=40 dtype=bf16 out_dtype=f32 zero_centered_gamma=true round_gamma=true values=tiny:7",
-          "rows=8 cols=19 dtype=f16 x.strides=1,8 values=structured:8",
-          "rows=12 cols=11 values=special:9",
-          "rows=4 cols=24 dtype=bf16 values=huge:10"};
+  return {
+      "rows=0 cols=5",
+      "rows=3 cols=1 values=normal:1",
+      "rows=3 cols=257 values=positive:2",
+      "rows=12 cols=6 values=offset:3",
+      "rows=9 cols=7 dtype=bf16 values=offset:4",
+      "rows=4 cols=72 dtype=bf16 weight_dtype=f32 x.strides=80,1 x.offset=3 values=outliers:5",
+      "rows=5 cols=33 weight_dtype=f16 out_dtype=f16 zero_centered_gamma=true sm_margin=2 values=integers:6",
+      "rows=3 cols=40 dtype=bf16 out_dtype=f32 zero_centered_gamma=true round_gamma=true values=tiny:7",
+      "rows=8 cols=19 dtype=f16 x.strides=1,8 values=structured:8",
+      "rows=12 cols=11 values=special:9",
+      "rows=4 cols=24 dtype=bf16 values=huge:10"};
 }
 
 Names norm_verify_cases() {

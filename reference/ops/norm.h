@@ -11,6 +11,8 @@ inline bool is_layernorm(const Case& c) { return c.op->name.starts_with("layerno
 
 /// The params of both directions.
 std::vector<Param> norm_params(const std::vector<DType>& out_dtypes);
+/// From the case's class. A special value spoils its row, so every other row gets none and has to survive.
+void fill_norm_rows(Tensor& matrix, const Making& making, const Magnitudes& magnitudes);
 TensorSpec norm_x(const Case& c);
 TensorSpec norm_weight(const Case& c, std::string name);
 
@@ -37,7 +39,8 @@ struct NormRounding {
 
   /// With `steps` roundings. An operand may have been flushed to zero.
   [[nodiscard]] Inexact product(const Inexact& a, const Inexact& b, int steps = 1) const {
-    return {a.value * b.value, (a.error + underflow) * b.largest() + std::abs(a.value) * (b.error + underflow) +
+    return {a.value * b.value, (a.error + underflow) * b.largest() +
+                                   std::abs(a.value) * (b.error + underflow) +
                                    steps * step * a.largest() * b.largest() + underflow};
   }
 

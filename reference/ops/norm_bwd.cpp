@@ -41,7 +41,8 @@ class Backward {
   /// Whether the forward pass has a result for the row.
   [[nodiscard]] bool is_valid(int64_t row) const {
     const double squares = RowMoments(x_, row).mean_square * static_cast<double>(cols_);
-    return !model_.may_overflow(squares) && rsigma_[row] <= 0x1p63 && !model_.may_overflow(std::abs(mu(row)) * rsigma_[row]);
+    return !model_.may_overflow(squares) && rsigma_[row] <= 0x1p63 &&
+           !model_.may_overflow(std::abs(mu(row)) * rsigma_[row]);
   }
 
   void compute_dx(int64_t row, bool is_row_valid, Expectation& dx) const {
@@ -62,12 +63,15 @@ class Backward {
       terms.add({-mean_t.value, mean_t.error});
       terms.add({-along_n.value, along_n.error});
       // Two subtractions, and the factors rsigma and cols may go into each term.
-      const Inexact result = rounding_.product({terms.value, terms.error + 5 * rounding_.step * terms.magnitude}, {rsigma_[row]});
-      expect(dx, row * cols_ + j, result, is_specified && !model_.may_overflow(terms.magnitude * std::max(rsigma_[row], 1.0)));
+      const Inexact result = rounding_.product(
+          {terms.value, terms.error + 5 * rounding_.step * terms.magnitude}, {rsigma_[row]});
+      expect(dx, row * cols_ + j, result,
+             is_specified && !model_.may_overflow(terms.magnitude * std::max(rsigma_[row], 1.0)));
     }
   }
 
-  void compute_columns(int64_t begin, int64_t end, bool are_rows_valid, Expectation& dgamma, Expectation* dbeta) const {
+  void compute_columns(int64_t begin, int64_t end, bool are_rows_valid, Expectation& dgamma,
+                       Expectation* dbeta) const {
     struct Column {
       Total dgamma, dbeta;
       bool has_only_integers = true;
@@ -84,13 +88,15 @@ class Backward {
     }
     const auto expect_sum = [&](Expectation& output, int64_t j, const Total& total, bool is_exact) {
       const double error = total.error + column_sum_.bound * total.magnitude + column_sum_.underflow;
-      expect(output, j, {total.value, is_exact ? 0 : error}, are_rows_valid && !model_.may_overflow(total.magnitude));
+      expect(output, j, {total.value, is_exact ? 0 : error},
+             are_rows_valid && !model_.may_overflow(total.magnitude));
     };
     for (int64_t j = begin; j < end; ++j) {
       const Column& column = columns[j - begin];
       expect_sum(dgamma, j, column.dgamma, rows_ == 0);
       if (dbeta != nullptr)
-        expect_sum(*dbeta, j, column.dbeta, column.has_only_integers && column.dbeta.magnitude <= column_sum_.exact_limit);
+        expect_sum(*dbeta, j, column.dbeta,
+                   column.has_only_integers && column.dbeta.magnitude <= column_sum_.exact_limit);
     }
   }
 
@@ -99,13 +105,17 @@ class Backward {
 
   /// n, which a kernel may also form as x * rsigma - mu * rsigma.
   [[nodiscard]] Inexact normalised(int64_t row, int64_t j) const {
-    return rounding_.product({x_[row * cols_ + j] - mu(row), 2 * rounding_.step * std::abs(mu(row))}, {rsigma_[row]}, 3);
+    return rounding_.product({x_[row * cols_ + j] - mu(row), 2 * rounding_.step * std::abs(mu(row))},
+                             {rsigma_[row]}, 3);
   }
-  [[nodiscard]] Inexact scaled_dy(int64_t row, int64_t j) const { return rounding_.product({dy_[row * cols_ + j]}, gains_[j]); }
+  [[nodiscard]] Inexact scaled_dy(int64_t row, int64_t j) const {
+    return rounding_.product({dy_[row * cols_ + j]}, gains_[j]);
+  }
 
   [[nodiscard]] Inexact mean_of(const Total& total) const {
     const auto count = static_cast<double>(cols_);
-    return {total.value / count, (total.error + (rounding_.mean + rounding_.step) * total.magnitude) / count + rounding_.underflow};
+    return {total.value / count, (total.error + (rounding_.mean + rounding_.step) * total.magnitude) / count +
+                                     rounding_.underflow};
   }
 
   const Model& model_;
@@ -142,7 +152,8 @@ TensorSpec saved(const Case& c, std::string name, Statistic statistic) {
   TensorSpec spec = input(std::move(name), DType::f32, {c["rows"]});
   spec.make = [statistic](Tensor& tensor, const Making& making) {
     const Tensor& x = making.earlier.at("x");
-    parallel_for(tensor.size(), x.shape()[1], [&](int64_t row) { tensor.set(row, statistic(RowMoments(x, row))); });
+    parallel_for(tensor.size(), x.shape()[1],
+                 [&](int64_t row) { tensor.set(row, statistic(RowMoments(x, row))); });
   };
   return spec;
 }
@@ -151,9 +162,13 @@ TensorSpecs tensors(const Case& c) {
   const bool centered = is_layernorm(c);
   const Shape shape = {c["rows"], c["cols"]};
   TensorSpecs specs = {input("dy", c.dtype("out_dtype"), shape), norm_x(c)};
-  specs[0].magnitudes = {.tiny_exponent = -20, .huge_exponent = 8};
+  specs[0].make = [](Tensor& dy, const Making& making) {
+    fill_norm_rows(dy, making, {.tiny_exponent = -20, .huge_exponent = 8});
+  };
   if (centered) specs.push_back(saved(c, "mu", [](const RowMoments& row) { return row.mean; }));
-  specs.push_back(saved(c, "rsigma", [centered](const RowMoments& row) { return 1 / std::sqrt(row.spread(centered) + kDefaultEpsilon); }));
+  specs.push_back(saved(c, "rsigma", [centered](const RowMoments& row) {
+    return 1 / std::sqrt(row.spread(centered) + kDefaultEpsilon);
+  }));
   specs.push_back(norm_weight(c, "gamma"));
   specs.push_back(output("dx", c.dtype("dtype"), shape));
   specs.push_back(output("dgamma", c.dtype("weight_dtype"), {c["cols"]}));
@@ -164,13 +179,16 @@ TensorSpecs tensors(const Case& c) {
 void check_inputs(const Case& c, const Tensors& inputs) {
   const Tensor& rsigma = inputs.at("rsigma");
   for (int64_t row = 0; row < rsigma.size(); ++row) {
-    if (rsigma[row] < 0) c.reject(fmt::format("rsigma is a reciprocal root and cannot be negative, got rsigma[{}] = {}", row, rsigma[row]));
+    if (rsigma[row] < 0)
+      c.reject(fmt::format("rsigma is a reciprocal root and cannot be negative, got rsigma[{}] = {}", row,
+                           rsigma[row]));
   }
 }
 
 Op declare(std::string name, std::string summary, std::vector<NamedCase> model_cases) {
   Names verify_cases = norm_verify_cases();
-  verify_cases.emplace_back("rows=3 cols=40 dtype=bf16 dy.strides=1073745920,1 dx.strides=1073745920,1 values=normal:9");
+  verify_cases.emplace_back(
+      "rows=3 cols=40 dtype=bf16 dy.strides=1073745920,1 dx.strides=1073745920,1 values=normal:9");
   return {
       .name = std::move(name),
       .summary = std::move(summary),
@@ -188,7 +206,8 @@ Op declare(std::string name, std::string summary, std::vector<NamedCase> model_c
 }  // namespace
 
 Op declare_layernorm_bwd() {
-  return declare("layernorm_bwd", "Gradients of layernorm_fwd, from its saved statistics", layernorm_model_cases());
+  return declare("layernorm_bwd", "Gradients of layernorm_fwd, from its saved statistics",
+                 layernorm_model_cases());
 }
 
 Op declare_rmsnorm_bwd() {
