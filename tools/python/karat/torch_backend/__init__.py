@@ -1,0 +1,22 @@
+"""PyTorch as a backend: `--backend torch`. Importing this package declares its kernels.
+
+A mapping is a function named after its op that fills the output buffers it is handed. docs/torch-backend.md
+lists the mappings, their allowances and PyTorch's known failures.
+"""
+
+from karat.torch_backend import activation, block_scale, cast, gemm, layout, linalg, norm, softmax
+
+__all__ = [
+    "INEXPRESSIBLE",
+    "activation",
+    "block_scale",
+    "cast",
+    "gemm",
+    "layout",
+    "linalg",
+    "norm",
+    "softmax",
+]
+
+# The ops that PyTorch cannot express, each with the reason. Every other op must have a mapping.
+INEXPRESSIBLE: dict[str, str] = {}
