@@ -86,19 +86,49 @@ bool WorkerProcess::answers_in_time(const protocol::Request& request) const {
   return true;
 }
 
-std::optional<Verdict> WorkerProcess::execute(protocol::Request& request, int64_t lane_offset) {
-  const std::scoped_lock lock(mutex_);
-  if (pid_ >= 0 && is_readable(socket_, 0)) stop(true);  // it died while idle, which is not this case's doing
-  if (is_lost_) return Verdict::unsupported("an earlier case left the process unfit to go on");
-  if (socket_ < 0) start();
-  request.faulted_buffer = -1;
+void WorkerProcess::send_request(int64_t lane_offset) const {
   send(socket_, &lane_offset, sizeof lane_offset, MSG_NOSIGNAL);
-  if (!answers_in_time(request)) {
+}
+
+std::optional<Verdict> WorkerProcess::execute(protocol::Request& request, int64_t lane_offset) {
+  std::unique_lock lock(mutex_);
+  // If it died while idle, that is not this case's doing.
+  if (queue_.empty() && pid_ >= 0 && is_readable(socket_, 0)) stop(true);
+  request.faulted_buffer = -1;
+  queue_.push_back(lane_offset);
+  if (socket_ >= 0) send_request(lane_offset);
+  queue_moved_.wait(lock, [&] { return queue_.front() == lane_offset; });
+
+  const auto leave_queue = [&] {
+    queue_.pop_front();
+    queue_moved_.notify_all();
+  };
+  try {
+    std::optional<Verdict> death = await_answer(request, lock);
+    leave_queue();
+    return death;
+  } catch (...) {
+    leave_queue();
+    throw;
+  }
+}
+
+std::optional<Verdict> WorkerProcess::await_answer(const protocol::Request& request,
+                                                   std::unique_lock<std::mutex>& lock) {
+  if (is_lost_) return Verdict::unsupported("an earlier case left the process unfit to go on");
+  if (socket_ < 0) {
+    start();
+    for (const int64_t lane_offset : queue_) send_request(lane_offset);
+  }
+  lock.unlock();
+  const bool has_answered = answers_in_time(request);
+  lock.lock();
+  if (!has_answered) {
     stop(true);
     return Verdict::failure(FailureKind::hang, fmt::format("the kernel did not finish (--timeout is {} s)",
                                                            settings_.timeout_seconds));
   }
-  if (!receive(socket_, &lane_offset, sizeof lane_offset)) {
+  if (int64_t lane_offset = 0; !receive(socket_, &lane_offset, sizeof lane_offset)) {
     // The Python process would have shown the results, but it is gone.
     if (settings_.command.empty()) dup2(python_host().console, STDOUT_FILENO);
     return Verdict::failure(FailureKind::crash, "the worker " + stop(true));

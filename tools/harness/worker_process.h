@@ -3,6 +3,8 @@
 
 #include <sys/types.h>
 
+#include <condition_variable>
+#include <deque>
 #include <filesystem>
 #include <mutex>
 #include <optional>
@@ -29,7 +31,9 @@ struct WorkerSettings {
   double timeout_seconds = 30;
 };
 
-/// Starts on first use, and again after a crash or a hang. Threads take turns.
+/// Starts on first use, and again after a crash or a hang. Threads queue their requests, so that the worker
+/// never waits for one to wake; it takes them in order, so a crash or hang belongs to the oldest that has no
+/// answer.
 class WorkerProcess {
  public:
   explicit WorkerProcess(WorkerSettings settings) : settings_(std::move(settings)) {}
@@ -47,12 +51,17 @@ class WorkerProcess {
 
  private:
   void spawn();
+  void send_request(int64_t lane_offset) const;
+  /// For the request at the head of the queue.
+  std::optional<Verdict> await_answer(const protocol::Request& request, std::unique_lock<std::mutex>& lock);
   [[nodiscard]] bool answers_in_time(const protocol::Request& request) const;
   /// Returns how the process ended.
   std::string stop(bool by_force);
 
   WorkerSettings settings_;
   std::mutex mutex_;
+  std::deque<int64_t> queue_;  ///< lane offsets; all have been sent if the process is running
+  std::condition_variable queue_moved_;
   pid_t pid_ = -1;
   int socket_ = -1;
   std::atomic<bool> is_lost_ = false;
