@@ -1,4 +1,4 @@
-#include "common/elementwise.cuh"
+#include "common/fetch.cuh"
 
 namespace karat::kernels {
 namespace {
@@ -19,23 +19,23 @@ __device__ Pack<kBytes> add_as(Pack<kBytes> a, const Pack<kBytes>& b) {
 template <int kBytes>
 struct Add {
   struct Loaded {
-    Pack<kBytes> a, b;
+    Fetched<kBytes> a, b;
   };
 
   Matrix a, b;
 
-  [[nodiscard]] __device__ Loaded load(Spot spot) const {
-    return {load_pack<kBytes>(a.row(0), spot.col), load_pack<kBytes>(b.row(0), spot.col)};
-  }
+  [[nodiscard]] __device__ Loaded load(Spot spot) const { return {{a, spot}, {b, spot}}; }
 
   [[nodiscard]] __device__ Pack<kBytes> compute(const Loaded& in, Spot /*spot*/) const {
     if constexpr (kBytes == 8) {
-      return a.dtype == DType::f64 ? add_as<double>(in.a, in.b) : add_as<uint64_t>(in.a, in.b);
+      return a.dtype == DType::f64 ? add_as<double>(in.a.pack(), in.b.pack())
+                                   : add_as<uint64_t>(in.a.pack(), in.b.pack());
     } else if constexpr (kBytes == 4) {
-      return a.dtype == DType::f32 ? add_as<float>(in.a, in.b) : add_as<uint32_t>(in.a, in.b);
+      return a.dtype == DType::f32 ? add_as<float>(in.a.pack(), in.b.pack())
+                                   : add_as<uint32_t>(in.a.pack(), in.b.pack());
     } else {
-      Floats sum = widen(in.a, a.dtype);
-      const Floats other = widen(in.b, a.dtype);
+      Floats sum = widen(in.a.pack(), a.dtype);
+      const Floats other = widen(in.b.pack(), a.dtype);
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) sum[i] += other[i];
       return narrow<2>(sum, a.dtype);

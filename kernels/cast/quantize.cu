@@ -1,4 +1,4 @@
-#include "common/elementwise.cuh"
+#include "common/fetch.cuh"
 
 namespace karat::kernels {
 namespace {
@@ -6,33 +6,29 @@ namespace {
 /// The output cast does all the work.
 template <int kBytes>
 struct Quantize {
-  using Loaded = Pack<kBytes>;
+  using Loaded = Fetched<kBytes>;
 
   Matrix x;
 
-  [[nodiscard]] __device__ Loaded load(Spot spot) const {
-    return load_pack<kBytes>(x.row(spot.row), spot.col);
-  }
+  [[nodiscard]] __device__ Loaded load(Spot spot) const { return {x, spot}; }
   [[nodiscard]] __device__ Floats compute(const Loaded& in, Spot /*spot*/) const {
-    return widen(in, x.dtype);
+    return widen(in.pack(), x.dtype);
   }
 };
 
 struct Dequantize {
   struct Loaded {
-    Pack<1> codes;
+    Fetched<1> codes;
     float scale_inv;
   };
 
   Matrix x;
   const float* scale_inv;
 
-  [[nodiscard]] __device__ Loaded load(Spot spot) const {
-    return {load_pack<1>(x.row(spot.row), spot.col), __ldg(scale_inv)};
-  }
+  [[nodiscard]] __device__ Loaded load(Spot spot) const { return {{x, spot}, __ldg(scale_inv)}; }
 
   [[nodiscard]] __device__ Floats compute(const Loaded& in, Spot /*spot*/) const {
-    Floats values = widen(in.codes, x.dtype);
+    Floats values = widen(in.codes.pack(), x.dtype);
 #pragma unroll
     for (float& value : values.values) value = __fmul_rn(value, in.scale_inv);
     return values;
