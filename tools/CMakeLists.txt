@@ -27,6 +27,9 @@ target_link_libraries(karat_runner PUBLIC karat_harness karat_golden karat_fuzz 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(karat ${cli_sources})
 target_link_libraries(karat PRIVATE karat_runner CLI11::CLI11)
+# A library of own ops calls the program's copy of reference/.
+target_link_libraries(karat PRIVATE ${CMAKE_DL_LIBS})
+target_link_options(karat PRIVATE LINKER:--export-dynamic-symbol=_Z*5karat*)
 # These take long to optimise and no time to run.
 set_source_files_properties(cli/main.cpp runner/json.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

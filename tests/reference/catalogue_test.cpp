@@ -78,5 +78,22 @@ TEST(Catalogue, SelectsByGlobInItsOwnOrder) {
               HasSubstr("no op matches 'sofmax_fwd'; did you mean 'softmax_fwd'?"));
 }
 
+TEST(Catalogue, RefusesAMalformedOwnOp) {
+  const auto refusal = [](const std::string& name, const std::vector<Param>& params = {}) {
+    Op op = find_op("add");
+    op.name = name;
+    op.params = params;
+    return error_of([&] { register_op(op); });
+  };
+  for (const std::string& name : Names{"", "RoPE", "2d", "my op", "../up", std::string(65, 'a')})
+    EXPECT_THAT(refusal(name), HasSubstr("starting with a letter, got '" + name + "'"));
+  EXPECT_THAT(refusal("gemm"), HasSubstr("already an op named 'gemm'"));
+  EXPECT_THAT(refusal("mine", {param::dim("x.y")}), HasSubstr("got 'x.y'"));
+  EXPECT_THAT(refusal("mine", {param::dim("values")}), HasSubstr("'values' of a dim or attribute is taken"));
+  EXPECT_THAT(refusal("mine", {param::dim("n"), param::dim("n")}),
+              HasSubstr("'n' of a dim or attribute is taken"));
+  EXPECT_THAT(error_of([] { register_op({.name = "mine"}); }), HasSubstr("needs both"));
+}
+
 }  // namespace
 }  // namespace karat

@@ -6,6 +6,7 @@
 #include "karat_version.h"
 #include "reference/ops/catalogue.h"
 #include "tools/cli/commands.h"
+#include "tools/cli/own_ops.h"
 #include "tools/harness/paths.h"
 #include "tools/harness/worker_process.h"
 
@@ -80,6 +81,7 @@ class CommandLine {
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? kAllPassed : kBadUsage;
     }
+    for (const std::string& library : options_.own_ops) load_own_ops(library);
     options_.ops = select_ops(globs_);
     for (const auto& file : {options_.json, options_.junit, options_.html}) {
       if (!file.empty()) check_writable(file, options_.out);
@@ -101,7 +103,9 @@ class CommandLine {
   }
 
   CLI::App* command(CLI::App& parent, const char* name, const char* help, Command function) {
-    return parent.add_subcommand(name, help)->callback([this, function] { chosen_ = function; });
+    CLI::App* app = parent.add_subcommand(name, help)->callback([this, function] { chosen_ = function; });
+    option(app, "--own-ops", "LIB", "A library that declares ops of your own", append_to(options_.own_ops));
+    return app;
   }
 
   /// An option with one value, which may be repeated.

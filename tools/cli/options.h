@@ -21,6 +21,8 @@ enum ExitStatus : uint8_t {
 struct Options {
   /// The command's positional arguments: case lines or files.
   Names arguments;
+  /// The libraries that --own-ops names.
+  Names own_ops;
   /// The ops that --op selects; all of them without it.
   std::vector<const Op*> ops;
   /// --allow and --tolerance.

@@ -35,6 +35,8 @@ RunSettings run_settings(const Options& options) {
 
 RunSettings with_replay_options(RunSettings settings, const Options& options, const Backend& backend) {
   Names words = {"--backend", shell_quote(backend.name())};
+  for (const std::string& library : options.own_ops)
+    words.insert(words.end(), {"--own-ops", shell_quote(library)});
   if (!options.model.allowances.empty())
     words.insert(words.end(), {"--allow", join(options.model.allowances.names(), ",")});
   for (const std::string& row : options.model.tolerances.overrides())
