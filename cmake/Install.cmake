@@ -11,8 +11,24 @@ install(DIRECTORY golden/data/ DESTINATION share/karat/goldens COMPONENT runtime
 install(DIRECTORY fuzz/corpus/ DESTINATION share/karat/corpus COMPONENT runtime)
 
 set_target_properties(karat_views PROPERTIES EXPORT_NAME backend)
-install(TARGETS karat_views EXPORT karat DESTINATION lib COMPONENT development INCLUDES DESTINATION include)
-install(DIRECTORY kernels/include/ DESTINATION include COMPONENT development)
+install(TARGETS karat_views EXPORT karat DESTINATION lib COMPONENT development
+        INCLUDES DESTINATION include include/karat/detail)
+install(DIRECTORY kernels/include/ reference/include/ tools/include/ DESTINATION include COMPONENT development)
+
+# What karat/portable.cuh and karat/own_op.h include, under the paths that it has here.
+file(GLOB details CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} kernels/common/portable.cuh kernels/emulator/*.h
+     reference/core/*.h reference/check/tolerances.h reference/ops/common.h)
+foreach(header ${details})
+  cmake_path(GET header PARENT_PATH folder)
+  string(REGEX REPLACE "^kernels/" "" folder ${folder})
+  install(FILES ${header} DESTINATION include/karat/detail/${folder} COMPONENT development)
+endforeach()
+install(FILES ${PROJECT_BINARY_DIR}/generated/karat_version.h DESTINATION include/karat/detail COMPONENT development)
+
+add_library(karat_gtest INTERFACE)
+target_compile_definitions(karat_gtest INTERFACE $<INSTALL_INTERFACE:KARAT_PROGRAM="$<INSTALL_PREFIX>/bin/karat">)
+set_target_properties(karat_gtest PROPERTIES EXPORT_NAME gtest)
+install(TARGETS karat_gtest EXPORT karat INCLUDES DESTINATION include)
 
 if(KARAT_HAVE_CUDA)
   set_target_properties(karat_vendor PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON) # cuBLAS stays in the toolkit

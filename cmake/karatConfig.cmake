@@ -1,7 +1,65 @@
-# find_package(karat). docs/own-kernels.md describes its targets.
+# find_package(karat). docs/own-kernels.md describes its targets and karat_add_tests.
+# Other packages are looked for only where they are used, so a project needs none for the parts that it leaves alone.
 include("${CMAKE_CURRENT_LIST_DIR}/karatTargets.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/CudaCompatibility.cmake")
+find_package(CUDAToolkit QUIET)
 
-if(TARGET karat::kernels)
-  include("${CMAKE_CURRENT_LIST_DIR}/CudaCompatibility.cmake")
-  find_package(CUDAToolkit QUIET) # only a project that links karat::kernels has to have it
-endif()
+function(_karat_add_module target)
+  add_library(${target} MODULE ${ARGN})
+  set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
+endfunction()
+
+# Reads arg_LIBRARIES, arg_ARGS and own_ops from karat_add_tests.
+function(_karat_add_backend name backend runtime label)
+  set(target ${name}_${backend})
+  _karat_add_module(${target} ${ARGN})
+  target_link_libraries(${target} PRIVATE karat::backend ${arg_LIBRARIES} ${runtime})
+  target_link_options(${target} PRIVATE LINKER:--no-undefined)
+  add_test(NAME ${name}.${backend} COMMAND karat::karat verify --backend $<TARGET_FILE:${target}> ${own_ops} ${arg_ARGS})
+  set_tests_properties(${name}.${backend} PROPERTIES LABELS "karat;${label}" SKIP_RETURN_CODE 77)
+endfunction()
+
+function(karat_add_tests name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg EMULATOR "" "SOURCES;OWN_OPS;LIBRARIES;ARGS")
+  set(context "karat_add_tests(${name})")
+  if(NOT arg_SOURCES OR arg_UNPARSED_ARGUMENTS)
+    message(FATAL_ERROR "${context} takes SOURCES, and optionally EMULATOR, OWN_OPS, LIBRARIES and ARGS; got: ${ARGN}")
+  elseif(NOT CMAKE_CUDA_COMPILER_LOADED AND NOT arg_EMULATOR)
+    message(FATAL_ERROR "${context} has nothing to test: enable the language CUDA, or pass EMULATOR")
+  elseif(arg_EMULATOR AND NOT TARGET karat::emulator)
+    message(FATAL_ERROR "${context}: this karat was built without a CUDA toolkit, so it has no emulator")
+  endif()
+  find_package(CUDAToolkit REQUIRED)
+  find_path(KARAT_DLPACK_DIR dlpack/dlpack.h REQUIRED)
+
+  set(own_ops)
+  if(arg_OWN_OPS)
+    find_package(fmt REQUIRED)
+    _karat_add_module(${name}_ops ${arg_OWN_OPS})
+    target_link_libraries(${name}_ops PRIVATE karat::backend fmt::fmt)
+    target_compile_options(${name}_ops PRIVATE -ffp-contract=off) # inputs are the same bits on every machine
+    set(own_ops --own-ops $<TARGET_FILE:${name}_ops>)
+  endif()
+
+  if(CMAKE_CUDA_COMPILER_LOADED)
+    _karat_add_backend(${name} cuda CUDA::cudart_static gpu ${arg_SOURCES})
+    set_target_properties(${name}_cuda PROPERTIES CUDA_STANDARD 20)
+    target_compile_options(${name}_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+    target_include_directories(${name}_cuda PRIVATE ${KARAT_DLPACK_DIR})
+  endif()
+
+  if(arg_EMULATOR)
+    find_package(Boost REQUIRED CONFIG COMPONENTS context)
+    # A file has one language per directory, so the C++ build reaches each source through a file that includes it.
+    set(includers)
+    foreach(source IN LISTS arg_SOURCES)
+      cmake_path(ABSOLUTE_PATH source)
+      list(LENGTH includers number)
+      set(includer ${CMAKE_CURRENT_BINARY_DIR}/${name}_emulator_${number}.cpp)
+      list(APPEND includers ${includer})
+      file(CONFIGURE OUTPUT ${includer} CONTENT "#include \"@source@\"\n" @ONLY)
+    endforeach()
+    _karat_add_backend(${name} emulator "karat::emulator;CUDA::toolkit" emulator ${includers})
+    target_include_directories(${name}_emulator PRIVATE ${KARAT_DLPACK_DIR})
+  endif()
+endfunction()

@@ -11,15 +11,6 @@
 namespace karat::kernels {
 namespace {
 
-template <class Body>
-karat_status report_errors(karat_message* message, const Body& body) {
-  try {
-    return body();
-  } catch (const std::exception& error) {
-    return karat_say(message, KARAT_ERROR, error.what());
-  }
-}
-
 template <class Args>
 karat_status plan_call(const karat_kernel* self, const karat_call* raw, karat_plan* plan,
                        karat_message* message) {

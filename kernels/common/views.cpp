@@ -81,6 +81,21 @@ TensorView Call::tensor(const char* name) const {
   return view;
 }
 
+void* Call::checked_data(const char* name, int element_bytes) const {
+  const TensorView view = tensor(name);
+  if (!view.present()) {
+    std::string message = std::string(call_.op) + ": the call has no tensor '" + name + "'; it has";
+    for (int32_t i = 0; i < call_.num_tensors; ++i) message += std::string(" ") + call_.tensors[i].name;
+    throw Error(message);
+  }
+  if (size_of(view.dtype) != element_bytes) {
+    throw Error(std::string(call_.op) + ": " + name + " has elements of " +
+                std::to_string(size_of(view.dtype)) + " bytes, but is read as a type of " +
+                std::to_string(element_bytes) + "; name the kernel's dtypes in its `where`");
+  }
+  return view.data;
+}
+
 Launch Call::launch() const {
   const karat_param* sm_cap = karat_find_param(&call_, "launch.sm_cap");
   return {.stream = call_.stream,
