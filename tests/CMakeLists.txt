@@ -32,6 +32,7 @@ if(KARAT_HAVE_CUDA)
   add_dependencies(harness_tests faulty_emulator faulty_cuda)
   karat_unit_tests(kernels karat_emulated_kernels)
   include(ops.cmake)
+  include(package.cmake)
 endif()
 
 include(python.cmake)

@@ -1,0 +1,37 @@
+# A project outside karat's build, which run.cmake builds against an installed and moved karat.
+cmake_minimum_required(VERSION 3.25)
+project(outside LANGUAGES C CXX CUDA)
+find_package(karat REQUIRED)
+find_package(GTest REQUIRED)
+enable_testing()
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+add_subdirectory(../../examples/cuda_softmax cuda_softmax)
+add_subdirectory(../../examples/cuda_own_ops cuda_own_ops)
+karat_add_tests(surprises SOURCES surprises.cu EMULATOR
+                ARGS --kernel declares_allowance,with_workspace --suite fuzz --where "rows<=64 cols<=4096")
+
+add_executable(typed_api typed_api.cpp)
+target_link_libraries(typed_api PRIVATE karat::kernels)
+add_test(NAME typed_api COMMAND typed_api)
+
+function(add_broken_library name source)
+  add_library(${name} MODULE ${source})
+  target_compile_definitions(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE karat::backend)
+endfunction()
+add_broken_library(wrong_abi broken_backend.c ABI=99)
+add_broken_library(no_entry broken_backend.c karat_get_backend=get_backend)
+add_broken_library(undefined_symbol broken_backend.c UNDEFINED_SYMBOL)
+add_broken_library(unknown_op broken_backend.c OP="softmax")
+add_broken_library(bad_where broken_backend.c WHERE="dtpye=f32")
+add_broken_library(bad_allowance broken_backend.c ALLOW="fastmath")
+add_broken_library(old_ops broken_backend.c OWN_OPS_VERSION="0.0.1")
+add_broken_library(careless_ops careless_ops.cpp)
+find_package(fmt REQUIRED)
+target_link_libraries(careless_ops PRIVATE fmt::fmt)
+
+add_executable(outside_test outside_test.cpp)
+target_link_libraries(outside_test PRIVATE karat::gtest GTest::gtest_main)
+target_compile_options(outside_test PRIVATE -O0)
+add_test(NAME outside_test COMMAND outside_test)
