@@ -110,7 +110,9 @@ class Activation {
     const double p_error = 3 * math_.unit * std::abs(x_dp) + from_erf + lost_step_;
     if (x_dp == 0) return {{p, p_error}, {}};
     const double from_exp = std::expm1((2 * x * x + 3) * math_.unit + math_.function);
-    return {{p, p_error}, {x_dp, std::abs(x_dp) * from_exp + std::abs(x) * lost_step_}};
+    // oneDNN adds x * p' to 1/2 before it adds erf / 2, so in the tail the whole term is rounded away.
+    const double absorbed = std::min(std::abs(x_dp), math_.unit);
+    return {{p, p_error}, {x_dp, std::max(std::abs(x_dp) * from_exp, absorbed) + std::abs(x) * lost_step_}};
   }
 
   Rounding math_;
@@ -178,14 +180,22 @@ void expect_activation(const Case& c, const Tensors& inputs, const Model& model,
   const Activation activation(c, model);
   r.make_bounded();
   r.add_states();
+  // Unfused code holds the result in the input dtype, where it may overflow although the output has room.
+  const bool is_narrowed =
+      model.allows(Allowance::narrow_intermediates) && c.dtype("out_dtype") != c.dtype("dtype");
+  const auto store = [&](Estimate result, int64_t i) {
+    const bool is_lost =
+        is_narrowed && std::isfinite(result.value) && std::abs(result.value) + result.bound > math.largest;
+    (is_lost ? Estimate::unspecified() : result).store(r, i);
+  };
   parallel_for(c["rows"] * cols, 8, [&](int64_t i) {
     const int64_t at = activated_index(i, cols, gated);
     const Activated f = activation(x[at]);
-    if (dy == nullptr) return (gated ? math.product(f.value, math.input(x[at + cols])) : f.value).store(r, i);
+    if (dy == nullptr) return store(gated ? math.product(f.value, math.input(x[at + cols])) : f.value, i);
     const Estimate gradient = math.input((*dy)[i]);
-    if (!gated) return math.product(gradient, f.slope).store(r, i);
-    math.product(gradient, f.slope, math.input(x[at + cols])).store(r, at);
-    math.product(gradient, f.value).store(r, at + cols);
+    if (!gated) return store(math.product(gradient, f.slope), i);
+    store(math.product(gradient, f.slope, math.input(x[at + cols])), at);
+    store(math.product(gradient, f.value), at + cols);
   });
 }
 

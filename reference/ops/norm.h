@@ -2,6 +2,7 @@
 #pragma once
 
 #include "reference/ops/common.h"
+#include "reference/ops/estimate.h"
 
 namespace karat {
 
@@ -35,7 +36,8 @@ struct NormRounding {
   NormRounding(const Case& c, const Model& model)
       : step(model.unit() + model.narrow_unit(c.dtype("dtype"))),
         underflow(2 * model.underflow() + model.narrow_underflow(c.dtype("dtype"))),
-        mean(model.sum(c["cols"]) + model.function()) {}
+        mean(model.sum(c["cols"]) + model.function()),
+        largest(Rounding(model, c.dtype("dtype")).largest) {}
 
   /// With `steps` roundings. An operand may have been flushed to zero.
   [[nodiscard]] Inexact product(const Inexact& a, const Inexact& b, int steps = 1) const {
@@ -47,6 +49,7 @@ struct NormRounding {
   double step;       ///< relative
   double underflow;  ///< absolute
   double mean;       ///< of a row's sum and its division, times the mean magnitude
+  double largest;    ///< a step beyond this may have overflowed
 };
 
 /// g of each column.

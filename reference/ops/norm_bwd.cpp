@@ -48,25 +48,40 @@ class Backward {
   void compute_dx(int64_t row, bool is_row_valid, Expectation& dx) const {
     Total sum_t;
     Total sum_tn;
+    double largest_step = 0;
+    double largest_x = 0;
     for (int64_t j = 0; j < cols_; ++j) {
       const Inexact t = scaled_dy(row, j);
+      const Inexact tn = rounding_.product(t, normalised(row, j));
       sum_t.add(t);
-      sum_tn.add(rounding_.product(t, normalised(row, j)));
+      sum_tn.add(tn);
+      largest_step =
+          std::max({largest_step, t.largest(), tn.largest(), std::abs(dy_[row * cols_ + j]) * rsigma_[row]});
+      largest_x = std::max(largest_x, std::abs(x_[row * cols_ + j]));
     }
-    const bool is_specified = is_row_valid && !model_.may_overflow(sum_t.magnitude + sum_tn.magnitude);
+    // PyTorch forms cols * t on the GPU. On the CPU it sums t * x, and then multiplies by rsigma three times.
+    const double factor =
+        std::max(static_cast<double>(cols_), largest_x) * std::pow(std::max(rsigma_[row], 1.0), 3);
+    const bool is_specified = is_row_valid && largest_step < rounding_.largest &&
+                              !model_.may_overflow((sum_t.magnitude + sum_tn.magnitude) * factor);
     const Inexact mean_t = mu_ != nullptr ? mean_of(sum_t) : Inexact{};
+    // PyTorch's CPU kernel takes mu out of the sum, as sum t * x - mu * sum t, and out of n * mean (t * n).
+    // On a row with a large offset that loses as much as the forward pass's own mu may.
+    const double offset = std::abs(mu(row)) * rsigma_[row];
+    sum_tn.error += 2 * rounding_.mean * offset * sum_t.magnitude;
     const Inexact mean_tn = mean_of(sum_tn);
+    const double from_offset = 2 * model_.unit() * offset * mean_tn.largest();
     for (int64_t j = 0; j < cols_; ++j) {
       const Inexact along_n = rounding_.product(normalised(row, j), mean_tn);
       Total terms;
       terms.add(scaled_dy(row, j));
       terms.add({-mean_t.value, mean_t.error});
-      terms.add({-along_n.value, along_n.error});
+      terms.add({-along_n.value, along_n.error + from_offset});
       // Two subtractions, and the factors rsigma and cols may go into each term.
       const Inexact result = rounding_.product(
           {terms.value, terms.error + 5 * rounding_.step * terms.magnitude}, {rsigma_[row]});
       expect(dx, row * cols_ + j, result,
-             is_specified && !model_.may_overflow(terms.magnitude * std::max(rsigma_[row], 1.0)));
+             is_specified && terms.magnitude * std::max(rsigma_[row], 1.0) < rounding_.largest);
     }
   }
 

@@ -2,8 +2,8 @@
 //                           y = (x - mu) * rsigma * g + beta
 // rmsnorm_fwd is the same with mu = 0 and no beta.
 //
-// A kernel's mean is off by some d in proportion to mean |x|. That reaches y directly, and the variance as d^2
-// (two passes) or 2 d sigma (running or merged moments). mean x^2 - mu^2 is off by d * mu, and fails.
+// A kernel's mean is off by some d in proportion to mean |x|. That reaches y directly, and the variance as
+// d^2 (two passes) or 2 d sigma (running or merged moments). mean x^2 - mu^2 is off by d * mu, and fails.
 #include "reference/ops/fp8_output.h"
 #include "reference/ops/norm.h"
 
@@ -42,17 +42,19 @@ class Forward {
       const double beta = centered_ ? (*beta_)[j] : 0;
       const double magnitude = scaled.largest() + std::abs(beta);
       expect(y_, row * cols_ + j, {scaled.value + beta, scaled.error + rounding_.step * magnitude},
-             is_specified && !model_.may_overflow(magnitude));
+             is_specified && std::max(magnitude, std::abs(deviation)) < rounding_.largest);
     }
   }
 
  private:
   [[nodiscard]] Statistics statistics(const RowMoments& moments) const {
-    const double d = rounding_.mean * moments.mean_magnitude + rounding_.step * std::abs(moments.mean) + rounding_.underflow;
+    const double d = rounding_.mean * moments.mean_magnitude + rounding_.step * std::abs(moments.mean) +
+                     rounding_.underflow;
     const double spread = moments.spread(centered_);
     // A mean square may be formed as variance + mu^2.
     const double from_mean = 2 * d * std::sqrt(spread) + d * d;
-    const double error = from_mean + (rounding_.mean + 4 * rounding_.step) * (spread + d * d) + 2 * rounding_.underflow;
+    const double error =
+        from_mean + (rounding_.mean + 4 * rounding_.step) * (spread + d * d) + 2 * rounding_.underflow;
     const double lowest = std::max(spread - error, 0.0) + epsilon_;
     const double highest = spread + error + epsilon_;
 
@@ -106,8 +108,10 @@ Names joined(Names lines, const Names& more) {
 
 Op declare(std::string name, std::string summary, std::vector<NamedCase> model_cases) {
   std::vector<Param> params = norm_params({DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2});
-  params.push_back(param::real("epsilon", kDefaultEpsilon).at_least(0).trying({1e-6, 1e-6, 1e-5, 1e-12, 0.25, 0.0}));
-  model_cases.push_back({"FP8 training, 2048 tokens", "rows=2048 cols=8192 dtype=bf16 out_dtype=e4m3 amax_in.present=true"});
+  params.push_back(
+      param::real("epsilon", kDefaultEpsilon).at_least(0).trying({1e-6, 1e-6, 1e-5, 1e-12, 0.25, 0.0}));
+  model_cases.push_back(
+      {"FP8 training, 2048 tokens", "rows=2048 cols=8192 dtype=bf16 out_dtype=e4m3 amax_in.present=true"});
   return {
       .name = std::move(name),
       .summary = std::move(summary),
@@ -116,10 +120,11 @@ Op declare(std::string name, std::string summary, std::vector<NamedCase> model_c
       .check_inputs = check_fp8_inputs,
       .reference = reference,
       .golden_cases =
-          joined(norm_golden_cases(),
-                 {"rows=3 cols=4 epsilon=0 x.data=1,2,3,4,0,0,0,0,5,5,5,5",
-                  "rows=4 cols=45 dtype=bf16 out_dtype=e4m3 amax_in.present=true amax.alias=amax_in values=normal:11",
-                  "rows=3 cols=32 out_dtype=e5m2 epsilon=0.25 saturate=false amax_nan=propagate y.offset=1 values=outliers:12"}),
+          joined(norm_golden_cases(), {"rows=3 cols=4 epsilon=0 x.data=1,2,3,4,0,0,0,0,5,5,5,5",
+                                       "rows=4 cols=45 dtype=bf16 out_dtype=e4m3 amax_in.present=true "
+                                       "amax.alias=amax_in values=normal:11",
+                                       "rows=3 cols=32 out_dtype=e5m2 epsilon=0.25 saturate=false "
+                                       "amax_nan=propagate y.offset=1 values=outliers:12"}),
       .verify_cases = joined(norm_verify_cases(),
                              {"rows=5 cols=32768 dtype=bf16 out_dtype=e4m3 sm_margin=1000 values=normal:9",
                               "rows=3 cols=40 dtype=bf16 y.strides=1073745920,1 values=normal:10"}),
@@ -131,11 +136,13 @@ Op declare(std::string name, std::string summary, std::vector<NamedCase> model_c
 }  // namespace
 
 Op declare_layernorm_fwd() {
-  return declare("layernorm_fwd", "Centre and scale each row, then apply a gain and an offset", layernorm_model_cases());
+  return declare("layernorm_fwd", "Centre and scale each row, then apply a gain and an offset",
+                 layernorm_model_cases());
 }
 
 Op declare_rmsnorm_fwd() {
-  return declare("rmsnorm_fwd", "Divide each row by its root mean square, then apply a gain", rmsnorm_model_cases());
+  return declare("rmsnorm_fwd", "Divide each row by its root mean square, then apply a gain",
+                 rmsnorm_model_cases());
 }
 
 }  // namespace karat

@@ -4,6 +4,7 @@
 #include "reference/check/judge.h"
 #include "reference/ops/catalogue.h"
 #include "reference/ops/common.h"
+#include "reference/ops/estimate.h"
 #include "reference/ops/softmax_lines.h"
 
 namespace karat {
@@ -23,6 +24,7 @@ void reference(const Case& c, const Tensors& inputs, const Model& model, Expecte
   const double scale = c.real("scale");
   const double step = model.unit() + model.narrow_unit(dx.dtype);
   const double underflow = 2 * model.underflow() + model.narrow_underflow(dx.dtype);
+  const double largest_step = Rounding(model, dx.dtype).largest;
 
   parallel_for(lines.count(), lines.length(), [&](int64_t line) {
     const int64_t end = lines.start(line) + lines.length() * lines.step();
@@ -42,12 +44,13 @@ void reference(const Case& c, const Tensors& inputs, const Model& model, Expecte
       if (!is_visible(lines, i)) continue;
       const double terms = std::abs(dy[i]) + std::abs(sum) + sum_error;
       const double factors = std::max(std::abs(scale), 1.0) * std::max(std::abs(y[i]), 1.0);
-      if (model.may_overflow((terms + magnitude) * factors)) {
+      if (!((terms + magnitude) * factors < largest_step)) {
         dx.value[i] = kNaN;
         dx.state[i] = State::unspecified;
       } else if (y[i] != 0) {
         dx.value[i] = scale * y[i] * (dy[i] - sum);
-        dx.bound[i] = std::abs(scale * y[i]) * (sum_error + 4 * step * terms) + underflow * factors * (2 + terms);
+        dx.bound[i] =
+            std::abs(scale * y[i]) * (sum_error + 4 * step * terms) + underflow * factors * (2 + terms);
       }
     }
   });
@@ -62,11 +65,14 @@ void make_y(Tensor& y, const Making& making) {
   const Array<double>& probabilities = expected.at("y").value;
   const SoftmaxLines lines(making.c, {});
   const bool spoils_hidden = values.name == "special";
-  parallel_for(y.size(), [&](int64_t i) { y.set(i, spoils_hidden && !is_visible(lines, i) ? kNaN : probabilities[i]); });
+  parallel_for(y.size(), [&](int64_t i) {
+    y.set(i, spoils_hidden && !is_visible(lines, i) ? kNaN : probabilities[i]);
+  });
 }
 
 TensorSpecs tensors(const Case& c) {
-  TensorSpecs specs = {input("dy", c.dtype("dtype"), softmax_shape(c)), input("y", c.dtype("dtype"), softmax_shape(c)),
+  TensorSpecs specs = {input("dy", c.dtype("dtype"), softmax_shape(c)),
+                       input("y", c.dtype("dtype"), softmax_shape(c)),
                        output("dx", c.dtype("dtype"), softmax_shape(c))};
   specs[0].magnitudes = {.tiny_exponent = -100, .huge_exponent = 100};
   specs[1].make = make_y;
@@ -83,7 +89,8 @@ Op declare_softmax_bwd() {
       .tensors = tensors,
       .reference = reference,
       .golden_cases = {"rows=0 cols=5", "rows=3 cols=2 values=normal:1", "rows=3 cols=517 values=outliers:2",
-                       "rows=5 cols=130 dtype=bf16 scale=0.125 dy.strides=680,680,136,1 y.offset=3 dx.offset=1 values=normal:3",
+                       "rows=5 cols=130 dtype=bf16 scale=0.125 dy.strides=680,680,136,1 y.offset=3 "
+                       "dx.offset=1 values=normal:3",
                        "rows=1 cols=1025 dtype=f16 values=structured:4", "rows=6 cols=40 values=offset:5",
                        "rows=12 cols=17 dtype=bf16 scale=-1.5 mask=causal values=special:6",
                        "b=2 h=3 rows=5 cols=7 axis=1 scale=3 values=normal:7",
@@ -91,12 +98,16 @@ Op declare_softmax_bwd() {
                        "rows=12 cols=7 mask=causal_bottom_right values=tiny:9",
                        "rows=9 cols=4 axis=-2 mask=causal_bottom_right values=huge:10",
                        "b=2 h=2 rows=9 cols=21 dtype=f16 mask=tensor values=normal:11"},
-      .verify_cases = {"rows=3 cols=32768 dtype=bf16 values=normal:1", "rows=2 cols=131075 mask=causal_bottom_right values=outliers:2",
+      .verify_cases = {"rows=3 cols=32768 dtype=bf16 values=normal:1",
+                       "rows=2 cols=131075 mask=causal_bottom_right values=outliers:2",
                        "rows=70001 cols=3 dtype=f16 values=normal:3",
-                       "b=3 rows=1 cols=40 dtype=bf16 dy.strides=1073745920,40,40,1 dx.strides=1073745920,40,40,1 values=normal:4"},
+                       "b=3 rows=1 cols=40 dtype=bf16 dy.strides=1073745920,40,40,1 "
+                       "dx.strides=1073745920,40,40,1 values=normal:4"},
       .bench_cases = row_bench_cases({"dtype=bf16"}),
-      .model_cases = {{"Llama 3 8B attention scores, 1024 tokens", "h=32 rows=1024 cols=1024 dtype=bf16 scale=0.08838835 mask=causal"},
-                      {"GPT-2 padded attention scores", "b=4 h=12 rows=512 cols=512 dtype=f16 scale=0.125 mask=tensor"},
+      .model_cases = {{"Llama 3 8B attention scores, 1024 tokens",
+                       "h=32 rows=1024 cols=1024 dtype=bf16 scale=0.08838835 mask=causal"},
+                      {"GPT-2 padded attention scores",
+                       "b=4 h=12 rows=512 cols=512 dtype=f16 scale=0.125 mask=tensor"},
                       {"GPT-2 token probabilities, 256 positions", "rows=256 cols=50257 values=outliers:0"},
                       {"Rows of a million elements", "rows=5 cols=1048583"},
                       {"Millions of short rows", "rows=3000001 cols=6 dtype=bf16"}},

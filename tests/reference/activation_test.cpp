@@ -14,7 +14,8 @@ Verdict verdict_on(const std::string& line, const Function& f, std::string_view 
   Tensor& result = outputs.at(is_gradient ? "dx" : "y");
   const Tensor& x = problem.inputs.at("x");
   for (int64_t i = 0; i < x.size(); ++i)
-    result.set(i, f(static_cast<float>(x[i])) * static_cast<float>(is_gradient ? problem.inputs.at("dy")[i] : 1));
+    result.set(
+        i, f(static_cast<float>(x[i])) * static_cast<float>(is_gradient ? problem.inputs.at("dy")[i] : 1));
   return problem.verdict_on(outputs);
 }
 
@@ -50,8 +51,10 @@ TEST(Activation, GivesKnownValues) {
 }
 
 TEST(Activation, ActivatesTheFirstHalf) {
-  EXPECT_THAT(Problem("activation_fwd rows=1 cols=2 kind=sreglu x.data=3,-1,5,7").ideal("y"), ElementsAre(45, 0));
-  EXPECT_THAT(Problem("activation_bwd rows=1 cols=1 kind=sreglu x.data=3,5 dy.data=2").ideal("dx"), ElementsAre(60, 18));
+  EXPECT_THAT(Problem("activation_fwd rows=1 cols=2 kind=sreglu x.data=3,-1,5,7").ideal("y"),
+              ElementsAre(45, 0));
+  EXPECT_THAT(Problem("activation_bwd rows=1 cols=1 kind=sreglu x.data=3,5 dy.data=2").ideal("dx"),
+              ElementsAre(60, 18));
 }
 
 TEST(Activation, MultipliesWhereASelectWouldHideInfinity) {
@@ -60,10 +63,11 @@ TEST(Activation, MultipliesWhereASelectWouldHideInfinity) {
 }
 
 TEST(Activation, PassesTheTextbookFormulasInF32) {
-  const std::map<std::string, std::pair<Function, Function>> kernels = {{"gelu", {gelu, gelu_slope}},
-                                                                        {"gelu_erf", {erf_gelu, erf_gelu_slope}},
-                                                                        {"silu", {silu, silu_slope}},
-                                                                        {"qgelu", {qgelu, qgelu_slope}}};
+  const std::map<std::string, std::pair<Function, Function>> kernels = {
+      {"gelu", {gelu, gelu_slope}},
+      {"gelu_erf", {erf_gelu, erf_gelu_slope}},
+      {"silu", {silu, silu_slope}},
+      {"qgelu", {qgelu, qgelu_slope}}};
   for (const auto& [kind, functions] : kernels) {
     for (const char* values : {"codes:0", "normal:1"}) {
       const std::string words = " rows=256 cols=256 kind=" + kind + " x.values=" + values;
@@ -77,12 +81,18 @@ TEST(Activation, CatchesPlantedFaults) {
   const std::string words = " rows=32 cols=64 ";
   EXPECT_TRUE(verdict_on("activation_fwd dtype=bf16" + words, erf_gelu).failed());
   EXPECT_TRUE(verdict_on("activation_bwd dtype=bf16" + words, erf_gelu_slope).failed());
-  EXPECT_TRUE(verdict_on("activation_fwd kind=qgelu" + words, [](float x) { return x * sigmoid(1.70201F * x); }).failed());
-  EXPECT_TRUE(verdict_on("activation_bwd kind=relu values=integers:1" + words, [](float x) { return x >= 0 ? 1.0F : 0.0F; }).failed());
+  EXPECT_TRUE(verdict_on("activation_fwd kind=qgelu" + words, [](float x) {
+                return x * sigmoid(1.70201F * x);
+              }).failed());
+  EXPECT_TRUE(verdict_on("activation_bwd kind=relu values=integers:1" + words, [](float x) {
+                return x >= 0 ? 1.0F : 0.0F;
+              }).failed());
 }
 
 TEST(Activation, NeedsAnAllowanceForACoarseTanhOrANarrowSigmoid) {
-  const auto coarse = [](float x) { return x * (0.5F + 0.5F * static_cast<float>(round_to(DType::f16, gelu_tanh(x)))); };
+  const auto coarse = [](float x) {
+    return x * (0.5F + 0.5F * static_cast<float>(round_to(DType::f16, gelu_tanh(x))));
+  };
   const std::string gelu_line = "activation_fwd rows=32 cols=64 dtype=bf16";
   EXPECT_TRUE(verdict_on(gelu_line, coarse).failed());
   EXPECT_TRUE(passes(verdict_on(gelu_line, coarse, "fast_math")));
@@ -93,7 +103,8 @@ TEST(Activation, NeedsAnAllowanceForACoarseTanhOrANarrowSigmoid) {
 }
 
 TEST(Activation, TakesAmaxBeforeScalingAndAfterTheGate) {
-  const Problem problem("activation_fwd rows=1 cols=2 kind=reglu out_dtype=e4m3 x.data=30,1,-20,3 scale.data=2");
+  const Problem problem(
+      "activation_fwd rows=1 cols=2 kind=reglu out_dtype=e4m3 x.data=30,1,-20,3 scale.data=2");
   EXPECT_THAT(problem.ideal("y"), ElementsAre(-448, 6));
   EXPECT_THAT(problem.ideal("amax"), ElementsAre(600));
   Tensors outputs = problem.ideal();
@@ -102,8 +113,24 @@ TEST(Activation, TakesAmaxBeforeScalingAndAfterTheGate) {
 }
 
 TEST(Activation, LeavesOpenAnFp8ResultThatOverflowsBeforeItsScale) {
-  const Problem problem("activation_fwd rows=1 cols=2 kind=reglu out_dtype=e4m3 x.data=1e10,1e10,1e29,1e28 scale.data=1e-37");
+  const Problem problem(
+      "activation_fwd rows=1 cols=2 kind=reglu out_dtype=e4m3 x.data=1e10,1e10,1e29,1e28 scale.data=1e-37");
   EXPECT_THAT(problem.expected.at("y").state, ElementsAre(State::unspecified, State::checked));
+}
+
+TEST(Activation, LeavesOpenAResultThatOverflowsAsANarrowIntermediate) {
+  const char* line = "activation_fwd rows=1 cols=2 kind=srelu dtype=f16 out_dtype=f32 x.data=200,300";
+  EXPECT_EQ(Problem(line).expected.at("y").state_at(1), State::checked);
+  const Problem unfused(line, allowing("narrow_intermediates"));
+  EXPECT_EQ(unfused.expected.at("y").state_at(0), State::checked);
+  EXPECT_EQ(unfused.expected.at("y").state_at(1), State::unspecified);
+}
+
+TEST(Activation, AcceptsAnErfSlopeThatIsRoundedAwayInTheFarTail) {
+  const Tensors zero = {{"dx", Tensor(DType::f32, {1, 1})}};
+  const std::string line = "activation_bwd rows=1 cols=1 kind=gelu_erf dy.data=1 x.data=";
+  EXPECT_TRUE(passes(Problem(line + "-12.5").verdict_on(zero)));
+  EXPECT_FALSE(passes(Problem(line + "-4.5").verdict_on(zero)));
 }
 
 TEST(Transpose, KeepsThePayloadOfANan) {

@@ -11,14 +11,18 @@ using testing::DoubleNear;
 
 Row row_of(const Tensor& tensor, int64_t row) {
   Row values(tensor.shape().back());
-  for (int64_t j = 0; j < std::ssize(values); ++j) values[j] = static_cast<float>(tensor[row * std::ssize(values) + j]);
+  for (int64_t j = 0; j < std::ssize(values); ++j)
+    values[j] = static_cast<float>(tensor[row * std::ssize(values) + j]);
   return values;
 }
 
-float mean_of(const Row& row) { return std::accumulate(row.begin(), row.end(), 0.0F) / static_cast<float>(row.size()); }
+float mean_of(const Row& row) {
+  return std::accumulate(row.begin(), row.end(), 0.0F) / static_cast<float>(row.size());
+}
 
 float squared_deviations(const Row& row, float mu) {
-  return std::accumulate(row.begin(), row.end(), 0.0F, [&](float sum, float x) { return sum + (x - mu) * (x - mu); });
+  return std::accumulate(row.begin(), row.end(), 0.0F,
+                         [&](float sum, float x) { return sum + (x - mu) * (x - mu); });
 }
 
 struct Moments {
@@ -69,7 +73,8 @@ Verdict layernorm_with(Moments (*moments)(const Row&), const std::string& words)
     const float rsigma = 1 / std::sqrt(variance + 1e-6F);
     outputs.at("mu").set(i, mu);
     outputs.at("rsigma").set(i, rsigma);
-    for (int64_t j = 0; j < cols; ++j) outputs.at("y").set(i * cols + j, (x[j] - mu) * rsigma * gamma[j] + beta[j]);
+    for (int64_t j = 0; j < cols; ++j)
+      outputs.at("y").set(i * cols + j, (x[j] - mu) * rsigma * gamma[j] + beta[j]);
   }
   return problem.verdict_on(outputs);
 }
@@ -102,7 +107,8 @@ struct LayerNormGradient {
       }
       const float mean_t = subtracts_mean ? mean_of(t) : 0;
       const float mean_tn = mean_of(tn);
-      for (int64_t j = 0; j < cols; ++j) outputs.at("dx").set(i * cols + j, rsigma * (t[j] - mean_t - n[j] * mean_tn));
+      for (int64_t j = 0; j < cols; ++j)
+        outputs.at("dx").set(i * cols + j, rsigma * (t[j] - mean_t - n[j] * mean_tn));
     }
     for (int64_t j = 0; j < cols; ++j) {
       outputs.at("dgamma").set(j, dgamma[j]);
@@ -121,7 +127,8 @@ Verdict softmax_gradient(const std::string& words, int64_t left_out_of_sum = 0) 
     const Row dy = row_of(problem.inputs.at("dy"), i);
     const Row y = row_of(problem.inputs.at("y"), i);
     const float sum = std::inner_product(dy.begin(), dy.end() - left_out_of_sum, y.begin(), 0.0F);
-    for (int64_t j = 0; j < cols; ++j) outputs.at("dx").set(i * cols + j, scale * (dy[j] * y[j] - y[j] * sum));
+    for (int64_t j = 0; j < cols; ++j)
+      outputs.at("dx").set(i * cols + j, scale * (dy[j] * y[j] - y[j] * sum));
   }
   return problem.verdict_on(outputs);
 }
@@ -131,10 +138,12 @@ TEST(Norm, GivesKnownValues) {
   EXPECT_THAT(layer.ideal("mu"), ElementsAre(2));
   EXPECT_THAT(layer.ideal("rsigma"), ElementsAre(0.5));
   EXPECT_THAT(layer.ideal("y"), ElementsAre(9, 22));
-  const Problem rms("rmsnorm_fwd rows=1 cols=2 epsilon=11 zero_centered_gamma=true x.data=1,3 gamma.data=3,-3");
+  const Problem rms(
+      "rmsnorm_fwd rows=1 cols=2 epsilon=11 zero_centered_gamma=true x.data=1,3 gamma.data=3,-3");
   EXPECT_THAT(rms.ideal("y"), ElementsAre(1, -1.5));
 
-  const Problem gradient("layernorm_bwd rows=1 cols=2 dy.data=1,0 x.data=1,3 mu.data=2 rsigma.data=0.5 gamma.data=2,4");
+  const Problem gradient(
+      "layernorm_bwd rows=1 cols=2 dy.data=1,0 x.data=1,3 mu.data=2 rsigma.data=0.5 gamma.data=2,4");
   EXPECT_THAT(gradient.ideal("dx"), ElementsAre(0.375, -0.375));
   EXPECT_THAT(gradient.ideal("dgamma"), ElementsAre(-0.5, 0));
   EXPECT_THAT(gradient.ideal("dbeta"), ElementsAre(1, 0));
@@ -149,18 +158,32 @@ TEST(Norm, GivesBetaForAConstantRowUnlessEpsilonIsZero) {
 
 TEST(Norm, RoundGammaErasesASmallGamma) {
   const std::string line =
-      "rmsnorm_fwd rows=1 cols=1 epsilon=0 weight_dtype=bf16 zero_centered_gamma=true x.data=2 gamma.data=0.001953125";
+      "rmsnorm_fwd rows=1 cols=1 epsilon=0 weight_dtype=bf16 zero_centered_gamma=true x.data=2 "
+      "gamma.data=0.001953125";
   EXPECT_THAT(Problem(line).ideal("y"), ElementsAre(1.001953125));
   EXPECT_THAT(Problem(line + " round_gamma=true").ideal("y"), ElementsAre(1));
 }
 
+TEST(Norm, LeavesOpenAGradientWhoseStepsMayOverflow) {
+  const auto is_open = [](std::string_view line, const Model& model = {}) {
+    return Problem(line, model).expected.at("dx").state_at(0) == State::unspecified;
+  };
+  EXPECT_TRUE(is_open("layernorm_bwd rows=1 cols=3 x.data=-100,0,100 dy.data=1e37,0,0 gamma.data=1,1,1"));
+  EXPECT_FALSE(is_open("layernorm_bwd rows=1 cols=3 x.data=-100,0,100 dy.data=1e35,0,0 gamma.data=1,1,1"));
+  const char* past_f16 = "rmsnorm_bwd rows=1 cols=2 dtype=f16 x.data=900,300 dy.data=1000,1 gamma.data=100,1";
+  EXPECT_FALSE(is_open(past_f16));
+  EXPECT_TRUE(is_open(past_f16, allowing("narrow_intermediates")));
+}
+
 TEST(Norm, RefusesANegativeRsigma) {
-  EXPECT_THAT(error_of([] { return Problem("rmsnorm_bwd rows=2 cols=3 rsigma.data=1,-2"); }), HasSubstr("rsigma[1] = -2"));
+  EXPECT_THAT(error_of([] { return Problem("rmsnorm_bwd rows=2 cols=3 rsigma.data=1,-2"); }),
+              HasSubstr("rsigma[1] = -2"));
 }
 
 TEST(RowOps, PassCorrectKernelsInEveryValueClass) {
   for (const std::string& values : common_value_classes()) {
-    for (const char* shape : {"rows=60 cols=2", "rows=40 cols=7 dtype=f16", "rows=9 cols=130 dtype=bf16", "rows=3 cols=1000"}) {
+    for (const char* shape :
+         {"rows=60 cols=2", "rows=40 cols=7 dtype=f16", "rows=9 cols=130 dtype=bf16", "rows=3 cols=1000"}) {
       for (int seed = 0; seed < 4; ++seed) {
         const std::string words = fmt::format("{} values={}:{}", shape, values, seed);
         EXPECT_TRUE(passes(layernorm_with(two_passes, words))) << words;
@@ -190,7 +213,8 @@ TEST(RowOps, CatchPlantedFaults) {
 }
 
 TEST(SoftmaxBwd, TakesYAsGivenAndIgnoresWhatACausalMaskHides) {
-  const Problem problem("softmax_bwd rows=2 cols=2 scale=2 mask=causal dy.data=4,nan,1,3 y.data=0.5,inf,0.25,0.75");
+  const Problem problem(
+      "softmax_bwd rows=2 cols=2 scale=2 mask=causal dy.data=4,nan,1,3 y.data=0.5,inf,0.25,0.75");
   EXPECT_THAT(problem.ideal("dx"), ElementsAre(2, 0, -0.75, 0.75));
 }
 
