@@ -43,8 +43,11 @@ def gradient(dy: Tensor, x: Tensor, kind: str, relu_nan: str) -> Tensor:
         return torch.cat([gradient(dy * g, a, plain, relu_nan), dy * activate(a, plain, relu_nan)], dim=1)
     if kind in GELU_FORMS:
         return torch.ops.aten.gelu_backward(dy, x, approximate=GELU_FORMS[kind])
-    if kind in ("silu", "qgelu"):
-        return torch.ops.aten.silu_backward(dy, x if kind == "silu" else QUICK_GELU_FACTOR * x)
+    if kind == "silu":
+        return torch.ops.aten.silu_backward(dy, x)
+    if kind == "qgelu":  # its slope is silu's at 1.702 x, which must not overflow
+        largest = torch.finfo(x.dtype).max
+        return torch.ops.aten.silu_backward(dy, (QUICK_GELU_FACTOR * x).clamp(-largest, largest))
     # PyTorch's gradient of relu selects where the op multiplies, which differs for an infinite or NaN dy.
     positive = rectify(x, relu_nan)
     return dy * (positive.masked_fill(positive > 0, 1) if kind == "relu" else 2 * positive)

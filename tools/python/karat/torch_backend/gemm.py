@@ -7,7 +7,6 @@ from karat.torch_backend.mapping import eager
 
 def set_precision(dtype: str) -> None:
     """Partial sums stay in f32, and only tf32 operands go through TF32."""
-    torch.backends.mkldnn.enabled = False  # the CPU's bf16 instructions, which oneDNN uses, flush subnormals
     settings = torch.backends.cuda.matmul
     settings.fp32_precision = "tf32" if dtype == "tf32" else "ieee"
     settings.allow_bf16_reduced_precision_reduction = False

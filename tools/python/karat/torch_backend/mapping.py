@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,12 @@ EVERY_PLACEMENT = "strides=any align=1 empty=true alias=true"
 FEWEST_COMPILED_ELEMENTS = 2**25
 
 
+def known_failure(reason: str) -> None:
+    """Declines a case that PyTorch gets wrong. docs/torch-backend.md has the evidence for each."""
+    if os.environ.get("KARAT_RUN_KNOWN_FAILURES") != "1":
+        raise karat.Unsupported(f"a known failure of PyTorch: {reason}")
+
+
 def signature_with_fp8_outputs(mapping: Mapping) -> inspect.Signature:
     """A kernel is handed only the outputs that it names, and mappings pass these two on unnamed."""
     parameters = dict(inspect.signature(mapping).parameters)
@@ -27,8 +34,12 @@ def signature_with_fp8_outputs(mapping: Mapping) -> inspect.Signature:
 
 
 def declare(mapping: Mapping, name: str, run: Mapping, where: str = "", allow: str = "") -> None:
-    kernel: Any = functools.partial(run)
-    kernel.__signature__ = signature_with_fp8_outputs(mapping)
+    def kernel(**arguments: Any) -> None:
+        # The CPU's bf16 instructions, which oneDNN uses, flush subnormals. PyTorch's other CPU code does not.
+        torch.backends.mkldnn.enabled = arguments.get("dtype") != "bf16"
+        run(**arguments)
+
+    kernel.__signature__ = signature_with_fp8_outputs(mapping)  # type: ignore[attr-defined]
     where = f"{EVERY_PLACEMENT} {where}"
     karat.kernel(mapping.__name__, name=name, where=where, allow=allow, arrays="torch", vary_all=True)(kernel)
 
