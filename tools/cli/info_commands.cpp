@@ -30,8 +30,11 @@ void print_op(const Op& op, const Backend* backend) {
   }
   Names inputs;
   Names outputs;
-  for (const std::string& line : op.golden_cases) {  // between them they have every tensor
-    for (const TensorSpec& spec : op.tensors(parse_case(op, line))) {
+  std::vector<Case> cases;  // between them, the golden cases have every tensor; an own op may have none
+  for (const std::string& line : op.golden_cases) cases.push_back(parse_case(op, line));
+  if (cases.empty()) cases.push_back(example);
+  for (const Case& c : cases) {
+    for (const TensorSpec& spec : op.tensors(c)) {
       Names& names = spec.is_output() ? outputs : inputs;
       if (!contains(names, spec.name)) names.push_back(spec.name);
     }
