@@ -95,13 +95,14 @@ def test_shards_split_a_run_and_merge_to_it(program, faulty):
     assert "given twice" in program("report", "0.json", "0.json", status=2)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_run_resumes(program, faulty, stop):
     command = ["fuzz", *faulty, "--kernel", "correct", "--out", "run"]
-    with subprocess.Popen([program.path, *command, "--time", "1h"], stdout=subprocess.DEVNULL) as process:
+    arguments = [program.path, *command, "--time", "1h"]
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, start_new_session=True) as process:
         while not Path("run/report.json").exists() and process.poll() is None:
             time.sleep(0.05)
-        process.send_signal(stop)
+        os.killpg(process.pid, stop)  # the workers get it too
     done = report("run/report.json")["cases_done"]
     assert done > 0
     assert f"{done + 10} passed" in program(*command, "--resume", "--cases", done + 10)

@@ -135,7 +135,9 @@ void serve_on(Device& device, const karat_backend& backend, const PythonHooks* p
 void become_worker() {
   const rlimit no_core_files = {0, 0};
   setrlimit(RLIMIT_CORE, &no_core_files);
-  std::signal(SIGINT, SIG_IGN);  // Ctrl-C is for the checker, and must not look like a kernel's crash
+  // Ctrl-C, `timeout` and batch systems signal every process of a job, which must not look like a kernel's
+  // crash.
+  for (const int stop : {SIGINT, SIGTERM}) std::signal(stop, SIG_IGN);
 }
 
 bool serve(const karat_backend& backend, const PythonHooks* python, const Connection& connection) {
