@@ -31,6 +31,7 @@ Function function_of(const Case& c) {
 struct Activated {
   Estimate value;
   Estimate slope;
+  double slope_over_step = 0;  ///< |f' / p|
 };
 
 class Activation {
@@ -56,7 +57,9 @@ class Activation {
     const double last_sum = 2 * math_.unit * (step.p.value + std::abs(step.x_dp.value));
     Estimate value = math_.product(math_.input(x), step.p);
     if (x != 0) value.bound += math_.underflow;  // x / 2 may come first
-    return {value, {slope, step.p.bound + step.x_dp.bound + last_sum}};
+    return {value,
+            {slope, step.p.bound + step.x_dp.bound + last_sum},
+            step.p.value > 0 ? std::abs(slope) / step.p.value : 0};
   }
 
  private:
@@ -126,6 +129,12 @@ class Activation {
 /// Where x holds the activated input of element i of a [rows, cols] tensor.
 int64_t activated_index(int64_t i, int64_t cols, bool gated) { return gated ? i + i / cols * cols : i; }
 
+/// PyTorch's silu forms dy * p first. That may underflow, and `growth` then magnifies what it lost.
+Estimate with_early_underflow(Estimate result, double growth, const Rounding& math) {
+  if (std::isfinite(result.value)) result.bound += std::min(std::abs(result.value), growth * math.underflow);
+  return result;
+}
+
 }  // namespace
 
 Param kind_param() {
@@ -193,8 +202,11 @@ void expect_activation(const Case& c, const Tensors& inputs, const Model& model,
     const Activated f = activation(x[at]);
     if (dy == nullptr) return store(gated ? math.product(f.value, math.input(x[at + cols])) : f.value, i);
     const Estimate gradient = math.input((*dy)[i]);
-    if (!gated) return store(math.product(gradient, f.slope), i);
-    store(math.product(gradient, f.slope, math.input(x[at + cols])), at);
+    if (!gated)
+      return store(with_early_underflow(math.product(gradient, f.slope), f.slope_over_step, math), i);
+    const Estimate g = math.input(x[at + cols]);
+    const double growth = f.slope_over_step * std::max(std::abs(g.value), 1.0);
+    store(with_early_underflow(math.product(gradient, f.slope, g), growth, math), at);
     store(math.product(gradient, f.value), at + cols);
   });
 }

@@ -133,6 +133,16 @@ TEST(Activation, AcceptsAnErfSlopeThatIsRoundedAwayInTheFarTail) {
   EXPECT_FALSE(passes(Problem(line + "-4.5").verdict_on(zero)));
 }
 
+TEST(Activation, AcceptsAGradientWhoseFirstProductUnderflows) {
+  const Problem problem("activation_bwd rows=1 cols=1 kind=silu dy.data=1e-30 x.data=-30");
+  const float sigmoid = 1 / (1 + std::exp(30.0F));
+  Tensor dx(DType::f32, {1, 1});
+  dx.set(0, 1e-30F * sigmoid * (1 - 30 * (1 - sigmoid)));
+  EXPECT_TRUE(passes(problem.verdict_on({{"dx", dx}})));
+  dx.set(0, 1.1 * dx[0]);
+  EXPECT_FALSE(passes(problem.verdict_on({{"dx", dx}})));
+}
+
 TEST(Transpose, KeepsThePayloadOfANan) {
   const Problem problem("transpose rows=2 cols=3 dtype=f16 values=codes:32256");
   Tensors outputs = problem.ideal();
