@@ -70,14 +70,19 @@ __device__ int first_pack_start(const Line& line) {
              : 0;
 }
 
-/// The most packs that a line of `length` elements along `axis` of `view` takes when it starts at
-/// first_pack_start.
-inline int64_t packs_per_line(const TensorView& view, int axis, int64_t length) {
+/// Whether every line along `axis` is contiguous and starts at a multiple of 16 bytes.
+inline bool lines_are_aligned(const TensorView& view, int axis) {
   auto address_bits = reinterpret_cast<uintptr_t>(view.data);
   for (int other = 0; other < view.rank; ++other) {
     if (other != axis && view.shape[other] > 1) address_bits |= view.strides[other] * size_of(view.dtype);
   }
-  const bool is_shifted = view.strides[axis] == 1 && address_bits % 16 != 0 && length > 0;
+  return view.strides[axis] == 1 && address_bits % 16 == 0;
+}
+
+/// The most packs that a line of `length` elements along `axis` of `view` takes when it starts at
+/// first_pack_start.
+inline int64_t packs_per_line(const TensorView& view, int axis, int64_t length) {
+  const bool is_shifted = view.strides[axis] == 1 && !lines_are_aligned(view, axis) && length > 0;
   return ceil_div(length + (is_shifted ? kPackSize - 1 : 0), kPackSize);
 }
 
@@ -100,13 +105,13 @@ __device__ bool is_whole_and_aligned(const Line& line, int64_t first) {
 /// Sets element i, whose bits have to be zero so far.
 template <int kBytes>
 __device__ __forceinline__ void read_element(Pack<kBytes>& pack, int i, const char* source) {
-    if constexpr (kBytes == 1)
-      pack.words[i / 4] |= uint32_t{*reinterpret_cast<const uint8_t*>(source)} << i % 4 * 8;
-    if constexpr (kBytes == 2)
-      pack.words[i / 2] |= uint32_t{*reinterpret_cast<const uint16_t*>(source)} << i % 2 * 16;
+  if constexpr (kBytes == 1)
+    pack.words[i / 4] |= uint32_t{*reinterpret_cast<const uint8_t*>(source)} << i % 4 * 8;
+  if constexpr (kBytes == 2)
+    pack.words[i / 2] |= uint32_t{*reinterpret_cast<const uint16_t*>(source)} << i % 2 * 16;
 #pragma unroll
-    for (int w = 0; w < kBytes / 4; ++w)
-      pack.words[i * (kBytes / 4) + w] = reinterpret_cast<const uint32_t*>(source)[w];
+  for (int w = 0; w < kBytes / 4; ++w)
+    pack.words[i * (kBytes / 4) + w] = reinterpret_cast<const uint32_t*>(source)[w];
 }
 
 // The element-by-element paths are real calls: inlined many times over, their address arithmetic would take

@@ -12,7 +12,11 @@ namespace {
 constexpr float kLog2e = 1.4426950408889634F;
 constexpr float kMaskFill = -10000;
 
-/// A score is x, or x * scale in a kernel with kScalesFirst; y is proportional to 2^((score - max) *
+/// The plain forms are for unmasked lines of whole, aligned packs. Without checks their loops unroll, and
+/// 16-bit elements need that to keep up with memory.
+enum class Form : uint8_t { general, scales_first, plain_f16, plain_bf16 };
+
+/// A score is x, or x * scale in Form::scales_first; y is proportional to 2^((score - max) *
 /// to_exponent). An ordinary positive scale keeps the order of the scores, so it can wait and join log2(e).
 struct Problem {
   LineLayout layout;
@@ -26,34 +30,41 @@ struct Problem {
 };
 
 /// One team's line, by packs. A team without a line gets an empty one and still takes part in the reductions.
-template <int kBytes, bool kScalesFirst, class Index>
+template <int kBytes, Form kForm, class Index>
 class SoftmaxLine {
+  static constexpr bool kScalesFirst = kForm == Form::scales_first;
+
  public:
+  static constexpr bool kPlain = kForm == Form::plain_f16 || kForm == Form::plain_bf16;
+
   __device__ SoftmaxLine(const Problem& problem, int64_t line) : problem_(problem) {
     const bool exists = line < problem.layout.count();
     const auto length = static_cast<Index>(exists ? problem.layout.length() : 0);
     const LinePosition at = problem.layout.position(exists ? line : 0);
-    const int first = first_pack_start<kBytes>(problem.y.line(at, length));
+    const int first = kPlain ? 0 : first_pack_start<kBytes>(problem.y.line(at, length));
     x_ = {problem.x.line(at, length), first};
     y_ = {problem.y.line(at, length), first};
     if (problem.mask.data != nullptr) mask_ = problem.mask.line(at, length);
     range_ = problem.layout.visible(at, length);
     if (problem.mask.data == nullptr && range_.begin < range_.end) {
-      plain_ =
+      visible_packs_ =
           PackRange<Index>::within(first, static_cast<Index>(range_.begin), static_cast<Index>(range_.end));
     }
   }
 
   [[nodiscard]] __device__ const PackedLine<kBytes, Index>& x() const { return x_; }
+  [[nodiscard]] __device__ Index packs() const {
+    return x_.line().length > 0 ? static_cast<Index>(problem_.packs) : 0;
+  }
 
   [[nodiscard]] __device__ __forceinline__ Floats scores(const Pack<kBytes>& bits, Index p) const {
-    Floats z = widen(bits, problem_.dtype);
+    Floats z = widen(bits, dtype());
     if constexpr (kScalesFirst) {
 #pragma unroll
       for (float& value : z.values)
         value = __fmul_rn(value, problem_.scale);  // fused with z - m, it would miss m
     }
-    if (plain_.contains(p)) return z;
+    if (kPlain || visible_packs_.contains(p)) return z;
     const unsigned visible = visible_bits(x_.start(p));
     const unsigned filled =
         kScalesFirst && problem_.fills_hidden ? bits_within(x_.start(p), 0, x_.line().length) : 0;
@@ -80,17 +91,22 @@ class SoftmaxLine {
   }
 
   __device__ __forceinline__ void store(Floats z, Index p, float max, float inverse_sum) const {
-    if (max == -INFINITY || (kScalesFirst && problem_.fills_hidden && max == kMaskFill)) {
+    if ((!kPlain && max == -INFINITY) || (kScalesFirst && problem_.fills_hidden && max == kMaskFill)) {
 #pragma unroll
       for (float& value : z.values) value = problem_.empty_value;
     } else {
 #pragma unroll
       for (float& value : z.values) value = probability(value - max, inverse_sum);
     }
-    y_.store(p, narrow<kBytes>(z, problem_.dtype));
+    if (!kPlain) return y_.store(p, narrow<kBytes>(z, dtype()));
+    *y_.address(p) = narrow<kBytes>(z, dtype());
   }
 
  private:
+  [[nodiscard]] __device__ DType dtype() const {
+    return !kPlain ? problem_.dtype : kForm == Form::plain_f16 ? DType::f16 : DType::bf16;
+  }
+
   /// The subnormals of bf16 end at 2^-133, so lifting the exponent by 9 lets the one-instruction exp2 reach
   /// them.
   [[nodiscard]] __device__ float probability(float below_max, float inverse_sum) const {
@@ -111,7 +127,7 @@ class SoftmaxLine {
   PackedLine<kBytes, Index> x_, y_;
   Line mask_{};
   VisibleRange range_;
-  PackRange<Index> plain_;  ///< the packs that are visible throughout
+  PackRange<Index> visible_packs_;
 };
 
 __device__ __forceinline__ float largest(const Floats& z, float max) {
@@ -120,45 +136,50 @@ __device__ __forceinline__ float largest(const Floats& z, float max) {
   return max;
 }
 
-template <int kBytes, bool kScalesFirst>
+template <int kBytes, Form kForm>
 __global__ void __launch_bounds__(kLargestHoldingTeam, 4)
     softmax_row_kernel(const __grid_constant__ Problem problem) {
   auto* scratch = shared_memory<float>();
-  const int packs = static_cast<int>(problem.packs);
-  const int rank = static_cast<int>(threadIdx.x);
-  const int team = static_cast<int>(blockDim.x);
   auto* held = reinterpret_cast<Pack<kBytes>*>(shared_memory<char>() + kTeamScratchBytes) +
                threadIdx.y * problem.packs;
   for (int64_t first = int64_t{blockIdx.x} * blockDim.y; first < problem.layout.count();
        first += int64_t{gridDim.x} * blockDim.y) {
-    const SoftmaxLine<kBytes, kScalesFirst, int> line(problem, first + threadIdx.y);
+    using RowLine = SoftmaxLine<kBytes, kForm, int>;
+    const RowLine line(problem, first + threadIdx.y);
     const auto scores = [&](int p) { return line.scores(Pack<kBytes>(held[p]), p); };
-    for (int p = rank; p < packs; p += team) fetch_pack(held[p], line.x(), p);
+    const auto for_each_pack = [&](const auto& body) {
+#pragma unroll(RowLine::kPlain ? 4 : 1)
+      for (int p = static_cast<int>(threadIdx.x); p < line.packs(); p += static_cast<int>(blockDim.x))
+        body(p);
+    };
+    for_each_pack([&](int p) {
+      RowLine::kPlain ? fetch_aligned(held[p], line.x().address(p)) : fetch_pack(held[p], line.x(), p);
+    });
     wait_for_packs();
 
     float max = -INFINITY;
-    for (int p = rank; p < packs; p += team) max = largest(scores(p), max);
+    for_each_pack([&](int p) { max = largest(scores(p), max); });
     max = team_reduce(max, Max{}, -INFINITY, scratch);
 
     float sum = 0;
-    for (int p = rank; p < packs; p += team) sum += line.sum_of_exp(scores(p), max);
+    for_each_pack([&](int p) { sum += line.sum_of_exp(scores(p), max); });
     const float inverse_sum = 1 / team_reduce(sum, Sum{}, 0, scratch);
 
-    for (int p = rank; p < packs; p += team) line.store(scores(p), p, max, inverse_sum);
+    for_each_pack([&](int p) { line.store(scores(p), p, max, inverse_sum); });
   }
 }
 
-template <int kBytes, bool kScalesFirst>
+template <int kBytes, Form kForm>
 __global__ void __launch_bounds__(kLargestTeam)
     softmax_online_kernel(const __grid_constant__ Problem problem) {
   auto* scratch = shared_memory<float>();
   for (int64_t first = int64_t{blockIdx.x} * blockDim.y; first < problem.layout.count();
        first += int64_t{gridDim.x} * blockDim.y) {
-    const SoftmaxLine<kBytes, kScalesFirst, int64_t> line(problem, first + threadIdx.y);
+    const SoftmaxLine<kBytes, kForm, int64_t> line(problem, first + threadIdx.y);
     const auto scores = [&](int64_t p) { return line.scores(line.x().load(p), p); };
     float max = -INFINITY;
     float sum = 0;
-    for (int64_t p = threadIdx.x; p < problem.packs; p += blockDim.x) {
+    for (int64_t p = threadIdx.x; p < line.packs(); p += blockDim.x) {
       const Floats z = scores(p);
       const float new_max = largest(z, max);
       sum = line.rescale(sum, max, new_max) + line.sum_of_exp(z, new_max);
@@ -167,7 +188,7 @@ __global__ void __launch_bounds__(kLargestTeam)
     const float line_max = team_reduce(max, Max{}, -INFINITY, scratch);
     const float inverse_sum = 1 / team_reduce(line.rescale(sum, max, line_max), Sum{}, 0, scratch);
 
-    for (int64_t p = threadIdx.x; p < problem.packs; p += blockDim.x)
+    for (int64_t p = threadIdx.x; p < line.packs(); p += blockDim.x)
       line.store(scores(p), p, line_max, inverse_sum);
   }
 }
@@ -215,18 +236,29 @@ const char* row_declines(const SoftmaxFwdArgs& args) {
                                                : "a line of more than 98 KiB does not fit in shared memory";
 }
 
+bool is_plain(const SoftmaxFwdArgs& args) {
+  const int axis = reduced_axis(args.axis);
+  return args.mask == SoftmaxMask::none && !scales_first(args) && args.x.shape[axis] % kPackSize == 0 &&
+         lines_are_aligned(args.x, axis) && lines_are_aligned(args.y, axis);
+}
+
 void run_row(const SoftmaxFwdArgs& args, const Launch& launch) {
+  if (args.x.dtype != DType::f32 && is_plain(args)) {
+    const auto kernel = args.x.dtype == DType::f16 ? softmax_row_kernel<2, Form::plain_f16>
+                                                   : softmax_row_kernel<2, Form::plain_bf16>;
+    return launch_teams(kernel, holding_block(line_packs(args)), held_bytes(args), args, launch);
+  }
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
-    const auto kernel =
-        scales_first(args) ? softmax_row_kernel<bytes, true> : softmax_row_kernel<bytes, false>;
+    const auto kernel = scales_first(args) ? softmax_row_kernel<bytes, Form::scales_first>
+                                           : softmax_row_kernel<bytes, Form::general>;
     launch_teams(kernel, holding_block(line_packs(args)), held_bytes(args), args, launch);
   });
 }
 
 void run_online(const SoftmaxFwdArgs& args, const Launch& launch) {
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
-    const auto kernel =
-        scales_first(args) ? softmax_online_kernel<bytes, true> : softmax_online_kernel<bytes, false>;
+    const auto kernel = scales_first(args) ? softmax_online_kernel<bytes, Form::scales_first>
+                                           : softmax_online_kernel<bytes, Form::general>;
     launch_teams(kernel, team_block(ceil_div(line_packs(args), 8)), 0, args, launch);
   });
 }
