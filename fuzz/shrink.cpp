@@ -24,6 +24,8 @@ class Simpler {
       if (param.kind != Param::Kind::dim) simplify_attribute(param);
     }
     for (const TensorSpec& spec : c.tensors()) simplify_tensor(spec);
+    for (uint64_t seed = 0; seed < 3 && case_.values.seed > 2; ++seed)
+      add([&](Case& simpler) { simpler.values.seed = seed; });
   }
 
   std::vector<Case> take() && { return std::move(cases_); }
@@ -59,8 +61,6 @@ class Simpler {
       if (case_.values.name == name) break;
       add([&](Case& simpler) { simpler.values.name = name; });
     }
-    for (uint64_t seed = 0; seed < 3 && case_.values.seed > 2; ++seed)
-      add([&](Case& simpler) { simpler.values.seed = seed; });
   }
 
   void simplify_dim(const Param& dim) {
