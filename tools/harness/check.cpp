@@ -93,6 +93,14 @@ std::optional<Verdict> find_difference(const Expected& expected, const std::vect
   return std::nullopt;
 }
 
+Allowances declared_allowances(const KernelInfo& kernel, const std::string& names) {
+  try {
+    return Allowances::parse(names);
+  } catch (const Error& error) {
+    fail("{} / {} declares an {}", kernel.op->name, kernel.name, error.what());
+  }
+}
+
 struct Attempt {
   KernelResult result;
   /// Only the run whose inputs arrived late was wrong.
@@ -109,7 +117,7 @@ Attempt attempt(StagedCase& staged, Problem& problem, const KernelInfo& kernel, 
              .verdict = Verdict::failure(FailureKind::unwritten, "--strict needs every output, but got no " +
                                                                      join(execution.omitted))}};
   }
-  const Allowances declared = options.strict ? Allowances() : Allowances::parse(execution.allow);
+  const Allowances declared = options.strict ? Allowances() : declared_allowances(kernel, execution.allow);
   const Model model = problem.model(declared);
   const Expected& expected = problem.expected(model);
   const auto result = [&](const Verdict& verdict, size_t run) {
