@@ -6,6 +6,11 @@ include(CMakePackageConfigHelpers)
 install(TARGETS karat EXPORT karat RUNTIME_DEPENDENCY_SET needed DESTINATION bin COMPONENT runtime)
 install(RUNTIME_DEPENDENCY_SET needed DESTINATION lib/karat COMPONENT runtime
         PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|gcc_s|stdc\\+\\+)\\.so")
+foreach(package libfmt-dev libgomp1 libhdf5-dev libaec-dev zlib1g-dev librapidcheck-dev libboost-context-dev libcli11-dev
+        libeigen3-dev nlohmann-json3-dev)
+  file(REAL_PATH /usr/share/doc/${package}/copyright notice)
+  install(FILES ${notice} DESTINATION share/karat/licenses RENAME ${package}.txt COMPONENT runtime OPTIONAL)
+endforeach()
 install(TARGETS karat-worker DESTINATION bin COMPONENT runtime)
 install(DIRECTORY golden/data/ DESTINATION share/karat/goldens COMPONENT runtime)
 install(DIRECTORY fuzz/corpus/ DESTINATION share/karat/corpus COMPONENT runtime)
