@@ -1,6 +1,7 @@
 #include "tools/harness/check.h"
 
 #include "reference/check/compare.h"
+#include "reference/check/forward_error.h"
 #include "reference/check/judge.h"
 #include "reference/core/inputs.h"
 
@@ -119,7 +120,7 @@ Attempt attempt(StagedCase& staged, Problem& problem, const KernelInfo& kernel, 
   }
   const Allowances declared = options.strict ? Allowances() : declared_allowances(kernel, execution.allow);
   const Model model = problem.model(declared);
-  const Expected& expected = problem.expected(model);
+  const Expected& expected = problem.expected(model, kernel.ignored_inputs);
   const auto result = [&](const Verdict& verdict, size_t run) {
     return KernelResult{&kernel, verdict, declared, verdict.failed() ? std::move(runs[run]) : Tensors{},
                         execution.omitted};
@@ -160,12 +161,14 @@ Model Problem::model(const Allowances& declared) const {
   return widened;
 }
 
-const Expected& Problem::expected(const Model& model) {
-  if (stored_ && model.is_default()) return *stored_;
-  for (const auto& [allowances, expected] : computed_) {
-    if (allowances == model.allowances) return expected;
+const Expected& Problem::expected(const Model& model, const Names& ignored) {
+  if (stored_ && model.is_default() && ignored.empty()) return *stored_;
+  for (const auto& [allowances, names, expected] : computed_) {
+    if (allowances == model.allowances && names == ignored) return expected;
   }
-  return computed_.emplace_back(model.allowances, compute_expected(case_, inputs_, model)).second;
+  Expected expected = compute_expected(case_, inputs_, model);
+  add_forward_error(case_, inputs_, model, ignored, expected);
+  return std::get<Expected>(computed_.emplace_back(model.allowances, ignored, std::move(expected)));
 }
 
 KernelResult check_staged(StagedCase& staged, Problem& problem, const KernelInfo& kernel,

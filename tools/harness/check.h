@@ -20,14 +20,15 @@ class Problem {
   [[nodiscard]] const Tensors& inputs() const { return inputs_; }
   /// The caller's model, widened by a kernel's own allowances.
   [[nodiscard]] Model model(const Allowances& declared) const;
-  const Expected& expected(const Model& model);
+  /// `ignored` are the inputs of a backward op that the kernel does not read.
+ const Expected& expected(const Model& model, const Names& ignored = {});
 
  private:
   Case case_;
   Model model_;
   Tensors inputs_;
   std::optional<Expected> stored_;
-  std::list<std::pair<Allowances, Expected>> computed_;
+  std::list<std::tuple<Allowances, Names, Expected>> computed_;
 };
 
 struct KernelResult {

@@ -10,7 +10,7 @@ namespace karat::worker {
 /// What Python functions need beyond backend.h. tools/python/karat/_abi.py mirrors this struct and the next.
 struct PythonHooks {
   /// Per kernel, "()" and its function's parameters, separated by commas. One that has a default ends in "=",
-  /// and "*" says that every attribute may vary.
+  /// "**" stands for **kwargs, and "*" says that every attribute may vary.
   const char* const* arguments;
   /// Before `plan`: each param's kind (protocol::Param), then i or o for each tensor.
   void (*announce)(const char* roles);

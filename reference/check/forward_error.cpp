@@ -1,0 +1,81 @@
+#include "reference/check/forward_error.h"
+
+#include "reference/check/judge.h"
+#include "reference/ops/catalogue.h"
+
+namespace karat {
+namespace {
+
+/// The first moves every element up, and the others move each one up or down at random.
+constexpr int kPatterns = 3;
+
+/// The forward results, from the params and inputs that the two ops share. Inputs of the forward op alone, such as
+/// a bias that is added last, are zero.
+Expected forward_results(const Op& forward, const Case& c, const Tensors& inputs, Model model) {
+  Case partial = {.op = &forward};
+  for (const auto& [key, value] : c.params) {
+    if (forward.find_param(key) != nullptr) partial.params[key] = value;
+  }
+  Case forward_case = complete(partial);
+  Tensors shared;
+  for (const TensorSpec& spec : forward.tensors(forward_case)) {
+    const bool is_shared = inputs.contains(spec.name);
+    if (spec.is_output() || (spec.optional && !is_shared)) continue;
+    forward_case.options[spec.name].present = spec.optional;
+    shared[spec.name] = is_shared ? inputs.at(spec.name) : Tensor(spec.dtype, spec.shape);
+  }
+  model.sampling_threshold = kInfinity;
+  return compute_expected(forward_case, shared, model);
+}
+
+Tensor moved(Tensor saved, const Expectation& result, double unit, int pattern) {
+  const Random random(pattern);
+  for (int64_t i = 0; i < saved.size(); ++i) {
+    if (result.state_at(i) != State::checked || !std::isfinite(saved[i])) continue;
+    const double step = result.bound[i] + 2 * unit * std::abs(saved[i]);
+    saved.set(i, saved[i] + (pattern == 0 || random.below(i, 2) == 0 ? step : -step));
+  }
+  return saved;
+}
+
+void widen(Expectation& output, const Expectation& rerun) {
+  if (output.kind != Expectation::Kind::bounded) return;
+  if (output.state.empty() && !output.is_sampled()) output.add_states();
+  for (int64_t i = 0; i < output.size(); ++i) {
+    if (output.state_at(i) != State::checked || !std::isfinite(output.value[i])) continue;
+    const double change = std::abs(rerun.value[i] - output.value[i]);
+    if (rerun.state_at(i) == State::checked && std::isfinite(change)) {
+      output.bound[i] += change;
+    } else if (!output.is_sampled()) {
+      output.state[i] = State::unspecified;
+    }
+  }
+  // The noise model knows nothing of this error.
+  output.sigma.clear();
+  output.drift.clear();
+}
+
+}  // namespace
+
+const Op* forward_of(const Op& backward) {
+  if (!backward.name.ends_with("_bwd") || backward.is_own) return nullptr;
+  const std::string name = backward.name.substr(0, backward.name.size() - 3) + "fwd";
+  const auto found = std::find_if(all_ops().begin(), all_ops().end(), [&](const Op& op) { return op.name == name; });
+  return found == all_ops().end() ? nullptr : &*found;
+}
+
+void add_forward_error(const Case& c, const Tensors& inputs, const Model& model, const Names& ignored, Expected& expected) {
+  const auto is_ignored = [&](const auto& entry) { return contains(ignored, entry.first); };
+  if (std::none_of(inputs.begin(), inputs.end(), is_ignored)) return;
+  for (const auto& entry : forward_results(*forward_of(*c.op), c, inputs, model)) {
+    const auto& [name, result] = entry;
+    if (!is_ignored(entry) || !inputs.contains(name) || result.kind != Expectation::Kind::bounded) continue;
+    Tensors changed = inputs;
+    for (int pattern = 0; pattern < kPatterns; ++pattern) {
+      changed[name] = moved(inputs.at(name), result, model.tolerances[result.dtype].unit, pattern);
+      for (const auto& [output, rerun] : compute_expected(c, changed, model)) widen(expected.at(output), rerun);
+    }
+  }
+}
+
+}  // namespace karat

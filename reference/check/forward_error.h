@@ -1,0 +1,16 @@
+// The bound of a backward kernel that recomputes the forward results, as autograd does.
+#pragma once
+
+#include "reference/check/tolerances.h"
+#include "reference/core/op.h"
+
+namespace karat {
+
+/// X_fwd for X_bwd, else null.
+const Op* forward_of(const Op& backward);
+
+/// Widens `expected` by how far it moves when each of the `ignored` inputs that is an output of the
+/// forward op moves within that op's bound.
+void add_forward_error(const Case& c, const Tensors& inputs, const Model& model, const Names& ignored, Expected& expected);
+
+}  // namespace karat
