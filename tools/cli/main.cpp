@@ -9,6 +9,7 @@
 #include "tools/cli/own_ops.h"
 #include "tools/harness/paths.h"
 #include "tools/harness/worker_process.h"
+#include "tools/runner/python_ops.h"
 
 namespace karat {
 namespace {
@@ -60,6 +61,20 @@ void check_writable(const std::filesystem::path& file, const std::filesystem::pa
     fail("cannot write {}: {}", file.string(), std::strerror(errno));
 }
 
+/// A Python backend may declare ops too, unless --strict says that it is not trusted.
+void load_all_own_ops(const Options& options) {
+  Names python_files;
+  for (const std::string& file : options.own_ops) {
+    if (file.ends_with(".py")) {
+      python_files.push_back(file);
+    } else {
+      load_own_ops(file);
+    }
+  }
+  if (options.backend.ends_with(".py") && !options.strict) python_files.push_back(options.backend);
+  register_python_ops(python_files, options.device);
+}
+
 class CommandLine {
  public:
   CommandLine() {
@@ -81,7 +96,7 @@ class CommandLine {
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? kAllPassed : kBadUsage;
     }
-    for (const std::string& library : options_.own_ops) load_own_ops(library);
+    load_all_own_ops(options_);
     options_.ops = select_ops(globs_);
     for (const auto& file : {options_.json, options_.junit, options_.html}) {
       if (!file.empty()) check_writable(file, options_.out);
@@ -104,7 +119,8 @@ class CommandLine {
 
   CLI::App* command(CLI::App& parent, const char* name, const char* help, Command function) {
     CLI::App* app = parent.add_subcommand(name, help)->callback([this, function] { chosen_ = function; });
-    option(app, "--own-ops", "LIB", "A library that declares ops of your own", append_to(options_.own_ops));
+    option(app, "--own-ops", "FILE", "A library or Python file that declares ops of your own",
+           append_to(options_.own_ops));
     return app;
   }
 
@@ -161,7 +177,7 @@ class CommandLine {
 
   void add_backend(CLI::App* app) {
     store(app, "--backend", "B",
-          "cuda, emulator, vendor or path/to/lib.so (default: cuda with a GPU, else emulator)",
+          "cuda, emulator, vendor, torch, LIB.so or FILE.py (default: cuda with a GPU, else emulator)",
           options_.backend);
     store(app, "--device", "N|cpu", "Which GPU", options_.device);
   }

@@ -1,4 +1,4 @@
-"""Shows the worker's buffers to a function as NumPy, PyTorch or JAX arrays, and stores its results in them."""
+"""Shows the worker's buffers to a function as NumPy, PyTorch or JAX arrays, and stores its results."""
 
 import contextlib
 import ctypes
@@ -47,13 +47,12 @@ class Buffer:
         if self.size == 0:
             return np.empty(self.shape, dtype)
         span = 1 + sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
-        memory = (ctypes.c_char * (span * self.item_bytes)).from_address(self.address)
+        memory: Any = (ctypes.c_char * (span * self.item_bytes)).from_address(self.address)
         return np.ndarray(
             self.shape, dtype, memory, strides=[each * self.item_bytes for each in self.strides]
         )
 
     def __dlpack__(self, **_: Any) -> object:
-        """FP8 crosses as bytes when `as_bytes` has been called."""
         axes = ctypes.c_int64 * len(self.shape)
         self._tensor.shape, self._tensor.strides = axes(*self.shape), axes(*self.strides)
         return _abi.capsule(self._tensor)
@@ -62,6 +61,7 @@ class Buffer:
         return self._tensor.device_type, self._tensor.device_id
 
     def as_bytes(self) -> "Buffer":
+        """Has FP8 cross DLPack as bytes, for releases of PyTorch that lack its type codes."""
         if self._tensor.code in _FP8:
             self._tensor.code = _UINT
         return self
@@ -88,6 +88,13 @@ class Framework:
 
     def output(self, buffer: Buffer) -> Any:
         return self.input(buffer)
+
+    def wide(self) -> contextlib.AbstractContextManager[Any]:
+        """Lets the framework compute in 64 bits."""
+        return contextlib.nullcontext()
+
+    def from_numpy(self, array: Array) -> Any:
+        return array
 
     def finish(self, result: Any) -> None:
         """Makes sure that the work is done or on the call's stream."""
@@ -143,6 +150,9 @@ class Torch(Framework):
         tensor = self.module.from_dlpack(buffer.as_bytes().__dlpack__())
         return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
+    def from_numpy(self, array: Array) -> Any:
+        return self.module.from_numpy(array)
+
     def _store_on_gpu(self, buffer: Buffer, result: Any) -> None:
         if not is_torch(result):
             raise Error(f"{buffer.name} must be a PyTorch tensor, got {type(result).__name__}")
@@ -168,13 +178,19 @@ class Jax(Framework):
         stack.enter_context(super().calling(stream, buffers))
         stack.enter_context(self.module.default_device(self._device()))
         if any(buffer.dtype in ("float64", "complex128", "int64") for buffer in buffers):
-            enable = getattr(self.module, "enable_x64", None) or self.module.experimental.enable_x64
-            stack.enter_context(enable(True))
+            stack.enter_context(self.wide())
         return stack
+
+    def wide(self) -> Any:
+        home = self.module if hasattr(self.module, "enable_x64") else self.module.experimental
+        return home.enable_x64(True)
+
+    def from_numpy(self, array: Array) -> Any:
+        return self.module.device_put(array, self._device())
 
     def input(self, buffer: Buffer) -> Any:
         if self.gpu is None:
-            return self.module.device_put(buffer.on_host(), self._device())
+            return self.from_numpy(buffer.on_host())
         if buffer.size == 0:
             return self.module.numpy.empty(buffer.shape, buffer.dtype)
         _require_dense(buffer)

@@ -3,12 +3,16 @@
 import importlib
 import importlib.util
 import os
+import signal
+import socket
 import sys
 from pathlib import Path
 
 from karat import _abi
 from karat._errors import Error, NoGpuError, describe
 from karat._kernel import declared_kernels
+from karat._op import declared_ops
+from karat._references import send, serve_references
 from karat._worker import Worker
 
 
@@ -31,6 +35,7 @@ def _import(source: str, device: str) -> None:
 
 
 def _serve_kernels(source: str, device: str) -> None:
+    _abi.library().karat_become_worker()
     try:
         _import(source, device)
         if not declared_kernels:
@@ -43,9 +48,17 @@ def _serve_kernels(source: str, device: str) -> None:
     worker.serve(_abi.SOCKET, _abi.MEMORY_FILE, is_own_process=True)
 
 
+def _serve_ops(source: str, device: str) -> None:
+    with socket.socket(fileno=_abi.SOCKET) as connection:
+        try:
+            _import(source, device)
+        except (Exception, SystemExit) as error:
+            return send(connection, {"error": describe(error)})
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the program finishes the cases in flight
+        serve_references(connection, declared_ops.values())
+
+
 def main(root: str, role: str, source: str, device: str) -> None:
     os.environ["KARAT"] = f"{root}/bin/karat"
-    for file in (_abi.SOCKET, _abi.MEMORY_FILE):
-        os.set_inheritable(file, False)  # a compiler's process that kept the socket open would hide a crash
-    _abi.library().karat_become_worker()
-    _serve_kernels(source, device)
+    os.set_inheritable(_abi.SOCKET, False)  # a compiler's process that kept it open would hide a crash
+    (_serve_ops if role == "ops" else _serve_kernels)(source, device)

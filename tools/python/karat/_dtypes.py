@@ -31,7 +31,8 @@ def numpy_dtype(long_name: str) -> np.dtype[Any]:
         return np.dtype(long_name)
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, long_name))
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, long_name))
+    return dtype
 
 
 def dtype_name(array: Any) -> str:
@@ -43,7 +44,7 @@ def is_torch(value: Any) -> bool:
 
 
 def torch_bits(tensor: Any) -> Any:
-    """The same memory as integers, which every PyTorch operation accepts. Complex numbers stay as they are."""
+    """The same memory as integers, which every PyTorch copy accepts. Complex numbers stay as they are."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_complex():
         return tensor

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 from karat._errors import Error
-from karat._op import Op
+from karat._op import Arrays, Op, declared_ops
 from karat._signature import ByName, comma_list, name_of
 
-Arrays = Literal["numpy", "torch", "jax"]
 Names = str | Iterable[str]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,11 +34,22 @@ class Kernel:
     def op_name(self) -> str:
         return self.op if isinstance(self.op, str) else self.op.name
 
+    @property
+    def own_op(self) -> Op | None:
+        return self.op if isinstance(self.op, Op) else declared_ops.get(self.op)
+
+    @property
+    def in_place(self) -> dict[str, str]:
+        return self.own_op.in_place if self.own_op else {}
+
+    def domain(self) -> str:
+        return f"{self.own_op.where} {self.where}" if self.own_op else self.where
+
     def arguments(self) -> str:
         """In the form that the worker's PythonHooks describes."""
         takes = ByName(self.function)
         names = [name if name in takes.required else name + "=" for name in takes.declared]
-        return ",".join(["()", *names, *["*"] * self.vary_all])
+        return ",".join(["()", *names, *["**"] * takes.takes_any, *["*"] * self.vary_all])
 
 
 declared_kernels: list[Kernel] = []

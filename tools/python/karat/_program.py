@@ -13,7 +13,7 @@ _CHECK_FAILED, _NO_GPU = 1, 77
 
 @functools.cache
 def install_root() -> Path:
-    """The folder that holds bin/karat and lib/: of $KARAT, in the wheel, of an installation, or of a checkout."""
+    """The folder that holds bin/ and lib/: by $KARAT, else in a wheel, an installation or a checkout."""
     if chosen := os.environ.get("KARAT"):
         return Path(chosen).resolve().parents[1]
     package = Path(__file__).parent.resolve()

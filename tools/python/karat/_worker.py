@@ -46,6 +46,9 @@ class Worker:
         for framework in self._frameworks.values():
             framework.gpu = self._gpu
 
+        # Once set, cases that were still queued are declined.
+        self.is_abandoned = False
+
         # The call in progress.
         self._roles = ""
         self._index = 0
@@ -77,10 +80,10 @@ class Worker:
             table[index] = _abi.Kernel(
                 op=kernel.op_name.encode(),
                 name=kernel.name.encode(),
-                where=kernel.where.encode(),
+                where=kernel.domain().encode(),
                 run=run,
                 plan=_abi.PlanFunction(self._on_plan),
-                overwrites=kernel.overwrites.encode(),
+                overwrites=",".join([kernel.overwrites, *kernel.in_place]).encode(),
                 repeatable=kernel.repeatable,
                 context=index,
             )
@@ -115,6 +118,8 @@ class Worker:
         return _status_of(message[0], lambda: self._plan(call[0], plan[0]))
 
     def _plan(self, call: _abi.Call, plan: _abi.Plan) -> None:
+        if self.is_abandoned:
+            raise Unsupported("the run has ended")
         params = zip(call.params[: call.num_params], self._roles, strict=False)
         self._params = {
             each.name.decode(): _value_of(each, kind) for each, kind in params if b"." not in each.name
@@ -153,16 +158,22 @@ class Worker:
         filled = [name for name in self._outputs if name in self._functions[self._index].declared]
         if filled and not hasattr(result, "shape") and not isinstance(result, dict | tuple | list):
             result = None  # such as what a launch returns
+        framework = self._frameworks[kernel.arrays]
         results = by_output_name(result, list(self._outputs))
+        for name, updated in kernel.in_place.items():
+            if updated not in results and updated not in filled:
+                results[updated] = (
+                    results.pop(name) if name in results else framework.input(self._inputs[name])
+                )
         missing = [name for name in self._outputs if name not in results and name not in filled]
         unknown = [str(name) for name in results if name not in self._outputs]
         is_misspelt = any(difflib.get_close_matches(name, missing, cutoff=0.75) for name in unknown)
         if is_misspelt or len(missing) == len(self._outputs):
             raise Error(
-                f"{kernel.name} must return or fill outputs of {kernel.op_name} ({', '.join(self._outputs)}), "
+                f"{kernel.name} must return or fill an output ({', '.join(self._outputs)}), "
                 f"got {', '.join(unknown) or None}"
             )
         for name, buffer in self._outputs.items():
             if name in results:
-                self._frameworks[kernel.arrays].store(buffer, results[name])
+                framework.store(buffer, results[name])
         omitted.say(",".join(missing))

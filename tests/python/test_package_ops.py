@@ -1,0 +1,122 @@
+"""karat.op, on the ops of examples/python_ops."""
+
+import runpy
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from conftest import ROOT
+from package import karat, only_failure
+
+EXAMPLE = ROOT / "examples/python_ops/kernels.py"
+
+
+@pytest.fixture(scope="module")
+def example():
+    return SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
+
+
+@pytest.mark.parametrize("name", ["rope", "cross_entropy", "add_rmsnorm"])
+def test_a_correct_kernel_passes(example, name):
+    report = karat.fuzz(getattr(example, name), getattr(example, f"my_{name}"), cases=150)
+    assert report.passed == 150 and "estimated" in str(report), report
+    assert report.json["summary"]["weak"] < 15
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_subtly_wrong_kernel_fails(example, dtype):
+    def reuses_the_first_halfs_sines(x, cos, sin, y, d):
+        example.my_rope(x, cos, np.tile(sin[..., : d // 2], 2), y, d)
+
+    def skips_the_last_class(logits, labels, n, v):
+        logits = logits.astype(np.float32)
+        logits[labels != v - 1, -1] = -np.inf if v > 100 else logits[labels != v - 1, -1]
+        return example.my_cross_entropy(logits, labels, n)
+
+    def has_another_epsilon(x, residual, gamma, eps):
+        example.my_add_rmsnorm(x, residual, gamma, 2 * eps)
+
+    for op, function in [
+        (example.rope, reuses_the_first_halfs_sines),
+        (example.cross_entropy, skips_the_last_class),
+        (example.add_rmsnorm, has_another_epsilon),
+    ]:
+        only_failure(karat.fuzz(op, function, where=f"dtype={dtype}", fail_fast=True), "wrong_value")
+
+
+def test_an_error_of_a_ten_thousandth_shows_in_f32(example):
+    def scaled(x, cos, sin):
+        return example.rope_in_float64(x, cos, sin) * np.float32(1.0001)
+
+    only_failure(karat.fuzz(example.rope, scaled, fail_fast=True), "wrong_value")
+
+
+def test_unfused_bf16_is_told_its_allowance(example):
+    unfused = example.rope_in_float64
+    report = karat.fuzz(example.rope, unfused, where="dtype=bf16", fail_fast=True)
+    assert "narrow_intermediates" in only_failure(report, "wrong_value").message
+    assert karat.fuzz(example.rope, unfused, where="dtype=bf16", cases=40, allow="narrow_intermediates").ok
+
+
+def test_terms_that_cancel_inside_a_kernel_are_no_false_alarm():
+    gelu = karat.op(
+        "my_gelu", inputs={"x": "n"}, outputs={"y": "n"}, reference=lambda x: x / (1 + np.exp(-2 * x))
+    )
+    report = karat.fuzz(gelu, lambda x: 0.5 * x * (1 + np.tanh(x)), cases=60)
+    assert report.ok, report
+
+
+def test_integer_outputs_and_computed_axes():
+    def best_half(x, d):
+        return np.abs(x[:, : d // 2]).argmax(1)
+
+    shapes = {"inputs": {"x": "n,2*d"}, "outputs": {"index": karat.Tensor("n", dtype="i64")}}
+    op = karat.op("best_half", **shapes, reference=best_half, where="d>=4 values=normal")
+    assert karat.fuzz(op, best_half, cases=20).ok
+    only_failure(karat.fuzz(op, lambda x, d: best_half(x, d - 2), fail_fast=True), "wrong_value")
+
+
+def test_arrays_can_be_judged_against_an_own_op(example):
+    logits, labels = np.zeros((2, 4), np.float32), np.array([0, 3])
+    np.testing.assert_allclose(
+        karat.reference(example.cross_entropy, logits=logits, labels=labels)["loss"], np.log(4)
+    )
+    with pytest.raises(AssertionError, match="estimated"):
+        karat.assert_correct("cross_entropy", {"logits": logits, "labels": labels}, {"loss": np.ones(2, "f")})
+    with pytest.raises(karat.Error, match="labels must be from 0 to 3, got 4"):
+        karat.reference("cross_entropy", logits=logits, labels=labels + 1)
+
+
+def test_own_ops_have_goldens(example, program, monkeypatch):
+    monkeypatch.setenv("KARAT_PYTHON", sys.executable)
+    selection = ["--op", "rope", "--dir", "goldens"]
+    program("golden", "regen", "--own-ops", EXAMPLE, *selection)
+    program("golden", "check", "--own-ops", EXAMPLE, *selection)
+    assert "estimated" in program(
+        "verify", "--backend", EXAMPLE, *selection, "--suite", "goldens", "--jobs", 1
+    )
+    assert karat.verify(example.rope, example.my_rope, goldens="goldens").passed > 100
+    # An untrusted file does not get to say what is right.
+    assert "no op matches" in program("fuzz", "--backend", EXAMPLE, "--op", "rope", "--strict", status=2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"name": "gemm"}, "already an op named 'gemm'"),
+        ({"inputs": {"x": "n^2"}}, "an axis of x"),
+        ({"inputs": {"x": "x"}}, "names two things"),
+        ({"where": "m>1"}, "no dim or attribute 'm'"),
+        ({"dtypes": ["f33"]}, "got 'f33'"),
+        ({"attributes": {"mode": [1, "a"]}}, "all of one kind"),
+        ({"reference": lambda z: z}, "takes 'z'"),
+        ({"reference": lambda x: x[:0]}, "y must have the shape"),
+        ({"reference": lambda x: x.astype("f")}, "must compute in float64"),
+        ({"reference": lambda x: x.missing}, "the reference failed on 'copy n=.*AttributeError"),
+    ],
+)
+def test_a_bad_declaration_names_its_fault(changes, words):
+    declaration = {"name": "copy", "inputs": {"x": "n"}, "outputs": {"y": "n"}, "reference": lambda x: x}
+    with pytest.raises(karat.Error, match=words):
+        karat.fuzz(karat.op(**declaration | changes), lambda x: x, cases=2)
