@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import karat
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
+
+import karat
 
 
 def normalize_row(x_ref: Any, gamma_ref: Any, y_ref: Any, *, cols: int, epsilon: float) -> None:

@@ -1,9 +1,10 @@
 """A Triton layernorm, as it should be and with each of two common bugs."""
 
-import karat
 import torch
 import triton
 import triton.language as tl
+
+import karat
 
 
 @triton.jit  # type: ignore[untyped-decorator]

@@ -8,8 +8,8 @@ namespace karat::kernels {
 
 Activation Activation::from(const Call& call) {
   constexpr int kFunctions = 6;
-  const int kind = call.choice<int>("kind", {"gelu", "silu", "qgelu", "relu", "srelu", "gelu_erf", "geglu", "swiglu",
-                                             "qgeglu", "reglu", "sreglu", "geglu_erf"});
+  const int kind = call.choice<int>("kind", {"gelu", "silu", "qgelu", "relu", "srelu", "gelu_erf", "geglu",
+                                             "swiglu", "qgeglu", "reglu", "sreglu", "geglu_erf"});
   return {.function = static_cast<Function>(kind % kFunctions),
           .gated = kind >= kFunctions,
           .relu_propagates_nan = call.text("relu_nan") == "propagate"};
@@ -23,7 +23,10 @@ void ActivationFwdArgs::check() const {
 }
 
 ActivationFwdArgs ActivationFwdArgs::from(const Call& call) {
-  return {.x = call.tensor("x"), .y = call.tensor("y"), .activation = Activation::from(call), .fp8 = Fp8Output::from(call)};
+  return {.x = call.tensor("x"),
+          .y = call.tensor("y"),
+          .activation = Activation::from(call),
+          .fp8 = Fp8Output::from(call)};
 }
 
 void ActivationBwdArgs::check() const {

@@ -10,7 +10,8 @@ void run_sized(const ActivationBwdArgs& args, const Launch& launch) {
     const auto [a, g] = halves_of(args.x);
     const auto [da, dg] = halves_of(args.dx);
     const ElementwiseShape shape(da, {&args.dy, &a, &g, &dg});
-    const GatedGradient<kBytes> op = {shape.matrix(args.dy), shape.matrix(a), shape.matrix(g), function, shape.matrix(dg)};
+    const GatedGradient<kBytes> op = {shape.matrix(args.dy), shape.matrix(a), shape.matrix(g), function,
+                                      shape.matrix(dg)};
     launch_elementwise<kOutBytes>(op, shape, launch, args.fp8);
   } else {
     const ElementwiseShape shape(args.dx, {&args.dy, &args.x});
@@ -21,7 +22,8 @@ void run_sized(const ActivationBwdArgs& args, const Launch& launch) {
 
 void run_portable(const ActivationBwdArgs& args, const Launch& launch) {
   dispatch_size<2, 4>(args.x.dtype, [&](auto in) {
-    dispatch_size<1, 2, 4>(args.dx.dtype, [&](auto out) { run_sized<decltype(in)::value, out>(args, launch); });
+    dispatch_size<1, 2, 4>(args.dx.dtype,
+                           [&](auto out) { run_sized<decltype(in)::value, out>(args, launch); });
   });
 }
 

@@ -1,7 +1,8 @@
 // The activation functions and their derivatives, a pack at a time.
 //
 // With FP8 output an element moves three bytes, which pays for about 30 instructions. So each smooth function
-// takes one approximate exponential and one approximate reciprocal; both are good to 2 ulps, unlike tanh.approx.
+// takes one approximate exponential and one approximate reciprocal; both are good to 2 ulps, unlike
+// tanh.approx.
 #pragma once
 
 #include <numbers>
@@ -17,7 +18,8 @@ inline std::array<TensorView, 2> halves_of(const TensorView& view, int axis = 1)
   first.shape[axis] /= 2;
   TensorView second = first;
   if (view.size() > 0)
-    second.data = static_cast<char*>(view.data) + first.shape[axis] * view.strides[axis] * size_of(view.dtype);
+    second.data =
+        static_cast<char*>(view.data) + first.shape[axis] * view.strides[axis] * size_of(view.dtype);
   return {first, second};
 }
 
@@ -32,15 +34,19 @@ struct Activated {
   Floats slope;
 };
 
-/// A kernel argument. The function is chosen at run time, once per pack; an unused `value` or `slope` costs nothing.
+/// A kernel argument. The function is chosen at run time, once per pack; an unused `value` or `slope` costs
+/// nothing.
 class ActivationFunction {
  public:
   explicit ActivationFunction(const Activation& activation)
       : function_(activation.function), relu_at_nan_(activation.relu_propagates_nan ? NAN : 0) {
     constexpr double kGeluFactor = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-    const double linear = function_ == Function::gelu ? kGeluFactor : function_ == Function::qgelu ? 1.702 : 1;
+    const double linear = function_ == Function::gelu    ? kGeluFactor
+                          : function_ == Function::qgelu ? 1.702
+                                                         : 1;
     const double cubic = function_ == Function::gelu ? kGeluFactor * 0.044715 : 0;
-    exponent_ = {static_cast<float>(-std::numbers::log2e * linear), static_cast<float>(-std::numbers::log2e * cubic)};
+    exponent_ = {static_cast<float>(-std::numbers::log2e * linear),
+                 static_cast<float>(-std::numbers::log2e * cubic)};
     growth_ = {static_cast<float>(linear), static_cast<float>(3 * cubic)};
   }
 
@@ -96,13 +102,15 @@ class ActivationFunction {
   /// x * Phi(x), from Phi(-|x|) = exp(-x^2 / 2) * t * P(t) with t = 1 / (1 + 0.3 |x|).
   /// P is a weighted minimax fit on |x| <= 13, off by at most 2^-26, and by 2e-6 of the tail.
   __device__ static Point erf_gelu(float x) {
-    constexpr float kCoefficients[] = {0.0341961831F, -0.14979738F, 0.191129714F, -0.0370988175F, 0.118278153F, 0.103516571F, 0.120098904F, 0.119676672F};
+    constexpr float kCoefficients[] = {0.0341961831F, -0.14979738F, 0.191129714F, -0.0370988175F,
+                                       0.118278153F,  0.103516571F, 0.120098904F, 0.119676672F};
     constexpr float kDensityAtZero = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
     const float t = reciprocal_flushing(fmaf(fabsf(x), 0.3F, 1));
     const float bell = exp2_flushing(-std::numbers::log2e_v<float> / 2 * x * x);
     float polynomial = kCoefficients[0];
 #pragma unroll
-    for (size_t i = 1; i < sizeof kCoefficients / sizeof(float); ++i) polynomial = fmaf(polynomial, t, kCoefficients[i]);
+    for (size_t i = 1; i < sizeof kCoefficients / sizeof(float); ++i)
+      polynomial = fmaf(polynomial, t, kCoefficients[i]);
     const float tail = polynomial * t * bell;
     const float phi = x < 0 ? tail : 1 - tail;
     return {x * phi, fmaf(x * bell, kDensityAtZero, phi)};

@@ -43,9 +43,10 @@ BlockShape BlockShape::within(const TensorView& matrix) const {
 void BlockQuantizeArgs::check() const {
   const Checks checks("block_quantize");
   check_blocks(checks, x, q, scale, block);
-  if (scale_rule == ScaleRule::amax) checks.tensor("scale of the amax rule", scale, {DType::f32}, {kAny, kAny});
-  checks.that(amax_floor >= 0x1p-100F && std::isfinite(amax_floor), "amax_floor must be finite and at least 2^-100",
-              amax_floor);
+  if (scale_rule == ScaleRule::amax)
+    checks.tensor("scale of the amax rule", scale, {DType::f32}, {kAny, kAny});
+  checks.that(amax_floor >= 0x1p-100F && std::isfinite(amax_floor),
+              "amax_floor must be finite and at least 2^-100", amax_floor);
 }
 
 BlockQuantizeArgs BlockQuantizeArgs::from(const Call& call) {
@@ -61,7 +62,8 @@ BlockQuantizeArgs BlockQuantizeArgs::from(const Call& call) {
 void BlockDequantizeArgs::check() const { check_blocks(Checks("block_dequantize"), x, q, scale, block); }
 
 BlockDequantizeArgs BlockDequantizeArgs::from(const Call& call) {
-  return {.q = call.tensor("q"), .scale = call.tensor("scale"), .x = call.tensor("x"), .block = block_of(call)};
+  return {
+      .q = call.tensor("q"), .scale = call.tensor("scale"), .x = call.tensor("x"), .block = block_of(call)};
 }
 
 void ScaleLayoutArgs::check() const {
@@ -84,13 +86,14 @@ void ScaleLayoutArgs::check() const {
 }
 
 ScaleLayoutArgs ScaleLayoutArgs::from(const Call& call) {
-  return {.scale = call.tensor("scale"),
-          .out = call.tensor("out"),
-          .group_sizes = call.tensor("group_sizes"),
-          .mn = call.integer("mn"),
-          .format = call.choice<ScaleFormat>("format", {"mn_major", "packed_ue8m0", "packed_ue8m0_k_grouped"}),
-          .block_mn = call.integer("block_mn"),
-          .block_k = call.integer("block_k")};
+  return {
+      .scale = call.tensor("scale"),
+      .out = call.tensor("out"),
+      .group_sizes = call.tensor("group_sizes"),
+      .mn = call.integer("mn"),
+      .format = call.choice<ScaleFormat>("format", {"mn_major", "packed_ue8m0", "packed_ue8m0_k_grouped"}),
+      .block_mn = call.integer("block_mn"),
+      .block_k = call.integer("block_k")};
 }
 
 }  // namespace karat::kernels

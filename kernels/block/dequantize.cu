@@ -5,7 +5,8 @@ namespace {
 
 void run_portable(const BlockDequantizeArgs& args, const Launch& launch) {
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
-    launch_rescale(CodeMatrix(args.q), args.scale, FloatMatrix<bytes>{Matrix::of(args.x)}, args.x, args.block, launch);
+    launch_rescale(CodeMatrix(args.q), args.scale, FloatMatrix<bytes>{Matrix::of(args.x)}, args.x, args.block,
+                   launch);
   });
 }
 

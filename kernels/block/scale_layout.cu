@@ -1,5 +1,5 @@
-// scale_layout. A block takes 32 columns of one group. Each thread reads eight k blocks of its column at a time,
-// a whole sector when k is contiguous, and a warp's stores are contiguous along mn.
+// scale_layout. A block takes 32 columns of one group. Each thread reads eight k blocks of its column at a
+// time, a whole sector when k is contiguous, and a warp's stores are contiguous along mn.
 #include "common/pack.cuh"
 #include "karat/block_scale.h"
 
@@ -68,12 +68,14 @@ __global__ void group_starts_kernel(const int32_t* sizes, int64_t stride, int64_
 __device__ void move_column(const Problem& p, int64_t e, int64_t i) {
   const GroupStart start = p.starts != nullptr ? p.starts[e] : GroupStart{};
   // Group sizes that break the rules give wrong results, but no access outside the tensors.
-  const int64_t end = p.starts != nullptr ? std::min(p.starts[e + 1].scale_row, p.scale.k_extent) : p.scale.k_extent;
+  const int64_t end =
+      p.starts != nullptr ? std::min(p.starts[e + 1].scale_row, p.scale.k_extent) : p.scale.k_extent;
   const Line line = {
       .start = reinterpret_cast<char*>(p.scale.at(e, start.scale_row, divide(i, p.block_mn).quotient)),
       .step = p.scale.k_stride,
       .length = end - start.scale_row};
-  for (int64_t first = int64_t{threadIdx.y} * kPackSize; first < line.length; first += int64_t{blockDim.y} * kPackSize) {
+  for (int64_t first = int64_t{threadIdx.y} * kPackSize; first < line.length;
+       first += int64_t{blockDim.y} * kPackSize) {
     const Pack<4> scales = load_pack<4>(line, first);
     uint32_t exponents = 0;
 #pragma unroll
@@ -118,8 +120,9 @@ void run_portable(const ScaleLayoutArgs& args, const Launch& launch) {
                   args.block_k, starts);
   }
   const int64_t packs = ceil_div(p.scale.k_extent, kPackSize * (is_grouped ? p.groups : 1));
-  const Grid grid = {.blocks = blocks_for(p.groups * ceil_div(p.mn, kWarpSize), launch),
-                     .threads = {kWarpSize, static_cast<unsigned>(std::clamp<int64_t>(packs, 1, kMostWarps))}};
+  const Grid grid = {
+      .blocks = blocks_for(p.groups * ceil_div(p.mn, kWarpSize), launch),
+      .threads = {kWarpSize, static_cast<unsigned>(std::clamp<int64_t>(packs, 1, kMostWarps))}};
   launch_kernel(scale_layout_kernel, grid, launch, p);
 }
 

@@ -10,8 +10,9 @@
 namespace karat::kernels {
 namespace {
 
-const DTypes kWholeByteDTypes = {DType::f64, DType::f32,  DType::f16, DType::bf16, DType::e4m3, DType::e5m2, DType::e8m0,
-                                 DType::c64, DType::c128, DType::i8,  DType::u8,   DType::i32,  DType::i64};
+const DTypes kWholeByteDTypes = {DType::f64,  DType::f32,  DType::f16, DType::bf16, DType::e4m3,
+                                 DType::e5m2, DType::e8m0, DType::c64, DType::c128, DType::i8,
+                                 DType::u8,   DType::i32,  DType::i64};
 
 /// The shape of y.
 std::vector<int64_t> check_tiles(const Checks& checks, const Tiling& tiling) {
@@ -19,12 +20,14 @@ std::vector<int64_t> check_tiles(const Checks& checks, const Tiling& tiling) {
   size_t largest_rank = 2;
   for (const std::vector<int64_t>& tile : tiling.tiles) {
     checks.that(!tile.empty() && tile.size() <= largest_rank,
-                "a tile must have one or two sizes, and no more than the one before", static_cast<double>(tile.size()));
+                "a tile must have one or two sizes, and no more than the one before",
+                static_cast<double>(tile.size()));
     largest_rank = tile.size();
     for (const int64_t size : tile) {
       int64_t& extent = shape[shape.size() - tile.size()];
       checks.that(size > 0 && (&tile == &tiling.tiles.front() || extent % size == 0),
-                  "a tile size must be positive and divide that of the tile before", static_cast<double>(size));
+                  "a tile size must be positive and divide that of the tile before",
+                  static_cast<double>(size));
       extent = extent > 0 ? (extent - 1) / size + 1 : 0;
       shape.push_back(size);
     }
@@ -39,17 +42,19 @@ void check_tiling(const char* op, const Tiling& tiling) {
   checks.tensor("y", y, {tiling.x.dtype}, check_tiles(checks, tiling));
   if (!y.is_dense()) throw Error(std::string(op) + ": y must be dense, got other strides");
   const int swizzle = tiling.swizzle;
-  checks.that(swizzle == 16 || swizzle == 32 || swizzle == 64 || swizzle == 128, "swizzle must be 16, 32, 64 or 128",
-              swizzle);
+  checks.that(swizzle == 16 || swizzle == 32 || swizzle == 64 || swizzle == 128,
+              "swizzle must be 16, 32, 64 or 128", swizzle);
   const int64_t row_bytes = y.shape[y.rank - 1] * size_of(y.dtype);
-  checks.that(swizzle == 16 || row_bytes == swizzle, "the last axis of y must have as many bytes as the swizzle",
-              static_cast<double>(row_bytes));
+  checks.that(swizzle == 16 || row_bytes == swizzle,
+              "the last axis of y must have as many bytes as the swizzle", static_cast<double>(row_bytes));
 }
 
 /// Reads the canonical spelling of `tiles`: 64x32/8x8, or none.
 Tiling tiling_of(const Call& call) {
-  Tiling tiling = {
-      .x = call.tensor("x"), .y = call.tensor("y"), .tiles = {}, .swizzle = static_cast<int>(call.integer("swizzle"))};
+  Tiling tiling = {.x = call.tensor("x"),
+                   .y = call.tensor("y"),
+                   .tiles = {},
+                   .swizzle = static_cast<int>(call.integer("swizzle"))};
   std::istringstream text{std::string(call.text("tiles"))};
   int separator = '/';
   for (int64_t size = 0; text >> size; separator = text.get()) {
@@ -85,7 +90,8 @@ FlipSequencesArgs FlipSequencesArgs::from(const Call& call) {
 void ShiftRightArgs::check() const {
   const Checks checks("shift_right");
   check_sequences(checks, x, y);
-  if (segment_ids.present()) checks.tensor("segment_ids", segment_ids, {DType::i32}, {x.shape[0], x.shape[1]});
+  if (segment_ids.present())
+    checks.tensor("segment_ids", segment_ids, {DType::i32}, {x.shape[0], x.shape[1]});
 }
 
 ShiftRightArgs ShiftRightArgs::from(const Call& call) {

@@ -1,7 +1,7 @@
 // The one kernel behind every op that only moves data.
 //
-// Data moves in units of 1 to 16 bytes, the largest that the layout allows. A thread works out where its units
-// go, loads them all, and stores them. An op supplies `Move operator()(int64_t unit) const`.
+// Data moves in units of 1 to 16 bytes, the largest that the layout allows. A thread works out where its
+// units go, loads them all, and stores them. An op supplies `Move operator()(int64_t unit) const`.
 #pragma once
 
 #include "common/divisor.cuh"
@@ -33,8 +33,8 @@ class UnitTensor {
   UnitTensor(const TensorView& view, int unit) : data_(static_cast<char*>(view.data)) {
     const int64_t bytes = size_of(view.dtype);
     if (view.strides[2] != 1 && unit < bytes) {
-      throw Error("strided elements of " + std::to_string(bytes) + " bytes must be aligned to that size, got " +
-                  std::to_string(unit));
+      throw Error("strided elements of " + std::to_string(bytes) +
+                  " bytes must be aligned to that size, got " + std::to_string(unit));
     }
     steps_ = {view.strides[0] * bytes, view.strides[1] * bytes, view.strides[2] * unit};
   }
@@ -76,8 +76,9 @@ __global__ void __launch_bounds__(kMoveThreads) move_kernel(const __grid_constan
 /// Moves units 0 to `bytes / unit`.
 template <class Map>
 void launch_moves(const Map& map, int64_t bytes, int unit, const Launch& launch) {
-  constexpr std::array kKernels = {move_kernel<uint8_t, Map>, move_kernel<uint16_t, Map>, move_kernel<uint32_t, Map>,
-                                   move_kernel<uint2, Map>, move_kernel<uint4, Map>};
+  constexpr std::array kKernels = {move_kernel<uint8_t, Map>, move_kernel<uint16_t, Map>,
+                                   move_kernel<uint32_t, Map>, move_kernel<uint2, Map>,
+                                   move_kernel<uint4, Map>};
   const int64_t units = bytes / unit;
   const Grid grid = {.blocks = blocks_for(ceil_div(units, int64_t{kMoveThreads} * kMoveUnroll), launch),
                      .threads = kMoveThreads};

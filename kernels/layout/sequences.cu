@@ -58,12 +58,14 @@ void move_steps(const TensorView& x, const TensorView& y, const Rule& rule, cons
 }
 
 void run_flip(const FlipSequencesArgs& args, const Launch& launch) {
-  move_steps(args.x, args.y, Flip{static_cast<const int32_t*>(args.lengths.data), args.lengths.strides[0]}, launch);
+  move_steps(args.x, args.y, Flip{static_cast<const int32_t*>(args.lengths.data), args.lengths.strides[0]},
+             launch);
 }
 
 void run_shift(const ShiftRightArgs& args, const Launch& launch) {
   const TensorView& ids = args.segment_ids;
-  move_steps(args.x, args.y, Shift{static_cast<const int32_t*>(ids.data), ids.strides[0], ids.strides[1]}, launch);
+  move_steps(args.x, args.y, Shift{static_cast<const int32_t*>(ids.data), ids.strides[0], ids.strides[1]},
+             launch);
 }
 
 }  // namespace

@@ -22,8 +22,8 @@ class Waves {
   explicit Waves(const SinusoidalPositionsArgs& args)
       : half_(args.y.shape[1] / 2), is_split_(args.variant == SinusoidVariant::split) {
     const double first = is_split_ ? args.min_scale : 1;
-    const double steps =
-        is_split_ ? static_cast<double>(std::max<int64_t>(half_ - 1, 1)) : static_cast<double>(args.y.shape[1]) / 2;
+    const double steps = is_split_ ? static_cast<double>(std::max<int64_t>(half_ - 1, 1))
+                                   : static_cast<double>(args.y.shape[1]) / 2;
     first_rate_ = first / std::numbers::pi;
     log2_decay_ = std::log2(first / args.max_scale) / steps;
   }
@@ -32,7 +32,8 @@ class Waves {
     if (is_split_ && col >= 2 * half_) return {};
     const bool is_cosine = is_split_ ? col >= half_ : col % 2 != 0;
     const int64_t index = is_split_ ? col - (is_cosine ? half_ : 0) : col / 2;
-    return {.rate = first_rate_ * exp2(log2_decay_ * static_cast<double>(index)), .phase = is_cosine ? 0.5 : 0};
+    return {.rate = first_rate_ * exp2(log2_decay_ * static_cast<double>(index)),
+            .phase = is_cosine ? 0.5 : 0};
   }
 
  private:
@@ -43,7 +44,8 @@ class Waves {
 };
 
 template <int kBytes>
-__global__ void __launch_bounds__(kStripThreads) sinusoids_kernel(Matrix y, Waves all, Strips<kDepth> strips) {
+__global__ void __launch_bounds__(kStripThreads)
+    sinusoids_kernel(Matrix y, Waves all, Strips<kDepth> strips) {
   for (int64_t tile = blockIdx.x; tile < strips.tiles; tile += gridDim.x) {
     const Strip strip = strips.in_tile(tile);
     const int64_t col = strip.col + first_pack_start<kBytes>(y.row(strip.row));

@@ -27,7 +27,8 @@ class TileMap {
     int64_t row_weight = 1;
     int64_t col_weight = 1;
     for (int axis = last; axis > 0; --axis) {
-      const int64_t extent = axis == last ? tiling.y.shape[axis] * size_of(tiling.y.dtype) / unit : tiling.y.shape[axis];
+      const int64_t extent =
+          axis == last ? tiling.y.shape[axis] * size_of(tiling.y.dtype) / unit : tiling.y.shape[axis];
       if (extent == 1) continue;
       int64_t& weight = is_row[axis] ? row_weight : col_weight;
       digits_[count_++] = {.extent = Divisor(extent), .weight = weight, .is_row = is_row[axis]};
@@ -75,7 +76,8 @@ template <class Args>
 void run_portable(const Args& args, const Launch& launch) {
   if (args.y.size() == 0) return;
   const int unit = unit_bytes(args.x, args.y);
-  launch_moves(TileMap(args, unit, std::is_same_v<Args, TileArgs>), args.y.size() * size_of(args.y.dtype), unit, launch);
+  launch_moves(TileMap(args, unit, std::is_same_v<Args, TileArgs>), args.y.size() * size_of(args.y.dtype),
+               unit, launch);
 }
 
 }  // namespace

@@ -47,7 +47,8 @@ void run_row(const NormBwdArgs& args, const Launch& launch) { launch_backward<Te
 void run_two_pass(const NormBwdArgs& args, const Launch& launch) {
   const Tiling tiling = tiling_of(args, launch);
   Backward problem = Backward::of(args, tiling, launch);
-  problem.means = reinterpret_cast<float2*>(static_cast<char*>(launch.workspace) + partials_bytes(args, launch));
+  problem.means =
+      reinterpret_cast<float2*>(static_cast<char*>(launch.workspace) + partials_bytes(args, launch));
   launch_kernel(norm_means_kernel, streaming_grid(problem.dx, tiling), launch, problem);
   launch_backward<TeamSums>(args, launch, problem.means);
 }

@@ -56,8 +56,10 @@ struct Saved {
 
 /// Adds up the sums of the block's teams, which all cover the same columns, and writes the group's partials.
 template <int kPacks, bool kPlain>
-__device__ __forceinline__ void write_partials(const Backward& problem, const Columns<kPacks, kPlain>& columns, float2* table,
-                                               const Floats (&dgamma)[kPacks], const Floats (&dbeta)[kPacks]) {
+__device__ __forceinline__ void write_partials(const Backward& problem,
+                                               const Columns<kPacks, kPlain>& columns, float2* table,
+                                               const Floats (&dgamma)[kPacks],
+                                               const Floats (&dbeta)[kPacks]) {
   const int64_t begin = columns.first() + columns.begin();
   const int count = columns.end() - columns.begin();
   const auto entry = [&](unsigned team, int col) -> float2& {
@@ -76,7 +78,8 @@ __device__ __forceinline__ void write_partials(const Backward& problem, const Co
   const int threads = static_cast<int>(blockDim.x * blockDim.y);
   for (int col = static_cast<int>(threadIdx.y * blockDim.x + threadIdx.x); col < count; col += threads) {
     float2 sums = {0, 0};
-    for (unsigned team = 0; team < blockDim.y; ++team) sums = {sums.x + entry(team, col).x, sums.y + entry(team, col).y};
+    for (unsigned team = 0; team < blockDim.y; ++team)
+      sums = {sums.x + entry(team, col).x, sums.y + entry(team, col).y};
     const int64_t index = blockIdx.y * problem.dx.cols + begin + col;
     problem.dgamma_partials[index] = sums.x;
     if (problem.options.centered) problem.dbeta_partials[index] = sums.y;
@@ -84,7 +87,8 @@ __device__ __forceinline__ void write_partials(const Backward& problem, const Co
 }
 
 template <int kBytes, int kDyBytes, bool kPlain, class Sums>
-__global__ void __launch_bounds__(kBlockThreads, 1) norm_backward_kernel(const __grid_constant__ Backward problem) {
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    norm_backward_kernel(const __grid_constant__ Backward problem) {
   constexpr int kPacks = packs_per_thread(kBytes + kDyBytes);
   const auto columns = Columns<kPacks, kPlain>::template aligned_with<kBytes>(problem.dx);
   const StagedRows<kBytes, kPacks, kPlain> x(problem.x, columns);
@@ -102,7 +106,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1) norm_backward_kernel(const _
   Floats dgamma[kPacks] = {};
   Floats dbeta[kPacks] = {};
 #pragma unroll
-  for (int k = 0; k < kPacks; ++k) gains[k] = load_gains(problem.gamma, problem.options.gain, columns.start(k));
+  for (int k = 0; k < kPacks; ++k)
+    gains[k] = load_gains(problem.gamma, problem.options.gain, columns.start(k));
 
   for_each_row(problem.dx.rows, fetch, [&](int64_t row, int stage) {
     const Saved saved = next;
@@ -134,7 +139,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1) norm_backward_kernel(const _
     });
   });
   __syncthreads();  // the table takes over the stages
-  write_partials(problem, columns, reinterpret_cast<float2*>(shared_memory<char>() + Sums::kScratchBytes), dgamma, dbeta);
+  write_partials(problem, columns, reinterpret_cast<float2*>(shared_memory<char>() + Sums::kScratchBytes),
+                 dgamma, dbeta);
 }
 
 inline Tiling tiling_of(const NormBwdArgs& args, const Launch& launch) {
@@ -151,9 +157,11 @@ void launch_backward(const NormBwdArgs& args, const Launch& launch, float2* mean
     dispatch_size<2, 4>(args.dy.dtype, [&](auto dy_bytes) {
       constexpr int kBytes = decltype(bytes)::value;
       constexpr int kDyBytes = decltype(dy_bytes)::value;
-      dispatch_plain<std::max(kBytes, kDyBytes)>(is_plain(args.x) && is_plain(args.dy) && is_plain(args.dx), [&](auto plain) {
-        groups = Sums::launch(norm_backward_kernel<kBytes, kDyBytes, plain, Sums>, tiling, launch, problem);
-      });
+      dispatch_plain<std::max(kBytes, kDyBytes)>(
+          is_plain(args.x) && is_plain(args.dy) && is_plain(args.dx), [&](auto plain) {
+            groups =
+                Sums::launch(norm_backward_kernel<kBytes, kDyBytes, plain, Sums>, tiling, launch, problem);
+          });
     });
   });
   launch_column_sums(groups, launch, {problem.dgamma_partials, args.dgamma},

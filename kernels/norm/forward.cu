@@ -10,7 +10,8 @@
 namespace karat::kernels::norm {
 namespace {
 
-__global__ void __launch_bounds__(kLargestTeam) norm_statistics_kernel(const __grid_constant__ Forward problem) {
+__global__ void __launch_bounds__(kLargestTeam)
+    norm_statistics_kernel(const __grid_constant__ Forward problem) {
   const Matrix& x = problem.x.matrix;
   for_each_streamed_row(x, [&](int64_t row) {
     const auto moments = [&](float centre) {

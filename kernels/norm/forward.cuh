@@ -79,8 +79,9 @@ __device__ __forceinline__ void add_moments(const Floats& values, float2& sums) 
 
 /// Finds the row's statistics, and turns `values` into deviations from their estimate.
 template <int kPacks, bool kPlain, class Sums>
-__device__ __forceinline__ Statistics centre_row(const Forward& problem, int64_t row, const Columns<kPacks, kPlain>& columns,
-                                                 Sums& row_sums, Floats (&values)[kPacks]) {
+__device__ __forceinline__ Statistics centre_row(const Forward& problem, int64_t row,
+                                                 const Columns<kPacks, kPlain>& columns, Sums& row_sums,
+                                                 Floats (&values)[kPacks]) {
   const auto moments = [&] {
     float2 sums = {0, 0};
 #pragma unroll
@@ -90,7 +91,8 @@ __device__ __forceinline__ Statistics centre_row(const Forward& problem, int64_t
   const bool exists = row < problem.y.rows;
   Statistics statistics = problem.has_statistics && exists ? Statistics::load(problem, row) : Statistics{};
   if (problem.options.centered) {
-    if (!problem.has_statistics) statistics.estimate = row_sums.template add<1>({moments().x, 0}).x * problem.inverse_cols;
+    if (!problem.has_statistics)
+      statistics.estimate = row_sums.template add<1>({moments().x, 0}).x * problem.inverse_cols;
 #pragma unroll
     for (int k = 0; k < kPacks; ++k) subtract(values[k], statistics.estimate, columns.inside(k));
   }
@@ -129,7 +131,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     columns.template store<kOutBytes>(problem.y, row, [&](int k) {
       Floats y;
 #pragma unroll
-      for (int i = 0; i < kPackSize; ++i) y[i] = (values[k][i] * statistics.rsigma + shift) * gains[k][i] + offsets[k][i];
+      for (int i = 0; i < kPackSize; ++i)
+        y[i] = (values[k][i] * statistics.rsigma + shift) * gains[k][i] + offsets[k][i];
       return problem.cast.apply(y, cast_state);
     });
   });

@@ -1,5 +1,5 @@
-// The norms on rows too wide for one block. A cluster's blocks take a segment each and exchange their row sums
-// through distributed shared memory, so memory is still read once.
+// The norms on rows too wide for one block. A cluster's blocks take a segment each and exchange their row
+// sums through distributed shared memory, so memory is still read once.
 #include "norm/backward.cuh"
 #include "norm/forward.cuh"
 #include "norm/kernels.h"
@@ -10,10 +10,11 @@ namespace {
 
 constexpr int kLargestCluster = 8;
 
-/// Adds one or two numbers over a cluster whose blocks are one team each. Every warp sends its sums to every block.
+/// Adds one or two numbers over a cluster whose blocks are one team each. Every warp sends its sums to every
+/// block.
 ///
-/// Two mailboxes alternate. A warp that sends to one again has heard from every warp in the round between, and
-/// those had read it by then. A block waits for all that is sent to it, so none leaves too early.
+/// Two mailboxes alternate. A warp that sends to one again has heard from every warp in the round between,
+/// and those had read it by then. A block waits for all that is sent to it, so none leaves too early.
 class ClusterSums {
   struct alignas(16) Mailbox {
     float2 sums[kLargestCluster * kBlockWarps];
@@ -37,7 +38,8 @@ class ClusterSums {
     const unsigned lane = threadIdx.x % kWarpSize;
     if (threadIdx.x == 0) box.full.arrive_expecting(senders * sizeof(float2));
     values = warp_sums<kCount>(values);
-    if (lane < gridDim.x) sm90::send_to_block(lane, box.sums[blockIdx.x * warps + threadIdx.x / kWarpSize], values, box.full);
+    if (lane < gridDim.x)
+      sm90::send_to_block(lane, box.sums[blockIdx.x * warps + threadIdx.x / kWarpSize], values, box.full);
     box.full.wait(round_++ / 2 % 2);
     float2 total = {0, 0};
 #pragma unroll
@@ -49,10 +51,12 @@ class ClusterSums {
   }
 
   template <class Problem>
-  static int64_t launch(void (*kernel)(Problem), const Tiling& tiling, const Launch& launch, const Problem& problem) {
+  static int64_t launch(void (*kernel)(Problem), const Tiling& tiling, const Launch& launch,
+                        const Problem& problem) {
     if (tiling.rows == 0) return 0;
     const auto size = static_cast<unsigned>(tiling.segments);
-    const Grid grid = tiling.grid(kScratchBytes, sm90::resident_clusters(kernel, tiling.grid(kScratchBytes, 1), size));
+    const Grid grid =
+        tiling.grid(kScratchBytes, sm90::resident_clusters(kernel, tiling.grid(kScratchBytes, 1), size));
     sm90::launch_clusters(kernel, grid, size, launch, problem);
     return grid.blocks.y;
   }
@@ -72,6 +76,8 @@ const char* declines(const Tiling& tiling) {
 const char* cluster_declines(const NormFwdArgs& args) { return declines(tiling_of(args, {})); }
 const char* cluster_declines(const NormBwdArgs& args) { return declines(tiling_of(args, {})); }
 void run_cluster(const NormFwdArgs& args, const Launch& launch) { launch_forward<ClusterSums>(args, launch); }
-void run_cluster(const NormBwdArgs& args, const Launch& launch) { launch_backward<ClusterSums>(args, launch); }
+void run_cluster(const NormBwdArgs& args, const Launch& launch) {
+  launch_backward<ClusterSums>(args, launch);
+}
 
 }  // namespace karat::kernels::norm

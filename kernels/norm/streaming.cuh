@@ -7,14 +7,15 @@ namespace karat::kernels::norm {
 
 inline Grid streaming_grid(const Matrix& matrix, const Tiling& tiling) {
   const dim3 block = team_block(ceil_div(matrix.cols, int64_t{4} * kPackSize), kBlockThreads);
-  return {static_cast<unsigned>(std::min<int64_t>(ceil_div(matrix.rows, block.y), int64_t{2} * tiling.sms)), block,
-          kTeamScratchBytes};
+  return {static_cast<unsigned>(std::min<int64_t>(ceil_div(matrix.rows, block.y), int64_t{2} * tiling.sms)),
+          block, kTeamScratchBytes};
 }
 
 /// All teams of a block make the same number of calls, so the last `row` may lie past the end.
 template <class Body>
 __device__ __forceinline__ void for_each_streamed_row(const Matrix& matrix, const Body& body) {
-  for (int64_t first = int64_t{blockIdx.x} * blockDim.y; first < matrix.rows; first += int64_t{gridDim.x} * blockDim.y)
+  for (int64_t first = int64_t{blockIdx.x} * blockDim.y; first < matrix.rows;
+       first += int64_t{gridDim.x} * blockDim.y)
     body(first + threadIdx.y);
 }
 

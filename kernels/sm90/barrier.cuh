@@ -55,7 +55,8 @@ __device__ inline void send_to_block(uint32_t rank, float2& target, float2 value
       "{ .reg .b32 target, barrier;\n"
       "mapa.shared::cluster.u32 target, %0, %2;\n"
       "mapa.shared::cluster.u32 barrier, %1, %2;\n"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [target], {%3, %4}, [barrier]; }" ::"r"(shared_address(&target)),
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [target], {%3, %4}, [barrier]; }" ::
+          "r"(shared_address(&target)),
       "r"(barrier.address()), "r"(rank), "f"(value.x), "f"(value.y)
       : "memory");
 }

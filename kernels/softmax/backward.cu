@@ -42,10 +42,15 @@ class GradientLine {
     fetch_pack(dy, dy_, start(p));
     fetch_pack(y, y_, start(p));
   }
-  [[nodiscard]] __device__ __forceinline__ Pack<kBytes> load_dy(int64_t p) const { return load_pack<kBytes>(dy_, start(p)); }
-  [[nodiscard]] __device__ __forceinline__ Pack<kBytes> load_y(int64_t p) const { return load_pack<kBytes>(y_, start(p)); }
+  [[nodiscard]] __device__ __forceinline__ Pack<kBytes> load_dy(int64_t p) const {
+    return load_pack<kBytes>(dy_, start(p));
+  }
+  [[nodiscard]] __device__ __forceinline__ Pack<kBytes> load_y(int64_t p) const {
+    return load_pack<kBytes>(y_, start(p));
+  }
 
-  [[nodiscard]] __device__ __forceinline__ float dot(int64_t p, Pack<kBytes> dy_bits, Pack<kBytes> y_bits) const {
+  [[nodiscard]] __device__ __forceinline__ float dot(int64_t p, Pack<kBytes> dy_bits,
+                                                     Pack<kBytes> y_bits) const {
     const Floats dy = widen(dy_bits, problem_.dtype);
     const Floats y = widen(y_bits, problem_.dtype);
     const unsigned visible = bits_within(start(p), range_.begin, range_.end);
@@ -57,13 +62,15 @@ class GradientLine {
     return sum;
   }
 
-  __device__ __forceinline__ void store(int64_t p, Pack<kBytes> dy_bits, Pack<kBytes> y_bits, float sum) const {
+  __device__ __forceinline__ void store(int64_t p, Pack<kBytes> dy_bits, Pack<kBytes> y_bits,
+                                        float sum) const {
     const Floats dy = widen(dy_bits, problem_.dtype);
     const Floats y = widen(y_bits, problem_.dtype);
     const unsigned visible = bits_within(start(p), range_.begin, range_.end);
     Floats dx;
 #pragma unroll
-    for (int i = 0; i < kPackSize; ++i) dx[i] = (visible >> i & 1) != 0 ? y[i] * (dy[i] - sum) * problem_.scale : 0;
+    for (int i = 0; i < kPackSize; ++i)
+      dx[i] = (visible >> i & 1) != 0 ? y[i] * (dy[i] - sum) * problem_.scale : 0;
     store_pack(dx_, start(p), narrow<kBytes>(dx, problem_.dtype));
   }
 
@@ -82,7 +89,8 @@ __global__ void __launch_bounds__(kLargestBlock, kBytes == 2 ? 2 : 1)
   const int held = problem.held_packs;
   const int rank = static_cast<int>(threadIdx.x);
   const int team = static_cast<int>(blockDim.x);
-  auto* dy = reinterpret_cast<Pack<kBytes>*>(shared_memory<char>() + kTeamScratchBytes) + size_t{threadIdx.y} * 2 * held;
+  auto* dy = reinterpret_cast<Pack<kBytes>*>(shared_memory<char>() + kTeamScratchBytes) +
+             size_t{threadIdx.y} * 2 * held;
   auto* y = dy + held;
   for (int64_t first = int64_t{blockIdx.x} * blockDim.y; first < problem.layout.count();
        first += int64_t{gridDim.x} * blockDim.y) {
@@ -90,12 +98,14 @@ __global__ void __launch_bounds__(kLargestBlock, kBytes == 2 ? 2 : 1)
     for (int p = rank; p < held; p += team) line.fetch(p, dy[p], y[p]);
 
     float sum = 0;
-    for (int64_t p = held + rank; p < problem.packs; p += team) sum += line.dot(p, line.load_dy(p), line.load_y(p));
+    for (int64_t p = held + rank; p < problem.packs; p += team)
+      sum += line.dot(p, line.load_dy(p), line.load_y(p));
     wait_for_packs();
     for (int p = rank; p < held; p += team) sum += line.dot(p, dy[p], y[p]);
     sum = team_reduce(sum, Sum{}, 0, shared_memory<float>());
 
-    for (int64_t p = held + rank; p < problem.packs; p += team) line.store(p, line.load_dy(p), line.load_y(p), sum);
+    for (int64_t p = held + rank; p < problem.packs; p += team)
+      line.store(p, line.load_dy(p), line.load_y(p), sum);
     for (int p = rank; p < held; p += team) line.store(p, dy[p], y[p], sum);
   }
 }
@@ -103,7 +113,8 @@ __global__ void __launch_bounds__(kLargestBlock, kBytes == 2 ? 2 : 1)
 void run_row(const SoftmaxBwdArgs& args, const Launch& launch) {
   const LineLayout layout(args.y, args.axis, args.mask);
   const int64_t packs = packs_per_line(args.dx, reduced_axis(args.axis), layout.length());
-  const dim3 block = team_block(std::clamp<int64_t>(ceil_div(packs, 4), std::min<int64_t>(packs, 8), kLargestBlock));
+  const dim3 block =
+      team_block(std::clamp<int64_t>(ceil_div(packs, 4), std::min<int64_t>(packs, 8), kLargestBlock));
   const size_t pair_bytes = size_t{block.y} * 2 * kPackSize * size_of(args.y.dtype);
   const Problem problem = {.layout = layout,
                            .dy = LineTensor::of(args.dy, args.axis, layout.length()),
@@ -115,7 +126,9 @@ void run_row(const SoftmaxBwdArgs& args, const Launch& launch) {
                            .held_packs = static_cast<int>(std::min<size_t>(packs, kHeldBytes / pair_bytes))};
   const Grid grid = {blocks_for(ceil_div(layout.count(), block.y), launch), block,
                      kTeamScratchBytes + problem.held_packs * pair_bytes};
-  dispatch_size<2, 4>(args.y.dtype, [&](auto bytes) { launch_kernel(softmax_backward_kernel<bytes>, grid, launch, problem); });
+  dispatch_size<2, 4>(args.y.dtype, [&](auto bytes) {
+    launch_kernel(softmax_backward_kernel<bytes>, grid, launch, problem);
+  });
 }
 
 }  // namespace

@@ -14,7 +14,9 @@ void check_attributes(const Checks& checks, int axis, float scale) {
   checks.that(std::isfinite(scale), "scale must be finite", scale);
 }
 
-SoftmaxMask mask_from(const Call& call) { return call.choice<SoftmaxMask>("mask", {"none", "tensor", "causal", "causal_bottom_right"}); }
+SoftmaxMask mask_from(const Call& call) {
+  return call.choice<SoftmaxMask>("mask", {"none", "tensor", "causal", "causal_bottom_right"});
+}
 
 }  // namespace
 

@@ -7,8 +7,8 @@ namespace karat::kernels {
 
 inline constexpr int kTileThreads = 256;
 
-/// Its rows and its columns are at least 128 bytes long. The packs of a row are permuted by the row's number, so
-/// that the lanes that walk down a column meet different banks.
+/// Its rows and its columns are at least 128 bytes long. The packs of a row are permuted by the row's number,
+/// so that the lanes that walk down a column meet different banks.
 template <int kBytes>
 class Tile {
  public:
@@ -16,16 +16,19 @@ class Tile {
   static constexpr int kCols = kBytes <= 2 ? 128 : 64;
   static constexpr unsigned kPacksPerRow = kCols / kPackSize;
 
-  __device__ void put(unsigned row, unsigned col, const Pack<kBytes>& pack) { packs_[place(row, col)] = pack; }
+  __device__ void put(unsigned row, unsigned col, const Pack<kBytes>& pack) {
+    packs_[place(row, col)] = pack;
+  }
 
-  /// Writes the tile to `out` from (first_line, start) on, as far as `out` reaches. The whole block has to call it.
-  /// Each line is cut into packs where its own address is aligned; if that is not at its start, the first pack wraps
-  /// around and holds both ends.
+  /// Writes the tile to `out` from (first_line, start) on, as far as `out` reaches. The whole block has to
+  /// call it. Each line is cut into packs where its own address is aligned; if that is not at its start, the
+  /// first pack wraps around and holds both ends.
   template <bool kTransposed>
   __device__ __forceinline__ void store(const Matrix& out, int64_t first_line, int64_t start) const {
     constexpr int kLength = kTransposed ? kRows : kCols;
     constexpr unsigned kPacks = kLength / kPackSize;
-    const auto lines = static_cast<unsigned>(std::min<int64_t>(kTransposed ? +kCols : +kRows, out.rows - first_line));
+    const auto lines =
+        static_cast<unsigned>(std::min<int64_t>(kTransposed ? +kCols : +kRows, out.rows - first_line));
     const auto length = static_cast<int>(std::min<int64_t>(+kLength, out.cols - start));
     const unsigned unshifted = threadIdx.x % kPacks * kPackSize;
     char* target = out.row(first_line + threadIdx.x / kPacks).start + start * out.step * kBytes;
@@ -56,7 +59,9 @@ class Tile {
     for (int i = 0; i < kPackSize; ++i) {
       const unsigned row = kTransposed ? (first + i) % kRows : line;
       const unsigned col = kTransposed ? line : (first + i) % kCols;
-      read_element(pack, i, reinterpret_cast<const char*>(&packs_[place(row, col)]) + size_t{col % kPackSize} * kBytes);
+      read_element(
+          pack, i,
+          reinterpret_cast<const char*>(&packs_[place(row, col)]) + size_t{col % kPackSize} * kBytes);
     }
     return pack;
   }

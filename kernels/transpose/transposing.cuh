@@ -1,8 +1,9 @@
 // The one kernel behind transpose and cast_transpose.
 //
-// A block runs an element-wise op (common/elementwise.cuh) over one tile and leaves the cast results in shared memory.
-// After a barrier it writes them in both orientations, so that y_t has the very bits of y. An op with two results
-// fills two tiles. Each thread keeps to one pack of columns, whose sums the block adds up in a fixed order.
+// A block runs an element-wise op (common/elementwise.cuh) over one tile and leaves the cast results in
+// shared memory. After a barrier it writes them in both orientations, so that y_t has the very bits of y. An
+// op with two results fills two tiles. Each thread keeps to one pack of columns, whose sums the block adds up
+// in a fixed order.
 #pragma once
 
 #include "common/elementwise.cuh"
@@ -47,14 +48,17 @@ class TransposingBlock {
     if (kHasSums && out_.partial_sums != nullptr) store_sums(sums, row_tile, corner.col);
   }
 
-  __device__ void finish() const { if constexpr (kCasts) cast_.finish(cast_state_, shared_memory<float>()); }
+  __device__ void finish() const {
+    if constexpr (kCasts) cast_.finish(cast_state_, shared_memory<float>());
+  }
 
  private:
   using State = typename OutputCast<kOutBytes>::State;
 
   static constexpr unsigned kRowsPerPass = kTileThreads / OwnTile::kPacksPerRow;
   /// Up to 96 bytes in flight per thread.
-  static constexpr int kUnroll = std::bit_floor(std::clamp<size_t>(128 / sizeof(typename Op::Loaded), 1, std::min(4U, OwnTile::kRows / kRowsPerPass)));
+  static constexpr int kUnroll = std::bit_floor(
+      std::clamp<size_t>(128 / sizeof(typename Op::Loaded), 1, std::min(4U, OwnTile::kRows / kRowsPerPass)));
 
   [[nodiscard]] __device__ int64_t rows() const { return out_.y_t[0].cols; }
   [[nodiscard]] __device__ int64_t cols() const { return out_.y_t[0].rows; }
@@ -69,7 +73,8 @@ class TransposingBlock {
     };
     Floats sums = {};
 #pragma unroll 1
-    for (unsigned first = threadIdx.x / OwnTile::kPacksPerRow; first < OwnTile::kRows; first += kUnroll * kRowsPerPass) {
+    for (unsigned first = threadIdx.x / OwnTile::kPacksPerRow; first < OwnTile::kRows;
+         first += kUnroll * kRowsPerPass) {
       typename Op::Loaded loaded[kUnroll];
 #pragma unroll
       for (int u = 0; u < kUnroll; ++u) loaded[u] = op_.load(spot(first + u * kRowsPerPass));
@@ -98,7 +103,8 @@ class TransposingBlock {
     if (threadIdx.x < OwnTile::kCols && first_col + threadIdx.x < cols()) {
       float sum = 0;
 #pragma unroll
-      for (unsigned i = 0; i < kRowsPerPass; ++i) sum += shared_memory<float>()[i * OwnTile::kCols + threadIdx.x];
+      for (unsigned i = 0; i < kRowsPerPass; ++i)
+        sum += shared_memory<float>()[i * OwnTile::kCols + threadIdx.x];
       out_.partial_sums[row_tile * cols() + first_col + threadIdx.x] = sum;
     }
     __syncthreads();  // the next tile overwrites the sums
@@ -110,14 +116,15 @@ class TransposingBlock {
   State cast_state_;
 };
 
-/// Tiles are numbered down the columns of a band of this many tile rows. The blocks that run together then touch
-/// runs of kilobytes in both orientations.
+/// Tiles are numbered down the columns of a band of this many tile rows. The blocks that run together then
+/// touch runs of kilobytes in both orientations.
 inline constexpr int64_t kBandTiles = 16;
 
 template <int kOutBytes, class Op>
 __global__ void __launch_bounds__(kTileThreads)
     transposing_kernel(const __grid_constant__ Op op, const __grid_constant__ TransposingOutputs out,
-                       const __grid_constant__ OutputCast<kOutBytes> cast, int64_t row_tiles, int64_t col_tiles) {
+                       const __grid_constant__ OutputCast<kOutBytes> cast, int64_t row_tiles,
+                       int64_t col_tiles) {
   TransposingBlock<kOutBytes, Op> block(op, out, cast);
   for (int64_t tile = blockIdx.x; tile < row_tiles * col_tiles; tile += gridDim.x) {
     const Quotient band = divide(tile, kBandTiles * col_tiles);
@@ -129,14 +136,15 @@ __global__ void __launch_bounds__(kTileThreads)
 }
 
 template <int kOutBytes, class Op>
-void launch_transposing(const Op& op, const TransposingOutputs& out, const Launch& launch, const Fp8Output& fp8 = {}) {
+void launch_transposing(const Op& op, const TransposingOutputs& out, const Launch& launch,
+                        const Fp8Output& fp8 = {}) {
   const int64_t row_tiles = ceil_div(out.y_t[0].cols, Tile<kOutBytes>::kRows);
   const int64_t col_tiles = ceil_div(out.y_t[0].rows, Tile<kOutBytes>::kCols);
   const Grid grid = {.blocks = blocks_for(row_tiles * col_tiles, launch),
                      .threads = kTileThreads,
                      .shared_bytes = TransposingBlock<kOutBytes, Op>::kSharedBytes};
-  launch_kernel(transposing_kernel<kOutBytes, Op>, grid, launch, op, out, OutputCast<kOutBytes>(fp8, out.y_t[0].dtype),
-                row_tiles, col_tiles);
+  launch_kernel(transposing_kernel<kOutBytes, Op>, grid, launch, op, out,
+                OutputCast<kOutBytes>(fp8, out.y_t[0].dtype), row_tiles, col_tiles);
 }
 
 }  // namespace karat::kernels

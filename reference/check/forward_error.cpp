@@ -9,8 +9,8 @@ namespace {
 /// The first moves every element up, and the others move each one up or down at random.
 constexpr int kPatterns = 3;
 
-/// The forward results, from the params and inputs that the two ops share. Inputs of the forward op alone, such as
-/// a bias that is added last, are zero.
+/// The forward results, from the params and inputs that the two ops share. Inputs of the forward op alone,
+/// such as a bias that is added last, are zero.
 Expected forward_results(const Op& forward, const Case& c, const Tensors& inputs, Model model) {
   Case partial = {.op = &forward};
   for (const auto& [key, value] : c.params) {
@@ -60,11 +60,13 @@ void widen(Expectation& output, const Expectation& rerun) {
 const Op* forward_of(const Op& backward) {
   if (!backward.name.ends_with("_bwd") || backward.is_own) return nullptr;
   const std::string name = backward.name.substr(0, backward.name.size() - 3) + "fwd";
-  const auto found = std::find_if(all_ops().begin(), all_ops().end(), [&](const Op& op) { return op.name == name; });
+  const auto found =
+      std::find_if(all_ops().begin(), all_ops().end(), [&](const Op& op) { return op.name == name; });
   return found == all_ops().end() ? nullptr : &*found;
 }
 
-void add_forward_error(const Case& c, const Tensors& inputs, const Model& model, const Names& ignored, Expected& expected) {
+void add_forward_error(const Case& c, const Tensors& inputs, const Model& model, const Names& ignored,
+                       Expected& expected) {
   const auto is_ignored = [&](const auto& entry) { return contains(ignored, entry.first); };
   if (std::none_of(inputs.begin(), inputs.end(), is_ignored)) return;
   for (const auto& entry : forward_results(*forward_of(*c.op), c, inputs, model)) {
@@ -73,7 +75,8 @@ void add_forward_error(const Case& c, const Tensors& inputs, const Model& model,
     Tensors changed = inputs;
     for (int pattern = 0; pattern < kPatterns; ++pattern) {
       changed[name] = moved(inputs.at(name), result, model.tolerances[result.dtype].unit, pattern);
-      for (const auto& [output, rerun] : compute_expected(c, changed, model)) widen(expected.at(output), rerun);
+      for (const auto& [output, rerun] : compute_expected(c, changed, model))
+        widen(expected.at(output), rerun);
     }
   }
 }

@@ -11,6 +11,7 @@ const Op* forward_of(const Op& backward);
 
 /// Widens `expected` by how far it moves when each of the `ignored` inputs that is an output of the
 /// forward op moves within that op's bound.
-void add_forward_error(const Case& c, const Tensors& inputs, const Model& model, const Names& ignored, Expected& expected);
+void add_forward_error(const Case& c, const Tensors& inputs, const Model& model, const Names& ignored,
+                       Expected& expected);
 
 }  // namespace karat

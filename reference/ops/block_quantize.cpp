@@ -34,7 +34,9 @@ class Blocks {
   }
 
  private:
-  static int64_t extent(int64_t block, int64_t whole) { return block > 0 ? block : std::max<int64_t>(whole, 1); }
+  static int64_t extent(int64_t block, int64_t whole) {
+    return block > 0 ? block : std::max<int64_t>(whole, 1);
+  }
   [[nodiscard]] int64_t across() const { return ceil_div(n_, width_); }
 
   int64_t m_, n_, height_, width_;
@@ -148,7 +150,9 @@ void dequantize_reference(const Case& c, const Tensors& inputs, const Model& mod
   });
 }
 
-Param block_m_param() { return param::integer("block_m", 1).trying({1, 1, 1, 1, 128, 128, 0, 3, 8, 32, 200}); }
+Param block_m_param() {
+  return param::integer("block_m", 1).trying({1, 1, 1, 1, 128, 128, 0, 3, 8, 32, 200});
+}
 Param block_n_param() {
   return param::integer("block_n", 128).trying({128, 128, 128, 32, 32, 1, 1, 0, 3, 8, 16, 20, 256, 512});
 }
@@ -174,9 +178,11 @@ Names quantize_verify_cases() {
                  "m=300 n=1024 block_m=128 block_n=1 values=structured:3"};
   for (const char* dtype : {"f16", "bf16"}) {
     for (const char* out_dtype : {"e4m3", "e5m2", "e2m1"}) {
-      for (const char* form : {"", "scale_rule=pow2_up amax_floor=400", "scale_rule=pow2_up amax_floor=5 tie=zero",
-                               "block_n=32 scale_rule=mx scale_dtype=e8m0"}) {
-        lines.push_back(fmt::format("m=256 n=256 dtype={} out_dtype={} {} values=codes:0", dtype, out_dtype, form));
+      for (const char* form :
+           {"", "scale_rule=pow2_up amax_floor=400", "scale_rule=pow2_up amax_floor=5 tie=zero",
+            "block_n=32 scale_rule=mx scale_dtype=e8m0"}) {
+        lines.push_back(
+            fmt::format("m=256 n=256 dtype={} out_dtype={} {} values=codes:0", dtype, out_dtype, form));
       }
     }
   }
@@ -188,8 +194,9 @@ Names dequantize_verify_cases() {
   Names lines = {"m=3 n=300 q.strides=1073741832,1 x.strides=1073741840,1 values=normal:1"};
   for (const DType dtype : kCodeDTypes) {
     for (const DType out_dtype : kFloatDTypes) {
-      lines.push_back(fmt::format("m=256 n=256 dtype={} out_dtype={} block_n=0 scale_dtype=e8m0 values=codes:0",
-                                  name_of(dtype), name_of(out_dtype)));
+      lines.push_back(
+          fmt::format("m=256 n=256 dtype={} out_dtype={} block_n=0 scale_dtype=e8m0 values=codes:0",
+                      name_of(dtype), name_of(out_dtype)));
     }
   }
   return lines;
@@ -231,7 +238,8 @@ Op declare_block_quantize() {
       .bench_cases = bench_cases("dtype=bf16", "scale_rule=mx"),
       .model_cases = {{"DeepSeek-V3 activation, 4096 tokens", "m=4096 n=7168 values=outliers:0"},
                       {"DeepSeek-V3 expert weight", "m=2048 n=7168 block_m=128"},
-                      {"DeepSeek-V3 activation for the weight gradient", "m=4096 n=2048 block_m=128 block_n=1"},
+                      {"DeepSeek-V3 activation for the weight gradient",
+                       "m=4096 n=2048 block_m=128 block_n=1"},
                       {"Llama 3 8B attention weight in MXFP4",
                        "m=6144 n=4096 out_dtype=e2m1 block_n=32 scale_rule=mx scale_dtype=e8m0"},
                       {"GPT-2 activation, one scale per token", "m=1024 n=768 dtype=f32 block_n=0"}},

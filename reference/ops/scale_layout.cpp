@@ -1,5 +1,5 @@
-// scale_layout: f32 block scales with the mn axis last and padded to four words, either as they are or with the
-// exponent bytes of four k blocks in each word.
+// scale_layout: f32 block scales with the mn axis last and padded to four words, either as they are or with
+// the exponent bytes of four k blocks in each word.
 #include "reference/ops/common.h"
 
 namespace karat {
@@ -40,8 +40,8 @@ void check_params(const Case& c) {
   if (!is_grouped(c)) return;
   c.require(c["k"] <= INT32_MAX, "group sizes are i32, so k must be at most {}, got {}", INT32_MAX, c["k"]);
   for (const RowCount& rows : {kScaleRows, kOutRows}) {
-    c.require(c[rows.key] >= rows.fewest(c), "{} must be at least {} for k={}, got {}", rows.key, rows.fewest(c),
-              c["k"], c[rows.key]);
+    c.require(c[rows.key] >= rows.fewest(c), "{} must be at least {} for k={}, got {}", rows.key,
+              rows.fewest(c), c["k"], c[rows.key]);
   }
 }
 
@@ -95,7 +95,8 @@ void check_group_sizes(const Case& c, const Tensor& sizes) {
   c.require(total == c["k"], "group_sizes must sum to k={}, got {}", c["k"], total);
   for (const RowCount& rows : {kScaleRows, kOutRows}) {
     const int64_t used = used_rows(c, sizes, rows);
-    c.require(c[rows.key] >= used, "{} must be at least {} for these groups, got {}", rows.key, used, c[rows.key]);
+    c.require(c[rows.key] >= used, "{} must be at least {} for these groups, got {}", rows.key, used,
+              c[rows.key]);
   }
 }
 
@@ -128,7 +129,8 @@ void reference(const Case& c, const Tensors& inputs, const Model& /*model*/, Exp
   int64_t group_start = 0;
   int64_t out_row = 0;
   for (int64_t e = 0; e < c["g"]; ++e) {
-    const int64_t kb = ceil_div(grouped ? static_cast<int64_t>(inputs.at("group_sizes")[e]) : c["k"], c["block_k"]);
+    const int64_t kb =
+        ceil_div(grouped ? static_cast<int64_t>(inputs.at("group_sizes")[e]) : c["k"], c["block_k"]);
     parallel_for(mn, kb, [&](int64_t i) {
       for (int64_t p = 0; p < kb; ++p) {
         const uint64_t bits = scale.code(group_start + (grouped ? p * mn + i : i / block_mn * kb + p));
@@ -167,12 +169,14 @@ Op declare_scale_layout() {
                        "mn=20 k=520 format=packed_ue8m0 block_mn=8 block_k=32 out.offset=1 values=normal:4",
                        "g=4 mn=10 k=1410 format=packed_ue8m0_k_grouped group_sizes.data=640,0,1,769",
                        "g=5 mn=40 k=300 format=packed_ue8m0_k_grouped block_k=8 scale_rows=38 out_rows=10"},
-      .verify_cases = {"g=2 mn=4097 k=7296 values=normal:1", "mn=4097 k=7296 format=packed_ue8m0 values=normal:2",
+      .verify_cases = {"g=2 mn=4097 k=7296 values=normal:1",
+                       "mn=4097 k=7296 format=packed_ue8m0 values=normal:2",
                        "g=72 mn=512 k=27648 format=packed_ue8m0_k_grouped values=normal:3",
                        "g=3 mn=9 k=700 scale.strides=1073741832,6,1 out.strides=1073741840,12,1"},
       .bench_cases = {"g=32 mn=8192 k=7168"},
       .model_cases = {{"DeepSeek-V3 activation scales, 4096 tokens", "mn=4096 k=7168"},
-                      {"DeepSeek-V3 weight scales of 8 experts", "g=8 mn=4096 k=7168 format=packed_ue8m0 block_mn=128"},
+                      {"DeepSeek-V3 weight scales of 8 experts",
+                       "g=8 mn=4096 k=7168 format=packed_ue8m0 block_mn=128"},
                       {"DeepSeek-V3 gradient scales of 16 experts",
                        "g=16 mn=7168 k=32768 format=packed_ue8m0_k_grouped"}},
   };

@@ -32,7 +32,8 @@ void make_lengths(Tensor& lengths, const Making& making) {
 TensorSpecs flip_tensors(const Case& c) {
   TensorSpec lengths = input("lengths", DType::i32, {c["batch"]});
   lengths.make = make_lengths;
-  return {input("x", c.dtype("dtype"), sequence_shape(c)), lengths, output("y", c.dtype("dtype"), sequence_shape(c))};
+  return {input("x", c.dtype("dtype"), sequence_shape(c)), lengths,
+          output("y", c.dtype("dtype"), sequence_shape(c))};
 }
 
 void check_lengths(const Case& c, const Tensors& inputs) {
@@ -73,7 +74,8 @@ void shift_reference(const Case& c, const Tensors& inputs, const Model& /*model*
   const Tensor* ids = c.flag("segmented") ? &inputs.at("segment_ids") : nullptr;
   const int64_t len = c["len"];
   move_steps(c, inputs.at("x"), expected.at("y"), [&](int64_t b, int64_t t) {
-    const bool starts_segment = ids != nullptr && t > 0 && ids->code(b * len + t) != ids->code(b * len + t - 1);
+    const bool starts_segment =
+        ids != nullptr && t > 0 && ids->code(b * len + t) != ids->code(b * len + t - 1);
     return starts_segment ? -1 : t - 1;
   });
 }
@@ -98,7 +100,8 @@ Op declare_flip_sequences() {
       .check_inputs = check_lengths,
       .reference = flip_reference,
       .value_classes = {"normal", "special", "codes"},
-      .golden_cases = {"batch=2 len=0 dim=3", "batch=4 len=5 dim=1 dtype=i32 lengths.data=3,0,5,1 values=codes:1",
+      .golden_cases = {"batch=2 len=0 dim=3",
+                       "batch=4 len=5 dim=1 dtype=i32 lengths.data=3,0,5,1 values=codes:1",
                        "batch=3 len=11 dim=16 values=special:2",
                        "batch=5 len=7 dim=9 dtype=bf16 x.strides=112,16,1 y.offset=1 values=codes:32600",
                        "batch=2 len=6 dim=3 dtype=c128 y.strides=1,2,12 values=normal:4",
@@ -118,11 +121,12 @@ Op declare_shift_right() {
       .tensors = shift_tensors,
       .reference = shift_reference,
       .value_classes = {"normal", "special", "codes"},
-      .golden_cases = {"batch=2 len=0 dim=3", "batch=4 len=9 dim=1 dtype=i32 values=codes:1",
-                       "batch=3 len=11 dim=16 segmented=true values=special:2",
-                       "batch=5 len=7 dim=9 dtype=bf16 x.strides=112,16,1 y.offset=1 values=codes:32600",
-                       "batch=2 len=6 dim=3 dtype=c64 y.strides=1,2,12 values=normal:4",
-                       "batch=6 len=33 dim=1 dtype=i64 segmented=true segment_ids.strides=1,6 values=codes:5"},
+      .golden_cases =
+          {"batch=2 len=0 dim=3", "batch=4 len=9 dim=1 dtype=i32 values=codes:1",
+           "batch=3 len=11 dim=16 segmented=true values=special:2",
+           "batch=5 len=7 dim=9 dtype=bf16 x.strides=112,16,1 y.offset=1 values=codes:32600",
+           "batch=2 len=6 dim=3 dtype=c64 y.strides=1,2,12 values=normal:4",
+           "batch=6 len=33 dim=1 dtype=i64 segmented=true segment_ids.strides=1,6 values=codes:5"},
       .verify_cases = {kFarApart},
       .bench_cases = {"batch=32 len=512 dim=4096 dtype=bf16 segmented=true"},
       .model_cases = {{"Llama 3 packed token ids", "batch=16 len=8192 dim=1 dtype=i64 segmented=true"},

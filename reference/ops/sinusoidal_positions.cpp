@@ -19,8 +19,9 @@ Column column_at(const Case& c, const Model& model, int64_t j) {
   if (is_split && j == 2 * half) return {};
   const double first = is_split ? c.real("min_scale") : 1;
   const double last = c.real("max_scale");
-  const double share = is_split ? static_cast<double>(j % half) / static_cast<double>(std::max<int64_t>(half - 1, 1))
-                                : static_cast<double>(j - j % 2) / static_cast<double>(c["dim"]);
+  const double share =
+      is_split ? static_cast<double>(j % half) / static_cast<double>(std::max<int64_t>(half - 1, 1))
+               : static_cast<double>(j - j % 2) / static_cast<double>(c["dim"]);
   // w is an exponential. Its argument takes logarithms, a division and up to four more roundings, and the
   // argument's absolute error is w's relative error. Then come the exponential itself, an approximate
   // logarithm's absolute error, and the roundings of the ratio, of t and of two products.
@@ -61,20 +62,25 @@ Op declare_sinusoidal_positions() {
   return {
       .name = "sinusoidal_positions",
       .summary = "The fixed table of sine and cosine position embeddings",
-      .params = {param::dim("len").by_default(2048), param::dim("dim"),
-                 param::choice("variant", {"interleaved", "split"}),
-                 param::real("min_scale", 1).at_least(kSmallestScale).trying({1.0, 1.0, 0.01, 2.5}),
-                 param::real("max_scale", 10000).at_least(kSmallestScale).trying({1e4, 1e4, 5e5, 1.0, 0.5, 1e30}),
-                 param::dtype("out_dtype", kFloatDTypes)},
-      .tensors = [](const Case& c) { return TensorSpecs{output("y", c.dtype("out_dtype"), {c["len"], c["dim"]})}; },
+      .params =
+          {param::dim("len").by_default(2048), param::dim("dim"),
+           param::choice("variant", {"interleaved", "split"}),
+           param::real("min_scale", 1).at_least(kSmallestScale).trying({1.0, 1.0, 0.01, 2.5}),
+           param::real("max_scale", 10000).at_least(kSmallestScale).trying({1e4, 1e4, 5e5, 1.0, 0.5, 1e30}),
+           param::dtype("out_dtype", kFloatDTypes)},
+      .tensors =
+          [](const Case& c) { return TensorSpecs{output("y", c.dtype("out_dtype"), {c["len"], c["dim"]})}; },
       .reference = reference,
       .value_classes = {"normal"},
-      .golden_cases = {"len=0 dim=8", "len=20 dim=64", "len=33 dim=7 out_dtype=bf16 max_scale=500000 y.offset=1",
+      .golden_cases = {"len=0 dim=8", "len=20 dim=64",
+                       "len=33 dim=7 out_dtype=bf16 max_scale=500000 y.offset=1",
                        "len=17 dim=32 variant=split min_scale=2.5 out_dtype=f16",
-                       "len=9 dim=13 variant=split y.strides=1,9", "len=2048 dim=2 variant=split min_scale=0.5"},
+                       "len=9 dim=13 variant=split y.strides=1,9",
+                       "len=2048 dim=2 variant=split min_scale=0.5"},
       .verify_cases = {"dim=64", "len=131072 dim=4 variant=split", "len=3 dim=40 y.strides=1073741832,1"},
       .bench_cases = {"len=16384 dim=4096"},
-      .model_cases = {{"Transformer base", "dim=512"}, {"Transformer big, WMT", "len=256 dim=1024 variant=split"},
+      .model_cases = {{"Transformer base", "dim=512"},
+                      {"Transformer big, WMT", "len=256 dim=1024 variant=split"},
                       {"Whisper large encoder", "len=1500 dim=1280 variant=split out_dtype=f16"}},
   };
 }

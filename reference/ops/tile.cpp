@@ -37,7 +37,8 @@ Tiles parse_tiles(std::string_view text) {
       fail("each of tiles must divide the one before and have no more sizes, got '{}'", text);
     }
     count += tile.size();
-    if (count > kMostTileSizes) fail("tiles may have at most {} sizes in all, got '{}'", kMostTileSizes, text);
+    if (count > kMostTileSizes)
+      fail("tiles may have at most {} sizes in all, got '{}'", kMostTileSizes, text);
     tiles.push_back(tile);
   }
   return tiles;
@@ -108,7 +109,8 @@ void untile_reference(const Case& c, const Tensors& inputs, const Model& /*model
 
 ValueList tried_tiles(const Case& c) {
   ValueList tiles;
-  for (const char* text : {"8x8", "64x32/8x8", "none", "16", "3x5", "1x1", "12x6/4x3/3", "16x16/8x8/2x4/1x2/2"})
+  for (const char* text :
+       {"8x8", "64x32/8x8", "none", "16", "3x5", "1x1", "12x6/4x3/3", "16x16/8x8/2x4/1x2/2"})
     tiles.emplace_back(text);
   for (const int bytes : {32, 64, 128}) {
     const int width = bytes / element_bytes(c.dtype("dtype"));
@@ -128,7 +130,8 @@ ValueList tried_swizzles(const Case& c) {
 void check_params(const Case& c) {
   c.require(is_swizzle(c["swizzle"]), "swizzle must be 16, 32, 64 or 128, got {}", c["swizzle"]);
   c.require(c["swizzle"] == kChunkBytes || c["swizzle"] == last_axis_bytes(c),
-            "with swizzle={0} the last axis of y must be {0} bytes, got {1}", c["swizzle"], last_axis_bytes(c));
+            "with swizzle={0} the last axis of y must be {0} bytes, got {1}", c["swizzle"],
+            last_axis_bytes(c));
 }
 
 /// Both directions have the same params and cases.
@@ -157,7 +160,8 @@ Op declare(bool to_tiles) {
       .bench_cases = {"m=16384 n=4096 dtype=bf16 tiles=64x64 swizzle=128"},
       .model_cases = {{"Llama 3 8B attention weight as tensor-core operands",
                        "m=6144 n=4096 dtype=bf16 tiles=128x64/8x64 swizzle=128"},
-                      {"DeepSeek-V3 expert weights", "batch=2 m=2048 n=7168 dtype=e4m3 tiles=128x128 swizzle=128"},
+                      {"DeepSeek-V3 expert weights",
+                       "batch=2 m=2048 n=7168 dtype=e4m3 tiles=128x128 swizzle=128"},
                       {"GPT-2 embedding table", "m=50257 n=768 dtype=f16 tiles=64x32/8x8"}},
   };
 }

@@ -24,14 +24,17 @@ TEST(Tile, SwizzlesChunksWithinARow) {
       {128, {0, 1, 2, 3, 4, 5, 6, 7}}, {64, {0, 0, 1, 1, 2, 2, 3, 3}}, {32, {0, 0, 0, 0, 1, 1, 1, 1}}};
   for (const auto& [bytes, of_row] : flips) {
     const int n = bytes / 2;
-    const Problem problem(fmt::format("tile m=8 n={0} dtype=f16 tiles=8x{0} swizzle={1} values=codes:0", n, bytes));
+    const Problem problem(
+        fmt::format("tile m=8 n={0} dtype=f16 tiles=8x{0} swizzle={1} values=codes:0", n, bytes));
     const Tensor y = problem.ideal().at("y");
     for (int row = 0; row < 8; ++row) EXPECT_EQ(y.code(row * n + of_row[row] * 8), row * n) << bytes;
   }
 }
 
 TEST(Tile, ReadsEverySpellingOfTiles) {
-  const auto spelled = [](const std::string& text) { return parse_case("tile m=1 n=1 tiles=" + text).text("tiles"); };
+  const auto spelled = [](const std::string& text) {
+    return parse_case("tile m=1 n=1 tiles=" + text).text("tiles");
+  };
   for (const char* text : {"64x32/8x8", "64X32/8X8", "(64,32)(8,8)", "((64,32),(8,8))", "[[64,32],[8,8]]"})
     EXPECT_EQ(spelled(text), "64x32/8x8");
   EXPECT_EQ(spelled("(8,)"), "8");
@@ -39,12 +42,16 @@ TEST(Tile, ReadsEverySpellingOfTiles) {
 }
 
 TEST(Tile, RefusesBadTilesAndSwizzles) {
-  const auto error = [](const std::string& rest) { return error_of([&] { parse_case("tile m=1 n=1 " + rest); }); };
+  const auto error = [](const std::string& rest) {
+    return error_of([&] { parse_case("tile m=1 n=1 " + rest); });
+  };
   for (const std::string text : {"0x8", "8x", "2x2x2", "ax8"})
     EXPECT_THAT(error("tiles=" + text), HasSubstr("one or two sizes"));
-  for (const std::string text : {"8x8/3x8", "8/2x2"}) EXPECT_THAT(error("tiles=" + text), HasSubstr("must divide"));
+  for (const std::string text : {"8x8/3x8", "8/2x2"})
+    EXPECT_THAT(error("tiles=" + text), HasSubstr("must divide"));
   EXPECT_THAT(error("tiles=1x1/1x1/1x1/1x1/1x1"), HasSubstr("at most 9 sizes"));
-  EXPECT_THAT(error("swizzle=128"), HasSubstr("tile: with swizzle=128 the last axis of y must be 128 bytes, got 32"));
+  EXPECT_THAT(error("swizzle=128"),
+              HasSubstr("tile: with swizzle=128 the last axis of y must be 128 bytes, got 32"));
 }
 
 TEST(FlipSequences, ReversesThePaddingToo) {
@@ -55,7 +62,8 @@ TEST(FlipSequences, ReversesThePaddingToo) {
 }
 
 TEST(ShiftRight, WritesZeroWhereASegmentStarts) {
-  const Problem problem("shift_right len=5 dim=1 segmented=true x.data=1,nan,3,4,5 segment_ids.data=7,7,0,0,7");
+  const Problem problem(
+      "shift_right len=5 dim=1 segmented=true x.data=1,nan,3,4,5 segment_ids.data=7,7,0,0,7");
   EXPECT_THAT(problem.ideal("y"), ElementsAre(0, 1, 0, 3, 0));
 }
 
@@ -64,7 +72,8 @@ TEST(SinusoidalPositions, OrdersColumnsByVariant) {
     const std::vector<double> y = Problem("sinusoidal_positions len=2 " + rest).ideal("y");
     return std::vector(y.begin() + std::ssize(y) / 2, y.end());
   };
-  EXPECT_THAT(second_row("dim=3 max_scale=8"), Pointwise(DoubleNear(1e-7), {std::sin(1), std::cos(1), std::sin(0.25)}));
+  EXPECT_THAT(second_row("dim=3 max_scale=8"),
+              Pointwise(DoubleNear(1e-7), {std::sin(1), std::cos(1), std::sin(0.25)}));
   EXPECT_THAT(second_row("dim=5 variant=split min_scale=2 max_scale=8"),
               Pointwise(DoubleNear(1e-7), {std::sin(2), std::sin(0.5), std::cos(2), std::cos(0.5), 0.0}));
 }

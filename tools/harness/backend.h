@@ -35,8 +35,8 @@ struct KernelInfo {
   /// Attributes and optional inputs that the domain keeps at their defaults, because a function does not take
   /// them.
   Names never_varied;
- /// The inputs of a backward op that a function does not take.
- Names ignored_inputs;
+  /// The inputs of a backward op that a function does not take.
+  Names ignored_inputs;
 };
 
 class Backend {

@@ -21,7 +21,7 @@ class Problem {
   /// The caller's model, widened by a kernel's own allowances.
   [[nodiscard]] Model model(const Allowances& declared) const;
   /// `ignored` are the inputs of a backward op that the kernel does not read.
- const Expected& expected(const Model& model, const Names& ignored = {});
+  const Expected& expected(const Model& model, const Names& ignored = {});
 
  private:
   Case case_;

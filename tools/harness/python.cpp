@@ -26,7 +26,8 @@ void check_arguments(const KernelInfo& kernel, const Names& arguments,
     if (!param.is_hint()) known.push_back(param.name);
   }
   for (const std::string& argument : arguments) {
-    if (argument == "()" || argument.starts_with('*') || argument.ends_with('=') || contains(known, argument)) continue;
+    if (argument == "()" || argument.starts_with('*') || argument.ends_with('=') || contains(known, argument))
+      continue;
     fail("{} takes '{}', but arguments are passed by name and {} has no such tensor, dim or attribute; {}",
          kernel.name, argument, kernel.op->name, suggest(argument, known));
   }
@@ -68,7 +69,9 @@ Names attributes_named(const Filter& filter) {
 void fit_to_arguments(KernelInfo& kernel, const Names& arguments, const std::optional<Names>& named) {
   const auto tensors = tensors_of(*kernel.op);
   check_arguments(kernel, arguments, tensors);
-  const auto takes = [&](const std::string& name) { return contains(arguments, name) || contains(arguments, name + "="); };
+  const auto takes = [&](const std::string& name) {
+    return contains(arguments, name) || contains(arguments, name + "=");
+  };
   for (const auto& [name, spec] : tensors) {
     if (forward_of(*kernel.op) != nullptr && !spec.is_output() && !takes(name) && !contains(arguments, "**"))
       kernel.ignored_inputs.push_back(name);
@@ -76,8 +79,7 @@ void fit_to_arguments(KernelInfo& kernel, const Names& arguments, const std::opt
   if (!named || contains(arguments, "*")) return;
   const Names in_domain = attributes_named(kernel.domain);
   const auto may_vary = [&](const std::string& name) {
-    return takes(name) || contains(in_domain, name) ||
-           contains(*named, name);
+    return takes(name) || contains(in_domain, name) || contains(*named, name);
   };
   for (const Param& param : kernel.op->params) {
     if (param.kind == Param::Kind::dim || may_vary(param.name)) continue;

@@ -53,8 +53,9 @@ class Server {
 Json describe_arithmetic(const Case& c, const Model& model) {
   const DType dtype = c.dtype("dtype");
   const bool is_cut = dtype == DType::f32 && model.allows(Allowance::tf32);
-  const bool is_narrow = dtype != DType::f32 && dtype != DType::f64 &&
-                         (model.allows(Allowance::narrow_intermediates) || model.allows(Allowance::narrow_partial_sums));
+  const bool is_narrow =
+      dtype != DType::f32 && dtype != DType::f64 &&
+      (model.allows(Allowance::narrow_intermediates) || model.allows(Allowance::narrow_partial_sums));
   const Tolerance& narrow = model.tolerances[is_cut ? DType::tf32 : dtype];
   return {{"unit", model.unit() * (model.allows(Allowance::fast_math) ? 8 : 1)},
           {"largest", model.tolerances[DType::f32].largest},
@@ -81,7 +82,8 @@ Json describe_case(const Case& c, const Model& model) {
 void Server::read_expectation(Expectation& expected) const {
   expected.make_bounded();
   expected.add_states();
-  for (Array<double>* array : {&expected.value, &expected.bound}) read(array->data(), array->size() * sizeof(double));
+  for (Array<double>* array : {&expected.value, &expected.bound})
+    read(array->data(), array->size() * sizeof(double));
   for (int64_t i = 0; i < expected.size(); ++i) {
     if (!std::isnan(expected.bound[i])) continue;
     expected.state[i] = State::unspecified;
@@ -153,7 +155,8 @@ TensorSpec make_spec(const DeclaredTensor& declared, const Case& c) {
   spec.magnitudes = {.tiny_exponent = -20, .huge_exponent = c.dtype("dtype") == DType::f16 ? 6 : 14};
   for (const Axis& axis : declared.shape) spec.shape.push_back(axis.extent(c));
   if (!declared.below.empty()) {
-    spec.make = [limit = std::max<int64_t>(declared.below[0].extent(c), 1)](Tensor& tensor, const Making& making) {
+    spec.make = [limit = std::max<int64_t>(declared.below[0].extent(c), 1)](Tensor& tensor,
+                                                                            const Making& making) {
       // One draw in eight is the last index, where a kernel's tail handling shows.
       for (int64_t i = 0; i < tensor.size(); ++i)
         tensor.set(i, static_cast<double>(std::min(making.random.below(i, limit + limit / 8), limit - 1)));
@@ -171,7 +174,8 @@ TensorSpecs make_specs(const std::vector<DeclaredTensor>& tensors, const Case& c
   for (const DeclaredTensor& declared : tensors) {
     TensorSpec& spec = specs.emplace_back(make_spec(declared, c));
     for (const DeclaredTensor& other : tensors) {
-      if (declared.is_output && !other.is_output && other.shape == declared.shape && other.dtype == declared.dtype)
+      if (declared.is_output && !other.is_output && other.shape == declared.shape &&
+          other.dtype == declared.dtype)
         spec.may_alias.push_back(other.name);
     }
   }
@@ -232,7 +236,8 @@ Names choose_golden_cases(const Op& op, const std::string& where) {
   const Filter filter = Filter::parse_domain(where);
   std::set<std::pair<double, std::string>> by_size;
   for (int i = 0; i < kDrawn; ++i) {
-    if (const auto c = generate_case(op, filter, 0, i)) by_size.emplace(c->bytes(), c->line().substr(op.name.size()));
+    if (const auto c = generate_case(op, filter, 0, i))
+      by_size.emplace(c->bytes(), c->line().substr(op.name.size()));
   }
   if (by_size.empty()) fail("no case fits '{}'", where);
   Names lines;
@@ -246,20 +251,21 @@ Op make_op(const Json& declared, const std::shared_ptr<Server>& server) {
   const auto tensors = declared.at("tensors").get<std::vector<DeclaredTensor>>();
   const std::string where = declared.at("where");
   const Filter valid = Filter::parse(where);
-  Op op = {.name = declared.at("name"),
-           .summary = kSummary,
-           .params = make_params(declared),
-           .check_params = [valid](const Case& c) {
-                 for (const Term& term : valid.terms())
-                   c.require(term.holds(c.value(term.key), c), "a case needs {}, got {}={}", term.text, term.key,
-                             c.op->param(term.key).format(c.value(term.key)));
-               },
-           .tensors = [tensors](const Case& c) { return make_specs(tensors, c); },
-           .check_inputs = [tensors](const Case& c, const Tensors& inputs) { check_indices(tensors, c, inputs); },
-           .reference = [server](const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
-                 server->compute(c, inputs, model, expected);
-               },
-           .golden_cases = declared.at("golden_cases")};
+  Op op = {
+      .name = declared.at("name"),
+      .summary = kSummary,
+      .params = make_params(declared),
+      .check_params =
+          [valid](const Case& c) {
+            for (const Term& term : valid.terms())
+              c.require(term.holds(c.value(term.key), c), "a case needs {}, got {}={}", term.text, term.key,
+                        c.op->param(term.key).format(c.value(term.key)));
+          },
+      .tensors = [tensors](const Case& c) { return make_specs(tensors, c); },
+      .check_inputs = [tensors](const Case& c, const Tensors& inputs) { check_indices(tensors, c, inputs); },
+      .reference = [server](const Case& c, const Tensors& inputs, const Model& model,
+                            Expected& expected) { server->compute(c, inputs, model, expected); },
+      .golden_cases = declared.at("golden_cases")};
   // What infinity and NaN turn into depends on how a formula is written.
   std::erase(op.value_classes, "special");
   check_declaration(op, tensors);

@@ -5,8 +5,8 @@
 
 namespace karat {
 
-/// Registers the ops that each Python file declares, and those of the Python process that started this program,
-/// if one did. A file is imported as it would be for --device `device`. Throws Error.
+/// Registers the ops that each Python file declares, and those of the Python process that started this
+/// program, if one did. A file is imported as it would be for --device `device`. Throws Error.
 void register_python_ops(const Names& files, const std::string& device);
 
 /// Whether `op` is one of those, whose bounds come from perturbed reruns and not from an error model.

@@ -188,7 +188,9 @@ void Runner::note_gaps(const KernelResult& result) {
   };
   if (!settings_.check.strict) add("attributes never varied", kernel.never_varied);
   add("outputs never returned, and so not checked", result.omitted);
-  if (has_estimated_bound(*kernel.op)) report_.add_note(kernel.op->name + ": the bound is estimated, by rerunning the reference on perturbed inputs");
+  if (has_estimated_bound(*kernel.op))
+    report_.add_note(kernel.op->name +
+                     ": the bound is estimated, by rerunning the reference on perturbed inputs");
 }
 
 void Runner::apply(const Outcome& outcome) {
