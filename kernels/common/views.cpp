@@ -97,11 +97,15 @@ void* Call::checked_data(const char* name, int element_bytes) const {
 }
 
 Launch Call::launch() const {
-  const karat_param* sm_cap = karat_find_param(&call_, "launch.sm_cap");
+  const auto hint = [&](const char* name) {
+    const karat_param* found = karat_find_param(&call_, name);
+    return found != nullptr ? static_cast<int>(std::min<int64_t>(found->integer, INT32_MAX)) : 0;
+  };
   return {.stream = call_.stream,
           .workspace = call_.workspace,
           .workspace_bytes = call_.workspace_bytes,
-          .sm_cap = sm_cap != nullptr ? static_cast<int>(std::min<int64_t>(sm_cap->integer, INT32_MAX)) : 0};
+          .sm_cap = hint("launch.sm_cap"),
+          .expected_m = hint("launch.expected_m")};
 }
 
 const karat_param& Call::param(const char* name) const {

@@ -71,7 +71,7 @@ class WarpEpilogue {
       if (col + first >= output_.tma_cols) {
         copy_elements<Bits, false>(output_.d, buffer, row, col + first);
       } else if (lane_ == 0) {
-        sm90::store_box(buffer, output_.d_map, row, col + first);
+        sm90::store_box(buffer, output_.d_map, {row, col + first});
       }
       sm90::commit_stores();
     }

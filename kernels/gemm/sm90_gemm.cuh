@@ -35,8 +35,8 @@ struct OperandTile {
                             bool to_both_blocks) {
     const auto load = [&](int offset, int row, int col) {
       char* target = bytes + offset + half * kBoxRows * kSwizzleBytes;
-      if (to_both_blocks) return multicast_box(target, map, row + half * kBoxRows, col, full, 0b11);
-      load_box(target, map, row + half * kBoxRows, col, full);
+      if (to_both_blocks) return multicast_box(target, map, {row + half * kBoxRows, col}, full, 0b11);
+      load_box(target, map, {row + half * kBoxRows, col}, full);
     };
     if constexpr (kMajor == Major::k) {
       load(0, first_row, first_term);

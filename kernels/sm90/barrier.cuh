@@ -19,6 +19,10 @@ class Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
   /// Arrives, and makes the phase also wait for `bytes` from the copy engine.
   __device__ void arrive_expecting(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
@@ -43,10 +47,20 @@ class Barrier {
   }
 
   [[nodiscard]] __device__ uint32_t address() const { return shared_address(&state_); }
+  [[nodiscard]] __device__ uint64_t* state() { return &state_; }
 
  private:
   uint64_t state_;
 };
+
+/// Named barrier `id`, from 1 to 15, opens when `threads` threads have synced on it or arrived at it.
+__device__ inline void sync_named(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+__device__ inline void arrive_named(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 /// Writes `value` to the twin of `target` in block `rank` of the cluster. Its bytes count toward the twin of
 /// `barrier` there.

@@ -78,8 +78,8 @@ ExitStatus bench_command(const Options& options) {
   Report& report = runner.report();
   for (const Case& c : cases) {
     if (Runner::was_interrupted() || (options.fail_fast && report.summary().failed > 0)) break;
-    if (const auto row = bench_case(c, runner, peer ? &*peer : nullptr))
-      runner.progress().print(format_row(rows.emplace_back(*row)));
+    for (const BenchRow& row : bench_case(c, runner, peer ? &*peer : nullptr))
+      runner.progress().print(format_row(rows.emplace_back(row)));
   }
   print_means(rows);
 

@@ -19,22 +19,24 @@ class Side {
     std::vector<KernelResult> results;
     for (const KernelInfo* kernel : kernels) {
       if (!kernel->domain.admits(c)) continue;
-      results = {check_staged(*staged_, task.problem, *kernel, runner.settings().check)};
-      has_failed_ = results[0].verdict.failed();
-      if (results[0].verdict.passed()) kernel_ = kernel;
-      if (kernel_ != nullptr || has_failed_) break;
+      const Verdict& verdict =
+          results.emplace_back(check_staged(*staged_, task.problem, *kernel, runner.settings().check))
+              .verdict;
+      has_failed_ = verdict.failed();
+      if (verdict.passed()) kernels_.push_back(kernel);
+      if (has_failed_ || (verdict.passed() && runner.settings().kernels.empty())) break;
     }
     runner.record(task, std::move(results));
   }
 
-  [[nodiscard]] const KernelInfo* kernel() const { return kernel_; }
+  [[nodiscard]] const std::vector<const KernelInfo*>& kernels() const { return kernels_; }
   [[nodiscard]] bool has_failed() const { return has_failed_; }
-  std::vector<double> time_kernel() { return staged_->time_kernel(*kernel_); }
+  std::vector<double> time(const KernelInfo& kernel) { return staged_->time_kernel(kernel); }
   std::vector<double> time_copy() { return staged_->time_copy(); }
 
  private:
   std::optional<StagedCase> staged_;
-  const KernelInfo* kernel_ = nullptr;
+  std::vector<const KernelInfo*> kernels_;
   bool has_failed_ = false;
 };
 
@@ -49,29 +51,33 @@ void append(std::vector<double>& times, const std::vector<double>& more) {
 
 }  // namespace
 
-std::optional<BenchRow> bench_case(const Case& c, Runner& ours, Runner* peer) {
+std::vector<BenchRow> bench_case(const Case& c, Runner& ours, Runner* peer) {
   Task task = {.problem = ours.make_problem(c)};
   Side mine(ours, task);
-  if (mine.kernel() == nullptr) return std::nullopt;
+  if (mine.kernels().empty() || mine.has_failed()) return {};
   std::optional<Side> theirs;
   if (peer != nullptr && !peer->kernels_of(*c.op).empty()) theirs.emplace(*peer, task);
-  if (theirs && theirs->has_failed()) return std::nullopt;
-  const bool has_peer = theirs && theirs->kernel() != nullptr;
+  if (theirs && theirs->has_failed()) return {};
+  const KernelInfo* rival = theirs && !theirs->kernels().empty() ? theirs->kernels().front() : nullptr;
 
-  std::vector<double> times;
-  std::vector<double> peer_times;
-  for (int round = 0; round < kRounds; ++round) {
-    if (round % 2 == 0) append(times, mine.time_kernel());
-    append(peer_times, has_peer ? theirs->time_kernel() : mine.time_copy());
-    if (round % 2 == 1) append(times, mine.time_kernel());
+  std::vector<BenchRow> rows;
+  for (const KernelInfo* kernel : mine.kernels()) {
+    std::vector<double> times;
+    std::vector<double> peer_times;
+    for (int round = 0; round < kRounds; ++round) {
+      if (round % 2 == 0) append(times, mine.time(*kernel));
+      append(peer_times, rival != nullptr ? theirs->time(*rival) : mine.time_copy());
+      if (round % 2 == 1) append(times, mine.time(*kernel));
+    }
+    rows.push_back({.case_line = c.line(),
+                    .kernel = kernel->name,
+                    .us = median(times),
+                    .peer = rival != nullptr ? peer->backend().name() + "/" + rival->name : "copy",
+                    .peer_us = median(peer_times),
+                    .bytes = c.bytes(),
+                    .flops = c.flops()});
   }
-  return BenchRow{.case_line = c.line(),
-                  .kernel = mine.kernel()->name,
-                  .us = median(times),
-                  .peer = has_peer ? peer->backend().name() + "/" + theirs->kernel()->name : "copy",
-                  .peer_us = median(peer_times),
-                  .bytes = c.bytes(),
-                  .flops = c.flops()};
+  return rows;
 }
 
 }  // namespace karat

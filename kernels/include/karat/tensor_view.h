@@ -61,7 +61,8 @@ struct Launch {
   void* stream = nullptr;     ///< a cudaStream_t
   void* workspace = nullptr;  ///< 256-byte aligned device memory
   size_t workspace_bytes = 0;
-  int sm_cap = 0;  ///< size the grid for at most this many multiprocessors; 0 for all
+  int sm_cap = 0;      ///< size the grid for at most this many multiprocessors; 0 for all
+  int expected_m = 0;  ///< a guess at the rows of each group of a grouped product, to pick tiles; 0 for none
 };
 
 }  // namespace karat::kernels
