@@ -4,8 +4,6 @@
 
 namespace karat::kernels {
 
-void run_portable_gemm(const GemmArgs& args, const Launch& launch);
-
 const char* hopper_gemm_declines(const GemmArgs& args);
 void run_hopper_gemm(const GemmArgs& args, const Launch& launch);
 

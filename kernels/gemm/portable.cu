@@ -3,7 +3,7 @@
 // A block of 16 x 16 threads computes a 64 x 64 tile of d, 4 x 4 results per thread. Each step stages 16
 // terms of both operands in shared memory (8.5 KiB), widened to f32, with zeros beyond the edges.
 #include "common/convert.cuh"
-#include "gemm/kernels.h"
+#include "gemm/product.h"
 
 namespace karat::kernels {
 namespace {
@@ -21,8 +21,8 @@ struct Strided {
   int64_t j_stride;
   DType dtype;
 
-  static Strided of(const TensorView& view, bool transposed = false) {
-    return {view.data, view.strides[transposed ? 1 : 0], view.strides[transposed ? 0 : 1], view.dtype};
+  static Strided of(const Stack& stack) {
+    return {stack.data, stack.row_stride, stack.col_stride, stack.dtype};
   }
   [[nodiscard]] __device__ int64_t index(int64_t i, int64_t j) const { return i * i_stride + j * j_stride; }
 };
@@ -98,14 +98,16 @@ __global__ void __launch_bounds__(kThreads) portable_gemm_kernel(const __grid_co
 
 }  // namespace
 
-void run_portable_gemm(const GemmArgs& args, const Launch& launch) {
-  const Problem problem = {.a = Strided::of(args.a, !args.a_has_k_last()),
-                           .b = Strided::of(args.b, !args.b_has_k_last()),
-                           .c = Strided::of(args.c),
-                           .d = Strided::of(args.d),
-                           .m = args.m(),
-                           .n = args.n(),
-                           .k = args.k()};
+void run_portable(const Product& product, const Launch& launch) {
+  if (product.batching != Batching::whole || product.g != 1 || product.is_scaled)
+    throw Error("the portable product takes one unscaled pair of matrices");
+  const Problem problem = {Strided::of(product.a.values),
+                           Strided::of(product.b.values),
+                           Strided::of(product.c),
+                           Strided::of(product.d),
+                           product.m,
+                           product.n,
+                           product.k};
   const int64_t tiles = ceil_div(problem.m, kTile) * ceil_div(problem.n, kTile);
   launch_kernel(portable_gemm_kernel, {blocks_for(tiles, launch), kThreads, 2 * sizeof(Stage)}, launch,
                 problem);
