@@ -2,6 +2,7 @@
 #pragma once
 
 #include "karat/activation.h"
+#include "karat/attention.h"
 #include "karat/block_scale.h"
 #include "karat/cast.h"
 #include "karat/gemm.h"
