@@ -153,6 +153,11 @@ Comparison compare(const Expectation& expected, const Tensor& actual, const Tole
   return total;
 }
 
+bool admits(const Expectation& expected, int64_t entry, const Tensor& actual, int64_t position,
+            const Tolerance& tolerance) {
+  return Rule(expected, tolerance).judge(entry, actual, position).passes;
+}
+
 std::string element_name(std::string_view name, const Tensor& tensor, int64_t scalar) {
   if (!is_complex(tensor.dtype()))
     return fmt::format("{}{}", name, format_shape(unravel(scalar, tensor.shape())));

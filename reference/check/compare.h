@@ -23,6 +23,10 @@ struct Comparison {
 
 Comparison compare(const Expectation& expected, const Tensor& actual, const Tolerance& tolerance);
 
+/// Whether the scalar at `position` of `actual` would be right for that entry of `expected`.
+bool admits(const Expectation& expected, int64_t entry, const Tensor& actual, int64_t position,
+            const Tolerance& tolerance);
+
 /// "3 of 64 elements wrong; d[0,5] = 12, expected exactly 13", for a comparison that found something.
 std::string describe(const Comparison& comparison, std::string_view name, const Expectation& expected,
                      const Tensor& actual, const Tolerance& tolerance);

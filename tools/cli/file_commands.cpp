@@ -3,6 +3,7 @@
 #include "golden/nan_origins.h"
 #include "golden/tensor_file.h"
 #include "golden/user_tensors.h"
+#include "reference/check/diagnose.h"
 #include "reference/check/judge.h"
 #include "reference/core/inputs.h"
 #include "reference/ops/catalogue.h"
@@ -123,8 +124,11 @@ Names explain(const Verdict& verdict, const Case& partial, const BoundCase& boun
               const Model& model) {
   Names lines = explain_nans(bound.c, bound.inputs, expected, bound.outputs, model);
   if (verdict.failed()) {
-    if (auto hint = suggest_allowance(bound.c, bound.inputs, bound.outputs, model)) lines.push_back(*hint);
-    if (auto hint = suggest_attribute(partial, bound, model)) lines.push_back(*hint);
+    const auto omitted = suggest_attribute(partial, bound, model);
+    const Names causes = omitted
+                             ? Names{*omitted}
+                             : diagnose(verdict.kind, bound.c, bound.inputs, expected, bound.outputs, model);
+    lines.insert(lines.end(), causes.begin(), causes.end());
     if (auto hint = suggest_narrow_dtype(bound.outputs)) lines.push_back(*hint);
   } else if (verdict.compared > 0) {
     lines.push_back(fmt::format("the worst element used {:.3g} of its bound", verdict.bound_use));

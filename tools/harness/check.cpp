@@ -1,6 +1,7 @@
 #include "tools/harness/check.h"
 
 #include "reference/check/compare.h"
+#include "reference/check/diagnose.h"
 #include "reference/check/forward_error.h"
 #include "reference/check/judge.h"
 #include "reference/core/inputs.h"
@@ -190,6 +191,14 @@ KernelResult check_staged(StagedCase& staged, Problem& problem, const KernelInfo
                          "queue all work on the stream that the call is given");
   }
   return std::move(first.result);
+}
+
+Names diagnose(const Problem& problem, const KernelResult& result) {
+  if (result.outputs.empty()) return {};
+  const Model model = problem.model(result.allowances);
+  Expected expected = compute_expected(problem.c(), problem.inputs(), model);
+  add_forward_error(problem.c(), problem.inputs(), model, result.kernel->ignored_inputs, expected);
+  return diagnose(result.verdict.kind, problem.c(), problem.inputs(), expected, result.outputs, model);
 }
 
 int64_t base_alignment(const Case& c, const std::vector<const KernelInfo*>& kernels) {

@@ -48,6 +48,9 @@ struct CheckOptions {
 KernelResult check_staged(StagedCase& staged, Problem& problem, const KernelInfo& kernel,
                           const CheckOptions& options = {});
 
+/// Where a failure's errors lie and what explains them, as lines for its message.
+Names diagnose(const Problem& problem, const KernelResult& result);
+
 /// The alignment that `kernels` ask of base addresses: at least 16 bytes, but no more than they need, so that
 /// a buffer ends as close to unmapped memory as it can.
 int64_t base_alignment(const Case& c, const std::vector<const KernelInfo*>& kernels);

@@ -6,6 +6,7 @@
 
 #include "fuzz/shrink.h"
 #include "golden/store.h"
+#include "reference/check/diagnose.h"
 #include "reference/check/judge.h"
 #include "tools/runner/ordered_pool.h"
 #include "tools/runner/python_ops.h"
@@ -127,6 +128,7 @@ Failure Runner::explain(const Task& task, KernelResult result, bool in_full) {
   const Case& found = task.problem.c();
   Failure failure = {
       .op = found.op->name, .kernel = result.kernel->name, .kind = name_of(result.verdict.kind)};
+  const Names as_found = in_full ? diagnose(task.problem, result) : Names{};
   std::optional<Problem> smaller;
   if (in_full && task.is_generated && !result.verdict.noise_only) {
     const auto fails_alike = [&](const Case& c) {
@@ -146,13 +148,8 @@ Failure Runner::explain(const Task& task, KernelResult result, bool in_full) {
   }
 
   const Problem& problem = smaller ? *smaller : task.problem;
-  const bool is_numerical =
-      result.verdict.kind == FailureKind::wrong_value || result.verdict.kind == FailureKind::imprecise;
-  if (in_full && is_numerical && !result.outputs.empty()) {
-    const auto hint =
-        suggest_allowance(problem.c(), problem.inputs(), result.outputs, problem.model(result.allowances));
-    if (hint) result.verdict.message += "\n" + *hint;
-  }
+  for (const std::string& line : smaller ? merge_diagnoses(diagnose(problem, result), as_found) : as_found)
+    result.verdict.message += "\n" + line;
   failure.case_line = problem.c().line();
   failure.message = task.label.empty() ? result.verdict.message : task.label + ": " + result.verdict.message;
   failure.replay =
