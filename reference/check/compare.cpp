@@ -4,6 +4,8 @@
 
 #include <mutex>
 
+#include "reference/check/state_map.h"
+
 namespace karat {
 namespace {
 
@@ -92,13 +94,15 @@ void merge(Comparison& total, const Comparison& part) {
 void scan_for_non_finite(Comparison& total, const Expectation& expected, const Tensor& actual) {
   const bool may_be_infinite = !(expected.magnitude_limit < format_of(expected.dtype).largest);
   if (!(expected.magnitude_limit < format_of(DType::f32).largest)) return;
+  const StateMap states(expected);
   std::mutex mutex;
   parallel_ranges(actual.size(), 1, [&](int64_t begin, int64_t end) {
     int64_t count = 0;
     int64_t first = -1;
     for (int64_t i = begin; i < end; ++i) {
       const double got = actual[i];
-      if ((std::isnan(got) || (std::isinf(got) && !may_be_infinite)) && count++ == 0) first = i;
+      const bool is_impossible = std::isnan(got) || (std::isinf(got) && !may_be_infinite);
+      if (is_impossible && states[i] == State::checked && count++ == 0) first = i;
     }
     const std::scoped_lock lock(mutex);
     if (count > 0 && (total.impossible == 0 || first < total.first_impossible))

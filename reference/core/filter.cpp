@@ -43,6 +43,18 @@ Term parse_term(const std::string& word) {
   return term;
 }
 
+/// `align=16` is about bytes even where an op has an attribute `align`. Any other test on it, and any term
+/// written as `attr.KEY`, is about the attribute.
+bool take_as_attribute(Term& term) {
+  constexpr std::string_view kPrefix = "attr.";
+  if (term.key.starts_with(kPrefix)) {
+    term.key.erase(0, kPrefix.size());
+    return true;
+  }
+  return term.key == "align" &&
+         (term.test != Term::Test::one_of || term.operands.size() > 1 || term.operands[0] == kDefault);
+}
+
 std::string_view field_of(const Term& term) {
   return std::string_view(term.key).substr(term.key.find('.') + 1);
 }
@@ -119,6 +131,9 @@ void check_term(const Term& term, const std::vector<const Op*>& ops) {
     for (const Param& param : op->params) keys.insert(param.name);
     if (op->find_param(term.key) != nullptr) owners.push_back(op);
   }
+  if (owners.empty() && term.key == "align")
+    fail("where: {} has no attribute 'align', and bytes are written as align=16; got '{}'", subject(ops),
+         term.text);
   if (owners.empty()) {
     fail("where: {} has no dim or attribute '{}'; {}", subject(ops), term.key,
          suggest(term.key, Names(keys.begin(), keys.end())));
@@ -212,6 +227,10 @@ Filter Filter::parse(std::string_view text, bool is_domain) {
   std::vector<Term> tensor_terms;
   for (const std::string& word : split_words(text)) {
     Term term = parse_term(word);
+    if (take_as_attribute(term)) {
+      filter.terms_.push_back(std::move(term));
+      continue;
+    }
     mentioned.insert(term.key);
     if (term.key == "strides" || term.key == "align") {
       apply_placement(filter.placement_, term);

@@ -102,14 +102,14 @@ void validate_placement(const Case& c, const TensorSpec& spec) {
 double memory_needed(const Case& c) {
   // An input is held as bits and in fp64. An output has a value, a bound, a noise model and a kernel's
   // results. Each buffer is staged twice on its way to the kernel and twice on its way back.
-  constexpr double kBytesPerInputScalar = 16;
+  const auto bytes_per_input_scalar = [](DType dtype) { return element_bytes(dtype) > 2 ? 16.0 : 12.0; };
   constexpr double kBytesPerOutputScalar = 40;
   constexpr double kStagedCopies = 4;
   double total = 0;
   for (const TensorSpec& spec : c.tensors()) {
     const Placement placement = placement_of(c, spec);
     const double scalars = static_cast<double>(count_elements(spec.shape)) * (is_complex(spec.dtype) ? 2 : 1);
-    total += scalars * (spec.is_output() ? kBytesPerOutputScalar : kBytesPerInputScalar);
+    total += scalars * (spec.is_output() ? kBytesPerOutputScalar : bytes_per_input_scalar(spec.dtype));
     total +=
         kStagedCopies * static_cast<double>(placement.offset + placement.kept_span()) * placement.unit_bytes;
   }

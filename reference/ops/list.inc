@@ -26,6 +26,12 @@ KARAT_OP(softmax_fwd)
 KARAT_OP(softmax_bwd)
 
 KARAT_OP(gemm)
+KARAT_OP(scaled_gemm)
+KARAT_OP(grouped_gemm)
+KARAT_OP(scaled_grouped_gemm)
+KARAT_OP(einsum)
+KARAT_OP(scaled_einsum)
+KARAT_OP(hc_prenorm_gemm)
 
 KARAT_OP(getrf)
 KARAT_OP(geqrf)

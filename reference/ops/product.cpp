@@ -1,106 +1,119 @@
 #include "reference/ops/product.h"
 
-#include <atomic>
 #include <numeric>
 
 namespace karat {
 namespace {
 
-using Indices = std::vector<int64_t>;
-
-/// About `wanted` of [0, count): both ends whole, and one index from every run in between.
-Indices sample_indices(int64_t count, int64_t wanted) {
-  constexpr int64_t kEdge = 8;
-  const int64_t run = ceil_div(count, std::max<int64_t>(wanted, 1));
-  const Random random(count);
-  Indices indices;
-  for (int64_t i = 0; i < count; ++i) {
-    if (i < kEdge || i >= count - kEdge || i % run == random.below(i / run, run)) indices.push_back(i);
-  }
-  return indices;
+/// Calls `visit(r, p, code, scale)` for term p of each rows[r]. One thread walks a whole row.
+template <class Visit>
+void walk(const Product& product, const Operand& operand, const Indices& rows, const Visit& visit) {
+  constexpr int64_t kBand =
+      64;  // rows and terms walked together, so that either storage order is read in runs
+  const Matrices& codes = operand.codes;
+  const Matrices& scales = operand.scales;
+  const int64_t terms = product.all_terms();
+  parallel_for(ceil_div(std::ssize(rows), kBand), kBand * terms, [&](int64_t band) {
+    std::array<int64_t, kBand> code_at{};
+    std::array<int64_t, kBand> scale_at{};
+    for (int64_t first = 0; first < terms; first += kBand) {
+      const int64_t count = std::min(kBand, terms - first);
+      for (int64_t q = 0; q < count; ++q) {
+        const int64_t e = product.first_group + (first + q) / product.terms;
+        const int64_t p = (first + q) % product.terms;
+        code_at[q] = codes.start + e * codes.group_step + p * codes.term_step;
+        scale_at[q] = scales.start + e * scales.group_step + p / operand.block_terms * scales.term_step;
+      }
+      for (int64_t r = band * kBand; r < std::min((band + 1) * kBand, std::ssize(rows)); ++r) {
+        const int64_t code_row = rows[r] * codes.row_step;
+        const int64_t scale_row = rows[r] / operand.block_rows * scales.row_step;
+        for (int64_t q = 0; q < count; ++q) {
+          visit(r, first + q, (*codes.tensor)[code_row + code_at[q]],
+                scales.tensor != nullptr ? (*scales.tensor)[scale_row + scale_at[q]] : 1.0);
+        }
+      }
+    }
+  });
 }
 
-/// The chosen rows of an operand as a dense fp64 matrix.
-struct Factor {
-  Array<double> values;
-  int64_t rows;
-  bool is_integer = true;  ///< and small enough for tf32
+/// What the error model has to know about one row of an operand.
+struct RowRange {
+  double largest_code = 0;    ///< finite
+  double largest_scale = 0;   ///< infinity included
+  double smallest_scale = 1;  ///< zero aside, and at most 1
+  bool is_integer = true;     ///< codes that fit tf32, times whole powers of two
+
+  void add(double code, double scale) {
+    const double size = std::abs(code);
+    const double factor = std::abs(scale);
+    if (size > largest_code && size < kInfinity) largest_code = size;
+    if (factor > largest_scale) largest_scale = factor;
+    if (factor < smallest_scale && factor > 0) smallest_scale = factor;
+    is_integer = is_integer && size <= 2048 && size == std::trunc(size) && factor >= 1 &&
+                 factor == power_of_two(exponent_of(factor));
+  }
 };
 
-Factor gather(const Operand& operand, const Indices& rows, int64_t terms) {
-  Factor factor{.values = Array<double>(rows.size() * terms), .rows = std::ssize(rows)};
-  std::atomic<bool> is_integer = true;
-  parallel_for(factor.rows, terms, [&](int64_t i) {
-    bool row_is_integer = true;
-    for (int64_t p = 0; p < terms; ++p) {
-      const double value = operand.tensor[operand.start + rows[i] * operand.row_step + p * operand.term_step];
-      factor.values[i * terms + p] = value;
-      row_is_integer = row_is_integer && std::abs(value) <= 2048 && value == std::trunc(value);
-    }
-    if (!row_is_integer) is_integer = false;
-  });
-  factor.is_integer = is_integer;
-  return factor;
+/// The most that an f32 intermediate may reach, in whichever order a kernel applies the scales.
+double scaled_intermediate(const RowRange& a, const RowRange& b, int64_t terms) {
+  const double codes = std::max(a.largest_code, 1.0) * std::max(b.largest_code, 1.0);
+  return std::max(a.largest_scale, b.largest_scale) * codes * static_cast<double>(terms) +
+         a.largest_scale * b.largest_scale;
 }
 
 bool is_cut_to_tf32(DType dtype, const Model& model) {
   return dtype == DType::f32 && model.allows(Allowance::tf32);
 }
 
-/// Replaces each value by the size that it counts as in a bound. Tensor cores align a sum by its operands'
-/// exponent fields, where a subnormal looks as large as the smallest normal number. A non-finite value makes
-/// its results non-finite, so it needs no bound. One that may round up to infinity in tf32 has none.
-void to_magnitudes(Factor& factor, DType dtype, const Model& model) {
-  const double floor = format_of(dtype).smallest_normal();
-  const double ceiling = is_cut_to_tf32(dtype, model) ? format_of(DType::tf32).largest : kInfinity;
-  parallel_for(std::ssize(factor.values), [&](int64_t i) {
-    double& value = factor.values[i];
-    value = value != 0 && std::isfinite(value) ? std::max(std::abs(value), floor) : 0;
-    if (value > ceiling) value = kInfinity;
-  });
-}
+/// The chosen rows of an operand as a dense fp64 matrix, in three forms one after the other.
+class Factor {
+ public:
+  Factor(const Product& product, const Operand& operand, const Indices& rows)
+      : product_(product),
+        operand_(operand),
+        rows_(rows),
+        terms_(product.all_terms()),
+        values_(rows.size() * terms_),
+        ranges_(rows.size()) {
+    walk(product_, operand_, rows_, [&](int64_t r, int64_t p, double code, double scale) {
+      values_[r * terms_ + p] = code * scale;
+      ranges_[r].add(code, scale);
+    });
+  }
 
-void square(Factor& factor) {
-  parallel_for(std::ssize(factor.values), [&](int64_t i) { factor.values[i] *= factor.values[i]; });
-}
+  /// Replaces each value by the size that it counts as in a bound. Tensor cores align a sum by its operands'
+  /// exponent fields, where a subnormal looks as large as the smallest normal number. A non-finite value
+  /// makes its results non-finite, so it needs no bound. One that may round up to infinity in tf32 has none.
+  void to_magnitudes(const Model& model) {
+    const DType dtype = operand_.codes.tensor->dtype();
+    const double floor = format_of(dtype).smallest_normal();
+    const double ceiling = is_cut_to_tf32(dtype, model) ? format_of(DType::tf32).largest : kInfinity;
+    const auto magnitude = [&](double code, double scale) {
+      if (code == 0 || !std::isfinite(code * scale)) return 0.0;
+      return std::abs(code) > ceiling ? kInfinity : std::max(std::abs(code), floor) * std::abs(scale);
+    };
+    if (operand_.scales.tensor == nullptr)
+      return parallel_for(std::ssize(values_), [&](int64_t i) { values_[i] = magnitude(values_[i], 1); });
+    walk(product_, operand_, rows_, [&](int64_t r, int64_t p, double code, double scale) {
+      values_[r * terms_ + p] = magnitude(code, scale);
+    });
+  }
 
-/// The largest Euclidean norm of a row, or infinity if an element is not finite.
-double largest_norm(const Operand& operand, int64_t terms) {
-  std::vector<double> norms(operand.rows);
-  constexpr int64_t kBand = 64;  // rows walked together, so that either storage order is read in runs
-  parallel_for(ceil_div(operand.rows, kBand), kBand * terms, [&](int64_t band) {
-    for (int64_t first = 0; first < terms; first += kBand) {
-      for (int64_t i = band * kBand; i < std::min((band + 1) * kBand, operand.rows); ++i) {
-        double squares = 0;
-        for (int64_t p = first; p < std::min(first + kBand, terms); ++p) {
-          const double value = operand.tensor[operand.start + i * operand.row_step + p * operand.term_step];
-          squares += value * value;
-        }
-        norms[i] += squares;
-      }
-    }
-  });
-  const auto larger = [](double a, double b) { return std::isnan(b) ? kInfinity : std::max(a, b); };
-  return std::sqrt(std::accumulate(norms.begin(), norms.end(), 0.0, larger));
-}
+  void square() {
+    parallel_for(std::ssize(values_), [&](int64_t i) { values_[i] *= values_[i]; });
+  }
 
-/// Chooses a sample, unless the product is cheap or may have non-finite results, which a scan could not
-/// judge.
-void choose_sample(const Product& product, const Model& model, Expectation& d) {
-  const auto m = static_cast<double>(product.a.rows);
-  const auto n = static_cast<double>(product.b.rows);
-  const double affordable =
-      model.sampling_threshold / static_cast<double>(std::max<int64_t>(product.terms, 1));
-  if (m * n <= affordable) return;
-  double limit = 1.01 * largest_norm(product.a, product.terms) * largest_norm(product.b, product.terms);
-  if (product.addend != nullptr)
-    limit += largest_norm({*product.addend, product.a.rows, product.b.rows, 1}, product.b.rows);
-  if (model.may_overflow(limit)) return;
-  const double rows = std::min(m, std::max(std::sqrt(affordable), affordable / n));
-  d.sampled_rows = sample_indices(product.a.rows, static_cast<int64_t>(rows));
-  d.sampled_cols = sample_indices(product.b.rows, static_cast<int64_t>(affordable / rows));
-  d.magnitude_limit = limit;
-}
+  [[nodiscard]] const double* values() const { return values_.data(); }
+  [[nodiscard]] const RowRange& range(int64_t r) const { return ranges_[r]; }
+
+ private:
+  const Product& product_;
+  const Operand& operand_;
+  const Indices& rows_;
+  int64_t terms_;
+  Array<double> values_;
+  std::vector<RowRange> ranges_;
+};
 
 /// What an operand below f32's normal range may lose: all its bits on flushing hardware, the low 13 on the
 /// way to tf32.
@@ -109,70 +122,274 @@ double operand_underflow(DType dtype, const Model& model) {
   return is_cut_to_tf32(dtype, model) ? 2 * model.tolerances[DType::tf32].underflow : 0;
 }
 
-/// Each such loss meets at most the other operand's largest element.
-double lost_operand_error(const Product& product, double step) {
-  if (step == 0) return 0;
-  return step * static_cast<double>(product.terms) *
-         (product.a.tensor.largest_finite() + product.b.tensor.largest_finite());
+/// Turns the sums of one product's elements into their expectations.
+class ErrorModel {
+ public:
+  ErrorModel(const Products& products, const Product& product, const Model& model, DType result)
+      : model_(model),
+        result_(result),
+        operands_(product.a.codes.tensor->dtype()),
+        terms_(product.all_terms()),
+        is_scaled_(product.a.scales.tensor != nullptr),
+        error_(model.sum_of_products(operands_, result, terms_)),
+        total_exact_limit_(model.sum_of_products(DType::f32, result, terms_).exact_limit),
+        operand_step_(operand_underflow(operands_, model)),
+        // Unfused code rounds the product to the output dtype before it adds the addend.
+        narrow_(products.addend != nullptr ? model.narrow_unit(result) : 0),
+        narrow_underflow_(products.addend != nullptr ? model.narrow_underflow(result) : 0) {}
+
+  /// Entry i of `d` holds the sums of the terms, their magnitudes and their squares.
+  void finish(Expectation& d, int64_t i, double addend, const RowRange& a, const RowRange& b) const {
+    const double sum = d.value[i];
+    const double magnitude = d.bound[i] + (std::isfinite(addend) ? std::abs(addend) : 0);
+    const bool is_exact = a.is_integer && b.is_integer && addend == std::trunc(addend) &&
+                          magnitude <= exact_limit(a, b) && std::abs(sum) * narrow_ <= 1;
+    d.value[i] = sum + addend;
+    const bool has_no_error = is_exact || magnitude == 0 || !std::isfinite(d.value[i]);
+    const double absolute = underflow(a, b);
+    const double bound = error_.bound * magnitude + absolute;
+    d.bound[i] = has_no_error ? 0 : bound + narrow_ * (std::abs(sum) + bound) + narrow_underflow_;
+    d.state[i] = is_unspecified(sum, magnitude, a, b) ? State::unspecified : State::checked;
+    if (d.sigma.empty()) return;
+    const double drift =
+        error_.drift * std::abs(d.value[i]) + narrow_ * std::abs(sum) + narrow_underflow_ + absolute;
+    d.drift[i] = has_no_error ? 0 : drift;
+    d.sigma[i] = has_no_error ? 0 : error_.sigma * std::sqrt(d.sigma[i] + addend * addend);
+  }
+
+ private:
+  /// Only a run of unscaled terms has to fit the FP8 accumulator, unless the whole sum stays there.
+  [[nodiscard]] double exact_limit(const RowRange& a, const RowRange& b) const {
+    constexpr double kRun = 128;
+    const bool runs_are_exact = is_scaled_ && !model_.allows(Allowance::fp8_fast_accum) &&
+                                kRun * a.largest_code * b.largest_code <= error_.exact_limit;
+    return runs_are_exact ? total_exact_limit_ : error_.exact_limit;
+  }
+
+  /// What an operand or a step on the way to its scaled product loses is multiplied by the remaining factors.
+  [[nodiscard]] double underflow(const RowRange& a, const RowRange& b) const {
+    if (!is_scaled_)
+      return error_.underflow +
+             operand_step_ * static_cast<double>(terms_) * (a.largest_code + b.largest_code);
+    const double others = std::max(a.largest_code, 1.0) * std::max(b.largest_code, 1.0) *
+                          std::max({a.largest_scale, b.largest_scale, 1.0});
+    return error_.underflow + 2 * model_.underflow() * static_cast<double>(terms_) * others;
+  }
+
+  [[nodiscard]] bool is_unspecified(double sum, double magnitude, const RowRange& a,
+                                    const RowRange& b) const {
+    // An infinity that meets a factor which became zero gives NaN. No FP8 code is below 2^-16.
+    const bool factor_may_vanish = operand_step_ > 0 || a.smallest_scale * b.smallest_scale < 0x1p-110;
+    const bool sums_in_output_dtype = narrow_ > 0 || model_.allows(Allowance::narrow_partial_sums);
+    return model_.may_overflow(magnitude) || (factor_may_vanish && std::isinf(sum)) ||
+           (is_scaled_ && model_.may_overflow(scaled_intermediate(a, b, terms_))) ||
+           (sums_in_output_dtype && magnitude > model_.tolerances[result_].largest);
+  }
+
+  const Model& model_;
+  DType result_;
+  DType operands_;
+  int64_t terms_;
+  bool is_scaled_;
+  SumError error_;
+  double total_exact_limit_;
+  double operand_step_;
+  double narrow_;
+  double narrow_underflow_;
+};
+
+/// Products run side by side where there are enough for every thread; otherwise each uses all threads.
+void for_each_part(const Products& products, const std::function<void(int64_t)>& body) {
+  constexpr int64_t kMany = 32;
+  const int64_t count = std::ssize(products.parts);
+  const Product& first = products.parts.front();
+  const int64_t cost = (std::ssize(first.rows) + 1) * std::ssize(products.columns) * (first.all_terms() + 1);
+  parallel_for(count, count >= kMany ? cost : 1, body);
+}
+
+/// The largest Euclidean norm of a row, or infinity if an element is not finite; and the range of all rows.
+std::pair<double, RowRange> survey(const Product& product, const Operand& operand, const Indices& rows) {
+  std::vector<double> squares(rows.size());
+  std::vector<double> scales(rows.size());
+  walk(product, operand, rows, [&](int64_t r, int64_t /*p*/, double code, double scale) {
+    squares[r] += code * scale * code * scale;
+    scales[r] = std::max(scales[r], std::abs(scale));
+  });
+  const auto larger = [](double a, double b) { return std::isnan(b) ? kInfinity : std::max(a, b); };
+  return {std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0, larger)),
+          {.largest_code = format_of(operand.codes.tensor->dtype()).largest,
+           .largest_scale = std::accumulate(scales.begin(), scales.end(), 0.0, larger)}};
+}
+
+/// No result is larger than this. Infinity if one may be non-finite or unspecified.
+double magnitude_limit(const Products& products, const Model& model) {
+  const Indices b_rows = index_range(0, std::ssize(products.columns));
+  std::vector<double> limits(products.parts.size());
+  for_each_part(products, [&](int64_t index) {
+    const Product& part = products.parts[index];
+    const auto [a_norm, a_range] = survey(part, part.a, part.rows);
+    const auto [b_norm, b_range] = survey(part, part.b, b_rows);
+    const bool scales_may_overflow =
+        part.a.scales.tensor != nullptr &&
+        model.may_overflow(scaled_intermediate(a_range, b_range, part.all_terms()));
+    limits[index] = scales_may_overflow || std::isnan(a_norm * b_norm) ? kInfinity : 1.01 * a_norm * b_norm;
+  });
+  const double limit = *std::max_element(limits.begin(), limits.end());
+  if (products.addend == nullptr) return limit;
+  const int64_t cols = products.addend->shape().back();
+  const Operand addend = {.codes = {.tensor = products.addend, .row_step = cols, .term_step = 1}};
+  return limit + survey({.terms = cols}, addend, index_range(0, products.addend->size() / cols)).first;
+}
+
+/// The rows, or the columns, of the output that a sample keeps.
+class Sample {
+ public:
+  explicit Sample(int64_t extent) : is_computed_(extent), is_kept_(extent) {}
+
+  /// Keeps about `share` of `count` lines that are computed together: both ends whole, and one line from
+  /// every run in between.
+  void add(int64_t count, double share, const std::function<int64_t(int64_t)>& line) {
+    constexpr int64_t kEdge = 8;
+    const auto run = static_cast<int64_t>(std::ceil(1 / std::clamp(share, 0x1p-40, 1.0)));
+    const Random random(count);
+    for (int64_t i = 0; i < count; ++i) {
+      is_computed_[line(i)] = true;
+      is_kept_[line(i)] = i < kEdge || i >= count - kEdge || i % run == random.below(i / run, run);
+    }
+  }
+
+  /// Those, and both sides of every border with lines that are not computed, as StateMap needs.
+  [[nodiscard]] Indices lines() const {
+    Indices kept;
+    for (size_t i = 0; i < is_kept_.size(); ++i) {
+      if (is_kept_[i] || i == 0 || i + 1 == is_kept_.size() || is_computed_[i - 1] != is_computed_[i] ||
+          is_computed_[i + 1] != is_computed_[i])
+        kept.push_back(static_cast<int64_t>(i));
+    }
+    return kept;
+  }
+
+ private:
+  std::vector<bool> is_computed_;
+  std::vector<bool> is_kept_;
+};
+
+/// Chooses a sample, unless the products are cheap or may have non-finite results, which a scan could not
+/// judge.
+void choose_sample(const Products& products, const Model& model, Expectation& d) {
+  const auto n = static_cast<double>(products.columns.size());
+  double m = 0;
+  double cost = 0;
+  for (const Product& part : products.parts) {
+    m += static_cast<double>(part.rows.size());
+    cost += static_cast<double>(part.rows.size()) * n * std::max(static_cast<double>(part.all_terms()), 1.0);
+  }
+  if (cost <= model.sampling_threshold) return;
+  const double limit = magnitude_limit(products, model);
+  if (model.may_overflow(limit)) return;
+  const double affordable = m * n * model.sampling_threshold / cost;
+  const double wanted_rows = std::min(m, std::max(std::sqrt(affordable), affordable / n));
+  Sample rows(d.size() / d.cols());
+  for (const Product& part : products.parts)
+    rows.add(std::ssize(part.rows), wanted_rows / m, [&](int64_t r) { return part.d_row(part.rows[r]); });
+  Sample cols(d.cols());
+  cols.add(std::ssize(products.columns), affordable / wanted_rows / n,
+           [&](int64_t j) { return products.columns[j]; });
+  d.sampled_rows = rows.lines();
+  d.sampled_cols = cols.lines();
+  d.magnitude_limit = limit;
+}
+
+/// The rows of an operand whose results the expectation describes, and where each lies in its arrays.
+struct Lines {
+  Indices of_operand;
+  Indices of_entries;
+
+  void add(int64_t operand_row, int64_t output_line, const Indices& sample) {
+    const auto found = std::lower_bound(sample.begin(), sample.end(), output_line);
+    if (!sample.empty() && (found == sample.end() || *found != output_line)) return;
+    of_operand.push_back(operand_row);
+    of_entries.push_back(sample.empty() ? output_line : found - sample.begin());
+  }
+  [[nodiscard]] int64_t size() const { return std::ssize(of_operand); }
+};
+
+int64_t entries_per_row(const Expectation& d) {
+  return d.is_sampled() ? std::ssize(d.sampled_cols) : d.cols();
+}
+
+void expect_part(const Products& products, const Product& part, const Lines& cols, const Model& model,
+                 Expectation& d) {
+  Lines rows;
+  for (const int64_t i : part.rows) rows.add(i, part.d_row(i), d.sampled_rows);
+  const int64_t width = entries_per_row(d);
+  const auto for_each_entry = [&](const auto& body) {
+    parallel_for(rows.size(), cols.size(), [&](int64_t r) {
+      for (int64_t j = 0; j < cols.size(); ++j) body(r, j, rows.of_entries[r] * width + cols.of_entries[j]);
+    });
+  };
+  Factor a(part, part.a, rows.of_operand);
+  Factor b(part, part.b, cols.of_operand);
+  const bool is_whole = rows.size() * cols.size() == d.size();
+  Array<double> sums(is_whole ? 0 : rows.size() * cols.size());
+  const auto multiply_into = [&](Array<double>& out) {
+    multiply_nt(a.values(), b.values(), (is_whole ? out : sums).data(), rows.size(), cols.size(),
+                part.all_terms());
+    if (!is_whole)
+      for_each_entry([&](int64_t r, int64_t j, int64_t i) { out[i] = sums[r * cols.size() + j]; });
+  };
+  multiply_into(d.value);
+  a.to_magnitudes(model);
+  b.to_magnitudes(model);
+  multiply_into(d.bound);
+  if (products.wants_noise_model) {
+    a.square();
+    b.square();
+    multiply_into(d.sigma);
+  }
+  const ErrorModel errors(products, part, model, d.dtype);
+  for_each_entry([&](int64_t r, int64_t j, int64_t i) {
+    errors.finish(d, i, products.addend != nullptr ? (*products.addend)[d.position(i)] : 0, a.range(r),
+                  b.range(j));
+  });
+}
+
+/// Gives their state to the entries that no product fills.
+void fill_remainder(const Lines& cols, Expectation& d) {
+  const int64_t width = entries_per_row(d);
+  std::vector<State> by_column(width, State::untouched);
+  for (const int64_t j : cols.of_entries) by_column[j] = State::unspecified;
+  parallel_for(d.size() / width, width, [&](int64_t row) {
+    for (int64_t j = 0, i = row * width; j < width; ++j, ++i) {
+      if (d.state[i] != State::written) continue;
+      d.state[i] = by_column[j];
+      d.value[i] = d.bound[i] = 0;
+      if (!d.sigma.empty()) d.drift[i] = d.sigma[i] = 0;
+    }
+  });
 }
 
 }  // namespace
 
-void expect_product(const Product& product, const Model& model, Expectation& d) {
-  choose_sample(product, model, d);
+Indices index_range(int64_t first, int64_t end) {
+  Indices indices(end - first);
+  std::iota(indices.begin(), indices.end(), first);
+  return indices;
+}
+
+void expect_products(Products products, const Model& model, Expectation& d) {
+  std::erase_if(products.parts, [](const Product& part) { return part.rows.empty(); });
+  choose_sample(products, model, d);
   d.make_bounded();
   if (d.size() == 0) return;
-  d.add_states();
-  const DType dtype = product.a.tensor.dtype();
-  Factor a =
-      gather(product.a, d.is_sampled() ? d.sampled_rows : sample_indices(product.a.rows, product.a.rows),
-             product.terms);
-  Factor b =
-      gather(product.b, d.is_sampled() ? d.sampled_cols : sample_indices(product.b.rows, product.b.rows),
-             product.terms);
-  const auto multiply_into = [&](Array<double>& out) {
-    multiply_nt(a.values.data(), b.values.data(), out.data(), a.rows, b.rows, product.terms);
-  };
-  multiply_into(d.value);
-  to_magnitudes(a, dtype, model);
-  to_magnitudes(b, product.b.tensor.dtype(), model);
-  multiply_into(d.bound);
-  if (product.wants_noise_model) {
-    d.add_noise_model();
-    square(a);
-    square(b);
-    multiply_into(d.sigma);
-  }
-
-  const SumError error = model.sum_of_products(dtype, d.dtype, product.terms);
-  const double operand_step = operand_underflow(dtype, model);
-  const double absolute = error.underflow + lost_operand_error(product, operand_step);
-  // Unfused code rounds the product to the output dtype before it adds the addend.
-  const double narrow = product.addend != nullptr ? model.narrow_unit(d.dtype) : 0;
-  const double narrow_underflow = product.addend != nullptr ? model.narrow_underflow(d.dtype) : 0;
-  const bool sums_in_output_dtype = narrow > 0 || model.allows(Allowance::narrow_partial_sums);
-  parallel_for(d.size(), [&](int64_t i) {
-    const double sum = d.value[i];
-    const double addend = product.addend != nullptr ? (*product.addend)[d.position(i)] : 0;
-    const double magnitude = d.bound[i] + (std::isfinite(addend) ? std::abs(addend) : 0);
-    const bool is_exact = a.is_integer && b.is_integer && addend == std::trunc(addend) &&
-                          magnitude <= error.exact_limit && std::abs(sum) * narrow <= 1;
-    d.value[i] = sum + addend;
-    const bool has_no_error = is_exact || magnitude == 0 || !std::isfinite(d.value[i]);
-    const double bound = error.bound * magnitude + absolute;
-    d.bound[i] = has_no_error ? 0 : bound + narrow * (std::abs(sum) + bound) + narrow_underflow;
-    // An infinity that meets an operand which became zero gives NaN.
-    if (model.may_overflow(magnitude) || (operand_step > 0 && std::isinf(sum)) ||
-        (sums_in_output_dtype && magnitude > model.tolerances[d.dtype].largest)) {
-      d.state[i] = State::unspecified;
-    }
-    if (product.wants_noise_model) {
-      d.drift[i] = has_no_error ? 0
-                                : error.drift * std::abs(d.value[i]) + narrow * std::abs(sum) +
-                                      narrow_underflow + absolute;
-      d.sigma[i] = has_no_error ? 0 : error.sigma * std::sqrt(d.sigma[i] + addend * addend);
-    }
-  });
+  d.add_states(State::written);  // stands for "not filled yet"
+  if (products.wants_noise_model) d.add_noise_model();
+  Lines cols;
+  for (int64_t j = 0; j < std::ssize(products.columns); ++j) cols.add(j, products.columns[j], d.sampled_cols);
+  if (!products.parts.empty())
+    for_each_part(products,
+                  [&](int64_t index) { expect_part(products, products.parts[index], cols, model, d); });
+  fill_remainder(cols, d);
 }
 
 Magnitudes product_magnitudes(DType result, int64_t terms) {

@@ -4,17 +4,13 @@
 #include "reference/check/diagnose.h"
 #include "reference/check/forward_error.h"
 #include "reference/check/judge.h"
+#include "reference/check/state_map.h"
 #include "reference/core/inputs.h"
 
 namespace karat {
 namespace {
 
 using protocol::kPoison;
-
-/// A sampled reference leaves nothing unspecified.
-State state_at(const Expectation& expected, int64_t position) {
-  return expected.is_sampled() ? State::checked : expected.state_at(position);
-}
 
 struct Matches {
   int64_t count = 0;
@@ -36,11 +32,10 @@ std::optional<Verdict> find_unwritten(const Expected& expected, const std::vecto
     if (!runs.front().contains(entry.first)) continue;
     const Tensor& first = runs.front().at(entry.first);
     const Tensor& second = runs.back().at(entry.first);
+    const StateMap states(entry.second);
     const Matches unwritten = find_matches(first.size(), [&](int64_t i) {
-      const State state = state_at(entry.second, i);
       return first.code(i) == poison_code(first, i, kPoison[0]) &&
-             second.code(i) == poison_code(second, i, kPoison[1]) &&
-             (state == State::checked || state == State::written);
+             second.code(i) == poison_code(second, i, kPoison[1]) && states.must_be_written(i);
     });
     if (unwritten.count == 0) continue;
     return Verdict::failure(
@@ -55,14 +50,15 @@ std::optional<Verdict> find_touched(const Problem& problem, const Expected& expe
                                     int run) {
   for (const auto& entry : expected) {
     if (!outputs.contains(entry.first)) continue;
-    const Array<State>& states = entry.second.state;
-    if (std::find(states.begin(), states.end(), State::untouched) == states.end()) continue;
+    const Array<State>& listed = entry.second.state;
+    if (std::find(listed.begin(), listed.end(), State::untouched) == listed.end()) continue;
+    const StateMap states(entry.second);
     const Tensor& actual = outputs.at(entry.first);
     const std::string& alias = problem.c().options_of(entry.first).alias;
     const Matches touched = find_matches(actual.size(), [&](int64_t i) {
       const uint64_t before =
           alias.empty() ? poison_code(actual, i, kPoison[run]) : problem.inputs().at(alias).code(i);
-      return state_at(entry.second, i) == State::untouched && actual.code(i) != before;
+      return actual.code(i) != before && states[i] == State::untouched;
     });
     if (touched.count == 0) continue;
     return Verdict::failure(
@@ -78,10 +74,10 @@ std::optional<Verdict> find_difference(const Expected& expected, const std::vect
     if (!runs.front().contains(entry.first)) continue;
     const Tensor& first = runs.front().at(entry.first);
     const Tensor& second = runs.back().at(entry.first);
+    const StateMap states(entry.second);
     const Matches differing = find_matches(first.size(), [&](int64_t i) {
-      const State state = state_at(entry.second, i);
       return first.code(i) != second.code(i) && !(std::isnan(first[i]) && std::isnan(second[i])) &&
-             (state == State::checked || state == State::written);
+             states.must_be_written(i);
     });
     if (differing.count == 0) continue;
     return Verdict::failure(
