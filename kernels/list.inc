@@ -26,6 +26,12 @@ KARAT_OP(softmax_fwd, SoftmaxFwdArgs)
 KARAT_OP(softmax_bwd, SoftmaxBwdArgs)
 
 KARAT_OP(gemm, GemmArgs)
+KARAT_OP(scaled_gemm, ScaledGemmArgs)
+KARAT_OP(grouped_gemm, GroupedGemmArgs)
+KARAT_OP(scaled_grouped_gemm, ScaledGroupedGemmArgs)
+KARAT_OP(einsum, EinsumArgs)
+KARAT_OP(scaled_einsum, ScaledEinsumArgs)
+KARAT_OP(hc_prenorm_gemm, HcPrenormGemmArgs)
 
 KARAT_OP(getrf, GetrfArgs)
 KARAT_OP(geqrf, GeqrfArgs)

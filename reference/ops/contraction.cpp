@@ -31,6 +31,9 @@ void make_scales(Tensor& scales, const Making& making, DType code_dtype, const M
   });
 }
 
+/// A block of 0 is the whole extent.
+int64_t count_blocks(int64_t extent, int64_t block) { return block > 0 ? ceil_div(extent, block) : 1; }
+
 Matrices matrices_in(const Tensor& tensor, const std::string& axes, char row_axis) {
   const Shape strides = dense_strides(tensor.shape());
   // An op may give a tensor another rank than its axes have, and then sets the steps itself.

@@ -21,8 +21,6 @@ Params operand_params(Form form, DType default_dtype,
                       const std::function<Value(const Case&)>& default_block_n = {});
 /// The operands' dtype; f32 for tf32, and bf16 for codes.
 Value default_out_dtype(const Case& c);
-/// How many blocks of `block` cover `extent`. A block of 0 is the whole extent.
-inline int64_t count_blocks(int64_t extent, int64_t block) { return block > 0 ? ceil_div(extent, block) : 1; }
 
 class Contraction {
  public:

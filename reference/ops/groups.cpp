@@ -2,8 +2,6 @@
 
 #include <numeric>
 
-#include "reference/ops/contraction.h"
-
 namespace karat {
 namespace {
 
@@ -79,7 +77,7 @@ int64_t k_step(const Making& making) {
   if (step > c["k"]) step = 1;
   for (const BlockCount& count : kBlockCounts) {
     if (c.params.contains(count.key) && c[count.key] < count.most(c))
-      step = std::lcm(std::min(step, c["k"]), std::clamp<int64_t>(c[count.block_key], 1, c["k"]));
+      step = std::lcm(std::min(step, c["k"]), std::min(count.block(c), c["k"]));
   }
   return step;
 }
@@ -176,21 +174,23 @@ std::vector<Indices> group_rows(const Case& c, const Tensors& inputs) {
   return rows;
 }
 
+int64_t BlockCount::block(const Case& c) const {
+  return c[block_key] > 0 ? c[block_key] : std::max<int64_t>(c["k"], 1);
+}
+
 Indices BlockCount::starts(const Case& c, const Tensor& sizes) const {
+  const int64_t terms = block(c);
   Indices blocks = {0};
-  for (int64_t e = 0; e < sizes.size(); ++e)
-    blocks.push_back(blocks.back() + count_blocks(at(sizes, e), c[block_key]));
+  for (int64_t e = 0; e < sizes.size(); ++e) blocks.push_back(blocks.back() + ceil_div(at(sizes, e), terms));
   return blocks;
 }
 
-int64_t BlockCount::fewest(const Case& c) const {
-  return c[block_key] > 0 ? ceil_div(c["k"], c[block_key]) : c["g"];
-}
+int64_t BlockCount::fewest(const Case& c) const { return ceil_div(c["k"], block(c)); }
 
 /// Every group that is not empty can open a block with a single term.
 int64_t BlockCount::most(const Case& c) const {
   const int64_t groups = std::min(c["g"], c["k"]);
-  return c[block_key] > 0 ? groups + (c["k"] - groups) / c[block_key] : c["g"];
+  return groups + (c["k"] - groups) / block(c);
 }
 
 Param BlockCount::declare() const {

@@ -23,6 +23,8 @@ struct BlockCount {
   const char* key;
   const char* block_key;
 
+  /// The terms in a block.
+  [[nodiscard]] int64_t block(const Case& c) const;
   /// Where each group's blocks start, and last where they end.
   [[nodiscard]] Indices starts(const Case& c, const Tensor& sizes) const;
   [[nodiscard]] int64_t fewest(const Case& c) const;
