@@ -79,4 +79,8 @@ void check_readable(const std::filesystem::path& file) {
     fail("cannot read {}: it is not a regular file", file.string());
 }
 
+uint32_t crc32_of(const void* data, size_t bytes, uint32_t so_far) {
+  return bytes == 0 ? so_far : crc32_z(so_far, static_cast<const Bytef*>(data), bytes);
+}
+
 }  // namespace karat

@@ -1,7 +1,6 @@
 #include "golden/stored_tensor.h"
 
 #include <fmt/core.h>
-#include <zlib.h>
 
 namespace karat {
 
@@ -26,10 +25,6 @@ Tensor converted(const Tensor& tensor, DType dtype) {
   Tensor result(dtype, tensor.shape());
   parallel_for(tensor.size(), [&](int64_t i) { result.set(i, tensor[i]); });
   return result;
-}
-
-uint32_t crc32_of(const void* data, size_t bytes, uint32_t so_far) {
-  return bytes == 0 ? so_far : crc32_z(so_far, static_cast<const Bytef*>(data), bytes);
 }
 
 }  // namespace karat

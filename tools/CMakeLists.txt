@@ -14,6 +14,14 @@ target_link_libraries(karat-worker PRIVATE karat_serve)
 add_library(karat_python MODULE python/bridge.cpp)
 target_link_libraries(karat_python PRIVATE karat_serve)
 
+# What karat.torch and karat.jax load: the op declarations, and a way to launch a backend's kernels.
+file(GLOB framework_sources CONFIGURE_DEPENDS frameworks/*.cpp)
+add_library(karat_frameworks MODULE ${framework_sources})
+target_include_directories(karat_frameworks PRIVATE ${PROJECT_SOURCE_DIR}/kernels/include)
+target_link_libraries(karat_frameworks PRIVATE karat_golden)
+target_link_options(karat_frameworks PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined LINKER:--as-needed)
+set_target_properties(karat_frameworks PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
 file(GLOB harness_sources CONFIGURE_DEPENDS harness/*.cpp)
 add_library(karat_harness STATIC ${harness_sources})
 target_include_directories(karat_harness PUBLIC ${PROJECT_SOURCE_DIR}/kernels/include)

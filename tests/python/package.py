@@ -3,12 +3,18 @@
 import sys
 
 import numpy as np
+import pytest
 from conftest import ROOT
 
 sys.path.insert(0, str(ROOT / "tools/python"))
 import karat
+from karat._program import install_root
 
-__all__ = ["add", "karat", "only_failure", "softmax"]
+__all__ = ["add", "karat", "needs_golden_kernels", "only_failure", "softmax"]
+
+needs_golden_kernels = pytest.mark.skipif(
+    not (install_root() / "lib/libkarat_emulator.so").exists(), reason="built without a CUDA toolkit"
+)
 
 
 def add(a, b):

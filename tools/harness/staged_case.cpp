@@ -1,31 +1,10 @@
 #include "tools/harness/staged_case.h"
 
 #include "reference/check/compare.h"
+#include "tools/harness/crossing.h"
 
 namespace karat {
 namespace {
-
-DLDataType to_dlpack(DType dtype) {
-  const auto code = [&]() -> uint8_t {
-    switch (dtype) {
-      case DType::bf16:
-        return kDLBfloat;
-      case DType::e4m3:
-        return KARAT_DL_E4M3;
-      case DType::e5m2:
-        return KARAT_DL_E5M2;
-      case DType::e2m1:
-        return KARAT_DL_E2M1;
-      case DType::e8m0:
-        return KARAT_DL_E8M0;
-      case DType::u8:
-        return kDLUInt;
-      default:
-        return is_complex(dtype) ? kDLComplex : is_integer(dtype) ? kDLInt : kDLFloat;
-    }
-  };
-  return {.code = code(), .bits = static_cast<uint8_t>(format_of(dtype).bits), .lanes = 1};
-}
 
 char letter_of(Param::Kind kind) {
   using enum Param::Kind;
@@ -59,13 +38,8 @@ void StagedCase::describe_params() {
     wire = {.name = to_text(case_, param.name),
             .text = to_text(case_, param.format(value)),
             .kind = letter_of(param.kind)};
-    if (const auto* integer = std::get_if<int64_t>(&value)) {
-      wire.integer = *integer;
-      wire.real = static_cast<double>(*integer);
-    } else if (const auto* real = std::get_if<double>(&value)) {
-      wire.integer = static_cast<int64_t>(round_to(DType::i64, *real));
-      wire.real = *real;
-    }
+    wire.integer = as_integer(value);
+    wire.real = as_real(value);
   }
 }
 

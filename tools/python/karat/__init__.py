@@ -1,9 +1,13 @@
 """karat tells you whether a GPU kernel is right, and where it is wrong."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from karat._checks import Options, fuzz, op, run, verify
 from karat._errors import Error, NoGpuError, Unsupported
 from karat._kernel import kernel
 from karat._op import Op, Tensor
+from karat._plan import Plan, plan, versions
 from karat._report import Failure, Report
 from karat._tensors import assert_correct, reference
 
@@ -13,6 +17,7 @@ __all__ = [
     "NoGpuError",
     "Op",
     "Options",
+    "Plan",
     "Report",
     "Tensor",
     "Unsupported",
@@ -20,7 +25,20 @@ __all__ = [
     "fuzz",
     "kernel",
     "op",
+    "plan",
     "reference",
     "run",
     "verify",
+    "versions",
 ]
+
+if TYPE_CHECKING:
+    from karat import jax as jax
+    from karat import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        """karat.jax and karat.torch import their frameworks, and so wait for their first use."""
+        if name in ("jax", "torch"):
+            return importlib.import_module(f"karat.{name}")
+        raise AttributeError(f"module 'karat' has no attribute {name!r}")

@@ -4,6 +4,7 @@ import ctypes
 import functools
 from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 
+from karat._errors import Error
 from karat._program import install_root
 
 ABI_VERSION = 1
@@ -134,3 +135,8 @@ def cuda_driver() -> ctypes.CDLL | None:
     except OSError:
         return None
     return driver if driver.cuInit(0) == 0 else None
+
+
+def call_driver(name: str, *arguments: object) -> None:
+    if status := getattr(cuda_driver(), name)(*arguments):
+        raise Error(f"{name} failed with CUDA error {status}")

@@ -173,7 +173,7 @@ class Jax(Framework):
         self, stream: int | None, buffers: Iterable[Buffer]
     ) -> contextlib.AbstractContextManager[Any]:
         if self.gpu is not None:
-            _call_driver("cuStreamSynchronize", ctypes.c_void_p(stream))
+            _abi.call_driver("cuStreamSynchronize", ctypes.c_void_p(stream))
         stack = contextlib.ExitStack()
         stack.enter_context(super().calling(stream, buffers))
         stack.enter_context(self.module.default_device(self._device()))
@@ -208,18 +208,13 @@ class Jax(Framework):
     def _store_on_gpu(self, buffer: Buffer, result: Any) -> None:
         _require_dense(buffer)
         addresses = ctypes.c_void_p(buffer.address), ctypes.c_void_p(result.unsafe_buffer_pointer())
-        _call_driver("cuMemcpyDtoD_v2", *addresses, ctypes.c_size_t(buffer.size * buffer.item_bytes))
-        _call_driver("cuCtxSynchronize")
+        _abi.call_driver("cuMemcpyDtoD_v2", *addresses, ctypes.c_size_t(buffer.size * buffer.item_bytes))
+        _abi.call_driver("cuCtxSynchronize")
 
 
 def _require_dense(buffer: Buffer) -> None:
     if not buffer.is_dense() or buffer.address % 16 != 0:
         raise Unsupported(f"a JAX array on a GPU is dense and 16-byte aligned, and {buffer.name} is not")
-
-
-def _call_driver(name: str, *arguments: object) -> None:
-    if status := getattr(_abi.cuda_driver(), name)(*arguments):
-        raise Error(f"{name} failed with CUDA error {status}")
 
 
 def load_framework(arrays: str) -> Framework:

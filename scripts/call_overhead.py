@@ -1,0 +1,90 @@
+"""Prints the table of docs/frameworks.md: the host time of a call on tensors too small to matter.
+
+python scripts/call_overhead.py torch|jax
+"""
+
+import itertools
+import sys
+import timeit
+from collections.abc import Callable
+from typing import Any
+
+import karat
+
+ROWS, COLS, CHAIN = 4, 64, 50
+
+
+def microseconds(call: Callable[[], Any], finish: Callable[[Any], Any], count: int = 200) -> float:
+    """The best of five batches, each timed until its last result is ready."""
+
+    def batch() -> None:
+        for _ in range(count):
+            result = call()
+        finish(result)
+
+    return min(timeit.repeat(batch, number=1, repeat=6)[1:]) / count * 1e6
+
+
+def torch_rows() -> dict[str, list[float]]:
+    import torch
+
+    from karat.torch import ops
+
+    x, gamma = torch.ones(ROWS, COLS, device="cuda"), torch.ones(COLS, device="cuda")
+    leaf, tall, heights = x.clone().requires_grad_(), x.repeat(1000, 1), itertools.count(ROWS + 1)
+    rows: dict[str, list[float]] = {}
+
+    def add(title: str, call: Callable[[], Any], calls: int = 1) -> None:
+        rows.setdefault(title, []).append(
+            microseconds(call, lambda _: torch.cuda.synchronize(), 200 // calls) / calls
+        )
+
+    def measure(norm: Callable[[Any], Any]) -> None:
+        add("Eager", lambda: norm(x))
+        add("Eager, recording for autograd", lambda: norm(leaf))
+        add("Eager, a shape not seen before", lambda: norm(tall[: next(heights)]))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for _ in range(CHAIN):
+                norm(x)
+        add("In a CUDA graph", graph.replay, CHAIN)
+
+    measure(lambda x: ops.rmsnorm_fwd(x, gamma))
+    measure(lambda x: torch.nn.functional.rms_norm(x, (COLS,), gamma))
+    return rows
+
+
+def jax_rows() -> dict[str, list[float]]:
+    import jax
+
+    x, gamma = jax.numpy.ones((ROWS, COLS)), jax.numpy.ones(COLS)
+    rows: dict[str, list[float]] = {}
+
+    def add(title: str, function: Callable[..., Any], calls: int = 1) -> None:
+        rows.setdefault(title, []).append(
+            microseconds(lambda: function(x, gamma), jax.block_until_ready) / calls
+        )
+
+    def measure(norm: Callable[[Any, Any], Any]) -> None:
+        def chain(x: Any, gamma: Any) -> Any:
+            for _ in range(CHAIN):
+                x = jax.lax.optimization_barrier(norm(x, gamma))  # type: ignore[no-untyped-call]
+            return x
+
+        add("Without `jit`", norm)
+        add("Alone under `jit`", jax.jit(norm))
+        add(f"One of {CHAIN} under `jit`", jax.jit(chain), CHAIN)
+
+    measure(lambda x, gamma: karat.jax.rmsnorm_fwd(x, gamma)[0])
+    measure(lambda x, gamma: x * jax.lax.rsqrt((x * x).mean(1, keepdims=True) + 1e-6) * gamma)
+    return rows
+
+
+def main(framework: str) -> None:
+    for title, (ours, theirs) in {"torch": torch_rows, "jax": jax_rows}[framework]().items():
+        print(f"| {title} | {ours:.1f} | {theirs:.1f} |")
+    print(karat.versions())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

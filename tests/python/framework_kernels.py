@@ -1,0 +1,34 @@
+"""Every op through karat.torch or karat.jax, as KARAT_ARRAYS says, for `karat verify --backend`."""
+
+import importlib
+import os
+
+import karat
+from karat._binding import Argument, bind, declarations
+from karat._dtypes import dtype_name
+
+ARRAYS = os.environ.get("KARAT_ARRAYS", "torch")
+framework = importlib.import_module(ARRAYS)
+bindings = importlib.import_module(f"karat.{ARRAYS}")
+ops = framework.ops.karat if ARRAYS == "torch" else bindings
+
+
+def declare(op):
+    def kernel(**given):
+        tensors = {name: given.pop(name) for name in op.inputs if name in given}
+        arguments = [Argument(name, dtype_name(each), each.shape) for name, each in tensors.items()]
+        names = [output.name for output in bind(op.line(given), arguments).outputs]
+        if ARRAYS == "torch" and not tensors and framework.cuda.is_available():
+            given["device"] = "cuda"
+        results = getattr(ops, op.name)(**tensors, **given)
+        return dict(zip(names, results, strict=True)) if len(op.outputs) > 1 else results
+
+    def allow(**params):
+        return karat.plan(op.line(params)).allow
+
+    where = "empty=true strides=any align=1" if ARRAYS == "torch" else "empty=true"
+    karat.kernel(op.name, name=ARRAYS, where=where, allow=allow, arrays=ARRAYS, vary_all=True)(kernel)
+
+
+for each in declarations().values():
+    declare(each)

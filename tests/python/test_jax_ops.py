@@ -1,0 +1,90 @@
+"""karat.jax, on the GPU if JAX sees one and else on the emulator."""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from differentiable import CALLS, assert_gradients, make_inputs, on_a_grid
+from package import karat, needs_golden_kernels
+
+from karat._binding import declarations
+
+pytestmark = needs_golden_kernels
+
+
+def first(result):
+    return result[0] if isinstance(result, list) else result
+
+
+def test_every_op_passes(program, monkeypatch):
+    monkeypatch.setenv("KARAT_ARRAYS", "jax")
+    backend = Path(__file__).with_name("framework_kernels.py")
+    program("fuzz", "--backend", backend, "--cases", 3, "--jobs", 1, "--json", "report.json")
+    report = json.loads(Path("report.json").read_text())
+    assert {op for op, counts in report["ops"].items() if counts["passed"] > 0} == set(declarations())
+
+
+def test_subnormals_survive_xlas_threads():
+    tiny = np.full(3, 1e-40, np.float32)
+    assert np.asarray(karat.jax.add(tiny, tiny)).tobytes() == (tiny + tiny).tobytes()
+
+
+@pytest.mark.parametrize(("op", "attributes", "shapes"), CALLS)
+def test_gradients_under_jit_are_those_of_the_reference(op, attributes, shapes):
+    def function(tensors):
+        return first(getattr(karat.jax, op)(**tensors, **attributes))
+
+    inputs = make_inputs(shapes)
+    weights = on_a_grid(jax.eval_shape(function, inputs).shape, 50)
+    gradients = jax.jit(jax.grad(lambda tensors: (function(tensors) * weights).sum()))(inputs)
+    assert_gradients(op, attributes, inputs, weights, jax.tree.map(np.asarray, gradients))
+
+
+def test_vmap_a_mask_and_a_wider_output_are_differentiable():
+    x, hidden = jnp.asarray(on_a_grid((2, 1, 1, 3, 4), 0)), np.eye(3, 4, dtype=bool)[None, None]
+    ours, theirs = (
+        jax.vmap(jax.grad(lambda x, softmax=softmax: softmax(x)[..., 1].sum()))(x)
+        for softmax in (
+            lambda x: karat.jax.softmax_fwd(x, hidden),
+            lambda x: jax.nn.softmax(x, where=~hidden),
+        )
+    )
+    np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+    narrow = x.astype(jnp.bfloat16)
+    gradient = jax.grad(lambda x: karat.jax.activation_fwd(x, kind="relu", out_dtype=jnp.float32)[0].sum())(
+        narrow
+    )
+    assert gradient.dtype == jnp.bfloat16 and (gradient == (narrow > 0)).all()
+
+
+def test_the_targets_can_be_called_without_the_wrappers():
+    targets = karat.jax.registrations()
+    assert set(targets) == {f"karat_{name}" for name in declarations()}
+    platform = "CUDA" if jax.default_backend() == "gpu" else "cpu"
+    jax.ffi.register_ffi_target("my_add", targets["karat_add"], platform=platform)
+    a = jnp.arange(4.0)
+    call = jax.ffi.ffi_call("my_add", [a, jax.ShapeDtypeStruct((0,), jnp.uint8)])
+    assert call(a, a, case="add n=4")[0].tolist() == [0, 2, 4, 6]
+    for case, words in [("add n=5", "a must have 5 elements"), ("add n=4 dtype=i32", "elements of i32")]:
+        with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=words):
+            jax.block_until_ready(call(a, a, case=case))
+
+
+def test_bad_calls_name_their_cause():
+    x = jnp.ones((4, 8))
+    with pytest.raises(karat.Error, match=r"gamma must have the shape \[8\], got \[7\]"):
+        jax.jit(karat.jax.rmsnorm_fwd)(x, jnp.ones(7))
+    with pytest.raises(karat.Error, match="b must be f32, got f16"):
+        karat.jax.gemm(x, x.astype(jnp.float16))
+    with pytest.raises(karat.Error, match="b must be an array, got str"):
+        karat.jax.add(x, "one")
+    with pytest.raises(karat.Error, match="scale must be known while tracing"):
+        jax.jit(lambda scale: karat.jax.softmax_fwd(x, scale=scale))(0.5)
+    with pytest.raises(TypeError, match=r"rmsnorm_fwd: .*'eps'.* epsilon"):
+        karat.jax.rmsnorm_fwd(x, x[0], eps=0.1)
+    with pytest.raises(karat.Error, match="transpose has no gradient"):
+        jax.grad(lambda x: karat.jax.transpose(x).sum())(x)

@@ -1,0 +1,140 @@
+"""torch.ops.karat, on the GPU if PyTorch sees one and else on the emulator."""
+
+import json
+from pathlib import Path
+
+import pytest
+from differentiable import CALLS, assert_gradients, make_inputs, on_a_grid
+from package import karat, needs_golden_kernels
+
+from karat._binding import declarations
+
+pytestmark = needs_golden_kernels
+torch = pytest.importorskip("torch")
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+
+
+@pytest.fixture(scope="module")
+def ops():
+    assert karat.torch.ops is torch.ops.karat
+    return torch.ops.karat
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def leaves(inputs):
+    return {name: torch.tensor(each, device=DEVICE, requires_grad=True) for name, each in inputs.items()}
+
+
+def first(result):
+    return result[0] if isinstance(result, list) else result
+
+
+def test_every_op_passes_with_any_strides(program, monkeypatch):
+    monkeypatch.setenv("KARAT_ARRAYS", "torch")
+    backend = Path(__file__).with_name("framework_kernels.py")
+    program("fuzz", "--backend", backend, "--cases", 10, "--jobs", 1, "--json", "report.json")
+    report = json.loads(Path("report.json").read_text())
+    assert {op for op, counts in report["ops"].items() if counts["passed"] > 0} == set(declarations())
+
+
+@pytest.mark.parametrize(("op", "attributes", "shapes"), CALLS)
+def test_gradients_are_those_of_the_reference(ops, op, attributes, shapes):
+    inputs = make_inputs(shapes)
+    tensors = leaves(inputs)
+    output = first(getattr(ops, op)(**tensors, **attributes))
+    weights = on_a_grid(output.shape, 50)
+    output.backward(torch.tensor(weights, device=DEVICE))
+    gradients = {name: each.grad.cpu().numpy() for name, each in tensors.items()}
+    assert_gradients(op, attributes, inputs, weights, gradients)
+
+
+@pytest.mark.parametrize(("op", "attributes", "shapes"), {call[0]: call for call in CALLS}.values())
+def test_opcheck_accepts_the_differentiable_ops(ops, op, attributes, shapes):
+    torch.library.opcheck(getattr(ops, op).default, (), leaves(make_inputs(shapes)) | attributes)
+
+
+def test_opcheck_accepts_other_kinds_of_op(ops):
+    torch.library.opcheck(ops.sinusoidal_positions.default, (), {"len": 3, "dim": 4, "device": DEVICE})
+    torch.library.opcheck(ops.block_quantize.default, (randn(3, 200),), {"out_dtype": "e2m1"})
+    torch.library.opcheck(ops.getrf.default, (randn(2, 3, 4),))
+
+
+def test_a_wider_output_and_an_expanded_gradient_are_differentiable(ops):
+    x = randn(3, 8, dtype=torch.bfloat16).requires_grad_()
+    ops.activation_fwd(x, kind="relu", out_dtype="f32")[0].sum().backward()
+    assert torch.equal(x.grad, (x > 0).to(x.dtype))
+
+
+def test_one_compiled_graph_serves_every_size(ops):
+    graphs = []
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def mlp(x, gamma, weight):
+        return ops.activation_fwd(ops.gemm(ops.rmsnorm_fwd(x, gamma)[0], weight), kind="swiglu")[0] + 1
+
+    compiled = torch.compile(mlp, backend=count, fullgraph=True, dynamic=True)
+    for batch, length, width, hidden in [(2, 3, 8, 12), (5, 4, 16, 20)]:
+        inputs = [
+            randn(*shape).requires_grad_() for shape in [(batch, length, width), (width,), (hidden, width)]
+        ]
+        results = [function(*inputs) for function in (compiled, mlp)]
+        gradients = [torch.autograd.grad(result.sum(), inputs) for result in results]
+        torch.testing.assert_close((results[0], gradients[0]), (results[1], gradients[1]), rtol=0, atol=0)
+    assert len(graphs) == 1
+
+
+def test_a_size_that_is_rounded_to_blocks_is_compiled_anew(ops):
+    compiled = torch.compile(lambda x: ops.block_quantize(x)[1].shape[1], backend="eager", dynamic=True)
+    assert [compiled(randn(2, n)) for n in (100, 300)] == [1, 3]
+
+
+@needs_gpu
+def test_a_cuda_graph_replays_with_new_data(ops):
+    dy, x, rsigma, gamma = randn(512, 256), randn(512, 256), randn(512).abs(), randn(256)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = ops.rmsnorm_bwd(dy, x, rsigma, gamma)
+    dy.normal_()
+    graph.replay()
+    torch.testing.assert_close(captured, ops.rmsnorm_bwd(dy, x, rsigma, gamma), rtol=0, atol=0)
+
+
+def test_bad_calls_name_their_cause(ops):
+    x = randn(4, 8).requires_grad_()
+    with pytest.raises(karat.Error, match=r"gamma must have the shape \[8\], got \[7\]"):
+        ops.rmsnorm_fwd(x, randn(7))
+    with pytest.raises(karat.Error, match="b must be f32, got f16"):
+        ops.gemm(x, x.half())
+    with pytest.raises(karat.Error, match="b must be on the device of a"):
+        ops.add(x, x.to("meta" if DEVICE == "cpu" else "cpu"))
+    with pytest.raises(karat.Error, match="kind must be one word"):
+        ops.activation_fwd(x, kind="relu rows=4")
+    with pytest.raises(karat.Error, match="transpose has no gradient"):
+        ops.transpose(x).sum().backward()
+    with pytest.raises(karat.Error, match="FP8 form has no gradient"):
+        ops.activation_fwd(x, randn(1).abs(), out_dtype="e4m3")[0].float().sum().backward()
+    with pytest.raises(karat.Error, match="no gradient with mask=tensor empty_row=uniform"):
+        ops.softmax_fwd(x, x.detach()[None, None] > 0, empty_row="uniform").sum().backward()
+
+
+def test_checking_judges_each_call_on_its_own_tensors(ops):
+    x, gamma = randn(2, 3, 16).requires_grad_(), randn(16)
+    with karat.torch.checking() as watch:
+        ops.rmsnorm_fwd(x[..., ::2], gamma[::2])[0].sum().backward()
+    assert [each.case.split()[0] for each in watch.checked] == ["rmsnorm_fwd", "rmsnorm_bwd"]
+
+    class Spoiling(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return result * 1.001 if function.namespace == "karat" else result
+
+    with pytest.raises(AssertionError, match="wrong_value"), Spoiling(), karat.torch.checking():
+        ops.add(gamma, gamma)

@@ -1,0 +1,96 @@
+#include "tools/frameworks/prepared_call.h"
+
+#include <memory>
+
+#include "reference/core/placement.h"
+#include "tools/harness/crossing.h"
+
+namespace karat {
+
+PreparedCall::PreparedCall(const karat_backend& backend, Case c)
+    : case_(std::move(c)), specs_(case_.tensors()) {
+  for (const karat_kernel& kernel : std::span(backend.kernels, backend.num_kernels)) {
+    if (kernel.op == case_.op->name) kernels_.push_back(&kernel);
+  }
+  case_.require(!kernels_.empty(), "this build has no kernel for the op");
+
+  texts_.reserve(case_.op->params.size());
+  for (const Param& param : case_.op->params) {
+    const Value& value = case_.value(param.name);
+    const std::string& text = texts_.emplace_back(param.format(value));
+    params_.push_back({param.name.c_str(), text.c_str(), as_integer(value), as_real(value)});
+  }
+  strides_.reserve(specs_.size());
+  for (TensorSpec& spec : specs_) {
+    const std::string& alias = case_.options_of(spec.name).alias;
+    const Shape& given = case_.options_of(alias.empty() ? spec.name : alias).strides;
+    tensors_.push_back(
+        {spec.name.c_str(),
+         {.device = {backend.device == KARAT_DEVICE_CUDA ? kDLCUDA : kDLCPU, 0},
+          .ndim = static_cast<int>(spec.shape.size()),
+          .dtype = to_dlpack(spec.dtype),
+          .shape = spec.shape.data(),
+          .strides = strides_.emplace_back(given.empty() ? dense_strides(spec) : given).data()}});
+  }
+}
+
+karat_call PreparedCall::call_on(const std::vector<karat_tensor>& tensors, void* stream) const {
+  return {.op = case_.op->name.c_str(),
+          .params = params_.data(),
+          .num_params = static_cast<int32_t>(params_.size()),
+          .tensors = tensors.data(),
+          .num_tensors = static_cast<int32_t>(tensors.size()),
+          .stream = stream};
+}
+
+KernelPlan PreparedCall::ask(const karat_kernel& kernel, const karat_call& call) const {
+  KernelPlan answer = {.kernel = &kernel, .plan = {.allow = kernel.allow, .repeatable = kernel.repeatable}};
+  const karat_status status =
+      kernel.plan != nullptr ? kernel.plan(&kernel, &call, &answer.plan, &answer.reason) : KARAT_OK;
+  if (status == KARAT_ERROR) fail("{} / {}: {}", case_.op->name, kernel.name, answer.reason.text);
+  answer.accepts = status == KARAT_OK;
+  return answer;
+}
+
+std::vector<KernelPlan> PreparedCall::plans() const {
+  // A plan does not touch the tensors, so their addresses need only be aligned and apart.
+  std::vector<karat_tensor> tensors = tensors_;
+  for (size_t t = 0; t < tensors.size(); ++t) {
+    const std::string& alias = case_.options_of(specs_[t].name).alias;
+    const auto owner = std::find_if(specs_.begin(), specs_.end(), [&](const TensorSpec& spec) {
+      return spec.name == (alias.empty() ? specs_[t].name : alias);
+    });
+    const Placement placement = placement_of(case_, *owner);
+    const int64_t address = ((owner - specs_.begin() + 1) << 40) + placement.offset * placement.unit_bytes;
+    tensors[t].tensor.data = reinterpret_cast<void*>(address);
+  }
+  std::vector<KernelPlan> answers;
+  answers.reserve(kernels_.size());
+  for (const karat_kernel* kernel : kernels_) answers.push_back(ask(*kernel, call_on(tensors, nullptr)));
+  return answers;
+}
+
+size_t PreparedCall::launch(void* const* addresses, void* stream, std::span<char> workspace) const {
+  std::vector<karat_tensor> tensors = tensors_;
+  for (size_t t = 0; t < tensors.size(); ++t) tensors[t].tensor.data = addresses[t];
+  karat_call call = call_on(tensors, stream);
+  KernelPlan answer;
+  for (const karat_kernel* kernel : kernels_) {
+    answer = ask(*kernel, call);
+    if (answer.accepts) break;
+  }
+  if (!answer.accepts) fail("no kernel takes '{}': {}", case_.line(), answer.reason.text);
+
+  if (const size_t needed = answer.plan.workspace_bytes; needed > 0) {
+    void* start = workspace.data();
+    size_t room = workspace.size();
+    call.workspace = std::align(kWorkspaceAlignment, needed, start, room);
+    call.workspace_bytes = needed;
+    if (call.workspace == nullptr) return needed + kWorkspaceAlignment;
+  }
+  if (answer.kernel->run(answer.kernel, &call, &answer.reason) != KARAT_OK)
+    fail("{} / {}: {}", case_.op->name, answer.kernel->name, answer.reason.text);
+  return 0;
+}
+
+}  // namespace karat

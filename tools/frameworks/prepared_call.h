@@ -1,0 +1,54 @@
+// One case on one backend, with everything but its addresses worked out, to run many times from any thread.
+#pragma once
+
+#include <span>
+
+#include "karat/backend.h"
+#include "reference/core/op.h"
+
+namespace karat {
+
+/// What one kernel says about a call.
+struct KernelPlan {
+  const karat_kernel* kernel = nullptr;
+  bool accepts = false;
+  karat_plan plan{};
+  karat_message reason{};
+};
+
+class PreparedCall {
+ public:
+  /// A workspace may have any alignment if it is this much larger than the kernel needs.
+  static constexpr size_t kWorkspaceAlignment = 256;
+
+  /// Throws Error.
+  PreparedCall(const karat_backend& backend, Case c);
+  PreparedCall(const PreparedCall&) = delete;
+  PreparedCall& operator=(const PreparedCall&) = delete;
+
+  [[nodiscard]] const Case& c() const { return case_; }
+  [[nodiscard]] const TensorSpecs& specs() const { return specs_; }
+
+  /// Each kernel's answer, in order of preference, for tensors at the case's offsets. Throws Error.
+  [[nodiscard]] std::vector<KernelPlan> plans() const;
+
+  /// Queues the first kernel that accepts the call, and returns 0. If `workspace` is too small for that
+  /// kernel, returns the size to come back with instead. There is one address per tensor of the case. Throws
+  /// Error.
+  [[nodiscard]] size_t launch(void* const* addresses, void* stream, std::span<char> workspace) const;
+
+ private:
+  [[nodiscard]] karat_call call_on(const std::vector<karat_tensor>& tensors, void* stream) const;
+  [[nodiscard]] KernelPlan ask(const karat_kernel& kernel, const karat_call& call) const;
+
+  Case case_;
+  TensorSpecs specs_;
+  std::vector<const karat_kernel*> kernels_;
+  /// These two own what `params_` and `tensors_` point at.
+  Names texts_;
+  std::vector<Shape> strides_;
+  std::vector<karat_param> params_;
+  std::vector<karat_tensor> tensors_;
+};
+
+}  // namespace karat

@@ -1,0 +1,135 @@
+"""What karat.torch and karat.jax share: each op's arguments, and the case that a call stands for."""
+
+import functools
+import inspect
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from karat._dtypes import LONG_NAMES
+from karat._errors import Error
+from karat._library import ask
+
+_HINT = "launch."
+_KINDS = {"dim": int, "integer": int, "real": float, "flag": bool}
+_TAKEN_AS = {long: short for short, long in LONG_NAMES.items()} | {"bool": "u8", "float4_e2m1fn_x2": "e2m1"}
+_HELD_AS = LONG_NAMES | {"tf32": "float32", "e2m1": "uint8"}
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    """`inputs` and `outputs` have every tensor that some case has; `always` those that every case has."""
+
+    name: str
+    summary: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    always: frozenset[str]
+    params: Mapping[str, str]  # each one's kind, by its name in a case line
+
+    @property
+    def attributes(self) -> dict[str, type]:
+        """The type of each keyword argument. A `launch.*` hint goes without its prefix."""
+        return {name.removeprefix(_HINT): _KINDS.get(kind, str) for name, kind in self.params.items()}
+
+    def signature(self) -> inspect.Signature:
+        """Inputs are optional from the first that some case lacks."""
+        parameter, parameters, is_required = inspect.Parameter, [], True
+        for name in self.inputs:
+            is_required &= name in self.always
+            default = parameter.empty if is_required else None
+            parameters.append(parameter(name, parameter.POSITIONAL_OR_KEYWORD, default=default))
+        parameters += [parameter(name, parameter.KEYWORD_ONLY, default=None) for name in self.attributes]
+        return inspect.Signature(parameters)
+
+    def line(self, attributes: Mapping[str, Any]) -> str:
+        words = [self.name]
+        for name, value in attributes.items():
+            if value is None:
+                continue
+            if len(str(value).split()) != 1:
+                raise Error(f"{self.name}: {name} must be one word or number, got {value!r}")
+            words.append(f"{name if name in self.params else _HINT + name}={value!s}")
+        return " ".join(words)
+
+
+@functools.cache
+def declarations() -> dict[str, Declaration]:
+    found = {}
+    for (name,) in ask("karat_op_names")["op"]:
+        lines = ask("karat_describe_op", name)
+        found[name] = Declaration(
+            name=name,
+            summary=" ".join(lines["summary"][0]),
+            inputs=tuple(tensor for tensor, _ in lines["input"]),
+            outputs=tuple(tensor for tensor, _ in lines["output"]),
+            always=frozenset(tensor for tensor, when in lines["input"] + lines["output"] if when == "always"),
+            params=dict((param, kind) for param, kind in lines["param"]),
+        )
+    return found
+
+
+class Argument(NamedTuple):
+    """An input without its elements. `dtype` is the framework's name, and no strides mean dense."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        lists = (f"[{','.join(map(str, numbers))}]" for numbers in (self.shape, self.strides))
+        return " ".join([self.name, _TAKEN_AS.get(self.dtype, self.dtype), *lists])
+
+
+class Source(NamedTuple):
+    """At any size, an output's extent is that of this input axis, over `divisor` and times `factor`."""
+
+    input: str
+    axis: int
+    divisor: int
+    factor: int
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    sources: tuple[Source | None, ...]
+
+
+@dataclass(frozen=True)
+class Binding:
+    """tools/frameworks/binding.h describes the fields."""
+
+    case: str
+    params: Mapping[str, str]
+    inputs: tuple[str, ...]
+    outputs: tuple[Output, ...]
+    copied: frozenset[str]
+    pinned: tuple[tuple[str, int], ...]
+
+
+def _read_output(name: str, dtype: str, *extents: str) -> Output:
+    fields = [extent.split(",") for extent in extents]
+    sources = (Source(each[1], *map(int, each[2:])) if each[1:] else None for each in fields)
+    return Output(name, _HELD_AS[dtype], tuple(int(each[0]) for each in fields), tuple(sources))
+
+
+def bind(line: str, arguments: Iterable[Argument]) -> Binding:
+    """Completes a case line from the inputs. Raises an Error that names the argument at fault."""
+    return _bind(line, "\n".join(map(str, arguments)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _bind(line: str, arguments: str) -> Binding:
+    lines = ask("karat_bind", line, arguments)
+    return Binding(
+        case=" ".join(lines["case"][0]),
+        params=dict((name, text) for name, text in lines["param"]),
+        inputs=tuple(name for (name,) in lines["input"]),
+        outputs=tuple(_read_output(*words) for words in lines["output"]),
+        copied=frozenset(name for (name,) in lines["copied"]),
+        pinned=tuple((name, int(axis)) for name, axis in lines["pinned"]),
+    )

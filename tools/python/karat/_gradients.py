@@ -1,0 +1,97 @@
+"""Gradients of the golden ops, for either framework.
+
+NAME_fwd is differentiable if there is a NAME_bwd. That op takes the forward's inputs and outputs under their
+own names, and one more tensor: the gradient of the first output. Its output dX is the gradient of X.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from karat._binding import Binding, Declaration, declarations
+from karat._errors import Error
+
+Tensors = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A forward call, with the framework's `run(op, tensors, attributes)` and `cast(tensor, dtype)`."""
+
+    op: Declaration
+    binding: Binding
+    attributes: Mapping[str, Any]
+    run: Callable[[str, Tensors, Mapping[str, Any]], Tensors]
+    cast: Callable[[Any, Any], Any]
+
+
+Rule = Callable[[Backward, Tensors, Any], Tensors]
+
+# softmax_bwd takes no mask tensor, and so cannot tell which lines were filled with a constant.
+_WITHOUT_GRADIENT = {"softmax_fwd": {"mask": "tensor", "empty_row": "uniform"}}
+
+# By layout, the operands and the layout of the product that gives da, and then db. d is the given gradient.
+_GEMM_PRODUCTS = {
+    "nt": ("d b nn", "d a tn"),
+    "nn": ("d b nt", "a d tn"),
+    "tn": ("b d nt", "a d nn"),
+    "tt": ("b d tt", "d a tt"),
+}
+
+
+def _partner(op: Declaration) -> Declaration | None:
+    return declarations().get(op.name.removesuffix("_fwd") + "_bwd") if op.name.endswith("_fwd") else None
+
+
+def _through_partner(backward: Backward, saved: Tensors, gradient: Any) -> Tensors:
+    op, params, partner = backward.op, backward.binding.params, _partner(backward.op)
+    assert partner is not None
+    if params.get("out_dtype", params["dtype"]) in ("e4m3", "e5m2") or params["dtype"] in ("e4m3", "e5m2"):
+        raise Error(
+            f"{op.name}: the FP8 form has no gradient; call {partner.name} with scales of your choice"
+        )
+    if (refused := _WITHOUT_GRADIENT.get(op.name)) and refused.items() <= params.items():
+        raise Error(f"{op.name}: there is no gradient with {' '.join(map('='.join, refused.items()))}")
+
+    # Dtypes and sizes follow from the tensors again, which keeps a compiler's sizes symbolic.
+    attributes = {name: value for name, value in backward.attributes.items() if name in partner.attributes}
+    attributes |= {
+        name: params[name] for name, kind in partner.params.items() if kind == "choice" and name in params
+    }
+    attributes = {name: value for name, value in attributes.items() if partner.params.get(name) != "dtype"}
+    name = next(
+        each for each in partner.inputs if each in partner.always and each not in op.inputs + op.outputs
+    )
+    try:
+        results = backward.run(partner.name, {**saved, name: gradient}, attributes)
+    except Error:  # some take the gradient only in the input's dtype
+        narrowed = backward.cast(gradient, saved[next(iter(saved))].dtype)
+        results = backward.run(partner.name, {**saved, name: narrowed}, attributes)
+    return {name.removeprefix("d"): result for name, result in results.items()}
+
+
+def _of_gemm(backward: Backward, saved: Tensors, gradient: Any) -> Tensors:
+    operands = {**saved, "d": backward.cast(gradient, saved["a"].dtype)}
+    gradients = {"c": gradient}
+    for name, product in zip("ab", _GEMM_PRODUCTS[backward.binding.params["layout"]], strict=True):
+        a, b, layout = product.split()
+        attributes = {"layout": layout, "dtype": backward.binding.params["dtype"]}
+        gradients[name] = backward.run("gemm", {"a": operands[a], "b": operands[b]}, attributes)["d"]
+    return gradients
+
+
+def _of_add(backward: Backward, saved: Tensors, gradient: Any) -> Tensors:
+    return {"a": gradient, "b": gradient}
+
+
+def rule_of(op: Declaration) -> tuple[Rule, tuple[str, ...]] | None:
+    """How to get the inputs' gradients from that of the first output, and the tensors to save for it."""
+    if partner := _partner(op):
+        return _through_partner, tuple(name for name in op.inputs + op.outputs if name in partner.inputs)
+    rules: dict[str, tuple[Rule, tuple[str, ...]]] = {"gemm": (_of_gemm, ("a", "b")), "add": (_of_add, ())}
+    return rules.get(op.name)
+
+
+def no_gradient(op: Declaration) -> Error:
+    having = [name for name, each in declarations().items() if rule_of(each)]
+    return Error(f"{op.name} has no gradient; these ops do: {', '.join(having)}")

@@ -1,0 +1,232 @@
+"""Importing this module defines `torch.ops.karat.<op>` for every op. docs/frameworks.md describes them."""
+
+import ctypes
+import functools
+import struct
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from karat._binding import Argument, Binding, Declaration, bind, declarations
+from karat._dtypes import dtype_name
+from karat._errors import Error
+from karat._gradients import Backward, Tensors, no_gradient, rule_of
+from karat._library import backend, last_error, library
+from karat._plan import Plan, plan
+from karat._tensors import assert_correct
+
+__all__ = ["checking", "ops"]
+
+Inputs = Sequence[Tensor | None]
+
+ops = torch.ops.karat
+_definitions = torch.library.Library("karat", "DEF")
+
+
+def _schema(op: Declaration) -> str:
+    arguments = [
+        f"Tensor {name}" if each.default is each.empty else f"Tensor? {name}=None"
+        for name, each in op.signature().parameters.items()
+        if name in op.inputs
+    ]
+    arguments += ["*", *(f"{kind.__name__}? {name}=None" for name, kind in op.attributes.items())]
+    if not op.inputs:
+        arguments.append("Device? device=None")
+    return f"{op.name}({', '.join(arguments)}) -> {'Tensor' if len(op.outputs) == 1 else 'Tensor[]'}"
+
+
+def _by_name(op: Declaration, inputs: Inputs) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in zip(op.inputs, inputs, strict=False) if tensor is not None}
+
+
+def _outputs_by_name(binding: Binding, result: Tensor | list[Tensor]) -> dict[str, Tensor]:
+    results = [result] if isinstance(result, Tensor) else result
+    return {output.name: each for output, each in zip(binding.outputs, results, strict=True)}
+
+
+def _device_of(
+    op: Declaration, devices: Mapping[str, torch.device], named: torch.device | None
+) -> torch.device:
+    first, device = next(iter(devices.items()), ("device", named or torch.device("cpu")))
+    for name, other in devices.items():
+        if other != device:
+            raise Error(f"{op.name}: {name} must be on the device of {first}, {device}, got {other}")
+    return device
+
+
+def _present_size(size: Any) -> int:
+    """Reads a symbolic size without making the compiled graph depend on its value."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else None
+    return int(size if hint is None else hint)
+
+
+def _bind_shapes(op: Declaration, tensors: Mapping[str, Tensor], attributes: Mapping[str, Any]) -> Binding:
+    arguments = [
+        Argument(name, dtype_name(each), tuple(map(_present_size, each.shape)))
+        for name, each in tensors.items()
+    ]
+    return bind(op.line({name: attributes.get(name) for name in op.attributes}), arguments)
+
+
+class _Launcher:
+    """A call with fixed shapes, strides, dtypes, device and attributes."""
+
+    def __init__(
+        self, op: Declaration, layouts: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]
+    ) -> None:
+        given = {name: layout for name, layout in zip(op.inputs, layouts, strict=False) if layout}
+        attributes = dict(keywords)
+        devices = {name: device for name, (*_, device) in given.items()}
+        self._device = _device_of(op, devices, attributes.pop("device", None))
+        if self._device.type not in ("cuda", "cpu"):
+            raise Error(
+                f"{op.name}: {next(iter(given), 'device')} must be on cuda or cpu, got {self._device}"
+            )
+        self._is_on_gpu = self._device.type == "cuda"
+        binding = bind(
+            op.line(attributes),
+            [
+                Argument(name, str(dtype).removeprefix("torch."), shape, strides)
+                for name, (shape, strides, dtype, _) in given.items()
+            ],
+        )
+        self._inputs = [op.inputs.index(name) for name in binding.inputs]
+        self._copied = [position for position, name in enumerate(binding.inputs) if name in binding.copied]
+        self._outputs = [(each.shape, getattr(torch, each.dtype)) for each in binding.outputs]
+        self._pack = struct.Struct(f"{len(self._inputs) + len(self._outputs)}P").pack
+        self._workspace_bytes = 0
+        self._launch = library().karat_launch
+        self._call = ctypes.c_void_p(library().karat_prepare(backend(self._is_on_gpu), binding.case.encode()))
+        if not self._call:
+            raise last_error()
+        weakref.finalize(self, library().karat_release, self._call)
+
+    def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+        device, stream = self._device, None
+        if self._is_on_gpu:
+            current = torch.cuda.current_device()
+            if device.index not in (None, current):
+                with torch.cuda.device(device):
+                    return self(arguments)
+            stream = torch._C._cuda_getCurrentRawStream(current)  # without building a Stream, which is slow
+        inputs = [arguments[index] for index in self._inputs]
+        for position in self._copied:
+            inputs[position] = inputs[position].contiguous()
+        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self._outputs]
+        addresses = self._pack(*[tensor.data_ptr() for tensor in inputs + outputs])
+        # The first call learns the workspace's size. It can grow, since alignment may change the kernel.
+        size = self._workspace_bytes
+        while True:
+            workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
+            size = self._launch(
+                self._call, addresses, stream, 0 if workspace is None else workspace.data_ptr(), size
+            )
+            if size == 0:
+                return outputs
+            if size < 0:
+                raise last_error()
+            self._workspace_bytes = size
+
+
+_launcher = functools.lru_cache(maxsize=4096)(_Launcher)
+
+
+def _run(op: Declaration, /, *inputs: Any, **attributes: Any) -> Tensor | list[Tensor]:
+    layouts = [
+        None if each is None else (each.shape, each.stride(), each.dtype, each.device) for each in inputs
+    ]
+    outputs = _launcher(op, tuple(layouts), tuple(attributes.items()))(inputs)
+    return outputs[0] if len(op.outputs) == 1 else outputs
+
+
+def _infer(op: Declaration, /, *inputs: Tensor | None, **attributes: Any) -> Tensor | list[Tensor]:
+    """The outputs without their elements. Symbolic sizes stay so wherever the op's shapes allow."""
+    tensors = _by_name(op, inputs)
+    device = _device_of(op, {name: each.device for name, each in tensors.items()}, attributes.get("device"))
+    binding = _bind_shapes(op, tensors, attributes)
+    for name, axis in binding.pinned:
+        int(tensors[name].shape[axis])  # makes the graph depend on it
+    outputs = []
+    for output in binding.outputs:
+        shape = [
+            extent
+            if source is None
+            else tensors[source.input].shape[source.axis] // source.divisor * source.factor
+            for extent, source in zip(output.shape, output.sources, strict=True)
+        ]
+        outputs.append(torch.empty(shape, dtype=getattr(torch, output.dtype), device=device))
+    return outputs[0] if len(op.outputs) == 1 else outputs
+
+
+def _call(name: str, tensors: Tensors, attributes: Mapping[str, Any]) -> Tensors:
+    binding = _bind_shapes(declarations()[name], tensors, attributes)
+    return _outputs_by_name(binding, getattr(ops, name).default(**tensors, **attributes))
+
+
+def _register_gradient(op: Declaration) -> None:
+    rule, to_save = rule_of(op) or (None, ())
+
+    def save(ctx: Any, inputs: Inputs, keyword_only_inputs: Mapping[str, Any], output: Any) -> None:
+        if rule is None:
+            return
+        tensors = _by_name(op, inputs)
+        attributes = {name: value for name, value in keyword_only_inputs.items() if value is not None}
+        ctx.backward_pass = Backward(op, _bind_shapes(op, tensors, attributes), attributes, _call, Tensor.to)
+        outputs = _outputs_by_name(ctx.backward_pass.binding, output)
+        tensors |= outputs
+        ctx.saved_names = [name for name in to_save if name in tensors]
+        ctx.save_for_backward(*(tensors[name] for name in ctx.saved_names))
+        ctx.mark_non_differentiable(*list(outputs.values())[1:])
+        ctx.set_materialize_grads(False)
+
+    def backward(ctx: Any, given: Any) -> tuple[Tensor | None, ...]:
+        if rule is None:
+            raise no_gradient(op)
+        gradient = given[0] if isinstance(given, list) else given
+        saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+        gradients = {} if gradient is None else rule(ctx.backward_pass, saved, gradient)
+        needed = zip(op.inputs, ctx.needs_input_grad, strict=False)
+        return tuple(gradients.get(name) if is_needed else None for name, is_needed in needed)
+
+    torch.library.register_autograd(f"karat::{op.name}", backward, setup_context=save, lib=_definitions)
+
+
+def _define(op: Declaration) -> None:
+    _definitions.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    _definitions.impl(op.name, functools.partial(_run, op), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"karat::{op.name}", functools.partial(_infer, op), lib=_definitions)
+    _register_gradient(op)
+
+
+class checking(TorchDispatchMode):  # type: ignore[misc]
+    """While active, judges every karat op against the reference, on the tensors that it really gets.
+
+    A wrong result raises an AssertionError. `checked` lists the plans of the calls that passed.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.checked: list[Plan] = []
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Inputs = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if function.namespace == "karat":
+            op = declarations()[function.overloadpacket.__name__]
+            inputs = _by_name(op, args)
+            binding = _bind_shapes(op, inputs, kwargs or {})
+            outputs = _outputs_by_name(binding, result)
+            device = next(iter(outputs.values())).device
+            chosen = plan(binding.case, device=device.index if device.type == "cuda" else "cpu", **inputs)
+            assert_correct(binding.case, inputs, outputs, allow=chosen.allow)
+            self.checked.append(chosen)
+        return result
+
+
+for _op in declarations().values():
+    _define(_op)
