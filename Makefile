@@ -3,6 +3,7 @@ PRESET ?= default
 CMAKE_ARGS ?=
 JOBS ?= $(shell nproc)
 TIME ?= 1h
+FUZZ_ARGS ?=
 
 BUILD := $(if $(filter default,$(PRESET)),build,build-$(PRESET))
 KARAT := $(BUILD)/bin/karat
@@ -28,7 +29,7 @@ test: build
 nightly: build
 	mkdir -p nightly/$(DATE)
 	$(KARAT) fuzz --time $(TIME) --seed $(subst -,,$(DATE)) --out nightly/$(DATE) \
-	  --json nightly/$(DATE)/report.json --junit nightly/$(DATE)/junit.xml
+	  --junit nightly/$(DATE)/junit.xml --html nightly/$(DATE)/report.html $(FUZZ_ARGS)
 
 lint: configure
 	@scripts/venv scripts/requirements.txt $(wildcard tests/python/requirements.txt)

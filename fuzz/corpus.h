@@ -14,6 +14,11 @@ struct Corpus {
   std::vector<std::filesystem::path> saved_failures;
 };
 
+/// Calls `read(line, number)` for each line that holds more than a comment. An Error that it throws is given
+/// the file and line.
+void for_each_line(const std::filesystem::path& file,
+                   const std::function<void(const std::string&, int)>& read);
+
 /// Throws an Error that names the file and line of a bad case.
 Corpus read_corpus(const std::filesystem::path& dir);
 

@@ -148,10 +148,10 @@ class Builder {
 
 }  // namespace
 
-std::optional<Case> generate_case(const Op& op, const Filter& filter, uint64_t seed, uint64_t index) {
-  constexpr int kTries = 1000;
+std::optional<Case> generate_case(const Op& op, const Filter& filter, uint64_t seed, uint64_t index,
+                                  int most_tries) {
   Draw draw(seed, op.name, index);
-  for (int tries = 0; tries < kTries; ++tries) {
+  for (int tries = 0; tries < most_tries; ++tries) {
     if (auto c = Builder(op, filter, draw).build()) return c;
   }
   return std::nullopt;

@@ -1,12 +1,14 @@
 # A golden and a fuzz test per op and backend, and the corpus per backend. Labels: golden, fuzz or corpus; the op;
 # the backend; and gpu for the tests that need one, which are skipped where there is none.
 set(KARAT_TEST_FUZZ_CASES 100 CACHE STRING "Fuzz cases per op in ctest")
+set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_LIST_DIR}/gpus.cmake)
 
 function(karat_verify_test name backend labels)
   add_test(NAME ${name}.${backend} COMMAND karat verify --backend ${backend} ${ARGN})
   list(APPEND labels ${backend})
   if(NOT backend STREQUAL emulator)
     list(APPEND labels gpu)
+    set_tests_properties(${name}.${backend} PROPERTIES RESOURCE_GROUPS gpus:1)
   endif()
   set_tests_properties(${name}.${backend} PROPERTIES LABELS "${labels}" SKIP_RETURN_CODE 77)
 endfunction()

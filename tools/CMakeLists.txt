@@ -39,7 +39,7 @@ target_link_libraries(karat PRIVATE karat_runner CLI11::CLI11)
 target_link_libraries(karat PRIVATE ${CMAKE_DL_LIBS})
 target_link_options(karat PRIVATE LINKER:--export-dynamic-symbol=_Z*5karat*)
 # These take long to optimise and no time to run.
-set_source_files_properties(cli/main.cpp runner/json.cpp runner/python_ops.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(cli/main.cpp runner/html.cpp runner/json.cpp runner/python_ops.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 # The program finds its data beside itself.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/karat)

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -34,3 +35,12 @@ def program(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("KARAT_PYTHON", sys.executable)
     return Program()
+
+
+@pytest.fixture
+def faulty(program):
+    """The options that load the faulty kernels, from a path that a shell needs quoted."""
+    library = Path(program.path).parents[1] / "lib/libfaulty_emulator.so"
+    if not library.exists():
+        pytest.skip("the emulator was not built")
+    return "--backend", shutil.copy(library, "it's faulty.so")

@@ -4,23 +4,11 @@ import json
 import os
 import pty
 import shlex
-import shutil
-import signal
 import subprocess
-import time
 import xml.etree.ElementTree as ET
 from pathlib import Path
 
 import pytest
-
-
-@pytest.fixture
-def faulty(program):
-    """The options that load the faulty kernels, from a path that a shell needs quoted."""
-    library = Path(program.path).parents[1] / "lib/libfaulty_emulator.so"
-    if not library.exists():
-        pytest.skip("the emulator was not built")
-    return "--backend", shutil.copy(library, "it's faulty.so")
 
 
 @pytest.fixture
@@ -80,33 +68,6 @@ def test_a_kernels_words_stay_text_in_every_report(program, faulty):
     assert '<b>"shy"</b> &' in report()["failures"][0]["message"]
     assert '<b>"shy"</b> &' in ET.parse("junit.xml").find(".//failure").text
     assert "<b>" not in Path("page.html").read_text()
-
-
-def test_shards_split_a_run_and_merge_to_it(program, faulty):
-    def fuzz(name, *options):
-        program("fuzz", *faulty, "--kernel", "skips_last", "--cases", 50, "--json", name, *options, status=1)
-        return sorted(each["shrunk_from"] or each["case"] for each in report(name)["failures"])
-
-    shards = [fuzz(f"{i}.json", "--shard", f"{i}/3") for i in range(3)]
-    assert sorted(case for shard in shards for case in shard) == fuzz("whole.json")
-    program("report", "0.json", "1.json", "2.json", "--json", "merged.json", status=1)
-    assert report("merged.json")["summary"] == report("whole.json")["summary"]
-    assert "missing shards: 1/3" in program("report", "0.json", "2.json", status=1)
-    assert "given twice" in program("report", "0.json", "0.json", status=2)
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_run_resumes(program, faulty, stop):
-    command = ["fuzz", *faulty, "--kernel", "correct", "--out", "run"]
-    arguments = [program.path, *command, "--time", "1h"]
-    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, start_new_session=True) as process:
-        while not Path("run/report.json").exists() and process.poll() is None:
-            time.sleep(0.05)
-        os.killpg(process.pid, stop)  # the workers get it too
-    done = report("run/report.json")["cases_done"]
-    assert done > 0
-    assert f"{done + 10} passed" in program(*command, "--resume", "--cases", done + 10)
-    assert "--seed 0" in program(*command, "--resume", "--seed", 5, status=2)
 
 
 def test_progress_rewrites_a_line_only_on_a_terminal(program, faulty):

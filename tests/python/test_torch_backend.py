@@ -32,7 +32,7 @@ def test_every_op_passes_or_is_listed_as_inexpressible(program):
     assert passed == catalogue - inexpressible_ops()
 
 
-def test_the_known_failures_in_the_docs_are_declined(program):
+def test_the_known_failures_in_the_docs_still_fail_and_keep_a_run_green(program):
     page = (ROOT / "docs/torch-backend.md").read_text()
     lines = re.findall(r"^\| CPU \| `(\w+)` \| `([^`]+)` \|", page, re.MULTILINE)
     assert lines
@@ -40,4 +40,4 @@ def test_the_known_failures_in_the_docs_are_declined(program):
     Path("corpus/known.txt").write_text("".join(line + "\n" for _, line in lines))
     ops = verify(program, "--suite", "corpus", "--corpus", "corpus")["ops"]
     for kernel, line in lines:
-        assert ops[line.split()[0]]["kernels"][kernel]["unsupported"] > 0
+        assert ops[line.split()[0]]["kernels"][kernel]["known"] > 0

@@ -1,4 +1,3 @@
-#include "golden/atomic_file.h"
 #include "reference/ops/catalogue.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/session.h"
@@ -93,10 +92,8 @@ ExitStatus bench_command(const Options& options) {
       report.failures.push_back(failure);
     }
   }
-  Options without_json = options;
-  without_json.json.clear();
-  if (!options.json.empty()) write_atomically(options.json, to_json(report, rows));
-  return finish(without_json, report);
+  report.rows = std::move(rows);
+  return finish(options, report);
 }
 
 }  // namespace karat

@@ -5,6 +5,7 @@
 #include "reference/ops/catalogue.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/session.h"
+#include "tools/harness/paths.h"
 #include "tools/runner/suites.h"
 
 namespace karat {
@@ -28,6 +29,24 @@ std::string describe_campaign(const Options& options, const Runner& runner, cons
                      shell_quote(join(split_words(options.where), " ")));
 }
 
+std::vector<KnownFailure> read_all_known_failures(const Names& files) {
+  std::vector<KnownFailure> entries;
+  for (const std::string& file : files) {
+    for (KnownFailure& entry : read_known_failures(file)) entries.push_back(std::move(entry));
+  }
+  return entries;
+}
+
+/// The user's entries, and those that come with karat for a backend that is someone else's work.
+void expect_known_failures(Runner& runner, std::vector<KnownFailure> entries, const Ops& ops) {
+  const std::string& backend = runner.backend().name();
+  const auto bundled = install_root() / "share/karat/corpus/known" / (backend + ".txt");
+  if (backend.find('/') == std::string::npos && exists(bundled)) {
+    for (KnownFailure& entry : read_known_failures(bundled)) entries.push_back(std::move(entry));
+  }
+  runner.expect(std::move(entries), ops);
+}
+
 /// Keeps the report in --out up to date, and with --resume starts from what it holds.
 void keep_checkpoints(const Options& options, Report& report, TaskSource& source) {
   const auto file =
@@ -42,6 +61,7 @@ void keep_checkpoints(const Options& options, Report& report, TaskSource& source
          earlier.campaign, report.campaign);
   }
   report = std::move(earlier);
+  std::erase(report.notes, kInterruptedNote);
   source.first = report.cases_done;
   source.seconds -= report.seconds;
 }
@@ -59,6 +79,7 @@ TaskSource task_from_files(const Options& options, const Runner& runner, BoundCa
 ExitStatus verify_command(const Options& options) {
   RunSettings settings = run_settings(options);
   settings.verbose = options.suite == "models";
+  std::vector<KnownFailure> known = read_all_known_failures(options.known_failures);
   Backend backend(backend_options(options, options.suite == "models" ? 1 : 0));
   Runner runner(backend, with_replay_options(settings, options, backend));
   const Ops ops = covered_ops(runner, options.ops);
@@ -77,6 +98,7 @@ ExitStatus verify_command(const Options& options) {
         fuzz_tasks(runner, ops, {.seed = options.seed, .cases = options.cases.value_or(kVerifyCasesPerOp)}));
   if (options.suite == "models") sources.push_back(model_tasks(runner, ops));
 
+  expect_known_failures(runner, std::move(known), ops);
   Runner::stop_on_signals();
   for (const TaskSource& source : sources) runner.run(source);
   return finish(options, runner.report());
@@ -85,6 +107,7 @@ ExitStatus verify_command(const Options& options) {
 ExitStatus fuzz_command(const Options& options) {
   if (options.resume && options.out.empty()) fail("--resume needs the --out folder of the run to continue");
   const RunSettings settings = run_settings(options);
+  std::vector<KnownFailure> known = read_all_known_failures(options.known_failures);
   Backend backend(backend_options(options));
   Runner runner(backend, with_replay_options(settings, options, backend));
   const Ops ops = covered_ops(runner, options.ops);
@@ -94,7 +117,8 @@ ExitStatus fuzz_command(const Options& options) {
                  {.seed = options.seed,
                   .cases = options.seconds ? options.cases : options.cases.value_or(kFuzzCasesPerOp),
                   .shard_index = options.shard_index,
-                  .shard_count = options.shard_count});
+                  .shard_count = options.shard_count,
+                  .keeps_coverage = true});
   source.seconds = options.seconds.value_or(kInfinity);
   Report& report = runner.report();
   report.campaign = describe_campaign(options, runner, ops);
@@ -102,8 +126,11 @@ ExitStatus fuzz_command(const Options& options) {
   report.shard_count = options.shard_count;
   if (!options.out.empty()) keep_checkpoints(options, report, source);
 
+  expect_known_failures(runner, std::move(known), ops);
   Runner::stop_on_signals();
+  report.complete = false;
   runner.run(source);
+  report.complete = !Runner::was_interrupted() && !backend.is_lost();
   if (source.checkpoint) source.checkpoint();
   return finish(options, report);
 }

@@ -9,6 +9,8 @@
 #include "reference/ops/catalogue.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/session.h"
+#include "tools/runner/groups.h"
+#include "tools/runner/heat_map.h"
 
 namespace karat {
 namespace {
@@ -141,7 +143,8 @@ Names explain(const Verdict& verdict, const Case& partial, const BoundCase& boun
   return lines;
 }
 
-Report report_of(const Options& options, const BoundCase& bound, const Verdict& verdict, const Names& lines) {
+Report report_of(const Options& options, const BoundCase& bound, const Expected& expected,
+                 const Verdict& verdict, const Names& lines) {
   const std::string results = join(options.outputs);
   Report report{.backend = "files",
                 .allowances = options.model.allowances.names(),
@@ -150,6 +153,7 @@ Report report_of(const Options& options, const BoundCase& bound, const Verdict& 
   OpTally& tally = report.ops[bound.c.op->name];
   tally.add(verdict);
   tally.kernels[results].add(verdict);
+  tally.kernels[results].dtypes[main_dtype(bound.c)].add(verdict);
   if (verdict.passed()) {
     for (const std::string& line : lines) report.add_note(line);
   } else {
@@ -157,7 +161,10 @@ Report report_of(const Options& options, const BoundCase& bound, const Verdict& 
                                .case_line = bound.c.line(),
                                .kernel = results,
                                .kind = name_of(verdict.kind),
-                               .message = join(lines, "\n")});
+                               .message = join(lines, "\n"),
+                               .dtype = main_dtype(bound.c)});
+    if (auto map = make_heat_map(bound.c, expected, bound.outputs, options.model))
+      report.failures.back().heat_maps.push_back(std::move(*map));
   }
   return report;
 }
@@ -200,7 +207,7 @@ ExitStatus compare_command(const Options& options) {
 
   fmt::print("{}  {}{}\n      {}\n", verdict.passed() ? "PASS" : "FAIL", bound.c.line(),
              verdict.passed() ? "" : "   " + name_of(verdict.kind), join(lines, "\n      "));
-  write_reports(options, report_of(options, bound, verdict, lines));
+  write_reports(options, report_of(options, bound, expected, verdict, lines));
   return verdict.passed() ? kAllPassed : kCheckFailed;
 }
 

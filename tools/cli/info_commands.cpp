@@ -1,4 +1,6 @@
 // list, tolerances, env and report.
+#include <fnmatch.h>
+
 #include <set>
 #include <thread>
 
@@ -71,21 +73,47 @@ std::string power(double x) {
   return fraction == 0.5 ? fmt::format("2^{}", exponent - 1) : fmt::format("{:.4g}", x);
 }
 
-/// Names the shards that the reports' campaigns have and the reports lack. Throws Error for one given twice.
+/// The files named, and in each folder named the reports that fuzz runs keep there.
+Names find_reports(const Names& arguments) {
+  Names files;
+  for (const std::string& argument : arguments) {
+    if (!std::filesystem::is_directory(argument)) {
+      files.push_back(argument);
+      continue;
+    }
+    std::set<std::string> found;
+    for (const auto& entry : std::filesystem::directory_iterator(argument)) {
+      if (fnmatch("report-*-of-*.json", entry.path().filename().c_str(), 0) == 0) found.insert(entry.path());
+    }
+    if (found.empty()) found.insert(std::filesystem::path(argument) / "report.json");
+    files.insert(files.end(), found.begin(), found.end());
+  }
+  return files;
+}
+
+/// Names the shards that the reports' campaigns have and that are missing or unfinished. Throws Error for one
+/// given twice.
 void check_shards(const std::vector<Report>& reports, Report& merged) {
-  std::map<std::pair<std::string, int64_t>, std::set<int64_t>> shards;
+  std::map<std::pair<std::string, int64_t>, std::map<int64_t, bool>> campaigns;
   for (const Report& report : reports) {
     if (report.campaign.empty() ||
-        shards[{report.campaign, report.shard_count}].insert(report.shard_index).second)
+        campaigns[{report.campaign, report.shard_count}].emplace(report.shard_index, report.complete).second)
       continue;
     fail("shard {}/{} of one fuzz run is given twice", report.shard_index, report.shard_count);
   }
-  for (const auto& [campaign, present] : shards) {
+  for (const auto& [campaign, is_complete] : campaigns) {
+    const std::string which = campaigns.size() > 1 ? " of the run with " + campaign.first : "";
     Names missing;
+    Names unfinished;
     for (int64_t index = 0; index < campaign.second && missing.size() < 100; ++index) {
-      if (!present.contains(index)) missing.push_back(fmt::format("{}/{}", index, campaign.second));
+      const auto found = is_complete.find(index);
+      if (found != is_complete.end() && found->second) continue;
+      (found == is_complete.end() ? missing : unfinished)
+          .push_back(fmt::format("{}/{}", index, campaign.second));
     }
-    if (!missing.empty()) merged.add_note("missing shards: " + join(missing));
+    if (!missing.empty()) merged.add_note("missing shards: " + join(missing) + which);
+    if (!unfinished.empty()) merged.add_note("unfinished shards: " + join(unfinished) + which);
+    merged.complete = merged.complete && missing.empty();
   }
 }
 
@@ -143,9 +171,12 @@ ExitStatus env_command(const Options& options) {
 ExitStatus report_command(const Options& options) {
   std::vector<Report> reports;
   Report merged;
-  for (const std::string& file : options.arguments) merged.merge(reports.emplace_back(read_report(file)));
+  for (const std::string& file : find_reports(options.arguments))
+    merged.merge(reports.emplace_back(read_report(file)));
   check_shards(reports, merged);
-  for (const Failure& failure : merged.failures) fmt::print("{}", format_failure(failure));
+  for (const Failure& failure : merged.failures) {
+    if (!failure.is_duplicate()) fmt::print("{}", format_failure(failure));
+  }
   return finish(options, merged);
 }
 

@@ -61,6 +61,13 @@ void check_writable(const std::filesystem::path& file, const std::filesystem::pa
     fail("cannot write {}: {}", file.string(), std::strerror(errno));
 }
 
+/// The GPU that ctest has given to a test with the resource group `gpus:1`, as "id:3,slots:1".
+std::string device_from_ctest() {
+  const char* allocation = std::getenv("CTEST_RESOURCE_GROUP_0_GPUS");
+  const Names words = split(allocation != nullptr ? allocation : "", ":,");
+  return words.size() > 1 ? words[1] : "";
+}
+
 /// A Python backend may declare ops too, unless --strict says that it is not trusted.
 void load_all_own_ops(const Options& options) {
   Names python_files;
@@ -96,6 +103,7 @@ class CommandLine {
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? kAllPassed : kBadUsage;
     }
+    if (options_.device.empty()) options_.device = device_from_ctest();
     load_all_own_ops(options_);
     options_.ops = select_ops(globs_);
     for (const auto& file : {options_.json, options_.junit, options_.html}) {
@@ -211,6 +219,8 @@ class CommandLine {
     });
     option(app, "--seed", "N", "Chooses the cases (default 0)",
            [this](const std::string& text) { options_.seed = parse_count("--seed", text, 0, INT64_MAX); });
+    option(app, "--known-failures", "FILE", "Failures that do not fail the run, until they stop failing",
+           append_to(options_.known_failures));
     option(app, "--jobs", "N", "Cases in flight (default: one per core)", [this](const std::string& text) {
       options_.jobs = static_cast<int>(parse_count("--jobs", text, 1, 256));
     });
@@ -292,7 +302,7 @@ class CommandLine {
         command(app_, "tolerances", "Print the per-dtype table and the allowances", tolerances_command));
     add_backend(command(app_, "env", "Print versions and the device", env_command));
     CLI::App* report = command(app_, "report", "Merge JSON reports and render them", report_command);
-    add_arguments(report, "FILE", "JSON reports", true);
+    add_arguments(report, "FILE", "JSON reports, or the --out folders of fuzz runs", true);
     add_reports(report);
   }
 

@@ -53,6 +53,7 @@ struct Options {
   int64_t shard_index = 0;
   int64_t shard_count = 1;
   bool resume = false;
+  Names known_failures;
 
   std::filesystem::path json;
   std::filesystem::path junit;

@@ -57,13 +57,17 @@ void write_reports(const Options& options, const Report& report) {
 }
 
 ExitStatus finish(const Options& options, Report& report) {
-  if (Runner::was_interrupted()) report.add_note("the run was interrupted");
+  if (Runner::was_interrupted()) {
+    report.add_note(kInterruptedNote);
+    report.complete = false;
+  }
   fmt::print("{}", format_summary(report));
   write_reports(options, report);
   const Tally total = report.summary();
-  if (total.failed > 0) return kCheckFailed;
+  if (report.has_failed()) return kCheckFailed;
   if (Runner::was_interrupted()) fail("interrupted before every case had run");
-  if (total.passed == 0)
+  if (!report.complete) fail("not every case has run; the notes say why");
+  if (total.ran() == 0)
     fail("nothing ran: {}",
          total.unsupported > 0 ? "no kernel supports any of the cases" : "no case fits the selection");
   return kAllPassed;

@@ -6,6 +6,8 @@
 
 namespace karat {
 
+inline constexpr const char* kInterruptedNote = "the run was interrupted";
+
 /// `lanes` is how many cases will be in flight; 0 for --jobs.
 BackendOptions backend_options(const Options& options, int lanes = 0);
 /// Throws Error for a bad --where.
@@ -15,7 +17,8 @@ RunSettings with_replay_options(RunSettings settings, const Options& options, co
 
 /// Writes the files that --json, --junit and --html name.
 void write_reports(const Options& options, const Report& report);
-/// Prints the summary, writes the reports, and gives the exit status. Throws Error if nothing ran.
+/// Prints the summary, writes the reports, and gives the exit status. Throws Error if nothing ran, or not
+/// everything.
 ExitStatus finish(const Options& options, Report& report);
 
 }  // namespace karat

@@ -1,5 +1,8 @@
-// The JUnit and HTML forms of a report.
+#include "tools/runner/markup.h"
+
 #include <fmt/core.h>
+
+#include <algorithm>
 
 #include "tools/runner/report.h"
 
@@ -21,6 +24,8 @@ size_t character_length(std::string_view text) {
   return length == 2 || (code >= 0x10000 && code <= 0x10FFFF) ? length : 0;
 }
 
+}  // namespace
+
 std::string escape(std::string_view text) {
   std::string escaped;
   while (!text.empty()) {
@@ -35,14 +40,6 @@ std::string escape(std::string_view text) {
   return escaped;
 }
 
-std::string html_row(const std::string& op, const std::string& kernel, const Tally& tally) {
-  return fmt::format("<tr{}><td>{}<td>{}<td>{}<td>{}<td>{}<td>{:.2f}<td>{:.2f}\n",
-                     tally.failed > 0 ? " class=failed" : "", escape(op), escape(kernel), tally.passed,
-                     tally.failed, tally.unsupported, tally.bound_use, tally.noise_use);
-}
-
-}  // namespace
-
 /// One test per kernel of each op, since a fuzz run has too many cases to list.
 std::string to_junit(const Report& report) {
   std::string tests;
@@ -55,19 +52,29 @@ std::string to_junit(const Report& report) {
       tests += fmt::format(R"(    <testcase classname="{}" name="{}">)", escape(op), escape(kernel));
       if (tally.failed > 0) {
         ++failed;
-        tests += fmt::format(R"(<failure message="{} of {} cases failed">)", tally.failed,
-                             tally.failed + tally.passed);
+        tests += fmt::format(R"(<failure message="{} of {} cases failed">)", tally.failed, tally.ran());
         for (const Failure& failure : report.failures) {
-          if (failure.op == op && failure.kernel == kernel) tests += escape(format_failure(failure));
+          if (failure.op == op && failure.kernel == kernel && !failure.is_duplicate())
+            tests += escape(format_failure(failure));
         }
         tests += "</failure>";
-      } else if (tally.passed == 0) {
+      } else if (tally.ran() == 0) {
         ++skipped;
         tests += R"(<skipped message="it supports none of the cases"/>)";
       }
       tests += "</testcase>\n";
     }
   }
+  const auto add_failed_test = [&](const std::string& name, const std::string& message) {
+    ++count;
+    ++failed;
+    tests += fmt::format(R"(    <testcase classname="karat" name="{}"><failure message="{}"/></testcase>{})",
+                         escape(name), escape(message), '\n');
+  };
+  for (const auto& [entry, tally] : report.known_failures) {
+    if (tally.is_stale) add_failed_test(tally.place, format_stale_entry(entry, tally));
+  }
+  if (!report.complete) add_failed_test("complete", "not every case has run");
   return fmt::format(R"(<?xml version="1.0" encoding="UTF-8"?>
 <testsuites>
   <testsuite name="karat {}" tests="{}" failures="{}" errors="0" skipped="{}" time="{:.3f}">
@@ -77,37 +84,6 @@ std::string to_junit(const Report& report) {
 )",
                      escape(report.backend), count, failed, skipped, report.seconds, tests,
                      escape(format_summary(report)));
-}
-
-std::string to_html(const Report& report) {
-  const Tally total = report.summary();
-  std::string page = R"(<!doctype html>
-<html lang=en><meta charset=utf-8><title>karat report</title>
-<style>
-body { font: 15px system-ui, sans-serif; max-width: 60em; margin: 2em auto; padding: 0 1em }
-table { border-collapse: collapse }
-th, td { padding: .3em 1em; border-bottom: 1px solid #ddd; text-align: right }
-th:nth-child(-n+2), td:nth-child(-n+2) { text-align: left }
-pre { background: #f5f5f5; padding: 1em; overflow-x: auto }
-.failed { color: #b00020 }
-</style>
-)";
-  page += fmt::format("<h1>{} passed, {} failed, {} unsupported</h1>\n<p>{} on {}. {}\n", total.passed,
-                      total.failed, total.unsupported, escape(report.backend), escape(report.device),
-                      escape(report.versions));
-  for (const std::string& note : report.notes) page += fmt::format("<p>Note: {}\n", escape(note));
-  if (!report.allowances.empty()) page += fmt::format("<p>Allowed: {}\n", escape(join(report.allowances)));
-  if (!report.tolerance_overrides.empty())
-    page += fmt::format("<p>Tolerances overridden: {}\n", escape(join(report.tolerance_overrides, " ")));
-  if (total.sampled > 0) page += fmt::format("<p>{} passed on a sampled reference.\n", total.sampled);
-  page += "<table>\n<tr><th>Op<th>Kernel<th>Passed<th>Failed<th>Unsupported<th>Bound used<th>Noise used\n";
-  for (const auto& [op, op_tally] : report.ops) {
-    for (const auto& [kernel, tally] : op_tally.kernels) page += html_row(op, kernel, tally);
-  }
-  page += "</table>\n";
-  for (const Failure& failure : report.failures)
-    page += fmt::format("<pre>{}</pre>\n", escape(format_failure(failure)));
-  return page + "</html>\n";
 }
 
 }  // namespace karat

@@ -14,6 +14,8 @@ void run_in_order(int64_t first, int64_t end, int threads, const std::function<C
                   const std::function<bool()>& should_stop, const std::function<void()>& tick) {
   std::mutex mutex;
   std::condition_variable changed;
+  std::condition_variable_any lightened;
+  int heavy = 0;
   std::map<int64_t, Completion> finished;
   int64_t next_to_start = first;
   int64_t next_to_complete = first;
@@ -23,16 +25,18 @@ void run_in_order(int64_t first, int64_t end, int threads, const std::function<C
   const auto work = [&](const std::stop_token& unwinding) {
     omp_set_num_threads(cores_per_thread);
     std::unique_lock lock(mutex);
-    while (next_to_start < end && !unwinding.stop_requested() && !should_stop()) {
+    while (lightened.wait(lock, unwinding, [&] { return heavy < 2 * threads; }) && next_to_start < end &&
+           !unwinding.stop_requested() && !should_stop()) {
       const int64_t i = next_to_start++;
       lock.unlock();
       Completion completion;
       try {
         completion = task(i);
       } catch (...) {
-        completion = [error = std::current_exception()] { std::rethrow_exception(error); };
+        completion.run = [error = std::current_exception()] { std::rethrow_exception(error); };
       }
       lock.lock();
+      heavy += completion.is_heavy ? 1 : 0;
       finished[i] = std::move(completion);
       if (i == next_to_complete) changed.notify_one();
     }
@@ -52,7 +56,11 @@ void run_in_order(int64_t first, int64_t end, int threads, const std::function<C
     if (entry.empty()) continue;
     ++next_to_complete;
     lock.unlock();
-    entry.mapped()();
+    entry.mapped().run();
+    if (!entry.mapped().is_heavy) continue;
+    lock.lock();
+    --heavy;
+    lightened.notify_all();
   }
 }
 

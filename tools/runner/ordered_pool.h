@@ -6,7 +6,11 @@
 namespace karat {
 
 /// What a task leaves to be done in order.
-using Completion = std::function<void()>;
+struct Completion {
+  std::function<void()> run;
+  /// It holds on to much memory, so no task starts while many such are waiting for their turn.
+  bool is_heavy = false;
+};
 
 /// Runs `task(i)` for i from `first` up to `end` on `threads` threads, and each task's completion on the
 /// calling thread in the order of i. Once `should_stop` holds no task starts, so those done are always a

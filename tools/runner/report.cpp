@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "tools/runner/groups.h"
+
 namespace karat {
 namespace {
 
@@ -11,9 +13,47 @@ std::string indent(const std::string& lines) {
   return "      " + join(split(lines, "\n"), "\n      ") + "\n";
 }
 
-std::string format_row(const std::string& name, const Tally& tally) {
-  return fmt::format("{:<28}{:>9}{:>9}{:>13}{:>12.2f}{:>12.2f}\n", name, tally.passed, tally.failed,
-                     tally.unsupported, tally.bound_use, tally.noise_use);
+std::string format_table(const Report& report) {
+  std::vector<std::pair<std::string, Tally>> rows;
+  for (const auto& [op, tally] : report.ops) {
+    const bool has_one_kernel = tally.kernels.size() == 1;
+    rows.emplace_back(has_one_kernel ? op + " / " + tally.kernels.begin()->first : op, tally);
+    for (const auto& [kernel, counts] : tally.kernels) {
+      if (!has_one_kernel) rows.emplace_back("  " + kernel, counts);
+    }
+  }
+  size_t width = 24;
+  for (const auto& row : rows) width = std::max(width, row.first.size());
+  const auto known = [any = report.summary().known > 0](const auto& cell) {
+    return any ? fmt::format("{:>9}", cell) : "";
+  };
+  std::string text =
+      fmt::format("{:<{}}{:>10}{:>10}{:>9}{}{:>13}{:>12}{:>12}\n", "op / kernel", width, "ran", "passed",
+                  "failed", known("known"), "unsupported", "bound used", "noise used");
+  for (const auto& [name, tally] : rows) {
+    text += fmt::format("{:<{}}{:>10}{:>10}{:>9}{}{:>13}{:>12.2f}{:>12.2f}\n", name, width, tally.ran(),
+                        tally.passed, tally.failed, known(tally.known), tally.unsupported, tally.bound_use,
+                        tally.noise_use);
+  }
+  return text;
+}
+
+/// Empty unless it is a fuzz run.
+std::string describe_coverage(const Report& report) {
+  constexpr size_t kExamples = 3;
+  int64_t reached = 0;
+  int64_t never = 0;
+  Names examples;
+  for (const auto& [op, tally] : report.ops) {
+    reached += tally.coverage.count(Coverage::kReached);
+    never += tally.coverage.count(Coverage::kNotYet);
+    for (const std::string& pair : tally.coverage.list(Coverage::kNotYet, kExamples - examples.size()))
+      examples.push_back(op + " " + pair);
+  }
+  if (reached + never == 0) return "";
+  return fmt::format("reached {} of {} combinations of sizes, attributes, values and placements{}", reached,
+                     reached + never,
+                     never == 0 ? "" : "; among those never reached: " + join(examples, ", "));
 }
 
 /// The words of `original` that are not in `shrunk`.
@@ -26,8 +66,8 @@ std::string changed_words(const std::string& original, const std::string& shrunk
 
 }  // namespace
 
-void Tally::add(const Verdict& verdict) {
-  ++(verdict.passed() ? passed : verdict.failed() ? failed : unsupported);
+void Tally::add(const Verdict& verdict, bool is_known) {
+  ++(verdict.passed() ? passed : is_known ? known : verdict.failed() ? failed : unsupported);
   if (!verdict.passed()) return;
   weak += verdict.weak ? 1 : 0;
   sampled += verdict.sampled ? 1 : 0;
@@ -39,6 +79,7 @@ Tally& Tally::operator+=(const Tally& other) {
   passed += other.passed;
   failed += other.failed;
   unsupported += other.unsupported;
+  known += other.known;
   weak += other.weak;
   sampled += other.sampled;
   bound_use = std::max(bound_use, other.bound_use);
@@ -50,6 +91,11 @@ Tally Report::summary() const {
   Tally total;
   for (const auto& [name, tally] : ops) total += tally;
   return total;
+}
+
+bool Report::has_failed() const {
+  return summary().failed > 0 || std::any_of(known_failures.begin(), known_failures.end(),
+                                             [](const auto& entry) { return entry.second.is_stale; });
 }
 
 void Report::add_note(const std::string& note) {
@@ -73,9 +119,20 @@ void Report::merge(const Report& other) {
   }
   for (const auto& [name, tally] : other.ops) {
     ops[name] += tally;
-    for (const auto& [kernel, counts] : tally.kernels) ops[name].kernels[kernel] += counts;
+    ops[name].coverage.merge(tally.coverage);
+    for (const auto& [kernel, counts] : tally.kernels) {
+      KernelTally& mine = ops[name].kernels[kernel];
+      mine += counts;
+      for (const auto& [dtype, part] : counts.dtypes) mine.dtypes[dtype] += part;
+    }
   }
-  failures.insert(failures.end(), other.failures.begin(), other.failures.end());
+  merge_failures(failures, other.failures);
+  for (const auto& [entry, tally] : other.known_failures) {
+    KnownTally& mine = known_failures[entry];
+    mine = {tally.place, mine.covered + tally.covered, mine.is_stale || tally.is_stale};
+  }
+  rows.insert(rows.end(), other.rows.begin(), other.rows.end());
+  complete = complete && other.complete;
   cases_done += other.cases_done;
   seconds += other.seconds;
 }
@@ -90,26 +147,46 @@ std::string format_failure(const Failure& failure) {
   return text + indent(failure.replay.empty() ? failure.case_line : failure.replay);
 }
 
-std::string format_summary(const Report& report) {
-  std::string text = fmt::format("{:<28}{:>9}{:>9}{:>13}{:>12}{:>12}\n", "op / kernel", "passed", "failed",
-                                 "unsupported", "bound used", "noise used");
-  for (const auto& [name, tally] : report.ops) {
-    text += format_row(name, tally);
-    for (const auto& [kernel, counts] : tally.kernels) {
-      if (tally.kernels.size() > 1) text += format_row("  " + kernel, counts);
-    }
-  }
+std::string format_counts(const Tally& tally) {
+  return fmt::format("{} passed, {} failed, {} unsupported{}", tally.passed, tally.failed, tally.unsupported,
+                     tally.known > 0 ? fmt::format(", {} known to fail", tally.known) : "");
+}
+
+std::string format_stale_entry(const std::string& entry, const KnownTally& tally) {
+  return fmt::format("{}: this known failure now passes; remove the entry: {}", tally.place, entry);
+}
+
+Names all_notes(const Report& report) {
   const Tally total = report.summary();
-  for (const std::string& note : report.notes) text += fmt::format("note: {}\n", note);
-  if (!report.allowances.empty()) text += fmt::format("note: allowed {}\n", join(report.allowances));
+  Names notes = report.notes;
+  if (!report.allowances.empty()) notes.push_back("allowed " + join(report.allowances));
   if (!report.tolerance_overrides.empty())
-    text += fmt::format("note: tolerances overridden: {}\n", join(report.tolerance_overrides, " "));
-  if (total.sampled > 0) text += fmt::format("note: {} passed on a sampled reference\n", total.sampled);
+    notes.push_back("tolerances overridden: " + join(report.tolerance_overrides, " "));
+  if (total.sampled > 0) notes.push_back(fmt::format("{} passed on a sampled reference", total.sampled));
   if (total.weak > 0)
-    text += fmt::format("note: {} of the passes prove little, as an all-zero output would pass too\n",
-                        total.weak);
-  return text + fmt::format("{} passed, {} failed, {} unsupported in {:.1f} s: {} on {}\n", total.passed,
-                            total.failed, total.unsupported, report.seconds,
+    notes.push_back(
+        fmt::format("{} of the passes prove little, as an all-zero output would pass too", total.weak));
+  if (std::string coverage = describe_coverage(report); !coverage.empty())
+    notes.push_back(std::move(coverage));
+  for (const auto& [entry, tally] : report.known_failures) {
+    if (tally.covered > 0)
+      notes.push_back(fmt::format("{} known failures under {}", tally.covered, tally.place));
+  }
+  return notes;
+}
+
+std::string format_summary(const Report& report) {
+  std::string text = format_table(report);
+  for (const std::string& note : all_notes(report)) text += fmt::format("note: {}\n", note);
+  for (const Failure& failure : report.failures) {
+    if (failure.duplicates == 0) continue;
+    text += fmt::format("group: {} {} failures of {} like {}\n", failure.duplicates + 1, failure.kind,
+                        failure.kernel, shell_quote(failure.case_line));
+  }
+  for (const auto& [entry, tally] : report.known_failures) {
+    if (tally.is_stale) text += fmt::format("FAIL  {}\n", format_stale_entry(entry, tally));
+  }
+  return text + fmt::format("{} in {:.1f} s: {} on {}\n", format_counts(report.summary()), report.seconds,
                             join(split(report.backend, "\n")), join(split(report.device, "\n")));
 }
 

@@ -8,15 +8,16 @@
 #include "golden/store.h"
 #include "reference/check/diagnose.h"
 #include "reference/check/judge.h"
+#include "tools/runner/groups.h"
+#include "tools/runner/heat_map.h"
 #include "tools/runner/ordered_pool.h"
 #include "tools/runner/python_ops.h"
 
 namespace karat {
 namespace {
 
-/// Of each kernel's failures of one kind, the first few are shrunk, saved and printed, and some more are
-/// listed in the report. The rest are only counted, so that a long run of a broken kernel does not grow.
-constexpr int kExplainedPerKind = 3;
+/// Of a kernel's duplicate failures of one kind, this many are listed in the report and the rest only
+/// counted.
 constexpr int kListedPerKind = 100;
 constexpr double kShrinkSeconds = 15;
 constexpr double kCheckpointSeconds = 2;
@@ -37,6 +38,14 @@ std::string describe_pass_or_skip(const Task& task, const KernelResult& result) 
                      result.kernel->op->name, result.kernel->name, label, verdict.compared, verdict.elements,
                      verdict.sampled ? " (sampled)" : "", verdict.bound_use,
                      verdict.message.empty() ? "" : "      " + verdict.message + "\n");
+}
+
+void add_heat_map(Failure& failure, Problem& problem, const KernelResult& result) {
+  if (result.outputs.empty()) return;
+  const Model model = problem.model(result.allowances);
+  const Expected& expected = problem.expected(model, result.kernel->ignored_inputs);
+  if (auto map = make_heat_map(problem.c(), expected, result.outputs, model))
+    failure.heat_maps.push_back(std::move(*map));
 }
 
 /// Folds the kernels' verdicts into the case's.
@@ -107,9 +116,32 @@ Problem Runner::make_problem(const Case& c) const {
   return {c, settings_.model};
 }
 
-int Runner::count_failure(const KernelResult& result) {
-  const std::scoped_lock lock(mutex_);
-  return failure_counts_[{result.kernel, result.verdict.kind}]++;
+void Runner::expect(std::vector<KnownFailure> entries, const std::vector<const Op*>& ops) {
+  for (auto& [text, tally] : report_.known_failures) tally.is_stale = false;  // of a run that is resumed
+  for (KnownFailure& entry : entries) {
+    std::vector<const KernelInfo*> kernels = kernels_of(*entry.example.op);
+    std::erase_if(kernels, [&](const KernelInfo* kernel) { return !entry.may_name(*kernel); });
+    if (kernels.empty() || std::find(ops.begin(), ops.end(), entry.example.op) == ops.end() ||
+        !entry.is_for_device(backend_.device_name()))
+      continue;
+    Problem problem = make_problem(entry.example);
+    const std::vector<KernelResult> results = check_problem(backend_, problem, kernels, settings_.check);
+    for (const KernelResult& result : results) {
+      if (result.verdict.failed() && entry.may_name(result.verdict.kind))
+        entry.observed.emplace(result.kernel, result.verdict.kind);
+    }
+    const Verdict verdict = combine(results);
+    KnownTally& tally = report_.known_failures[entry.text];
+    tally.place = entry.place;
+    tally.is_stale = verdict.passed() && !entry.may_pass;
+    if (entry.observed.empty() && !tally.is_stale) {
+      report_.add_note(fmt::format("{}: the case of this known failure {}", entry.place,
+                                   verdict.passed()   ? "passed"
+                                   : verdict.failed() ? "fails with another kind, " + name_of(verdict.kind)
+                                                      : "is unsupported"));
+    }
+    known_.push_back(std::move(entry));
+  }
 }
 
 std::string Runner::save(const Problem& problem, const KernelResult& result) const {
@@ -124,13 +156,20 @@ std::string Runner::save(const Problem& problem, const KernelResult& result) con
   return file;
 }
 
-Failure Runner::explain(const Task& task, KernelResult result, bool in_full) {
+void Runner::fill_in(Failure& failure, const Task& task, const Case& c, const Verdict& verdict) const {
+  failure.case_line = c.line();
+  failure.message = task.label.empty() ? verdict.message : task.label + ": " + verdict.message;
+  failure.replay =
+      fmt::format("karat run {} {}", settings_.replay_options,
+                  task.replay_arguments.empty() ? shell_quote(failure.case_line) : task.replay_arguments);
+}
+
+void Runner::explain(Task& task, KernelResult result, bool can_shrink, Failure& failure) {
   const Case& found = task.problem.c();
-  Failure failure = {
-      .op = found.op->name, .kernel = result.kernel->name, .kind = name_of(result.verdict.kind)};
-  const Names as_found = in_full ? diagnose(task.problem, result) : Names{};
+  const Names as_found = diagnose(task.problem, result);
+  add_heat_map(failure, task.problem, result);
   std::optional<Problem> smaller;
-  if (in_full && task.is_generated && !result.verdict.noise_only) {
+  if (can_shrink) {
     const auto fails_alike = [&](const Case& c) {
       if (was_interrupted() || memory_needed(c) > static_cast<double>(backend_.memory_limit_bytes()))
         return false;
@@ -144,34 +183,54 @@ Failure Runner::explain(const Task& task, KernelResult result, bool in_full) {
     };
     failure.shrink_runs =
         shrink_case(found, generation_filter(*result.kernel), fails_alike, kShrinkSeconds).runs;
-    if (smaller) failure.shrunk_from = found.line();
+  }
+  if (smaller) {
+    failure.shrunk_from = found.line();
+    add_heat_map(failure, *smaller, result);
   }
 
   const Problem& problem = smaller ? *smaller : task.problem;
   for (const std::string& line : smaller ? merge_diagnoses(diagnose(problem, result), as_found) : as_found)
     result.verdict.message += "\n" + line;
-  failure.case_line = problem.c().line();
-  failure.message = task.label.empty() ? result.verdict.message : task.label + ": " + result.verdict.message;
-  failure.replay =
-      fmt::format("karat run {} {}", settings_.replay_options,
-                  task.replay_arguments.empty() ? shell_quote(failure.case_line) : task.replay_arguments);
-  if (in_full && !settings_.out_dir.empty()) failure.saved_as = save(problem, result);
-  return failure;
+  fill_in(failure, task, problem.c(), result.verdict);
+  if (!settings_.out_dir.empty()) failure.saved_as = save(problem, result);
 }
 
-Runner::Outcome Runner::examine(const Task& task, std::vector<KernelResult> results) {
-  Outcome outcome = {.op = task.problem.c().op->name};
+void Runner::add_failure(Task& task, KernelResult result) {
+  const Case& c = task.problem.c();
+  std::vector<Failure>& listed = report_.failures;
+  Failure failure = {.op = c.op->name,
+                     .kernel = result.kernel->name,
+                     .kind = name_of(result.verdict.kind),
+                     .dtype = main_dtype(c)};
+  const bool can_shrink = task.is_generated && !result.verdict.noise_only && !was_interrupted();
+  if (Failure* group = settings_.verbose ? nullptr : find_group(listed, failure, c, can_shrink)) {
+    ++group->duplicates;
+    const auto is_alike = [&](const Failure& other) { return other.is_of_same_kind(failure); };
+    if (std::count_if(listed.begin(), listed.end(), is_alike) >= kListedPerKind) return;
+    failure.duplicate_of = group->case_line;
+    fill_in(failure, task, c, result.verdict);
+  } else {
+    explain(task, std::move(result), can_shrink, failure);
+    progress_.print(format_failure(failure));
+    has_new_group_ = true;
+  }
+  listed.push_back(std::move(failure));
+}
+
+Runner::Outcome Runner::examine(Task& task, std::vector<KernelResult> results) {
+  const Case& c = task.problem.c();
+  Outcome outcome = {.op = c.op->name, .dtype = main_dtype(c), .cover = std::move(task.cover)};
   for (KernelResult& result : results) {
-    if (result.verdict.failed()) {
-      has_failed_ = true;
-      const int number = count_failure(result);
-      const bool in_full = number < kExplainedPerKind || settings_.verbose;
-      if (in_full || number < kListedPerKind) outcome.failures.push_back(explain(task, result, in_full));
-      if (in_full) outcome.printed += format_failure(outcome.failures.back());
-    } else if (settings_.verbose) {
-      outcome.printed += describe_pass_or_skip(task, result);
+    const auto entry = std::find_if(known_.begin(), known_.end(), [&](const KnownFailure& each) {
+      return result.verdict.failed() && each.covers(c, result);
+    });
+    outcome.known.push_back(entry == known_.end() ? nullptr : &*entry);
+    if (entry != known_.end()) {
+      result.outputs.clear();
+    } else if (result.verdict.failed()) {
+      has_failed_ = outcome.has_failed = true;
     }
-    result.outputs.clear();
   }
   outcome.results = std::move(results);
   return outcome;
@@ -190,23 +249,41 @@ void Runner::note_gaps(const KernelResult& result) {
                      ": the bound is estimated, by rerunning the reference on perturbed inputs");
 }
 
-void Runner::apply(const Outcome& outcome) {
+void Runner::count(const Outcome& outcome) {
   OpTally& tally = report_.ops[outcome.op];
-  tally.add(combine(outcome.results));
-  for (const KernelResult& result : outcome.results) {
-    tally.kernels[result.kernel->name].add(result.verdict);
+  const Verdict verdict = combine(outcome.results);
+  tally.add(verdict, verdict.failed() && !outcome.has_failed);
+  if (outcome.cover) outcome.cover(tally.coverage, verdict.passed() || verdict.failed());
+  for (size_t i = 0; i < outcome.results.size(); ++i) {
+    const KernelResult& result = outcome.results[i];
+    const KnownFailure* known = outcome.known[i];
+    KernelTally& counts = tally.kernels[result.kernel->name];
+    counts.add(result.verdict, known != nullptr);
+    counts.dtypes[outcome.dtype].add(result.verdict, known != nullptr);
+    if (known != nullptr) ++report_.known_failures[known->text].covered;
     note_gaps(result);
     for (const std::string& allowance : result.allowances.names()) {
       report_.add_note(
           fmt::format("{} / {} declares the allowance {}", outcome.op, result.kernel->name, allowance));
     }
   }
-  report_.failures.insert(report_.failures.end(), outcome.failures.begin(), outcome.failures.end());
-  if (!outcome.printed.empty()) progress_.print(outcome.printed);
 }
 
-void Runner::record(const Task& task, std::vector<KernelResult> results) {
-  apply(examine(task, std::move(results)));
+void Runner::describe(Task& task, Outcome& outcome) {
+  for (size_t i = 0; i < outcome.results.size(); ++i) {
+    KernelResult& result = outcome.results[i];
+    if (!result.verdict.failed()) {
+      if (settings_.verbose) progress_.print(describe_pass_or_skip(task, result));
+    } else if (outcome.known[i] == nullptr) {
+      add_failure(task, std::move(result));
+    }
+  }
+}
+
+void Runner::record(Task& task, std::vector<KernelResult> results) {
+  Outcome outcome = examine(task, std::move(results));
+  count(outcome);
+  describe(task, outcome);
 }
 
 void Runner::run(const TaskSource& source) {
@@ -216,12 +293,17 @@ void Runner::run(const TaskSource& source) {
   report_.cases_done = source.first;
 
   const auto check = [&](int64_t i) -> Completion {
-    Task task = source.make(i);
-    auto results = check_problem(backend_, task.problem, kernels_of(*task.problem.c().op), settings_.check);
-    return [this, outcome = examine(task, std::move(results))] {
-      apply(outcome);
+    auto task = std::make_shared<Task>(source.make(i));
+    Problem& problem = task->problem;
+    auto outcome = std::make_shared<Outcome>(
+        examine(*task, check_problem(backend_, problem, kernels_of(*problem.c().op), settings_.check)));
+    if (!outcome->has_failed && !settings_.verbose) task.reset();
+    const auto complete = [this, task, outcome] {
+      count(*outcome);
+      if (task) describe(*task, *outcome);
       ++report_.cases_done;
     };
+    return {complete, task != nullptr};
   };
   const auto should_stop = [&] {
     return was_interrupted() || backend_.is_lost() || (settings_.fail_fast && has_failed_) ||
@@ -233,12 +315,14 @@ void Runner::run(const TaskSource& source) {
     const std::string total = source.count < INT64_MAX ? fmt::format(" of {}", source.count) : "";
     progress_.update(
         fmt::format("{}{} cases, {} failed", report_.cases_done, total, report_.summary().failed));
-    if (!source.checkpoint || now - last_checkpoint < kCheckpointSeconds) return;
+    const bool is_due = std::exchange(has_new_group_, false) || now - last_checkpoint >= kCheckpointSeconds;
+    if (!source.checkpoint || !is_due) return;
     last_checkpoint = now;
     source.checkpoint();
   };
   run_in_order(source.first, source.count, source.is_large ? 1 : backend_.lanes(), check, should_stop, tick);
   if (backend_.is_lost()) {
+    report_.complete = false;
     report_.add_note(
         "the run ended early, as a crash, hang or device fault spoils the process; to go on and shrink "
         "such failures, put the kernel in a file and use karat fuzz --backend FILE.py");

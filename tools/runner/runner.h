@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "tools/harness/check.h"
+#include "tools/runner/known_failures.h"
 #include "tools/runner/progress.h"
 #include "tools/runner/report.h"
 
@@ -34,6 +35,8 @@ struct Task {
   std::string label;
   /// What follows `karat run` to replay it, where the case line alone does not.
   std::string replay_arguments;
+  /// Marks what a generated case has reached, given whether any kernel ran it.
+  std::function<void(Coverage&, bool)> cover;
 };
 
 /// `count` tasks, made on demand and on any thread.
@@ -45,7 +48,8 @@ struct TaskSource {
   double seconds = kInfinity;
   /// Large cases go one at a time, each with all the cores.
   bool is_large = false;
-  /// Called every few seconds, when the report is whole up to Report::cases_done.
+  /// Called every few seconds and after each new group of failures, when the report is whole up to
+  /// Report::cases_done.
   std::function<void()> checkpoint;
 };
 
@@ -53,9 +57,12 @@ class Runner {
  public:
   Runner(Backend& backend, RunSettings settings);
 
+  /// Tries the case of each entry that is for one of `ops` and for this device, and from then on counts the
+  /// failures that they cover as known.
+  void expect(std::vector<KnownFailure> entries, const std::vector<const Op*>& ops);
   void run(const TaskSource& source);
   /// Counts one case and reports its failures.
-  void record(const Task& task, std::vector<KernelResult> results);
+  void record(Task& task, std::vector<KernelResult> results);
 
   /// The backend's kernels for `op` that the settings select.
   [[nodiscard]] std::vector<const KernelInfo*> kernels_of(const Op& op) const;
@@ -75,28 +82,35 @@ class Runner {
   [[nodiscard]] static bool was_interrupted();
 
  private:
+  /// What is kept of a case until its turn comes to be counted.
   struct Outcome {
     std::string op;
+    std::string dtype;
     std::vector<KernelResult> results;
-    std::vector<Failure> failures;
-    std::string printed;
+    /// For each result, the entry that covers it, if any.
+    std::vector<const KnownFailure*> known;
+    bool has_failed = false;
+    std::function<void(Coverage&, bool)> cover;
   };
 
-  Outcome examine(const Task& task, std::vector<KernelResult> results);
-  /// Returns the failure's number among those of its kernel and kind, from 0.
-  int count_failure(const KernelResult& result);
-  Failure explain(const Task& task, KernelResult result, bool in_full);
+  /// On any thread.
+  Outcome examine(Task& task, std::vector<KernelResult> results);
+  /// These run on one thread in the order of the cases, so a report does not depend on timing.
+  void count(const Outcome& outcome);
+  void describe(Task& task, Outcome& outcome);
+  void add_failure(Task& task, KernelResult result);
+  void explain(Task& task, KernelResult result, bool can_shrink, Failure& failure);
+  void fill_in(Failure& failure, const Task& task, const Case& c, const Verdict& verdict) const;
   std::string save(const Problem& problem, const KernelResult& result) const;
   void note_gaps(const KernelResult& result);
-  void apply(const Outcome& outcome);
 
   Backend& backend_;
   RunSettings settings_;
   Report report_;
   Progress progress_;
   std::atomic<bool> has_failed_ = false;
-  std::mutex mutex_;
-  std::map<std::pair<const KernelInfo*, FailureKind>, int> failure_counts_;
+  bool has_new_group_ = false;
+  std::vector<KnownFailure> known_;
 };
 
 }  // namespace karat

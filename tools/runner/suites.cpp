@@ -3,6 +3,7 @@
 #include "fuzz/corpus.h"
 #include "fuzz/generate.h"
 #include "golden/store.h"
+#include "tools/runner/steering.h"
 
 namespace karat {
 namespace {
@@ -16,14 +17,9 @@ TaskSource concatenate(const TaskSource& first, const TaskSource& second) {
           .make = [=](int64_t i) { return i < first.count ? first.make(i) : second.make(i - first.count); }};
 }
 
-struct FuzzTarget {
-  const Op* op;
-  std::vector<Filter> filters;
-};
-
 /// The filters of the op's kernels that admit any case together with --where.
-FuzzTarget find_target(Runner& runner, const Op& op) {
-  FuzzTarget target = {.op = &op};
+std::vector<Filter> find_filters(Runner& runner, const Op& op) {
+  std::vector<Filter> filters;
   for (const KernelInfo* kernel : runner.kernels_of(op)) {
     Filter filter = runner.generation_filter(*kernel);
     const Names& untried = (runner.settings().check.strict ? filter : kernel->domain).untried();
@@ -36,19 +32,22 @@ FuzzTarget find_target(Runner& runner, const Op& op) {
     if (!untried.empty())
       runner.report().add_note(
           fmt::format("{} / {} was not tried on {}", op.name, kernel->name, join(untried)));
-    target.filters.push_back(std::move(filter));
+    filters.push_back(std::move(filter));
   }
-  return target;
+  return filters;
 }
 
-Case generate(const FuzzTarget& target, uint64_t seed, uint64_t number) {
-  // A narrow filter can defeat the generator now and then; the case then comes from a neighbouring seed.
-  for (uint64_t retry = 0; retry < 16; ++retry) {
-    const Filter& filter = target.filters[Random(number).below(0, std::ssize(target.filters))];
-    if (auto c = generate_case(*target.op, filter, seed + (retry << 48), number)) return *c;
-  }
-  fail("{}: too few cases fit --where for the generator to find them; name the values that you want",
-       target.op->name);
+Task fuzz_task(const Runner& runner, Steering& steering, uint64_t number, bool keeps_coverage) {
+  const Steering::Generated generated = steering.generate(number);
+  Task task = {.problem = runner.make_problem(generated.c), .is_generated = true};
+  if (!keeps_coverage) return task;
+  task.cover = [&blank = steering.blank_coverage(), traits = steering.traits_of(generated.c),
+                missed = generated.missed](Coverage& coverage, bool has_run) {
+    if (coverage.traits != blank.traits) coverage = blank;
+    coverage.mark(missed, Coverage::kNoCase);
+    if (has_run) coverage.mark(traits, Coverage::kReached);
+  };
+  return task;
 }
 
 }  // namespace
@@ -140,10 +139,10 @@ TaskSource model_tasks(const Runner& runner, const Ops& ops) {
 }
 
 TaskSource fuzz_tasks(Runner& runner, const Ops& ops, const Campaign& campaign) {
-  std::vector<FuzzTarget> targets;
+  std::vector<std::shared_ptr<Steering>> targets;
   for (const Op* op : ops) {
-    if (FuzzTarget target = find_target(runner, *op); !target.filters.empty())
-      targets.push_back(std::move(target));
+    if (std::vector<Filter> filters = find_filters(runner, *op); !filters.empty())
+      targets.push_back(std::make_shared<Steering>(*op, std::move(filters), campaign.seed));
   }
   const int64_t turns = std::ssize(targets);
   if (turns == 0) return {};
@@ -151,9 +150,8 @@ TaskSource fuzz_tasks(Runner& runner, const Ops& ops, const Campaign& campaign) 
                        ? turns * ceil_div(*campaign.cases - campaign.shard_index, campaign.shard_count)
                        : INT64_MAX,
           .make = [&runner, targets, turns, campaign](int64_t i) {
-            const Case c = generate(targets[i % turns], campaign.seed,
-                                    i / turns * campaign.shard_count + campaign.shard_index);
-            return Task{.problem = runner.make_problem(c), .is_generated = true};
+            const int64_t number = i / turns * campaign.shard_count + campaign.shard_index;
+            return fuzz_task(runner, *targets[i % turns], number, campaign.keeps_coverage);
           }};
 }
 

@@ -29,6 +29,8 @@ struct Campaign {
   std::optional<int64_t> cases;
   int64_t shard_index = 0;
   int64_t shard_count = 1;
+  /// Whether the report says which combinations were reached.
+  bool keeps_coverage = false;
 };
 
 /// The ops take turns, and within an op its kernels take turns at steering the generator; every kernel that

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from karat.torch_backend.mapping import compiled, eager, known_failure, native
+from karat.torch_backend.mapping import compiled, eager, native
 from karat.torch_backend.tensors import Widen, fill, store, to_f32
 
 # PyTorch's 16-bit kernels take one dtype throughout.
@@ -59,8 +59,6 @@ def layernorm_bwd(
     **case: Any,
 ) -> None:
     dy, x, weight = widen(dy), widen(x), layernorm_weight(gain(gamma, widen, **case))
-    if x.is_cpu and x.dtype != torch.float32 and len(x) > 1:
-        known_failure("on the CPU, layernorm's dgamma and dbeta are summed in the 16-bit dtype")
     mean, rstd = mu.contiguous()[:, None], rsigma.contiguous()[:, None]
     # Of the bias, only the shape and dtype are used.
     gradients = torch.ops.aten.native_layer_norm_backward(
