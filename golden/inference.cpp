@@ -153,7 +153,8 @@ class DimInference {
         if (source.key.empty() || c_.params.contains(source.key) || shape[axis] % source.factor != 0)
           continue;
         if (axis + given.size() < shape.size() && !from_missing_axes) continue;
-        learn(source.key, shape[axis] / source.factor, fmt::format("{} {}", spec.name, format_shape(given)));
+        learn(source.key, shape[axis] / source.factor - source.addend,
+              fmt::format("{} {}", spec.name, format_shape(given)));
         return true;
       }
     }

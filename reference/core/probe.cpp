@@ -17,6 +17,11 @@ std::map<std::string, std::vector<AxisSource>, std::less<>> find_axis_sources(co
     const TensorSpecs first = c.op->tensors(probe);
     probe.params[param.name] = kSecond;
     const TensorSpecs second = c.op->tensors(probe);
+    const auto is_one_more = [&](size_t t, size_t axis) {
+      probe.params[param.name] = kFirst + 1;  // even, so that rounding up to even does not pass for adding 1
+      return first[t].shape[axis] == kFirst + 1 && second[t].shape[axis] == kSecond + 1 &&
+             c.op->tensors(probe).at(t).shape.at(axis) == kFirst + 2;
+    };
     for (size_t t = 0; t < std::min(first.size(), second.size()); ++t) {
       std::vector<AxisSource>& axes = sources[first[t].name];
       if (axes.size() != first[t].shape.size() || axes.size() != second[t].shape.size()) continue;
@@ -25,6 +30,8 @@ std::map<std::string, std::vector<AxisSource>, std::less<>> find_axis_sources(co
         if (factor > 0 && first[t].shape[axis] == factor * kFirst &&
             second[t].shape[axis] == factor * kSecond) {
           axes[axis] = {.key = param.name, .factor = factor};
+        } else if (is_one_more(t, axis)) {
+          axes[axis] = {.key = param.name, .addend = 1};
         }
       }
     }

@@ -7,11 +7,12 @@
 
 namespace karat {
 
-/// An axis whose extent is `factor` times the dim or integer attribute `key`. `key` is empty for any other
-/// axis.
+/// An axis whose extent is `factor` times the dim or integer attribute `key`, plus `addend`. `key` is empty
+/// for any other axis.
 struct AxisSource {
   std::string key;
   int64_t factor = 1;
+  int64_t addend = 0;  ///< 1 for running totals, which have an entry before the first
 };
 
 /// Per tensor, optional ones included, the source of each axis. `c` needs all its params but need not be
