@@ -69,6 +69,8 @@ class Backward {
     // On a row with a large offset that loses as much as the forward pass's own mu may.
     const double offset = std::abs(mu(row)) * rsigma_[row];
     sum_tn.error += 2 * rounding_.mean * offset * sum_t.magnitude;
+    // PyTorch's GPU kernel forms t * x before the factor rsigma, which magnifies that product's underflow.
+    sum_tn.error += static_cast<double>(cols_) * model_.underflow() * rsigma_[row];
     const Inexact mean_tn = mean_of(sum_tn);
     const double from_offset = 2 * model_.unit() * offset * mean_tn.largest();
     for (int64_t j = 0; j < cols_; ++j) {

@@ -182,3 +182,12 @@ def test_reference_and_assert_correct_take_dims_and_dtypes_from_arrays(dtype):
     exact[4, 1] += 1
     with pytest.raises(AssertionError, match=r"d\[4,1\]"):
         karat.assert_correct("gemm layout=nn", inputs={"a": a, "b": b}, outputs={"d": exact.astype(dtype)})
+
+
+def test_a_backward_may_underflow_before_it_applies_rsigma():
+    def as_pytorch_on_a_gpu(dy, x, rsigma, gamma):
+        t, scale = dy * gamma, rsigma[:, None]
+        return scale * (t - x * scale * (t * x * scale).mean(1, keepdims=True))
+
+    report = karat.run("rmsnorm_bwd rows=894 cols=1 values=special:21972", as_pytorch_on_a_gpu)
+    assert report.ok, report
