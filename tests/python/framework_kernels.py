@@ -27,6 +27,8 @@ def declare(op):
         return karat.plan(op.line(params)).allow
 
     where = "empty=true strides=any align=1" if ARRAYS == "torch" else "empty=true"
+    if "head_mid" in op.params:  # a new output has no earlier contents for its gaps to keep
+        where += " head_mid=0"
     karat.kernel(op.name, name=ARRAYS, where=where, allow=allow, arrays=ARRAYS, vary_all=True)(kernel)
 
 

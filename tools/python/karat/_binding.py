@@ -13,7 +13,7 @@ from karat._library import ask
 _HINT = "launch."
 _KINDS = {"dim": int, "integer": int, "real": float, "flag": bool}
 _TAKEN_AS = {long: short for short, long in LONG_NAMES.items()} | {"bool": "u8", "float4_e2m1fn_x2": "e2m1"}
-_HELD_AS = LONG_NAMES | {"tf32": "float32", "e2m1": "uint8"}
+HELD_AS = LONG_NAMES | {"tf32": "float32", "e2m1": "uint8"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +114,7 @@ class Binding:
 def _read_output(name: str, dtype: str, *extents: str) -> Output:
     fields = [extent.split(",") for extent in extents]
     sources = (Source(each[1], *map(int, each[2:])) if each[1:] else None for each in fields)
-    return Output(name, _HELD_AS[dtype], tuple(int(each[0]) for each in fields), tuple(sources))
+    return Output(name, HELD_AS[dtype], tuple(int(each[0]) for each in fields), tuple(sources))
 
 
 def bind(line: str, arguments: Iterable[Argument]) -> Binding:

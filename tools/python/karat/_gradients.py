@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from karat._binding import Binding, Declaration, declarations
+from karat._binding import HELD_AS, Binding, Declaration, declarations
 from karat._errors import Error
 
 Tensors = Mapping[str, Any]
@@ -22,7 +22,11 @@ class Backward:
     binding: Binding
     attributes: Mapping[str, Any]
     run: Callable[[str, Tensors, Mapping[str, Any]], Tensors]
-    cast: Callable[[Any, Any], Any]
+    cast: Callable[[Any, str], Any]
+    is_deterministic: bool = False
+
+    def in_input_dtype(self, tensor: Any) -> Any:
+        return self.cast(tensor, HELD_AS[self.binding.params["dtype"]])
 
 
 Rule = Callable[[Backward, Tensors, Any], Tensors]
@@ -59,19 +63,21 @@ def _through_partner(backward: Backward, saved: Tensors, gradient: Any) -> Tenso
         name: params[name] for name, kind in partner.params.items() if kind == "choice" and name in params
     }
     attributes = {name: value for name, value in attributes.items() if partner.params.get(name) != "dtype"}
+    if backward.is_deterministic and "deterministic" in partner.params:
+        attributes["deterministic"] = True
     name = next(
         each for each in partner.inputs if each in partner.always and each not in op.inputs + op.outputs
     )
     try:
         results = backward.run(partner.name, {**saved, name: gradient}, attributes)
     except Error:  # some take the gradient only in the input's dtype
-        narrowed = backward.cast(gradient, saved[next(iter(saved))].dtype)
+        narrowed = backward.in_input_dtype(gradient)
         results = backward.run(partner.name, {**saved, name: narrowed}, attributes)
     return {name.removeprefix("d"): result for name, result in results.items()}
 
 
 def _of_gemm(backward: Backward, saved: Tensors, gradient: Any) -> Tensors:
-    operands = {**saved, "d": backward.cast(gradient, saved["a"].dtype)}
+    operands = {**saved, "d": backward.in_input_dtype(gradient)}
     gradients = {"c": gradient}
     for name, product in zip("ab", _GEMM_PRODUCTS[backward.binding.params["layout"]], strict=True):
         a, b, layout = product.split()

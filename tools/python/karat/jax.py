@@ -79,7 +79,6 @@ def _compiled(op: Declaration, arguments: tuple[Argument, ...], attributes: Attr
     def backward(saved: Tensors, given: list[jax.Array]) -> tuple[Tensors]:
         if rule is None:
             raise no_gradient(op)
-        saved = {name: saved[name] for name in to_save if name in saved}  # JAX sorts a dict's keys
         gradients = rule(Backward(op, binding, dict(attributes), _call, jax.numpy.astype), saved, given[0])
         return (
             {

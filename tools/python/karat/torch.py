@@ -167,6 +167,10 @@ def _call(name: str, tensors: Tensors, attributes: Mapping[str, Any]) -> Tensors
     return _outputs_by_name(binding, getattr(ops, name).default(**tensors, **attributes))
 
 
+def _cast(tensor: Tensor, dtype: str) -> Tensor:
+    return tensor.to(getattr(torch, dtype))
+
+
 def _register_gradient(op: Declaration) -> None:
     rule, to_save = rule_of(op) or (None, ())
 
@@ -175,8 +179,11 @@ def _register_gradient(op: Declaration) -> None:
             return
         tensors = _by_name(op, inputs)
         attributes = {name: value for name, value in keyword_only_inputs.items() if value is not None}
-        ctx.backward_pass = Backward(op, _bind_shapes(op, tensors, attributes), attributes, _call, Tensor.to)
-        outputs = _outputs_by_name(ctx.backward_pass.binding, output)
+        binding = _bind_shapes(op, tensors, attributes)
+        ctx.backward_pass = Backward(
+            op, binding, attributes, _call, _cast, torch.are_deterministic_algorithms_enabled()
+        )
+        outputs = _outputs_by_name(binding, output)
         tensors |= outputs
         ctx.saved_names = [name for name in to_save if name in tensors]
         ctx.save_for_backward(*(tensors[name] for name in ctx.saved_names))
