@@ -5,7 +5,7 @@
 namespace karat {
 namespace {
 
-constexpr int64_t kMostRows = 48;
+constexpr int64_t kMostRows = 64;
 constexpr int64_t kMostCols = 96;
 
 /// A power of two, so that the edges of cells fall on those of a kernel's tiles.

@@ -37,7 +37,7 @@ pre, code { font: 12.5px/1.45 ui-monospace, monospace; white-space: pre-wrap; ov
 pre { margin: .5em 0 } pre.replay { background: #f3f5f8; padding: .4em .7em; user-select: all }
 .maps { display: flex; flex-wrap: wrap; gap: 0 2em; align-items: flex-start }
 figure { margin: .3em 0; max-width: min(100%, 490px) } figcaption { font-size: .9em }
-svg { display: block; max-width: 100%; outline: 1px solid #c9d0d9; shape-rendering: crispEdges; background: #c9c9c9 }
+svg { display: block; max-width: 100%; height: auto; outline: 1px solid #c9d0d9; shape-rendering: crispEdges; background: #c9c9c9 }
 .key { display: inline-block; width: .9em; height: .9em; margin: 0 .3em -.1em .9em; outline: 1px solid #c9d0d9; background: var(--c, #c9c9c9) }
 rect { fill: var(--c) }
 .l0 { --c: #f6f9fc } .l1 { --c: #d8e7f5 } .l2 { --c: #a9cbea } .l3 { --c: #6ba3d6 }
@@ -66,7 +66,7 @@ std::string heading(const Report& report) {
       "<h1><span class=\"badge {}\">{}</span> {}</h1>\n<p class=quiet>karat: {}{}{}, {:.1f} s. {}\n", style,
       word, format_counts(total), escape(join(split(report.backend, "\n"))),
       report.device.empty() ? "" : " on ", escape(join(split(report.device, "\n"))), report.seconds,
-      escape(report.versions));
+      escape(join(split(report.versions, "\n"), "; ")));
   for (const auto& [entry, tally] : report.known_failures) {
     if (tally.is_stale) html += fmt::format("<p class=failed>{}\n", escape(format_stale_entry(entry, tally)));
   }
@@ -134,18 +134,16 @@ std::string figure(const HeatMap& map, const char* title) {
     }
   }
   const size_t rows = std::max<size_t>(map.cells.size(), 1);
-  const auto pixels = [](size_t cells, size_t room) {
-    return cells * std::clamp<size_t>(room / cells, 3, 16);
-  };
+  const size_t pixels = std::clamp<size_t>(std::min(480 / cols, 200 / rows), 3, 16);
   const std::string cell = map.cell_rows > 1 || map.cell_cols > 1
                                ? fmt::format("; a cell is {} × {}", map.cell_rows, map.cell_cols)
                                : "";
   return fmt::format(
       "<figure><figcaption>{0}{1}{2}{3}{4}</figcaption><svg role=img viewBox=\"0 0 {5} {6}\" width={7} "
-      "height={8} "
-      "preserveAspectRatio=none><title>{9}</title>{10}</svg></figure>\n",
+      "height={8}>"
+      "<title>{9}</title>{10}</svg></figure>\n",
       title, escape(map.tensor), escape(map.shape), map.sampled ? ", sampled rows and columns" : "", cell,
-      cols, rows, pixels(cols, 480), pixels(rows, 150), escape(map.case_line), rects);
+      cols, rows, cols * pixels, rows * pixels, escape(map.case_line), rects);
 }
 
 std::string legend() {
