@@ -21,6 +21,7 @@ if(KARAT_HAVE_CUDA)
   target_link_libraries(reference_tests PRIVATE CUDA::toolkit)
 endif()
 karat_unit_tests(golden karat_golden)
+karat_unit_tests(parsers karat_golden)
 karat_unit_tests(fuzz karat_fuzz)
 
 if(KARAT_HAVE_CUDA)
