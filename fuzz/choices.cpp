@@ -102,6 +102,7 @@ SizeRule::SizeRule(const Param& dim, const Case& c, const Filter& filter, int64_
       for (const Value& value : values) listed_->push_back(static_cast<int64_t>(number_of(value)));
     }
   }
+  if (!dim.applies(c)) listed_ = std::vector{std::get<int64_t>(dim.fallback(c))};
   if (!listed_) return;
   std::erase_if(*listed_, [&](int64_t size) { return !admits(size); });
   std::sort(listed_->begin(), listed_->end());

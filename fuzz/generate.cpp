@@ -42,10 +42,14 @@ class Builder {
   }
 
  private:
+  /// Whether an attribute can hold the dim to its default, as packed attention does `skv` to `sq`. Such a
+  /// default is no small number, and is a usual size even where the dim is free.
+  static bool follows_another(const Param& dim) { return !dim.condition_key.empty(); }
+
   /// One dim at a time may be long. A dim that has a default, such as a batch, is mostly small.
   int64_t draw_cap(const Param& dim) {
     if (&dim == long_dim_) return draw_.among({1100, 4200, 4200, 20000, 70000, 70000});
-    if (dim.fallback) return draw_.among({1, 1, 3, 5, 20});
+    if (dim.fallback && !follows_another(dim)) return draw_.among({1, 1, 3, 5, 20});
     return long_dim_ != nullptr ? draw_.among({3, 8, 40, 140}) : draw_.among({8, 40, 300, 300, 600});
   }
 
@@ -55,6 +59,8 @@ class Builder {
       return listed->empty() ? std::nullopt : std::optional<Value>(draw_.among(*listed));
     if (rule.lowest() > rule.highest()) return std::nullopt;
     if (&dim == empty_dim_) return rule.nearest(0);
+    if (follows_another(dim) && &dim != long_dim_ && draw_.one_in(2))
+      return rule.nearest(std::get<int64_t>(dim.fallback(case_)));
     int64_t size = draw_.size(std::max(cap, 3 * rule.step()));
     if (size < rule.lowest()) size += rule.lowest() - 1;
     if (size > rule.highest())

@@ -25,6 +25,9 @@ KARAT_OP(rmsnorm_bwd, NormBwdArgs)
 KARAT_OP(softmax_fwd, SoftmaxFwdArgs)
 KARAT_OP(softmax_bwd, SoftmaxBwdArgs)
 
+KARAT_OP(attention_fwd, AttentionFwdArgs)
+KARAT_OP(attention_bwd, AttentionBwdArgs)
+
 KARAT_OP(gemm, GemmArgs)
 KARAT_OP(scaled_gemm, ScaledGemmArgs)
 KARAT_OP(grouped_gemm, GroupedGemmArgs)

@@ -25,6 +25,9 @@ KARAT_OP(rmsnorm_bwd)
 KARAT_OP(softmax_fwd)
 KARAT_OP(softmax_bwd)
 
+KARAT_OP(attention_fwd)
+KARAT_OP(attention_bwd)
+
 KARAT_OP(gemm)
 KARAT_OP(scaled_gemm)
 KARAT_OP(grouped_gemm)

@@ -4,11 +4,12 @@ A mapping is a function named after its op that fills the output buffers it is h
 lists the mappings, their allowances and PyTorch's known failures.
 """
 
-from karat.torch_backend import activation, block_scale, cast, gemm, layout, linalg, norm, softmax
+from karat.torch_backend import activation, attention, block_scale, cast, gemm, layout, linalg, norm, softmax
 
 __all__ = [
     "INEXPRESSIBLE",
     "activation",
+    "attention",
     "block_scale",
     "cast",
     "gemm",
