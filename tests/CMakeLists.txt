@@ -23,6 +23,7 @@ endif()
 karat_unit_tests(golden karat_golden)
 karat_unit_tests(parsers karat_golden)
 karat_unit_tests(fuzz karat_fuzz)
+karat_unit_tests(runner karat_runner)
 
 if(KARAT_HAVE_CUDA)
   add_subdirectory(harness/emulated)

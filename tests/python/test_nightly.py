@@ -113,7 +113,6 @@ def test_duplicates_make_one_group_with_one_saved_file(program, faulty, fuzz):
 
 
 def test_steering_reaches_every_combination_that_has_a_case(program, faulty):
-    """Without steering, these cases leave dozens of pairs unseen."""
     command = "fuzz", "--backend", "emulator", "--op", "add", *SMALL, "--json", "report.json"
     assert "among those never reached: add " in program(*command, "--cases", 20)
     never = report()["ops"]["add"]["coverage"]["never_reached"]

@@ -50,6 +50,17 @@ void add_sizes(std::vector<Trait>& traits, const Param& dim, const Context& cont
   }
 }
 
+/// Not so for a value with a space or a comma, nor for an attribute named like a filter's own word, as
+/// `align`.
+bool is_one_term(const std::string& text) {
+  try {
+    const Filter filter = Filter::parse(text);
+    return filter.terms().size() == 1 && filter.terms()[0].operands.size() == 1;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 void add_choices(std::vector<Trait>& traits, const Param& param, const Context& context) {
   std::set<Value> values;
   for (const Filter& filter : context.filters) {
@@ -59,10 +70,8 @@ void add_choices(std::vector<Trait>& traits, const Param& param, const Context& 
   }
   if (values.size() < 2 || (param.words.empty() && values.size() > kMostNumbers)) return;
   for (const Value& value : values) {
-    const std::string word = param.format(value);
-    const std::string term = param.name + "=" + word;
-    const bool fits_a_filter = !word.empty() && word.find_first_of(" \t\r\n,=") == std::string::npos;
-    traits.push_back({param.name, fits_a_filter ? term : "(" + term + ")",
+    const std::string term = param.name + "=" + param.format(value);
+    traits.push_back({param.name, is_one_term(term) ? term : "(" + term + ")",
                       [&param, value](const Case& c) { return c.value(param.name) == value; }});
   }
 }
