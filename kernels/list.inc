@@ -38,3 +38,7 @@ KARAT_OP(hc_prenorm_gemm, HcPrenormGemmArgs)
 
 KARAT_OP(getrf, GetrfArgs)
 KARAT_OP(geqrf, GeqrfArgs)
+
+KARAT_OP(paged_attention, PagedAttentionArgs)
+KARAT_OP(mqa_logits, MqaLogitsArgs)
+KARAT_OP(paged_mqa_logits, PagedMqaLogitsArgs)

@@ -38,3 +38,7 @@ KARAT_OP(hc_prenorm_gemm)
 
 KARAT_OP(getrf)
 KARAT_OP(geqrf)
+
+KARAT_OP(paged_attention)
+KARAT_OP(mqa_logits)
+KARAT_OP(paged_mqa_logits)

@@ -5,6 +5,7 @@
 #include "karat/attention.h"
 #include "karat/block_scale.h"
 #include "karat/cast.h"
+#include "karat/decode.h"
 #include "karat/gemm.h"
 #include "karat/layout.h"
 #include "karat/linalg.h"

@@ -4,7 +4,18 @@ A mapping is a function named after its op that fills the output buffers it is h
 lists the mappings, their allowances and PyTorch's known failures.
 """
 
-from karat.torch_backend import activation, attention, block_scale, cast, gemm, layout, linalg, norm, softmax
+from karat.torch_backend import (
+    activation,
+    attention,
+    block_scale,
+    cast,
+    decode,
+    gemm,
+    layout,
+    linalg,
+    norm,
+    softmax,
+)
 
 __all__ = [
     "INEXPRESSIBLE",
@@ -12,6 +23,7 @@ __all__ = [
     "attention",
     "block_scale",
     "cast",
+    "decode",
     "gemm",
     "layout",
     "linalg",

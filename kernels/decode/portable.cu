@@ -1,0 +1,204 @@
+// The portable decode kernels, in f32 on the ordinary cores: any dtype, size and strides.
+#include "common/team.cuh"
+#include "decode/attention.cuh"
+#include "decode/logits.cuh"
+
+namespace karat::kernels::decode {
+namespace {
+
+constexpr int kThreads = 128;
+
+__device__ float load_element(const char* address, DType dtype) {
+  if (dtype == DType::i8) return static_cast<int8_t>(*address);
+  if (dtype != DType::e4m3 && dtype != DType::e5m2) return load_float(address, 0, dtype);
+  const auto code = static_cast<__nv_fp8_storage_t>(*address);
+  return __half2float(__half(__nv_cvt_fp8_to_halfraw(code, dtype == DType::e4m3 ? __NV_E4M3 : __NV_E5M2)));
+}
+
+/// The tokens that a block works on together.
+struct TokenTile {
+  const char* values[kThreads];
+  float weights[kThreads];
+  float scratch[kTeamScratchBytes / sizeof(float)];
+};
+
+/// One head against tokens [first, end). A thread scores one token of a tile, then adds the whole tile to its
+/// own columns of the partial result.
+__device__ void attend(const PagedAttention& problem, int64_t b, int64_t head, int64_t first, int64_t end,
+                       int64_t index) {
+  auto& tile = *shared_memory<TokenTile>();
+  const int64_t kv_head = head / problem.group;
+  float* partial = problem.partials + index * problem.head_dim;
+  for (int64_t p = threadIdx.x; p < problem.head_dim; p += kThreads) partial[p] = 0;
+  Statistics total = {kLowestScore, 0};
+  for (; first < end; first += kThreads) {
+    float score = -INFINITY;
+    float v_scale = 1;
+    if (first + threadIdx.x < end) {
+      const auto [column, slot] = problem.page_size.into(first + threadIdx.x);
+      const int64_t page = *problem.block_tables.at<int32_t>(b, column);
+      float dot = 0;
+      for (int64_t p = 0; p < problem.head_dim; ++p) {
+        dot = fmaf(load_float(problem.q.at(b, head, p), 0, problem.q.dtype),
+                   load_element(problem.k_pages.at(kv_head, page, slot, p), problem.k_pages.dtype), dot);
+      }
+      if (problem.k_scale.data != nullptr) dot *= *problem.k_scale.at<float>(kv_head, page, slot);
+      if (problem.v_scale.data != nullptr) v_scale = *problem.v_scale.at<float>(kv_head, page, slot);
+      score = problem.score(dot);
+      tile.values[threadIdx.x] = problem.v_pages.at(kv_head, page, slot);
+    }
+    const float largest = fmaxf(total.largest, team_reduce(score, Max{}, kLowestScore, tile.scratch));
+    const float decay = expf(total.largest - largest);
+    const float weight = expf(score - largest);
+    total = {largest, total.sum * decay + weight};
+    tile.weights[threadIdx.x] = weight * v_scale;
+    __syncthreads();
+    const int64_t count = std::min(end - first, int64_t{kThreads});
+    for (int64_t p = threadIdx.x; p < problem.head_dim; p += kThreads) {
+      const int64_t offset = p * problem.v_pages.stride_bytes[3];
+      float sum = 0;
+      for (int t = 0; t < count; ++t)
+        sum = fmaf(tile.weights[t], load_element(tile.values[t] + offset, problem.v_pages.dtype), sum);
+      partial[p] = fmaf(partial[p], decay, sum);
+    }
+    __syncthreads();  // the next tile overwrites this one
+  }
+  total.sum = team_reduce(total.sum, Sum{}, 0, tile.scratch);
+  if (threadIdx.x == 0) problem.statistics[index] = total;
+}
+
+__global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_constant__ PagedAttention problem) {
+  for (int64_t job = blockIdx.x; job < problem.batch * problem.splits * problem.heads; job += gridDim.x) {
+    const auto [range, head] = divide(job, problem.heads);
+    const auto [b, split] = divide(range, problem.splits);
+    const int64_t length = problem.length(b);
+    const int64_t tokens = problem.tokens_per_split(length);
+    if (split * tokens >= length) continue;
+    attend(problem, b, head, split * tokens, std::min((split + 1) * tokens, length),
+           problem.partial_index(b, head, split));
+  }
+}
+
+/// A block per head and a thread per column. Every warp finds the largest score for itself.
+__global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ PagedAttention problem) {
+  for (int64_t row = blockIdx.x; row < problem.batch * problem.heads; row += gridDim.x) {
+    const auto [b, head] = divide(row, problem.heads);
+    const int64_t length = problem.length(b);
+    const int64_t tokens = problem.tokens_per_split(length);
+    const auto ranges = static_cast<int>(divide(length + tokens - 1, tokens).quotient);
+    const Statistics* statistics = problem.statistics + row * problem.splits;
+    const float* partials = problem.partials + row * problem.splits * problem.head_dim;
+    float largest = kLowestScore;
+    for (int range = static_cast<int>(threadIdx.x) % kWarpSize; range < ranges; range += kWarpSize)
+      largest = fmaxf(largest, statistics[range].largest);
+    largest = warp_reduce(largest, Max{});
+    for (int64_t p = threadIdx.x; p < problem.head_dim; p += blockDim.x) {
+      float sum = 0;
+      float result = 0;
+#pragma unroll 16
+      for (int range = 0; range < ranges; ++range) {
+        const float decay = expf(statistics[range].largest - largest);
+        sum = fmaf(decay, statistics[range].sum, sum);
+        result = fmaf(decay, partials[range * problem.head_dim + p], result);
+      }
+      store_float(problem.out.at(b, head, p), 0, problem.out.dtype, ranges > 0 ? result / sum : 0);
+    }
+  }
+}
+
+int64_t portable_splits(const PagedAttentionArgs& args) {
+  return std::clamp<int64_t>(ceil_div(capacity_of(args), kThreads), 1, args.k_splits);
+}
+
+constexpr int kHeadTile = 16;
+
+/// Some heads of one query, widened to f32, with zeros beyond the last head.
+struct QueryTile {
+  alignas(16) float values[kThreads][kHeadTile];
+};
+
+/// The sum over heads for this thread's key, which may be null. The whole block has to call it.
+__device__ float sum_over_heads(const Logits& problem, int64_t sequence, int64_t row, const char* key) {
+  auto& tile = *shared_memory<QueryTile>();
+  float sum = 0;
+  for (int64_t first_head = 0; first_head < problem.heads; first_head += kHeadTile) {
+    const int64_t heads = std::min(problem.heads - first_head, int64_t{kHeadTile});
+    float dots[kHeadTile] = {};
+    for (int64_t first = 0; first < problem.head_dim; first += kThreads) {
+      const int64_t terms = std::min(problem.head_dim - first, int64_t{kThreads});
+      __syncthreads();  // the tile before has been read
+      for (int h = 0; h < kHeadTile && threadIdx.x < terms; ++h) {
+        tile.values[threadIdx.x][h] =
+            h < heads
+                ? load_element(problem.q.at(sequence, row, first_head + h, first + threadIdx.x), DType::e4m3)
+                : 0;
+      }
+      __syncthreads();
+      for (int p = 0; p < terms && key != nullptr; ++p) {
+        const float element = load_element(key + (first + p) * problem.keys.stride_bytes[2], DType::e4m3);
+#pragma unroll
+        for (int h = 0; h < kHeadTile; ++h) dots[h] = fmaf(tile.values[p][h], element, dots[h]);
+      }
+    }
+#pragma unroll
+    for (int h = 0; h < kHeadTile; ++h) {
+      if (h < heads)
+        sum = fmaf(*problem.weights.at<float>(sequence * problem.rows + row, first_head + h),
+                   rectify(dots[h]), sum);
+    }
+  }
+  return sum;
+}
+
+/// A block per row and run of columns, and a thread per column.
+__global__ void __launch_bounds__(kThreads) logits_kernel(const __grid_constant__ Logits problem) {
+  const int64_t runs = ceil_div(problem.columns, kThreads);
+  for (int64_t job = blockIdx.x; job < problem.sequences * problem.rows * runs; job += gridDim.x) {
+    const auto [line, run] = divide(job, runs);
+    const auto [sequence, row] = divide(line, problem.rows);
+    const Window window = problem.window(sequence, row);
+    const int64_t first_key = run * kThreads + window.shift;
+    const int64_t column = run * kThreads + threadIdx.x;
+    const char* key = nullptr;
+    float scale = 0;
+    const int64_t j = first_key + threadIdx.x;
+    const bool is_inside = j >= window.start && j < window.end;
+    if (is_inside) {
+      const auto [index, slot] = problem.page_size.into(j);
+      const int page = problem.page(sequence, index);
+      key = problem.keys.at(page, slot);
+      memcpy(&scale, problem.scales.at(page, slot), sizeof scale);
+    }
+    const bool meets_window = first_key < window.end && first_key + kThreads > window.start;
+    const float sum = meets_window ? sum_over_heads(problem, sequence, row, key) : 0;
+    if (is_inside || (problem.cleans && column < problem.columns))
+      *problem.logits.at<float>(line, column) = is_inside ? sum * scale : -INFINITY;
+  }
+}
+
+}  // namespace
+
+void merge_partials(const PagedAttention& problem, const Launch& launch) {
+  const auto threads =
+      static_cast<unsigned>(std::min<int64_t>(ceil_div(problem.head_dim, kWarpSize) * kWarpSize, kThreads));
+  launch_kernel(merge_kernel, {blocks_for(problem.batch * problem.heads, launch), threads}, launch, problem);
+}
+
+size_t portable_attention_workspace(const PagedAttentionArgs& args, const Launch& /*launch*/) {
+  return PagedAttention::workspace_bytes(args, portable_splits(args));
+}
+
+void run_portable_attention(const PagedAttentionArgs& args, const Launch& launch) {
+  if (args.out.size() == 0) return;
+  const PagedAttention problem = PagedAttention::of(args, portable_splits(args), launch);
+  const unsigned blocks = blocks_for(problem.batch * problem.splits * problem.heads, launch);
+  launch_kernel(attention_kernel, {blocks, kThreads, sizeof(TokenTile)}, launch, problem);
+  merge_partials(problem, launch);
+}
+
+void run_portable_logits(const Logits& problem, const Launch& launch) {
+  const int64_t jobs = problem.sequences * problem.rows * ceil_div(problem.columns, kThreads);
+  launch_kernel(logits_kernel, {blocks_for(jobs, launch), kThreads, sizeof(QueryTile)}, launch, problem);
+}
+
+}  // namespace karat::kernels::decode

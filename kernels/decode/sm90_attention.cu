@@ -1,0 +1,382 @@
+// paged_attention for Hopper, bound by the bytes of the cache.
+//
+// A block of four warps takes up to 8 query heads of one KV head through one range of tokens. The warps take
+// steps of 16 tokens in turn. Each has its own running softmax and its own ring of three stages, filled by
+// cp.async, so they meet only at the end. A sum may take its terms in any order: each lane reads whole packs
+// of a row into its mma fragments, and q and the result follow the order that this gives.
+//
+//   scores  = q K^T     lane 4g + t: head g, tokens 2t, 2t+1, 2t+8 and 2t+9, which is a B operand as it
+//   stands sums^T += V^T p^T   lane 4g + t: heads 2t and 2t+1, the columns of packs g, g+8, ...
+//
+// Over an 8-bit cache the second product is in tf32: p times V's scale needs the range of f32.
+//
+// Shared memory: 12 stages of 8.6 KiB at 256 bytes per row, for two blocks per multiprocessor.
+#include "common/team.cuh"
+#include "decode/attention.cuh"
+#include "sm90/warp_mma.cuh"
+
+namespace karat::kernels::decode {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kHeadTile = 8;
+constexpr int kStages = 3;
+constexpr unsigned kStep = 16;
+constexpr unsigned kRound = kWarps * kStep;
+
+constexpr int padded_head_dim(int64_t head_dim) { return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : 256; }
+
+constexpr int blocks_per_sm(int row_bytes) { return std::min(512 / row_bytes, 4); }
+
+template <DType kType, int kDim, int kElementBytes>
+struct Config {
+  static constexpr DType kDType = kType;
+  static constexpr int kBytes = kElementBytes;
+  static constexpr int kRowBytes = kDim * kElementBytes;
+  static constexpr int kKeyPacks = kDim / (4 * kPackSize);    ///< per lane and token
+  static constexpr int kValuePacks = kDim / (8 * kPackSize);  ///< per lane and token
+
+  /// A step's 16 tokens of K, then of V.
+  struct Stage {
+    alignas(
+        16) Pack<kBytes> rows[2 * kStep][(kRowBytes + 16) / sizeof(Pack<kBytes>)];  // padded for the banks
+    float scales[2 * kStep];
+  };
+  struct Result {
+    Statistics statistics[kHeadTile];
+    float sums[kHeadTile][kDim + 1];
+  };
+  union OfWarp {
+    Stage stages[kStages];
+    Result result;
+  };
+  using Shared = OfWarp[kWarps];
+  static_assert(blocks_per_sm(kRowBytes) * (sizeof(Shared) + 1024) <= sm90::kSharedMemoryBytes + 1024);
+};
+
+/// A block's share of the problem.
+struct Job {
+  unsigned b, kv_head, first_head, split;
+  int heads;
+  unsigned first, end;
+};
+
+__device__ __forceinline__ Floats widen_codes(const Pack<1>& pack, DType dtype) {
+  if (dtype != DType::i8) return widen(pack, dtype);
+  Floats floats;
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) {
+    // As the lowest byte of the f32 2^23, a code plus 128 adds itself to it. That avoids the slow I2F.
+    const uint32_t biased = __byte_perm(pack.words[i / 4] ^ 0x80808080, 0x4B000000, 0x7440 + i % 4);
+    floats[i] = __uint_as_float(biased) - (0x1p23F + 128);
+  }
+  return floats;
+}
+
+/// Fills a warp's stages. Lane i follows row i of a stage through the block table, which it reads a step
+/// ahead.
+template <class C>
+class Loader {
+ public:
+  __device__ Loader(const PagedAttention& problem, const Job& job, unsigned first)
+      : problem_(problem), job_(job), first_(first) {
+    look_up();
+  }
+
+  /// Zeros stand for the tokens beyond the range and the elements beyond head_dim.
+  __device__ __forceinline__ void request(typename C::Stage& stage) {
+    if (first_ < job_.end) {
+      constexpr int kChunks = C::kRowBytes / 16;
+      const unsigned tokens = job_.end - first_;
+      const auto own_row = reinterpret_cast<uintptr_t>(locate(problem_.k_pages, problem_.v_pages));
+      const int byte = static_cast<int>(lane_ % kChunks) * 16;
+      const int bytes = std::min(std::max(static_cast<int>(problem_.head_dim) * C::kBytes - byte, 0), 16);
+#pragma unroll
+      for (int pass = 0; pass < kChunks; ++pass) {
+        const unsigned row = pass * (kWarpSize / kChunks) + lane_ / kChunks;
+        const auto* source =
+            reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, own_row, static_cast<int>(row)));
+        sm90::copy_chunk(reinterpret_cast<char*>(stage.rows[row]) + byte, source + byte,
+                         row % kStep < tokens ? bytes : 0);
+      }
+      if constexpr (C::kBytes == 1)
+        sm90::copy_float(stage.scales[lane_], locate(problem_.k_scale, problem_.v_scale),
+                         lane_ % kStep < tokens);
+      first_ += kRound;
+      look_up();
+    }
+    sm90::commit_copies();
+  }
+
+ private:
+  __device__ __forceinline__ void look_up() {
+    const unsigned token = first_ + lane_ % kStep;
+    const Quotient place = problem_.page_size.into(token);
+    slot_ = static_cast<unsigned>(place.remainder);
+    if (token < job_.end) page_ = __ldg(problem_.block_tables.at<unsigned>(job_.b, place.quotient));
+  }
+  [[nodiscard]] __device__ const char* locate(const Operand& k, const Operand& v) const {
+    return lane_ < kStep ? k.at(job_.kv_head, page_, slot_) : v.at(job_.kv_head, page_, slot_);
+  }
+
+  const PagedAttention& problem_;
+  const Job& job_;
+  const unsigned lane_ = threadIdx.x % kWarpSize;
+  unsigned first_;
+  unsigned page_ = 0;
+  unsigned slot_ = 0;
+};
+
+/// One warp's registers and the parts of its step.
+template <class C>
+struct Warp {
+  using Stage = typename C::Stage;
+
+  const PagedAttention& problem;
+  const int g = static_cast<int>(threadIdx.x) % kWarpSize / 4;
+  const int t = static_cast<int>(threadIdx.x) % 4;
+  Pack<2> queries[C::kKeyPacks] = {};  ///< packs t, t + 4, ... of head g
+  float sums[C::kValuePacks][4][4] = {};
+  Statistics total = {kLowestScore, 0};  ///< of head g; the sum is over this lane's tokens
+
+  /// The place in a step of this lane's score i.
+  [[nodiscard]] __device__ int token(int i) const { return 2 * t + i % 2 + i / 2 * 8; }
+
+  __device__ __forceinline__ void load_queries(const Job& job) {
+    const auto* source = problem.q.at<uint16_t>(job.b, job.first_head + g) + t * kPackSize;
+    const int elements = g < job.heads ? static_cast<int>(problem.head_dim) - t * kPackSize : 0;
+#pragma unroll
+    for (int i = 0; i < C::kKeyPacks * kPackSize; ++i) {
+      const int p = i / kPackSize * 4 * kPackSize + i % kPackSize;
+      queries[i / kPackSize].words[i % kPackSize / 2] |= (p < elements ? uint32_t{__ldg(source + p)} : 0)
+                                                         << i % 2 * 16;
+    }
+  }
+
+  /// The 8 heads are the upper rows of A, and zeros the lower.
+  __device__ __forceinline__ void multiply_keys(float (&dots)[4], const Stage& stage) const {
+    float halves[2][4] = {};
+#pragma unroll
+    for (int j = 0; j < C::kKeyPacks; ++j) {
+      const Pack<2>& q = queries[j];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Pack<C::kBytes> stored = stage.rows[8 * half + g][4 * j + t];
+        Pack<2> k;
+        if constexpr (C::kBytes == 1) {
+          k = narrow_as<C::kDType, 2>(widen_codes(stored, problem.k_pages.dtype));  // exact
+        } else {
+          k = stored;
+        }
+        sm90::mma<C::kDType>(halves[half], {q.words[0], 0, q.words[1], 0}, {k.words[0], k.words[1]});
+        sm90::mma<C::kDType>(halves[half], {q.words[2], 0, q.words[3], 0}, {k.words[2], k.words[3]});
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) dots[i] = halves[i / 2][i % 2];
+  }
+
+  /// Turns dot products into the weights of V, and brings the sums to the new maximum.
+  __device__ __forceinline__ void softmax(float (&x)[4], const Stage& stage, unsigned tokens_left) {
+    float largest = total.largest;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (C::kBytes == 1) x[i] *= stage.scales[token(i)];
+      x[i] = static_cast<unsigned>(token(i)) < tokens_left ? problem.score(x[i]) : -INFINITY;
+      largest = fmaxf(largest, x[i]);
+    }
+    if (__any_sync(kWholeWarp, largest > total.largest) != 0) {
+      largest = warp_reduce(largest, Max{}, 4);
+      const float decay = expf(total.largest - largest);
+      total = {largest, total.sum * decay};
+      const float decays[2] = {__shfl_sync(kWholeWarp, decay, 8 * t),
+                               __shfl_sync(kWholeWarp, decay, 8 * t + 4)};
+#pragma unroll
+      for (int i = 0; i < C::kValuePacks * 16; ++i) sums[i / 16][i / 4 % 4][i % 4] *= decays[i % 2];
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      x[i] = expf(x[i] - total.largest);
+      total.sum += x[i];
+      if constexpr (C::kBytes == 1) x[i] *= stage.scales[kStep + token(i)];
+    }
+  }
+
+  /// Rows g and g + 8 of sums[j][w] are elements 2w and 2w + 1 of pack 8j + g.
+  __device__ __forceinline__ void add_values(const float (&p)[4], const Stage& stage) {
+#pragma unroll
+    for (int j = 0; j < C::kValuePacks; ++j) {
+      Pack<C::kBytes> v[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) v[i] = stage.rows[kStep + token(i)][8 * j + g];
+      if constexpr (C::kBytes == 1) {
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) {
+          const Pack<4> a = narrow_as<DType::f32, 4>(widen_codes(v[i], problem.v_pages.dtype));
+          const Pack<4> b = narrow_as<DType::f32, 4>(widen_codes(v[i + 1], problem.v_pages.dtype));
+#pragma unroll
+          for (int w = 0; w < 4; ++w) {
+            sm90::mma<DType::f32>(sums[j][w],
+                                  {a.words[2 * w], a.words[2 * w + 1], b.words[2 * w], b.words[2 * w + 1]},
+                                  {sm90::round_to_tf32(p[i]), sm90::round_to_tf32(p[i + 1])});
+          }
+        }
+      } else {
+#pragma unroll
+        for (int w = 0; w < 4; ++w) {
+          const auto lows = [&](int i) { return __byte_perm(v[i].words[w], v[i + 1].words[w], 0x5410); };
+          const auto highs = [&](int i) { return __byte_perm(v[i].words[w], v[i + 1].words[w], 0x7632); };
+          sm90::mma<C::kDType>(sums[j][w], {lows(0), highs(0), lows(2), highs(2)},
+                               {narrow_pair(p[0], p[1], C::kDType), narrow_pair(p[2], p[3], C::kDType)});
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void hand_over(typename C::Result& result) {
+    total.sum = warp_reduce(total.sum, Sum{}, 4);
+    if (t == 0) result.statistics[g] = total;
+#pragma unroll
+    for (int i = 0; i < C::kValuePacks * 16; ++i)
+      result.sums[2 * t + i % 2][(i / 16 * 8 + g) * kPackSize + i % 16 / 2] = sums[i / 16][i / 4 % 4][i % 4];
+  }
+};
+
+template <class C>
+__device__ __forceinline__ void merge_warps(const PagedAttention& problem, const Job& job,
+                                            const typename C::Shared& shared) {
+  for (int head = static_cast<int>(threadIdx.x) / kWarpSize; head < job.heads; head += kWarps) {
+    Statistics total = {kLowestScore, 0};
+    for (const auto& of_warp : shared)
+      total.largest = fmaxf(total.largest, of_warp.result.statistics[head].largest);
+    float decays[kWarps];
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) {
+      decays[warp] = expf(shared[warp].result.statistics[head].largest - total.largest);
+      total.sum = fmaf(decays[warp], shared[warp].result.statistics[head].sum, total.sum);
+    }
+    const int64_t index = problem.partial_index(job.b, job.first_head + head, job.split);
+    if (threadIdx.x % kWarpSize == 0) problem.statistics[index] = total;
+#pragma unroll 1
+    for (int p = static_cast<int>(threadIdx.x) % kWarpSize; p < problem.head_dim; p += kWarpSize) {
+      float sum = 0;
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp)
+        sum = fmaf(decays[warp], shared[warp].result.sums[head][p], sum);
+      problem.partials[index * problem.head_dim + p] = sum;
+    }
+  }
+}
+
+template <class C>
+__device__ __forceinline__ void attend(const PagedAttention& problem, const Job& job) {
+  auto& shared = *shared_memory<typename C::Shared>();
+  const unsigned warp_index = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
+  auto& stages = shared[warp_index].stages;
+  unsigned first = job.first + warp_index * kStep;
+  Loader<C> loader(problem, job, first);
+  Warp<C> warp{problem};
+  warp.load_queries(job);
+  __syncthreads();  // the job before has been merged
+#pragma unroll 1
+  for (int stage = 0; stage < kStages - 1; ++stage) loader.request(stages[stage]);
+  int free_stage = kStages - 1;
+#pragma unroll 1
+  for (int stage = 0; first < job.end; first += kRound, free_stage = stage, stage = (stage + 1) % kStages) {
+    sm90::wait_for_copies<kStages - 2>();
+    __syncwarp();  // every lane's copies have arrived, and every lane has left the stage before
+    loader.request(stages[free_stage]);
+    float x[4];
+    warp.multiply_keys(x, stages[stage]);
+    warp.softmax(x, stages[stage], job.end - first);
+    warp.add_values(x, stages[stage]);
+  }
+  __syncwarp();  // the result overwrites the stages
+  warp.hand_over(shared[warp_index].result);
+  __syncthreads();
+  merge_warps<C>(problem, job, shared);
+}
+
+/// Neighbouring blocks take the head tiles of one range, so that all but one find it in L2.
+template <class C>
+__global__ void __launch_bounds__(kThreads, blocks_per_sm(C::kRowBytes))
+    attention_kernel(const __grid_constant__ PagedAttention problem, unsigned jobs) {
+  const auto tiles = static_cast<unsigned>(ceil_div(problem.group, kHeadTile));
+  const auto kv_heads = static_cast<unsigned>(problem.kv_heads);
+  const auto splits = static_cast<unsigned>(problem.splits);
+  for (unsigned index = blockIdx.x; index < jobs; index += gridDim.x) {
+    const unsigned first_in_group = index % tiles * kHeadTile;
+    const unsigned kv_head = index / tiles % kv_heads;
+    const unsigned split = index / tiles / kv_heads % splits;
+    const unsigned b = index / tiles / kv_heads / splits;
+    const int64_t length = problem.length(b);
+    const int64_t tokens = problem.tokens_per_split(length);
+    if (split * tokens >= length) continue;
+    attend<C>(problem,
+              {.b = b,
+               .kv_head = kv_head,
+               .first_head = kv_head * static_cast<unsigned>(problem.group) + first_in_group,
+               .split = split,
+               .heads = static_cast<int>(std::min(problem.group - first_in_group, int64_t{kHeadTile})),
+               .first = static_cast<unsigned>(split * tokens),
+               .end = static_cast<unsigned>(std::min((split + 1) * tokens, length))});
+  }
+}
+
+int64_t head_tiles(const PagedAttentionArgs& args) {
+  const int64_t kv_heads = args.k_pages.shape[0];
+  return args.q.shape[0] * kv_heads * ceil_div(args.q.shape[1] / kv_heads, kHeadTile);
+}
+
+int64_t choose_splits(const PagedAttentionArgs& args, const Launch& launch) {
+  const int resident =
+      usable_sms(launch) * blocks_per_sm(padded_head_dim(args.q.shape[2]) * size_of(args.k_pages.dtype));
+  return parts_per_sequence(head_tiles(args), capacity_of(args), resident);
+}
+
+template <class C>
+void launch_as(const PagedAttention& problem, int64_t jobs, const Launch& launch) {
+  launch_kernel(attention_kernel<C>, {blocks_for(jobs, launch), kThreads, sizeof(typename C::Shared)}, launch,
+                problem, static_cast<unsigned>(jobs));
+}
+
+template <DType kDType>
+void launch_by_size(const PagedAttention& problem, int64_t jobs, const Launch& launch) {
+  dispatch_size<1, 2>(problem.k_pages.dtype, [&](auto bytes) {
+    constexpr int kBytes = decltype(bytes)::value;
+    const int head_dim = padded_head_dim(problem.head_dim);
+    if (head_dim == 64) return launch_as<Config<kDType, 64, kBytes>>(problem, jobs, launch);
+    if (head_dim == 128) return launch_as<Config<kDType, 128, kBytes>>(problem, jobs, launch);
+    launch_as<Config<kDType, 256, kBytes>>(problem, jobs, launch);
+  });
+}
+
+}  // namespace
+
+const char* hopper_attention_declines(const PagedAttentionArgs& args) {
+  if (device_info().compute_capability != 90) return "the GPU is not a Hopper";
+  if (args.q.dtype == DType::f32) return "the dtype is neither f16 nor bf16";
+  if (size_of(args.k_pages.dtype) != size_of(args.v_pages.dtype)) return "only one of K and V is quantized";
+  if (args.out.size() == 0 || args.q.shape[0] * args.q.shape[1] > INT32_MAX)
+    return "the output is empty, or has 2^31 heads";
+  if (args.q.shape[2] > 256) return "head_dim is above 256";
+  if (args.q.strides[2] != 1) return "the last stride of q is not 1";
+  if (!lines_are_aligned(args.k_pages, 3) || !lines_are_aligned(args.v_pages, 3))
+    return "the pages need a unit last stride, and a base and pitches in multiples of 16 bytes";
+  return nullptr;
+}
+
+size_t hopper_attention_workspace(const PagedAttentionArgs& args, const Launch& launch) {
+  return PagedAttention::workspace_bytes(args, choose_splits(args, launch));
+}
+
+void run_hopper_attention(const PagedAttentionArgs& args, const Launch& launch) {
+  const PagedAttention problem = PagedAttention::of(args, choose_splits(args, launch), launch);
+  const int64_t jobs = head_tiles(args) * problem.splits;
+  (args.q.dtype == DType::f16 ? launch_by_size<DType::f16> : launch_by_size<DType::bf16>)(problem, jobs,
+                                                                                          launch);
+  merge_partials(problem, launch);
+}
+
+}  // namespace karat::kernels::decode
