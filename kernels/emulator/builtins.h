@@ -22,6 +22,15 @@
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): CUDA chose these names
 
 inline void __syncthreads(int line = __builtin_LINE()) { karat::emulator::sync_block(line); }
+inline int __syncthreads_or(int predicate, int line = __builtin_LINE()) {
+  static thread_local bool any;
+  __syncthreads(line);  // the last call's result has been read
+  any = false;
+  __syncthreads(line);
+  any = any || predicate != 0;
+  __syncthreads(line);
+  return any ? 1 : 0;
+}
 inline void __syncwarp(unsigned mask = 0xFFFFFFFF) { karat::emulator::exchange(mask, 0); }
 inline void __threadfence() {}
 
@@ -86,6 +95,9 @@ T __ldg(const T* address) {
   return *address;
 }
 
+inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, uint32_t shift) {
+  return static_cast<uint32_t>((uint64_t{high} << 32 | low) << shift % 32 >> 32);
+}
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline long long __double_as_longlong(double value) { return std::bit_cast<long long>(value); }

@@ -47,7 +47,9 @@ void run_sized(const CastTransposeArgs& args, const Launch& launch) {
   const TransposingOutputs out = {
       .y = {Matrix::of(args.y)},
       .y_t = {Matrix::of(args.y_t)},
-      .partial_sums = args.dbias.present() ? static_cast<float*>(launch.workspace) : nullptr};
+      .partial_sums = args.dbias.present() ? static_cast<float*>(launch.workspace) : nullptr,
+      .inputs_are_aligned =
+          lines_are_aligned(args.source(), 1) && (!args.has_activation() || lines_are_aligned(args.x, 1))};
   if (args.has_activation()) {
     const PlainGradient<kBytes> op = {Matrix::of(args.dy), Matrix::of(args.x),
                                       ActivationFunction(args.activation)};

@@ -21,48 +21,118 @@ class Tile {
   }
 
   /// Writes the tile to `out` from (first_line, start) on, as far as `out` reaches. The whole block has to
-  /// call it. Each line is cut into packs where its own address is aligned; if that is not at its start, the
-  /// first pack wraps around and holds both ends.
+  /// call it.
   template <bool kTransposed>
   __device__ __forceinline__ void store(const Matrix& out, int64_t first_line, int64_t start) const {
+    constexpr int kLines = kTransposed ? kCols : kRows;
     constexpr int kLength = kTransposed ? kRows : kCols;
-    constexpr unsigned kPacks = kLength / kPackSize;
-    const auto lines =
-        static_cast<unsigned>(std::min<int64_t>(kTransposed ? +kCols : +kRows, out.rows - first_line));
-    const auto length = static_cast<int>(std::min<int64_t>(+kLength, out.cols - start));
-    const unsigned unshifted = threadIdx.x % kPacks * kPackSize;
-    char* target = out.row(first_line + threadIdx.x / kPacks).start + start * out.step * kBytes;
-#pragma unroll 1
-    for (unsigned i = threadIdx.x / kPacks; i < lines; i += kTileThreads / kPacks) {
-      const Line line = {target, out.step, length};
-      const int shift = first_pack_start<kBytes>(line);
-      const int first = static_cast<int>(unshifted) + shift;
-      const Pack<kBytes> pack = shift != 0    ? gather<kTransposed>(i, first)
-                                : kTransposed ? gather<true>(i, unshifted)
-                                              : packs_[place(i, unshifted)];
-      store_pack(line, first, pack);
-      if (first < 0) store_pack(line, first + kLength, pack);
-      target += kTileThreads / kPacks * out.row_bytes;
+    const Matrix part = {.data = out.row(first_line).start + start * out.step * kBytes,
+                         .row_bytes = out.row_bytes,
+                         .step = out.step,
+                         .rows = std::min<int64_t>(+kLines, out.rows - first_line),
+                         .cols = std::min<int64_t>(+kLength, out.cols - start)};
+    const auto address_bits = reinterpret_cast<intptr_t>(part.data) | part.row_bytes;
+    if (out.step == 1 && address_bits % kPackAlignment<kBytes> == 0 && part.rows == kLines &&
+        part.cols == kLength) {
+      return store_packs<kTransposed, true>(part);
     }
+    if (out.step == 1) store_packs<kTransposed, false>(part);
+    store_ends<kTransposed>(part);
   }
 
  private:
+  using Element =
+      std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
+
   __device__ static unsigned place(unsigned row, unsigned col) {
     return row * kPacksPerRow + (col / kPackSize ^ row / kPackSize);
   }
 
-  /// Elements `first` onward of a row or column, wrapping around at its end.
+  /// Element `at` of a row or column.
   template <bool kTransposed>
-  [[nodiscard]] __device__ __forceinline__ Pack<kBytes> gather(unsigned line, unsigned first) const {
+  [[nodiscard]] __device__ __forceinline__ const char* element(unsigned line, unsigned at) const {
+    const unsigned row = kTransposed ? at : line;
+    const unsigned col = kTransposed ? line : at;
+    return reinterpret_cast<const char*>(&packs_[place(row, col)]) + size_t{col % kPackSize} * kBytes;
+  }
+
+  template <bool kTransposed>
+  [[nodiscard]] __device__ __forceinline__ Pack<kBytes> pack_at(unsigned line, unsigned first) const {
+    if constexpr (!kTransposed) return packs_[place(line, first)];
     Pack<kBytes> pack = {};
+    const char* source = element<true>(line, first);
 #pragma unroll
-    for (int i = 0; i < kPackSize; ++i) {
-      const unsigned row = kTransposed ? (first + i) % kRows : line;
-      const unsigned col = kTransposed ? line : (first + i) % kCols;
-      read_element(
-          pack, i,
-          reinterpret_cast<const char*>(&packs_[place(row, col)]) + size_t{col % kPackSize} * kBytes);
+    for (int i = 0; i < kPackSize; ++i, source += kCols * kBytes) read_element(pack, i, source);
+    return pack;
+  }
+
+  /// Writes the packs that lie wholly in a line when it is cut where its own address is aligned. kPlain says
+  /// that `part` is as large as the tile, and that each line starts aligned.
+  template <bool kTransposed, bool kPlain>
+  __device__ __forceinline__ void store_packs(const Matrix& part) const {
+    constexpr unsigned kPacks = (kTransposed ? kRows : kCols) / kPackSize;
+    constexpr unsigned kLinesPerPass = kTileThreads / kPacks;
+    const unsigned unshifted = threadIdx.x % kPacks * kPackSize;
+    char* start = part.row(threadIdx.x / kPacks).start;
+#pragma unroll(kPlain ? 4 : 2)
+    for (unsigned pass = 0; pass < (kTransposed ? kCols : kRows) / kLinesPerPass; ++pass) {
+      const unsigned line = pass * kLinesPerPass + threadIdx.x / kPacks;
+      const int shift = kPlain ? 0 : first_pack_start<kBytes>({start, 1, 0});
+      const int first = static_cast<int>(unshifted) + shift;
+      Pack<kBytes> pack = pack_at<kTransposed>(line, unshifted);
+      if constexpr (!kPlain) pack = reach_back(pack, -shift);
+      if (kPlain || (line < static_cast<unsigned>(part.rows) && first >= 0 &&
+                     first + kPackSize <= static_cast<int>(part.cols))) {
+        *reinterpret_cast<Pack<kBytes>*>(start + ptrdiff_t{first} * kBytes) = pack;
+      }
+      start += kLinesPerPass * part.row_bytes;
     }
+  }
+
+  /// Writes the elements that store_packs leaves, with kPackSize threads to a line.
+  template <bool kTransposed>
+  __device__ __forceinline__ void store_ends(const Matrix& part) const {
+    const auto length = static_cast<int>(part.cols);
+#pragma unroll 1
+    for (unsigned i = threadIdx.x / kPackSize; i < static_cast<unsigned>(part.rows);
+         i += kTileThreads / kPackSize) {
+      const Line line = part.row(i);
+      const int head =
+          part.step == 1 ? std::min(first_pack_start<kBytes>(line) & (kPackSize - 1), length) : length;
+      const int packed = (length - head) & -kPackSize;
+#pragma unroll 1
+      for (auto end = static_cast<int>(threadIdx.x % kPackSize); end < length - packed; end += kPackSize) {
+        const int at = end < head ? end : end + packed;
+        const auto* source = reinterpret_cast<const Element*>(element<kTransposed>(i, at));
+        auto* target = reinterpret_cast<Element*>(line.start + at * line.step * kBytes);
+#pragma unroll
+        for (size_t word = 0; word < kBytes / sizeof(Element); ++word) target[word] = source[word];
+      }
+    }
+  }
+
+  /// The pack that starts `count` elements earlier, in the pack of the lane below. The whole warp has to call
+  /// it.
+  __device__ __forceinline__ static Pack<kBytes> reach_back(Pack<kBytes> pack, unsigned count) {
+    constexpr int kWords = 2 * kBytes;
+    constexpr int kBorrowed = kPackAlignment<kBytes> / 4;
+    uint32_t words[kBorrowed + kWords];
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) words[kBorrowed + w] = pack.words[w];
+#pragma unroll
+    for (int w = 0; w < kBorrowed; ++w) words[w] = __shfl_up_sync(kWholeWarp, words[kWords + w], 1);
+    const unsigned bytes = count * kBytes;
+#pragma unroll
+    for (int step = 1; step <= kBorrowed / 2; ++step) {
+#pragma unroll
+      for (int w = kBorrowed + kWords - 1; w > 0; --w) {
+        const uint32_t earlier = words[std::max(w - step, 0)];
+        if ((bytes / 4 & step) != 0) words[w] = earlier;
+      }
+    }
+#pragma unroll
+    for (int w = 0; w < kWords; ++w)
+      pack.words[w] = __funnelshift_l(words[kBorrowed + w - 1], words[kBorrowed + w], bytes % 4 * 8);
     return pack;
   }
 

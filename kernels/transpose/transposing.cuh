@@ -16,7 +16,8 @@ namespace karat::kernels {
 struct TransposingOutputs {
   Matrix y[2];  ///< may be absent
   Matrix y_t[2];
-  float* partial_sums = nullptr;  ///< [row tiles, cols], if wanted
+  float* partial_sums = nullptr;    ///< [row tiles, cols], if wanted
+  bool inputs_are_aligned = false;  ///< lines_are_aligned holds for the rows of every input
 };
 
 template <int kOutBytes, class Op>
@@ -71,13 +72,22 @@ class TransposingBlock {
     const auto spot = [&](unsigned row) {
       return corner.row + row < rows() ? Spot{corner.row + row, corner.col + col} : Spot{0, cols()};
     };
+    // A gated gradient has no registers to spare for a second way to load.
+    const bool is_whole = kTiles == 1 && out_.inputs_are_aligned && corner.row + OwnTile::kRows <= rows() &&
+                          corner.col + OwnTile::kCols <= cols();
     Floats sums = {};
 #pragma unroll 1
     for (unsigned first = threadIdx.x / OwnTile::kPacksPerRow; first < OwnTile::kRows;
          first += kUnroll * kRowsPerPass) {
       typename Op::Loaded loaded[kUnroll];
+      if (is_whole) {
 #pragma unroll
-      for (int u = 0; u < kUnroll; ++u) loaded[u] = op_.load(spot(first + u * kRowsPerPass));
+        for (int u = 0; u < kUnroll; ++u)
+          loaded[u] = op_.load({corner.row + first + u * kRowsPerPass, corner.col + col, true});
+      } else {
+#pragma unroll
+        for (int u = 0; u < kUnroll; ++u) loaded[u] = op_.load(spot(first + u * kRowsPerPass));
+      }
 #pragma unroll
       for (int u = 0; u < kUnroll; ++u) {
         const unsigned row = first + u * kRowsPerPass;
