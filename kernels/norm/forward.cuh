@@ -1,7 +1,8 @@
 // The forward norms: each row is read once, and held in registers while its team finds the statistics.
 //
 // The deviations from a first estimate of the mean are exact or nearly so, and their own mean corrects it.
-// The result is then as accurate on a row with a large offset as on any other.
+// The result is then as accurate on a row with a large offset as on any other. Zero serves as the estimate
+// where the mean is at most half the root mean square, which saves one of the two reductions.
 #pragma once
 
 #include "common/output_cast.cuh"
@@ -82,22 +83,28 @@ template <int kPacks, bool kPlain, class Sums>
 __device__ __forceinline__ Statistics centre_row(const Forward& problem, int64_t row,
                                                  const Columns<kPacks, kPlain>& columns, Sums& row_sums,
                                                  Floats (&values)[kPacks]) {
-  const auto moments = [&] {
-    float2 sums = {0, 0};
-#pragma unroll
-    for (const Floats& pack : values) add_moments(pack, sums);
-    return sums;
-  };
   const bool exists = row < problem.y.rows;
   Statistics statistics = problem.has_statistics && exists ? Statistics::load(problem, row) : Statistics{};
-  if (problem.options.centered) {
-    if (!problem.has_statistics)
-      statistics.estimate = row_sums.template add<1>({moments().x, 0}).x * problem.inverse_cols;
+  float2 sums;
+#pragma unroll 1
+  for (bool has_estimate = problem.has_statistics;; has_estimate = true) {
+    if (has_estimate) {
 #pragma unroll
-    for (int k = 0; k < kPacks; ++k) subtract(values[k], statistics.estimate, columns.inside(k));
+      for (int k = 0; k < kPacks; ++k) subtract(values[k], statistics.estimate, columns.inside(k));
+    }
+    if (problem.has_statistics) return statistics;
+    sums = {0, 0};
+#pragma unroll
+    for (const Floats& pack : values) add_moments(pack, sums);
+    sums = row_sums.template add<2>(sums);
+    if (has_estimate || !problem.options.centered) break;
+    const float mean = sums.x * problem.inverse_cols;
+    // Only the plain instances have the registers for this test.
+    const bool zero_will_do = kPlain && 4 * mean * sums.x <= sums.y && sums.y < INFINITY;
+    if (kPlain && !Sums::any_team(!zero_will_do)) break;
+    statistics.estimate = zero_will_do ? 0 : mean;
   }
-  if (problem.has_statistics) return statistics;
-  statistics = Statistics::of(problem, statistics.estimate, row_sums.template add<2>(moments()));
+  statistics = Statistics::of(problem, statistics.estimate, sums);
   if (exists && threadIdx.x == 0 && blockIdx.x == 0) statistics.save(problem, row);
   return statistics;
 }

@@ -50,6 +50,8 @@ class ClusterSums {
     return warp_sums<kCount>(total);
   }
 
+  __device__ static bool any_team(bool wanted) { return wanted; }
+
   template <class Problem>
   static int64_t launch(void (*kernel)(Problem), const Tiling& tiling, const Launch& launch,
                         const Problem& problem) {

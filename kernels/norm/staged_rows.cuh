@@ -147,6 +147,13 @@ class TeamSums {
     return warp_sums<kCount>(warp < warps ? partials[warp] : float2{0, 0}, kBlockWarps);
   }
 
+  /// Whether `wanted`, which is the same across a team, holds for any team that has to call add() with this
+  /// one.
+  __device__ static bool any_team(bool wanted) {
+    if (blockDim.x <= kWarpSize) return __ballot_sync(kWholeWarp, wanted) != 0;
+    return blockDim.y == 1 ? wanted : __syncthreads_or(wanted) != 0;
+  }
+
   template <class Problem>
   static int64_t launch(void (*kernel)(Problem), const Tiling& tiling, const Launch& launch,
                         const Problem& problem) {
