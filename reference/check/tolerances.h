@@ -66,6 +66,7 @@ enum class Allowance : uint8_t {
   narrow_intermediates,
   narrow_partial_sums,
   flush_subnormals,
+  modulus_pivots,
 };
 
 struct AllowanceInfo {
@@ -74,7 +75,7 @@ struct AllowanceInfo {
   std::string_view meaning;
 };
 
-inline constexpr std::array<AllowanceInfo, 6> kAllowances = {{
+inline constexpr std::array<AllowanceInfo, 7> kAllowances = {{
     {Allowance::tf32, "tf32", "f32 operands of a product are cut to tf32"},
     {Allowance::fp8_fast_accum, "fp8_fast_accum",
      "FP8 products stay in the tensor core's narrow accumulator"},
@@ -85,6 +86,7 @@ inline constexpr std::array<AllowanceInfo, 6> kAllowances = {{
      "each named step may be rounded to the input dtype"},
     {Allowance::narrow_partial_sums, "narrow_partial_sums",
      "split-k partial sums are kept in the output dtype"},
+    {Allowance::modulus_pivots, "modulus_pivots", "complex pivots may be ranked by modulus"},
 }};
 
 class Allowances {

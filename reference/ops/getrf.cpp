@@ -10,8 +10,11 @@ double magnitude(Complex x) { return std::abs(x.real()) + std::abs(x.imag()); }
 template <class T>
 class Elimination {
  public:
-  Elimination(Matrix<T> a, const Arithmetic& arithmetic)
-      : lu(std::move(a)), arithmetic_(arithmetic), partial_sums_(2 * lu.largest_part()) {
+  Elimination(Matrix<T> a, const Arithmetic& arithmetic, bool may_rank_by_modulus)
+      : lu(std::move(a)),
+        arithmetic_(arithmetic),
+        may_rank_by_modulus_(may_rank_by_modulus),
+        partial_sums_(2 * lu.largest_part()) {
     for (int64_t j = 0; j < lu.steps(); ++j) eliminate(j);
   }
 
@@ -53,6 +56,9 @@ class Elimination {
     const bool is_exact = j == 0 && std::is_same_v<T, double>;
     if (doubt > kFirstOrderLimit * pivot || (!is_exact && magnitude(lu(j, j)) - runner_up < 4 * doubt))
       return;
+    for (int64_t i = j + 1; may_rank_by_modulus_ && !is_exact && i < lu.rows(); ++i) {
+      if (pivot - std::abs(lu(i, j)) < 4 * doubt) return;
+    }
     ++certain_steps;
     const double l = runner_up / pivot;
     double u = 0;
@@ -64,6 +70,7 @@ class Elimination {
   }
 
   Arithmetic arithmetic_;
+  bool may_rank_by_modulus_;
   double partial_sums_;  ///< bounds an element's updates, summed in any order
 };
 
@@ -85,7 +92,7 @@ void reference(const Case& c, const Tensors& inputs, const Model& model, Expecte
   for_each_matrix(c, inputs.at("a"), [&](int64_t b, auto a) {
     const bool is_specified = arithmetic.can_factor(a);
     const int64_t steps = a.steps();
-    const Elimination result(std::move(a), arithmetic);
+    const Elimination result(std::move(a), arithmetic, model.allows(Allowance::modulus_pivots));
     const int64_t certain = is_specified ? result.certain_steps : 0;
     const State state = !is_specified      ? State::unspecified
                         : certain == steps ? State::checked

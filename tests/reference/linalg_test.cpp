@@ -49,6 +49,18 @@ TEST(Getrf, HoldsAKernelToLapacksRankingOfPivots) {
     EXPECT_THAT(message_with(Problem(line), "pivots", 0, becoming(2)), HasSubstr("expected exactly 1"));
 }
 
+TEST(Getrf, ModulusPivotsFreesOnlyThePivotsThatTheRankingsDispute) {
+  const Model model = allowing("modulus_pivots");
+  const Problem disputed("getrf m=2 n=1 dtype=c64 a.data=3,3,5,0", model);
+  Tensors by_modulus = disputed.ideal();
+  by_modulus.at("pivots").set(0, 2);
+  for (int i = 0; const double scalar : {5.0, 0.0, 0.6, 0.6}) by_modulus.at("lu").set(i++, scalar);
+  EXPECT_TRUE(passes(disputed.verdict_on(by_modulus)));
+  EXPECT_THAT(
+      message_with(Problem("getrf m=2 n=1 dtype=c64 a.data=4,4,5,0", model), "pivots", 0, becoming(2)),
+      HasSubstr("expected exactly 1"));
+}
+
 TEST(Getrf, RejectsAValidFactorizationWithoutPivoting) {
   const Problem problem("getrf m=2 n=2 layout=row a.data=1,2,4,4");
   EXPECT_THAT(finding_on(problem, {{"lu", {1, 2, 4, -4}}, {"pivots", {1, 2}}}), HasSubstr("|L(1,0)| = 4"));

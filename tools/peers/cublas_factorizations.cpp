@@ -133,15 +133,20 @@ karat_kernel cublas_getrf() {
           .name = "cublas",
           .where = "m=n layout=col strides=dense align=1 alias=true empty=false",
           .run = run_getrf,
-          .plan = plan};
+          .plan = plan,
+          .allow = "modulus_pivots"};
 }
 
+/// cuBLAS squares elements without scaling them, so its domain leaves out the classes whose squares overflow
+/// or underflow. docs/ops/linalg.md has cases that show it.
 karat_kernel cublas_geqrf() {
-  return {.op = "geqrf",
-          .name = "cublas",
-          .where = "layout=col strides=dense align=1 alias=true empty=false",
-          .run = run_geqrf,
-          .plan = plan};
+  return {
+      .op = "geqrf",
+      .name = "cublas",
+      .where =
+          "layout=col strides=dense align=1 alias=true empty=false values!=tiny,huge,special,badly_scaled",
+      .run = run_geqrf,
+      .plan = plan};
 }
 
 }  // namespace karat::vendor
