@@ -88,9 +88,7 @@ Names verify_cases(std::string_view others) {
 
 Names bench_cases() {
   Names lines = row_bench_cases({"kind=swiglu dtype=bf16", "dtype=bf16 out_dtype=e4m3"});
-  for (const char* variant :
-       {"cols=4096 kind=gelu_erf out_dtype=e4m3", "cols=4095 kind=swiglu", "cols=4096 x.offset=1"})
-    lines.push_back(fmt::format("rows=16384 {} dtype=bf16", variant));
+  lines.emplace_back("rows=16384 cols=4096 kind=gelu_erf dtype=bf16 out_dtype=e4m3");
   return lines;
 }
 

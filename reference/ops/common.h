@@ -25,14 +25,17 @@ void excuse_flushed(Expectation& expected, const Model& model, const Predicate& 
   });
 }
 
-/// The benchmark shapes of the ops that memory traffic limits, each followed by every one of `variants`.
-inline Names row_bench_cases(const Names& variants) {
+/// The benchmark shapes of the ops that memory traffic limits, each followed by every one of `variants`; then
+/// an odd width and an unaligned `input` in the first variant.
+inline Names row_bench_cases(const Names& variants, const std::string& input = "x") {
   Names lines;
   for (const std::string& variant : variants) {
     for (const char* shape : {"rows=16384 cols=4096 ", "rows=2048 cols=32768 ", "rows=262144 cols=256 "}) {
       lines.push_back(shape + variant);
     }
   }
+  lines.push_back("rows=16383 cols=4095 " + variants.front());
+  lines.push_back("rows=16384 cols=4096 " + variants.front() + " " + input + ".offset=1");
   return lines;
 }
 

@@ -103,7 +103,7 @@ Op declare_softmax_bwd() {
                        "rows=70001 cols=3 dtype=f16 values=normal:3",
                        "b=3 rows=1 cols=40 dtype=bf16 dy.strides=1073745920,40,40,1 "
                        "dx.strides=1073745920,40,40,1 values=normal:4"},
-      .bench_cases = row_bench_cases({"dtype=bf16"}),
+      .bench_cases = row_bench_cases({"dtype=bf16"}, "dy"),
       .model_cases = {{"Llama 3 8B attention scores, 1024 tokens",
                        "h=32 rows=1024 cols=1024 dtype=bf16 scale=0.08838835 mask=causal"},
                       {"GPT-2 padded attention scores",

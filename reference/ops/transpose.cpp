@@ -158,7 +158,6 @@ std::vector<Param> cast_transpose_params() {
 
 Names bench_cases(const Names& further) {
   Names lines = row_bench_cases({"dtype=bf16"});
-  lines.emplace_back("rows=16383 cols=4095 dtype=bf16");
   for (const std::string& variant : further) lines.push_back("rows=16384 cols=4096 dtype=bf16 " + variant);
   return lines;
 }
