@@ -1,5 +1,6 @@
 #include "reference/core/array.h"
 
+#include <malloc.h>
 #include <omp.h>
 #include <sys/mman.h>
 
@@ -12,6 +13,11 @@ void advise_huge_pages(void* start, size_t bytes) {
   if (bytes >= 4 * kHugePage && std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
     madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
   }
+}
+
+void reuse_freed_memory() {
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, -1);
 }
 
 void parallel_ranges(int64_t count, int64_t item_cost, const std::function<void(int64_t, int64_t)>& body) {

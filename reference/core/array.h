@@ -12,6 +12,10 @@ namespace karat {
 /// Asks for transparent huge pages, which make the first touch of a large array several times cheaper.
 void advise_huge_pages(void* start, size_t bytes);
 
+/// Makes the process keep freed arrays' pages for the next case, since touching fresh pages can cost more
+/// than computing on them.
+void reuse_freed_memory();
+
 template <class T>
 struct UninitializedAllocator : std::allocator<T> {
   UninitializedAllocator() = default;

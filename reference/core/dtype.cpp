@@ -12,10 +12,12 @@ constexpr bool has_infinity(DType dtype) {
   return dtype != DType::e4m3 && dtype != DType::e2m1 && dtype != DType::e8m0;
 }
 
-/// The code of a finite magnitude that a signed float format holds exactly.
-uint64_t magnitude_code(const Format& format, double magnitude) {
+/// The code nearest to a magnitude within the range of a signed float format narrower than f64.
+inline uint64_t magnitude_code(const Format& format, double magnitude) {
   const int exponent = std::max(exponent_of(magnitude), format.min_exponent);
-  const auto steps = static_cast<int64_t>(magnitude * power_of_two(format.mantissa_bits - exponent));
+  // Doubles next to 2^52 are whole numbers, so the sum rounds, and its low bits count the steps.
+  const double sum = magnitude * power_of_two(format.mantissa_bits - exponent) + 0x1p52;
+  const auto steps = static_cast<int64_t>(std::bit_cast<uint64_t>(sum) & 0xFFFFFFFF);
   const int64_t binades = exponent - format.min_exponent;
   return static_cast<uint64_t>((binades << format.mantissa_bits) + steps) << unused_bits(format);
 }
@@ -81,6 +83,8 @@ double round_to(DType dtype, double x, Overflow overflow) {
 uint64_t encode(DType dtype, double x, Overflow overflow) {
   dtype = scalar_dtype(dtype);
   const Format& format = format_of(dtype);
+  if (dtype > DType::f64 && dtype < DType::e8m0 && std::abs(x) <= format.largest)
+    return (std::signbit(x) ? sign_bit(format) : 0) | magnitude_code(format, std::abs(x));
   const double value = round_to(dtype, x, overflow);
   if (is_integer(dtype))
     return static_cast<uint64_t>(static_cast<int64_t>(value)) & (UINT64_MAX >> (64 - format.bits));
@@ -89,8 +93,7 @@ uint64_t encode(DType dtype, double x, Overflow overflow) {
   if (std::isnan(value)) return sign_bit(format) - step;
   if (dtype == DType::f64) return std::bit_cast<uint64_t>(value);
   const uint64_t sign = std::signbit(value) ? sign_bit(format) : 0;
-  if (std::isinf(value)) return sign | (magnitude_code(format, format.largest) + step);
-  return sign | magnitude_code(format, std::abs(value));
+  return sign | (magnitude_code(format, format.largest) + (std::isinf(value) ? step : 0));
 }
 
 double decode(DType dtype, uint64_t code) {

@@ -322,6 +322,7 @@ int complain(const char* message, ExitStatus status) {
 }  // namespace karat
 
 int main(int argc, char** argv) {
+  karat::reuse_freed_memory();
   try {
     return karat::CommandLine().run(argc, argv);
   } catch (const karat::NoGpuError& error) {

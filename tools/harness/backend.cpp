@@ -12,6 +12,7 @@ namespace karat {
 namespace {
 
 constexpr int64_t kGibibyte = int64_t{1} << 30;
+constexpr int64_t kPinningStep = int64_t{8} << 20;
 
 std::filesystem::path find_file(const std::string& name) {
   static const Names kBuiltIn = {"cuda", "emulator", "vendor", "torch"};
@@ -46,7 +47,8 @@ Names worker_command(const std::string& name, const std::string& device) {
 
 Backend::Backend(const BackendOptions& options)
     : options_(options),
-      lane_bytes_(round_up(options.memory_limit_bytes, kGibibyte) + kGibibyte),
+      kept_bytes_(std::max(round_up(2 * kGibibyte / options.lanes, kPinningStep), kPinningStep)),
+      lane_bytes_(round_up(options.memory_limit_bytes, kGibibyte) + kGibibyte + kept_bytes_),
       memory_file_(python_host().is_worker() ? python_host().memory_file
                                              : memfd_create("karat", MFD_CLOEXEC)) {
   try {
@@ -140,20 +142,25 @@ Backend::Lane::Lane(Backend& backend) : backend_(backend) {
 }
 
 Backend::Lane::~Lane() {
-  // Touched pages are kept for the next case, unless they are many.
-  if (used_ > 2 * kGibibyte / backend_.lanes()) {
+  if (has_overflowed_) {
     fallocate(backend_.memory_file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-              offset() + protocol::kPinnedBytes, backend_.lane_bytes_ - protocol::kPinnedBytes);
+              offset() + backend_.kept_bytes_, backend_.lane_bytes_ - backend_.kept_bytes_);
   }
   const std::scoped_lock lock(backend_.mutex_);
   backend_.free_lanes_.push_back(index_);
   backend_.lane_freed_.notify_one();
 }
 
-void Backend::Lane::use(int64_t end) {
-  if (end > backend_.lane_bytes_)
-    fail("staging the case takes {}, which is over --memory-limit", format_bytes(static_cast<double>(end)));
-  used_ = std::max(used_, end);
+int64_t Backend::Lane::reserve(int64_t bytes) {
+  constexpr int64_t kRequestBytes = round_up(sizeof(protocol::Request), 256);
+  if (backend_.kept_bytes_ + bytes > backend_.lane_bytes_)
+    fail("staging the case takes {}, which is over --memory-limit", format_bytes(static_cast<double>(bytes)));
+  has_overflowed_ = kRequestBytes + bytes > backend_.kept_bytes_;
+  // Pinning is slow, so the pinned part at least doubles when it grows.
+  const auto wanted =
+      static_cast<int64_t>(std::bit_ceil<uint64_t>(kRequestBytes + (has_overflowed_ ? 0 : bytes)));
+  request().pinned_bytes = std::clamp(wanted, kPinningStep, backend_.kept_bytes_);
+  return has_overflowed_ ? backend_.kept_bytes_ : kRequestBytes;
 }
 
 std::optional<Verdict> Backend::Lane::execute() {

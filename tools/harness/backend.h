@@ -70,8 +70,8 @@ class Backend {
       return *reinterpret_cast<protocol::Request*>(bytes());
     }
     [[nodiscard]] uint8_t* bytes() const { return backend_.memory_ + offset(); }
-    /// Says that offsets below `end` will be used. Throws Error if the lane is shorter.
-    void use(int64_t end);
+    /// Returns the offset of room for the images. Throws Error if the lane is too short.
+    int64_t reserve(int64_t bytes);
     /// Sends the request. Returns a verdict if the worker died or hung over it.
     std::optional<Verdict> execute();
 
@@ -80,7 +80,7 @@ class Backend {
 
     Backend& backend_;
     int index_;
-    int64_t used_ = 0;
+    bool has_overflowed_ = false;
   };
 
  private:
@@ -96,6 +96,8 @@ class Backend {
   std::string versions_;
   std::vector<KernelInfo> kernels_;
 
+  /// The start of a lane, which stays in memory between cases and is pinned as far as it has been used.
+  int64_t kept_bytes_;
   int64_t lane_bytes_;
   int memory_file_;
   uint8_t* memory_ = nullptr;

@@ -64,9 +64,16 @@ void ImageView::for_each_run(const Body& body) const {
       int64_t rest = unit / run_units;
       for (size_t axis = outer_axes; axis-- > 0; rest /= shape[axis])
         offset += rest % shape[axis] * byte_strides_[axis];
-      const int64_t count = std::min(run_units - within, end - unit);
-      body(bytes_ + offset, unit, count * placement_.unit_bytes);
-      unit += count;
+      // Runs may be single elements, so the divisions above serve all the runs along the innermost axis.
+      const int64_t runs = within == 0 && outer_axes > 0
+                               ? shape[outer_axes - 1] - unit / run_units % shape[outer_axes - 1]
+                               : 1;
+      for (int64_t run = 0; run < runs && unit < end; ++run) {
+        if (run > 0) offset += byte_strides_[outer_axes - 1];
+        const int64_t count = std::min(run_units - within, end - unit);
+        body(bytes_ + offset, unit, count * placement_.unit_bytes);
+        unit += count;
+      }
     }
   });
 }

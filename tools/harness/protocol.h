@@ -24,9 +24,6 @@ inline constexpr const char* kReady = "ready";
 inline constexpr const char* kNoGpu = "no gpu";
 inline constexpr const char* kBroken = "broken";
 
-/// The start of each lane is pinned for fast copies. A case that does not fit there goes wholly after it.
-inline constexpr int64_t kPinnedBytes = int64_t{8} << 20;
-
 inline constexpr int kMaxParams = 48;
 inline constexpr int kMaxTensors = 32;
 inline constexpr int kMaxRank = 12;
@@ -84,6 +81,9 @@ struct Request {
   bool inputs_arrive_late;  ///< in run 1
   uint64_t seed;
   int64_t copy_bytes;
+  /// So much of the lane's start has to be pinned, for fast copies. The images lie wholly in that part or
+  /// beyond all that is ever pinned.
+  int64_t pinned_bytes;
   int num_params;
   int num_tensors;
   int num_buffers;

@@ -83,8 +83,7 @@ void StagedCase::stage_images(int64_t alignment) {
     }
     return end;
   };
-  if (allot_from(round_up(sizeof request_, 256)) > protocol::kPinnedBytes)
-    lane_.use(allot_from(protocol::kPinnedBytes));
+  allot_from(lane_.reserve(allot_from(0)));
   for (size_t b = 0; b < buffers_.size(); ++b) {
     for (int run = 0; run < request_.runs; ++run) {
       const ImageView before = view(b, run, false);

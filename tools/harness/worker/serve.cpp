@@ -9,7 +9,7 @@
 
 #include <csignal>
 #include <cstdio>
-#include <set>
+#include <map>
 #include <thread>
 #include <vector>
 
@@ -73,7 +73,7 @@ class FaultReporter {
   static inline struct sigaction earlier = {};
 };
 
-/// The checker's memory file, mapped, with the start of each lane pinned from its first use.
+/// The checker's memory file, mapped, with as much of each lane pinned as its requests have asked for.
 class Lanes {
  public:
   Lanes(int file, Device& device) : device_(device) {
@@ -86,20 +86,25 @@ class Lanes {
   Lanes(const Lanes&) = delete;
   Lanes& operator=(const Lanes&) = delete;
   ~Lanes() {
-    for (char* lane : pinned_) device_.unpin({lane, protocol::kPinnedBytes});
+    for (const auto& [lane, bytes] : pinned_) device_.unpin({lane, bytes});
     munmap(memory_.start, memory_.bytes);
   }
 
   protocol::Request& request_at(int64_t offset) {
     char* lane = memory_.start + offset;
-    if (pinned_.insert(lane).second) device_.pin({lane, protocol::kPinnedBytes});
-    return *reinterpret_cast<protocol::Request*>(lane);
+    auto& request = *reinterpret_cast<protocol::Request*>(lane);
+    if (int64_t& pinned = pinned_[lane]; pinned < request.pinned_bytes) {
+      if (pinned > 0) device_.unpin({lane, pinned});
+      pinned = request.pinned_bytes;
+      device_.pin({lane, pinned});
+    }
+    return request;
   }
 
  private:
   Device& device_;
   Range memory_;
-  std::set<char*> pinned_;
+  std::map<char*, int64_t> pinned_;
 };
 
 /// Keeps the heartbeat going until the checker leaves. A worker that then stays, in a hung kernel, is ended.
