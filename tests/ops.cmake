@@ -20,7 +20,7 @@ list(TRANSFORM ops REPLACE "KARAT_OP\\((.*)\\)" "\\1")
 
 set(emulator_ops ${ops})
 set(cuda_ops ${ops})
-set(vendor_ops gemm getrf geqrf)
+set(vendor_ops gemm scaled_gemm einsum getrf geqrf)
 foreach(backend emulator cuda vendor)
   foreach(op ${${backend}_ops})
     karat_verify_test(golden.${op} ${backend} "golden;${op}" --op ${op} --suite goldens)

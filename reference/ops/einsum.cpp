@@ -124,9 +124,12 @@ Op declare_einsum() {
       "g=2 m=3 n=5 k=7 dtype=f32 a.strides=1,32,4 d.offset=1 values=special:5"};
   op.verify_cases = {"g=4 m=64 n=32 k=1024 values=normal:1",
                      "g=1100 m=8 n=8 k=24 expr=bmk_bnk_mn out_dtype=f32 values=integers:2"};
-  op.bench_cases = {"g=8 m=4096 n=1024 k=4096", "g=8 m=4096 n=4096 k=1024 expr=bhd_hdr_bhr",
-                    "g=128 m=4096 n=128 k=512",
-                    "g=4096 m=256 n=256 k=256 expr=bmk_bnk_mn out_dtype=f32 accumulate=true d.alias=c"};
+  op.bench_cases = {
+      "g=8 m=4096 n=1024 k=4096 vs gemm m=32768 n=1024 k=4096 dtype=bf16",
+      "g=8 m=4096 n=4096 k=1024 expr=bhd_hdr_bhr vs gemm m=32768 n=4096 k=1024 dtype=bf16 layout=nn",
+      "g=128 m=4096 n=128 k=512 vs gemm m=524288 n=128 k=512 dtype=bf16",
+      // Memory limits this one, so its peer is a copy.
+      "g=4096 m=128 n=384 k=128 expr=bmk_bnk_mn out_dtype=f32 accumulate=true d.alias=c"};
   op.model_cases = {
       {"DeepSeek-V3 absorbed value projection, decoding 128", "g=128 m=128 n=128 k=512"},
       {"DeepSeek-V3 absorbed query projection, decoding 32", "g=128 m=32 n=512 k=128 expr=bhd_hdr_bhr"},
@@ -149,8 +152,11 @@ Op declare_scaled_einsum() {
       "g=2 m=3 n=5 k=7 a_dtype=e2m1 a_block_m=0 a_block_k=0 out_dtype=f16 b.strides=1,16,2 values=special:5"};
   op.verify_cases = {"g=4 m=64 n=32 k=1024 out_dtype=f32 values=normal:1",
                      "g=1100 m=8 n=8 k=32 expr=bmk_bnk_mn out_dtype=f32 values=integers:2"};
-  op.bench_cases = {"g=8 m=4096 n=1024 k=4096", "g=8 m=4096 n=4096 k=1024 expr=bhd_hdr_bhr",
-                    "g=8 m=1024 n=4096 k=4096 expr=bhd_bhr_hdr b_block_n=1 out_dtype=f32"};
+  op.bench_cases = {
+      "g=8 m=4096 n=1024 k=4096 vs scaled_gemm m=32768 n=1024 k=4096",
+      "g=8 m=4096 n=4096 k=1024 expr=bhd_hdr_bhr vs scaled_gemm m=32768 n=4096 k=1024 layout=nn",
+      "g=8 m=1024 n=4096 k=4096 expr=bhd_bhr_hdr b_block_n=1 out_dtype=f32 "
+      "vs scaled_gemm m=8192 n=4096 k=4096 layout=tn b_block_n=1 out_dtype=f32"};
   op.model_cases = {{"A grouped output projection, decoding 128", "g=8 m=128 n=1024 k=4096"},
                     {"Its weight gradient, 1024 tokens",
                      "g=8 m=1024 n=4096 k=1024 expr=bhd_bhr_hdr b_block_n=1 out_dtype=f32"}};

@@ -180,8 +180,6 @@ Op declare(std::string name, std::string summary, Form form) {
       "g=1100 m=1300 n=8 k=16 grouping=ragged values=integers:2",
       "g=4 m=136 n=264 k=768 grouping=k_contiguous group_sizes.data=256,128,128,256 values=integers:3",
       "g=4 m=16 n=16 k=128 grouping=k_contiguous group_sizes.data=0,0,128,0 values=normal:4"};
-  op.bench_cases = {"g=8 m=32768 n=4096 k=7168 group_ids.values=balanced",
-                    "g=8 m=32768 n=7168 k=2048 group_ids.values=balanced"};
   op.model_cases = {
       {"DeepSeek-V3 expert gate and up projections, 4096 tokens", "g=8 m=4096 n=4096 k=7168"},
       {"DeepSeek-V3 expert down projections while decoding",
@@ -207,6 +205,11 @@ Op declare_grouped_gemm() {
       "g=3 m=8 n=8 k=70 grouping=k_contiguous accumulate=true d.alias=c group_sizes.data=33,0,37 "
       "values=normal:6",
       "g=3 m=5 n=6 k=40 grouping=k_contiguous layout=nt group_sizes.data=9,31,0 values=integers:7"};
+  // The first two are what torch._grouped_mm takes.
+  op.bench_cases = {
+      "g=8 m=32768 n=4096 k=7168 grouping=ragged layout=nt group_sizes.values=balanced",
+      "g=8 m=32768 n=7168 k=2048 grouping=ragged layout=nt group_sizes.values=balanced",
+      "g=8 m=16384 n=4096 k=2048 group_ids.values=balanced vs gemm m=16384 n=4096 k=2048 dtype=bf16"};
   return op;
 }
 

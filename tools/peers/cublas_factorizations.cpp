@@ -21,12 +21,6 @@ void check_cuda(cudaError_t status, const char* what) {
   if (status != cudaSuccess) throw kernels::Error(std::string(what) + ": " + cudaGetErrorString(status));
 }
 
-cublasHandle_t library() {
-  static cublasHandle_t handle = nullptr;
-  if (handle == nullptr) check(cublasCreate(&handle), "cublasCreate");
-  return handle;
-}
-
 /// The address of each item of a batch, in device memory.
 class PointerTable {
  public:
@@ -71,7 +65,7 @@ karat_status plan(const karat_kernel* /*self*/, const karat_call* raw, karat_pla
   const kernels::Call call(*raw);
   if (std::max({call.integer("batch"), call.integer("m"), call.integer("n")}) > INT_MAX)
     return karat_say(message, KARAT_UNSUPPORTED, "cuBLAS takes 32-bit dims");
-  library();
+  cublas_library();
   matrices.upload(factors_of(call));
   if (call.tensor("tau").present()) taus.upload(call.tensor("tau"));
   return KARAT_OK;
@@ -88,7 +82,7 @@ struct InPlace {
         m(static_cast<int>(call.integer("m"))),
         n(static_cast<int>(call.integer("n"))) {
     auto* stream = static_cast<cudaStream_t>(call.launch().stream);
-    check(cublasSetStream(library(), stream), "cublasSetStream");
+    check(cublasSetStream(cublas_library(), stream), "cublasSetStream");
     const TensorView a = call.tensor("a");
     void* factors = factors_of(call).data;
     if (factors == a.data) return;
@@ -103,7 +97,8 @@ karat_status run_getrf(const karat_kernel* /*self*/, const karat_call* raw, kara
   auto* pivots = static_cast<int*>(call.tensor("pivots").data);
   auto* info = static_cast<int*>(call.tensor("info").data);
   const auto run = [&]<class T>(auto routine, T /*zero*/) {
-    check(routine(library(), p.n, matrices.as<T>(), p.n, pivots, info, p.batch), "cublasXgetrfBatched");
+    check(routine(cublas_library(), p.n, matrices.as<T>(), p.n, pivots, info, p.batch),
+          "cublasXgetrfBatched");
   };
   if (p.dtype == DType::f32) run(cublasSgetrfBatched, float{});
   if (p.dtype == DType::f64) run(cublasDgetrfBatched, double{});
@@ -116,7 +111,7 @@ karat_status run_geqrf(const karat_kernel* /*self*/, const karat_call* raw, kara
   const InPlace p{kernels::Call(*raw)};
   int bad_argument = 0;
   const auto run = [&]<class T>(auto routine, T /*zero*/) {
-    check(routine(library(), p.m, p.n, matrices.as<T>(), p.m, taus.as<T>(), &bad_argument, p.batch),
+    check(routine(cublas_library(), p.m, p.n, matrices.as<T>(), p.m, taus.as<T>(), &bad_argument, p.batch),
           "cublasXgeqrfBatched");
   };
   if (p.dtype == DType::f32) run(cublasSgeqrfBatched, float{});

@@ -51,12 +51,16 @@ void append(std::vector<double>& times, const std::vector<double>& more) {
 
 }  // namespace
 
-std::vector<BenchRow> bench_case(const Case& c, Runner& ours, Runner* peer) {
+std::vector<BenchRow> bench_case(const Case& c, Runner& ours, Runner* peer, const Case* peer_case) {
   Task task = {.problem = ours.make_problem(c)};
   Side mine(ours, task);
   if (mine.kernels().empty() || mine.has_failed()) return {};
+  std::optional<Task> other_task;
   std::optional<Side> theirs;
-  if (peer != nullptr && !peer->kernels_of(*c.op).empty()) theirs.emplace(*peer, task);
+  if (peer != nullptr && !peer->kernels_of(*(peer_case != nullptr ? *peer_case : c).op).empty()) {
+    if (peer_case != nullptr) other_task.emplace(Task{.problem = peer->make_problem(*peer_case)});
+    theirs.emplace(*peer, other_task ? *other_task : task);
+  }
   if (theirs && theirs->has_failed()) return {};
   const KernelInfo* rival = theirs && !theirs->kernels().empty() ? theirs->kernels().front() : nullptr;
 
@@ -73,6 +77,7 @@ std::vector<BenchRow> bench_case(const Case& c, Runner& ours, Runner* peer) {
                     .kernel = kernel->name,
                     .us = median(times),
                     .peer = rival != nullptr ? peer->backend().name() + "/" + rival->name : "copy",
+                    .peer_case_line = rival != nullptr && peer_case != nullptr ? peer_case->line() : "",
                     .peer_us = median(peer_times),
                     .bytes = c.bytes(),
                     .flops = c.flops()});

@@ -204,7 +204,7 @@ std::string benchmarks(const Report& report) {
         "<tr><td class=\"left wrap\"><code>{}</code><td class=left>{}<td "
         "class=left>{}<td>{:.1f}<td>{:.1f}<td>{:.2f}"
         "<td class=pair>{}{}\n",
-        escape(row.case_line), escape(row.kernel), escape(row.peer), row.us, row.peer_us, row.ratio(),
+        escape(row.title()), escape(row.kernel), escape(row.peer), row.us, row.peer_us, row.ratio(),
         bar(row.us / slower), bar(row.peer_us / slower));
   }
   return section("Benchmarks",

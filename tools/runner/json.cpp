@@ -67,6 +67,7 @@ void row_fields(T& row, const Field& field) {
   field("kernel", row.kernel);
   field("us", row.us);
   field("peer", row.peer);
+  field("peer_case", row.peer_case_line);
   field("peer_us", row.peer_us);
   field("bytes", row.bytes);
   field("flops", row.flops);

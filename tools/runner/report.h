@@ -102,10 +102,12 @@ struct BenchRow {
   std::string kernel;
   double us = 0;
   std::string peer;
+  std::string peer_case_line;  ///< empty unless the peer ran another case
   double peer_us = 0;
   double bytes = 0;
   double flops = 0;
 
+  [[nodiscard]] std::string title() const { return case_line + (peer_case_line.empty() ? "" : " vs " + peer_case_line); }
   /// Above 1 is faster than the peer.
   [[nodiscard]] double ratio() const { return peer_us / us; }
 };
