@@ -80,17 +80,19 @@ void scaled_reference(const Case& c, const Tensors& inputs, const Model& model, 
   expect_products(std::move(products), model, expected.at("d"));
 }
 
-/// Six large products, and three with few rows.
-Names bench_shapes(const std::string& words) {
-  Names lines = {"m=4096 n=4096 k=4096",  "m=8192 n=8192 k=8192", "m=4096 n=7168 k=16384",
-                 "m=4096 n=24576 k=1536", "m=4096 n=2112 k=7168", "m=4096 n=7168 k=2048",
-                 "m=128 n=7168 k=16384",  "m=128 n=4096 k=7168",  "m=16 n=7168 k=16384"};
-  for (std::string& line : lines) line += words;
+/// Six large products, and three with few rows, each followed by `words(m)`.
+Names bench_shapes(const std::function<std::string(int64_t)>& words) {
+  const std::vector<Shape> shapes = {{4096, 4096, 4096},  {8192, 8192, 8192}, {4096, 7168, 16384},
+                                     {4096, 24576, 1536}, {4096, 2112, 7168}, {4096, 7168, 2048},
+                                     {128, 7168, 16384},  {128, 4096, 7168},  {16, 7168, 16384}};
+  Names lines;
+  for (const Shape& shape : shapes)
+    lines.push_back(fmt::format("m={} n={} k={} {}", shape[0], shape[1], shape[2], words(shape[0])));
   return lines;
 }
 
 Names gemm_bench_cases() {
-  Names lines = bench_shapes(" dtype=bf16");
+  Names lines = bench_shapes([](int64_t) { return "dtype=bf16"; });
   for (const char* words :
        {"dtype=bf16 layout=nn", "dtype=bf16 layout=tn", "dtype=bf16 layout=tt", "dtype=tf32", "dtype=f32"})
     lines.push_back(std::string("m=4096 n=4096 k=4096 ") + words);
@@ -162,7 +164,8 @@ Op declare_scaled_gemm() {
                        "m=8 n=16 k=16384 values=positive:2",
                        "m=3 n=5 k=65552 out_dtype=f32 values=integers:3",
                        "m=130 n=512 k=144 head_left=128 head_mid=64 head_right=128 values=integers:4"},
-      .bench_cases = bench_shapes(""),
+      // cuBLASLt reads the scales of `a` with m running fastest, so it is spared a transposition.
+      .bench_cases = bench_shapes([](int64_t m) { return fmt::format("a_scale.strides=1,{}", m); }),
       .model_cases = {{"DeepSeek-V3 Q and KV down projection, 4096 tokens", "m=4096 n=2112 k=7168"},
                       {"DeepSeek-V3 output projection, decoding 16", "m=16 n=7168 k=16384 values=outliers:0"},
                       {"DeepSeek-V3 KV up projection around the rotary part, 512 tokens",

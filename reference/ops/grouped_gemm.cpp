@@ -226,12 +226,17 @@ Op declare_scaled_grouped_gemm() {
       "g=3 m=6 n=8 k=270 grouping=k_contiguous accumulate=true group_sizes.data=130,0,140 values=normal:5",
       "g=3 m=5 n=6 k=40 grouping=k_contiguous layout=nt a_dtype=e2m1 a_block_k=8 b_block_k=0 "
       "group_sizes.data=9,0,31 values=integers:6"};
-  for (const char* line :
-       {"g=8 m=32768 n=7168 k=2048 grouping=m_psum group_ends.values=balanced",
-        "g=8 m=4096 n=7168 k=2048 grouping=m_masked group_sizes.values=balanced",
-        "g=8 m=32768 n=7168 k=2048 grouping=ragged layout=nt group_sizes.values=balanced",
-        "g=8 m=7168 n=2048 k=32768 grouping=k_contiguous layout=nt group_sizes.values=balanced"})
-    op.bench_cases.emplace_back(line);
+  op.bench_cases = {
+      "g=8 m=32768 n=4096 k=7168 group_ids.values=balanced vs scaled_gemm m=32768 n=4096 k=7168",
+      "g=8 m=32768 n=7168 k=2048 group_ids.values=balanced vs scaled_gemm m=32768 n=7168 k=2048",
+      "g=8 m=32768 n=4096 k=2048 grouping=m_psum group_ends.values=balanced vs scaled_gemm m=32768 n=4096 "
+      "k=2048",
+      "g=6 m=4096 n=4096 k=4096 grouping=m_masked group_sizes.data=790,1301,1024,905,1187,937 "
+      "launch.expected_m=1024 vs scaled_gemm m=6144 n=4096 k=4096",
+      "g=8 m=32768 n=4096 k=2048 grouping=ragged layout=nt group_sizes.values=balanced "
+      "vs scaled_gemm m=32768 n=4096 k=2048",
+      "g=4 m=7168 n=2048 k=32768 grouping=k_contiguous layout=nt group_sizes.values=balanced "
+      "vs scaled_gemm m=28672 n=2048 k=8192 b_block_n=1 out_dtype=f32"};
   return op;
 }
 

@@ -88,7 +88,7 @@ def test_bench_checks_before_it_times(program, faulty, emulated):
 
 
 def test_bench_times_our_own_kernel_on_the_case_after_vs(program, emulated):
-    words = "einsum g=2 m=3 n=4 k=5 vs gemm m=6 n=4 k=5".split()
+    words = ["einsum g=2 m=3 n=4", "k=5", "vs", "gemm", "m=6 n=4 k=5"]
     program("bench", *emulated, *words, "add n=9", "--json", "report.json")
     versus, alone = report()["rows"]
     assert (versus["peer"], versus["peer_case"]) == ("emulator/portable", "gemm m=6 n=4 k=5 values=normal:0")
