@@ -158,10 +158,11 @@ Op declare_scaled_gemm() {
            "m=7 n=9 k=21 a_dtype=e2m1 b_dtype=e5m2 a_block_m=3 a_block_k=5 b_block_n=4 b_block_k=8 layout=tt "
            "a.offset=2 b.strides=1,11 values=special:7",
            "m=4 n=24 k=32 head_left=8 head_mid=3 head_right=4 values=tiny:8"},
-      // The first is deep enough for the noise test to reject fast accumulation, and the second for the
-      // bound.
-      .verify_cases = {"m=256 n=64 k=4096 out_dtype=f32 values=normal:1",
-                       "m=8 n=16 k=16384 values=positive:2",
+      // The first has rows enough for the noise test. Fast accumulation fails it in the second, and the bound
+      // in the third.
+      .verify_cases = {"m=256 n=64 k=1024 out_dtype=f32 values=normal:1",
+                       "m=128 n=16 k=16384 a_block_m=0 a_block_k=0 b_block_n=0 b_block_k=0 out_dtype=f32",
+                       "m=8 n=16 k=16384 a_block_m=0 a_block_k=0 b_block_n=0 b_block_k=0 values=positive:2",
                        "m=3 n=5 k=65552 out_dtype=f32 values=integers:3",
                        "m=130 n=512 k=144 head_left=128 head_mid=64 head_right=128 values=integers:4"},
       // cuBLASLt reads the scales of `a` with m running fastest, so it is spared a transposition.

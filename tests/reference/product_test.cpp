@@ -86,7 +86,7 @@ TEST(ScaledProduct, AdmitsHoppersAccumulatorInEveryValueClass) {
 }
 
 TEST(ScaledProduct, RejectsFastAccumulationUnlessItIsAllowed) {
-  for (const auto& [words, kind] : {std::pair("m=64 n=2 k=4096 values=normal", FailureKind::imprecise),
+  for (const auto& [words, kind] : {std::pair("m=32 n=1 k=16384 values=normal", FailureKind::imprecise),
                                     std::pair("m=1 n=2 k=8192 values=positive", FailureKind::wrong_value)}) {
     const Problem problem(
         fmt::format("scaled_gemm a_block_m=0 a_block_k=0 b_block_n=0 b_block_k=0 out_dtype=f32 {}", words));
