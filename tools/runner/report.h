@@ -107,7 +107,9 @@ struct BenchRow {
   double bytes = 0;
   double flops = 0;
 
-  [[nodiscard]] std::string title() const { return case_line + (peer_case_line.empty() ? "" : " vs " + peer_case_line); }
+  [[nodiscard]] std::string title() const {
+    return case_line + (peer_case_line.empty() ? "" : " vs " + peer_case_line);
+  }
   /// Above 1 is faster than the peer.
   [[nodiscard]] double ratio() const { return peer_us / us; }
 };
