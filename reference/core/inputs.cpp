@@ -7,10 +7,10 @@ void check_tf32(const Case& c, const std::string& name, const Tensor& tensor) {
   for (int64_t i = 0; i < tensor.size(); ++i) {
     if ((tensor.code(i) & 0x1FFF) == 0 || (std::isnan(tensor[i]) && (tensor.code(i) & 0x7FE000) != 0))
       continue;
-    c.require(
-        false,
-        "a tf32 value has 13 low zero bits, got {}{} = {}; for any f32 values use dtype=f32 and --allow tf32",
-        name, format_shape(unravel(i, tensor.shape())), tensor[i]);
+    const char* remedy = c.params.contains("dtype") ? "for any f32 values use dtype=f32 and --allow tf32"
+                                                    : "clear them before the kernel runs";
+    c.require(false, "a tf32 value has 13 low zero bits, got {}{} = {}; {}", name,
+              format_shape(unravel(i, tensor.shape())), tensor[i], remedy);
   }
 }
 
