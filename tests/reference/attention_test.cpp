@@ -1,0 +1,285 @@
+// Attention's references: known answers, and the pass rule against simulated flash kernels.
+#include <numeric>
+
+#include "reference/ops/attention_case.h"
+#include "reference/ops/product.h"
+#include "tests/reference/support.h"
+
+namespace karat {
+namespace {
+
+Indices first_indices(int64_t count) {
+  Indices indices(count);
+  std::iota(indices.begin(), indices.end(), 0);
+  return indices;
+}
+
+Panel panel_of(const Vectors& vectors, int64_t count) {
+  Panel panel;
+  panel.load_values(vectors, first_indices(count));
+  return panel;
+}
+
+/// A kernel that rounds P * M and dS as flash kernels do, and is otherwise exact unless it is given a fault.
+struct Flash {
+  bool normalises_first = false;
+  bool rounds_scores = false;
+  int64_t dropped_keys = 0;
+  int64_t padding_keys = 0;  ///< of zeros, which it fails to mask
+
+  /// One sequence and query head.
+  struct Head {
+    const AttentionCase& problem;
+    int64_t n, a;
+    Attention attention = problem.head(n, a);
+    int64_t rows = problem.queries(n).length;
+    int64_t cols = problem.keys(n).length;
+    Panel q = panel_of(attention.q, rows);
+    Panel k = panel_of(attention.k, cols);
+    Panel v = panel_of(attention.v, cols);
+
+    [[nodiscard]] std::vector<double> factors(int64_t i) const {
+      std::vector<double> m(cols, 1);
+      if (attention.dropout) attention.dropout(i, k.indices, m.data());
+      return m;
+    }
+    [[nodiscard]] int64_t row(const RowMap& map, int64_t i) const {
+      return map.row(n, problem.tokens(map, n).first_slot + i, map.is_per_query ? a : a / problem.group);
+    }
+    /// Adds weights * x to the part of `sums` that `map` names.
+    void add(Array<double>& sums, const RowMap& map, const Array<double>& weights, const Panel& x) const {
+      const int64_t count = problem.tokens(map, n).length;
+      Array<double> transposed, product(count * x.width);
+      transpose(x.values, x.count(), x.width, transposed);
+      multiply_nt(weights.data(), transposed.data(), product.data(), count, x.width, x.count());
+      for (int64_t i = 0; i < count; ++i) {
+        for (int64_t p = 0; p < x.width; ++p) sums[row(map, i) * x.width + p] += product[i * x.width + p];
+      }
+    }
+  };
+  using Sums = std::map<std::string, Array<double>>;
+
+  static double narrowed(double x, DType dtype, double scale) {
+    return round_to(dtype, x * scale, is_fp8(dtype) ? Overflow::saturate : Overflow::standard) / scale;
+  }
+
+  void forward(const Head& head, const Scores& scores, Sums& sums) const {
+    const DType dtype = head.q.dtype;
+    const double p_scale = head.problem.factor("p_scale");
+    Array<double> weights(head.rows * head.cols, 0);
+    for (int64_t i = 0; i < head.rows; ++i) {
+      std::vector<double> s(head.cols - dropped_keys);
+      for (int64_t j = 0; j < std::ssize(s); ++j)
+        s[j] = rounds_scores ? round_to(dtype, scores[i * head.cols + j]) : scores[i * head.cols + j];
+      const double max = std::ranges::max(s);
+      if (max == -kInfinity) continue;
+      double sum = padding_keys > 0 ? static_cast<double>(padding_keys) * std::exp(-max) : 0;
+      for (double& each : s) sum += each = std::exp(each - max);
+      const double early = normalises_first ? sum : 1;
+      const std::vector<double> m = head.factors(i);
+      for (int64_t j = 0; j < std::ssize(s); ++j)
+        weights[i * head.cols + j] = narrowed(s[j] / early * m[j], dtype, p_scale) * early / sum;
+    }
+    head.add(sums.at("o"), head.problem.o, weights, head.v);
+  }
+
+  void backward(const Head& head, const Scores& scores, Sums& sums) const {
+    const AttentionCase& problem = head.problem;
+    const DType dtype = head.q.dtype;
+    const Panel o = panel_of(problem.vectors("o", problem.o, head.n, head.a), head.rows);
+    const Panel dout = panel_of(problem.vectors("dout", problem.o, head.n, head.a), head.rows);
+    const DType ds_dtype = is_fp8(dtype) && is_fp8(dout.dtype) ? dout.dtype : dtype;
+    const double p_scale = problem.factor("p_scale");
+    const double ds_scale = problem.factor("ds_scale");
+    Dots dp;
+    dp.compute(dout, head.v, nullptr);
+    Array<double> p(head.rows * head.cols, 0), ds = p, transposed;
+    for (int64_t i = 0; i < head.rows; ++i) {
+      const double lse = problem.lse_unit * problem.inputs.at("lse")[head.row(problem.lse, i)];
+      const auto first = o.values.begin() + i * o.width;
+      const double delta = std::inner_product(first, first + o.width, &dout.values[i * o.width], 0.0);
+      const std::vector<double> m = head.factors(i);
+      for (int64_t j = 0, at = i * head.cols; j < head.cols - dropped_keys; ++j, ++at) {
+        if (scores[at] == -kInfinity) continue;
+        const double exact = std::exp((rounds_scores ? round_to(dtype, scores[at]) : scores[at]) - lse);
+        p[at] = narrowed(exact * m[j], dtype, p_scale);
+        ds[at] = narrowed(problem.scale * exact * (m[j] * dp.value[at] - delta), ds_dtype, ds_scale);
+      }
+    }
+    head.add(sums.at("d" + problem.q.tensor), problem.q, ds, head.k);
+    transpose(ds, head.rows, head.cols, transposed);
+    head.add(sums.at("d" + problem.k.tensor), problem.k, transposed, head.q);
+    transpose(p, head.rows, head.cols, transposed);
+    head.add(sums.at("d" + problem.v.tensor), problem.v, transposed, dout);
+  }
+
+  /// `o`, or the gradients of q, k and v.
+  Tensors operator()(const Problem& given) const {
+    const AttentionCase problem(given.c, given.inputs);
+    const bool is_backward = given.inputs.contains("dout");
+    Sums sums;
+    for (const std::string& name :
+         is_backward ? Names{"d" + problem.q.tensor, "d" + problem.k.tensor, "d" + problem.v.tensor}
+                     : Names{"o"})
+      sums[name].assign(count_elements(given.expected.at(name).shape), 0);
+    for (int64_t index = 0; index < problem.b * problem.h; ++index) {
+      const Head head = {problem, index / problem.h, index % problem.h};
+      if (head.rows == 0 || head.cols == 0) continue;
+      Scores scores(head.attention, nullptr);
+      scores.compute(head.q, head.k);
+      is_backward ? backward(head, scores, sums) : forward(head, scores, sums);
+    }
+    Tensors outputs;
+    for (const auto& [name, values] : sums) {
+      const Expectation& expected = given.expected.at(name);
+      Tensor& output = outputs[name] = Tensor(expected.dtype, expected.shape);
+      const double scale = problem.factor(name + "_scale");
+      for (int64_t i = 0; i < output.size(); ++i) output.set(i, values[i] * scale, expected.overflow);
+    }
+    return outputs;
+  }
+};
+
+Verdict verdict_of(const Flash& kernel, const Problem& problem) {
+  return problem.verdict_on(kernel(problem));
+}
+
+TEST(Attention, PhiloxGivesItsKnownAnswers) {
+  EXPECT_THAT(philox4x32_10({0, 0, 0, 0}, 0), ElementsAre(0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8));
+  EXPECT_THAT(philox4x32_10({~0U, ~0U, ~0U, ~0U}, UINT64_MAX),
+              ElementsAre(0x408f276d, 0x41c83b0e, 0xa20bc7c6, 0x6d5451fd));
+  EXPECT_THAT(philox4x32_10({0, 3, 6, 7}, 42), ElementsAre(0x43891be6, 0x98441154, 0xbe4fbe68, 0x027071b6));
+
+  const Problem problem("attention_fwd b=2 h=4 sq=4 d=1 dropout=0.25 seed=42 offset=7");
+  const AttentionCase attention(problem.c, problem.inputs);
+  std::vector<double> factors(4);
+  attention.head(1, 2).dropout(3, {0, 1, 2, 3}, factors.data());
+  EXPECT_THAT(factors, ElementsAre(4.0 / 3, 4.0 / 3, 4.0 / 3, 0));
+}
+
+TEST(Attention, MasksAndWindowsShowTheRightKeys) {
+  // With equal scores, o is the mean of the visible v.
+  const auto means = [](const std::string& words) {
+    return Problem("attention_fwd sq=3 skv=4 d=1 dtype=f32 scale=0 v.data=6,12,24,48 " + words).ideal("o");
+  };
+  EXPECT_THAT(means("mask=causal"), ElementsAre(6, 9, 14));
+  EXPECT_THAT(means("mask=causal_bottom_right window_left=1"), ElementsAre(9, 18, 36));
+  EXPECT_THAT(means("window_left=0 window_right=0 window_align=bottom_right"), ElementsAre(12, 24, 48));
+  EXPECT_THAT(means("mask=padding seqlens_q.data=2 seqlens_kv.data=3"), ElementsAre(14, 14, 0));
+  EXPECT_THAT(means("mask=padding_causal_bottom_right seqlens_q.data=3 seqlens_kv.data=2"),
+              ElementsAre(0, 6, 9));
+  EXPECT_THAT(means("segments=true segment_ids_q.data=0,5,7 segment_ids_kv.data=5,0,0,5"),
+              ElementsAre(18, 27, 0));
+}
+
+TEST(Attention, CountsTheVisiblePairs) {
+  for (const std::string words :
+       {"", "mask=causal", "mask=causal_bottom_right window_left=2", "window_right=1",
+        "window_left=0 window_right=20 window_align=bottom_right"}) {
+    const Case c = parse_case("attention_fwd sq=1 d=1 " + words);
+    for (int64_t size = 0; size < 64; ++size) {
+      const Band band = Band::of(c, size / 8, size % 8);
+      int64_t by_query = 0;
+      int64_t by_key = 0;
+      for (int64_t i = 0; i < 8; ++i) {
+        by_query += band.keys_of(i).size();
+        by_key += band.queries_of(i).size();
+      }
+      EXPECT_EQ(band.pairs(), by_query) << words;
+      EXPECT_EQ(by_key, by_query) << words;
+    }
+  }
+}
+
+TEST(Attention, RefusesInvalidInputsByRuleAndValue) {
+  const auto refusal = [](const std::string& words) {
+    return error_of([&] { Problem("attention_bwd b=2 sq=3 d=2 " + words); });
+  };
+  EXPECT_THAT(refusal("h=6 hk=4"), HasSubstr("hk must be 1 or 2 or 3 or 6 here, got 4"));
+  EXPECT_THAT(refusal("packing=qkv skv=5"), HasSubstr("skv=5 applies only with packing=separate or kv"));
+  EXPECT_THAT(refusal("mask=padding seqlens_q.data=1,4"),
+              HasSubstr("from 0 to sq = 3, got 4 for sequence 1"));
+  EXPECT_THAT(refusal("format=thd cu_seqlens_kv.data=1,2,3"),
+              HasSubstr("cu_seqlens_kv must start at 0, got 1"));
+  EXPECT_THAT(refusal("format=thd tq=4 cu_seqlens_q.data=0,2,5"), HasSubstr("from 0 to tq = 4, got 0 to 5"));
+  EXPECT_THAT(refusal("format=thd cu_seqlens_q.data=0,2,4 offsets_q.present=true offsets_q.data=0,1,6"),
+              HasSubstr("offsets_q must leave room for the 2 tokens of sequence 0, got 1"));
+  EXPECT_THAT(refusal("format=thd packing=qkv cu_seqlens_q.data=0,2,4 cu_seqlens_kv.data=0,1,4"),
+              HasSubstr("the same lengths and offsets on both sides"));
+  EXPECT_THAT(refusal("dtype=e4m3 p_scale.data=0"), HasSubstr("p_scale must be finite and above 0, got 0"));
+  EXPECT_THAT(refusal("skv=1 dropout=0.5 keep_source=tensor keep_mask.data=0,1,1,2,0,0"),
+              HasSubstr("keep_mask must hold 0 or 1, got 2 at [1,0,0,0]"));
+}
+
+TEST(Attention, PassesKernelsThatRoundTheirWeights) {
+  for (const std::string op : {"attention_fwd ", "attention_bwd "}) {
+    for (const std::string words :
+         {"dtype=bf16 out_dtype=f32", "dtype=f16 scale=1 mask=causal values=outliers:1", "dtype=bf16 scale=0",
+          "dtype=bf16 dropout=0.1 scale=2", "dtype=e4m3 out_dtype=f32 values=normal:2",
+          "dtype=e5m2 dropout=0.5 values=positive:3", "dtype=f16 values=tiny:4", "dtype=f16 values=huge:5"}) {
+      const Problem problem(op + "h=2 hk=1 sq=70 skv=130 d=16 " + words);
+      EXPECT_TRUE(passes(verdict_of({}, problem))) << problem.c.line();
+      EXPECT_TRUE(passes(verdict_of({.normalises_first = true}, problem))) << problem.c.line();
+    }
+  }
+}
+
+TEST(Attention, CatchesFaultsAtLength4096) {
+  const Problem problem("attention_fwd sq=256 skv=4096 d=64 dtype=bf16 values=normal:1");
+  EXPECT_TRUE(passes(verdict_of({}, problem)));
+  EXPECT_EQ(verdict_of({.dropped_keys = 1}, problem).kind, FailureKind::wrong_value);
+  EXPECT_TRUE(verdict_of({.padding_keys = 32}, problem).failed());
+  const Verdict imprecise = verdict_of({.rounds_scores = true}, problem);
+  EXPECT_TRUE(imprecise.failed() && imprecise.noise_only) << imprecise.noise_use;
+
+  // lse is the sharper witness: eight keys of padding move it out of its bound.
+  Tensor lse = problem.ideal().at("lse");
+  for (int64_t i = 0; i < lse.size(); ++i) lse.set(i, std::log(std::exp(lse[i]) + 8));
+  EXPECT_TRUE(problem.verdict_on({{"lse", lse}}).failed());
+}
+
+TEST(Attention, CatchesFaultsInTheBackward) {
+  const Problem problem("attention_bwd sq=256 skv=384 d=64 dtype=bf16 values=normal:2");
+  EXPECT_TRUE(passes(verdict_of({}, problem)));
+  EXPECT_EQ(verdict_of({.dropped_keys = 1}, problem).kind, FailureKind::wrong_value);
+  EXPECT_TRUE(verdict_of({.rounds_scores = true}, problem).failed());
+}
+
+TEST(Attention, ASampleAgreesWithTheWholeAndScansTheRest) {
+  for (const std::string op : {"attention_fwd ", "attention_bwd "}) {
+    for (const std::string words :
+         {"packing=qkv mask=causal window_left=20", "hk=1 format=thd dtype=e4m3 values=normal:1",
+          "skv=50 format=bhsd mask=padding bias_type=pre_scale bias_h=1 values=normal:3"}) {
+      const std::string line = op + "b=3 h=2 sq=90 d=4 " + words;
+      Tensors outputs = Problem(line).ideal();
+      const Problem sampled(line, {.sampling_threshold = 20000});
+      const Verdict verdict = sampled.verdict_on(outputs);
+      EXPECT_TRUE(passes(verdict)) << line;
+      EXPECT_TRUE(verdict.sampled && verdict.compared < verdict.elements / 2) << line;
+
+      const auto& [name, expected] = *std::ranges::find_if(
+          sampled.expected, [](const auto& entry) { return entry.second.is_sampled(); });
+      int64_t skipped = 0;
+      while (expected.sampled_rows[skipped] == skipped) ++skipped;
+      outputs.at(name).set(skipped * expected.cols(), kNaN);
+      EXPECT_THAT(sampled.verdict_on(outputs).message, HasSubstr("not finite")) << line;
+    }
+  }
+}
+
+TEST(Attention, AHugeBackwardIsGivenTheForwardsResults) {
+  const std::string words = " sq=20000 skv=19000 d=16 dtype=bf16 mask=causal_bottom_right";
+  Tensors inputs = make_inputs(parse_case("attention_bwd" + words));
+  const Tensors saved = {{"o", inputs.at("o")}, {"lse", inputs.at("lse")}};
+  for (const char* name : {"o", "lse", "dout"}) inputs.erase(name);
+  const Case forward = parse_case("attention_fwd" + words);
+  const Model sampling = {.sampling_threshold = 0x1p26};
+  const Expected expected = compute_expected(forward, inputs, sampling);
+  EXPECT_TRUE(passes(judge(forward, inputs, expected, saved, sampling)));
+  const Expectation& o = expected.at("o");
+  for (int64_t i = 0; i < o.size(); ++i)
+    ASSERT_EQ(saved.at("o")[o.position(i)], round_to(o.dtype, o.value[i]));
+}
+
+}  // namespace
+}  // namespace karat
