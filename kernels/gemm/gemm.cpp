@@ -45,9 +45,62 @@ Args read_call(const Call& call) {
 }
 
 template <class Args>
+constexpr const char* kWhere = requires(Args args) {
+  args.tf32;
+} ? "dtype=tf32,f16,bf16 strides=any align=1 alias=true" : "strides=any align=1 alias=true";
+
+template <class Args>
 constexpr Kernel<Args> kPortable = {.name = "portable", .run = [](const Args& args, const Launch& launch) {
                                       run_portable(lower(args), launch);
                                     }};
+
+template <class Args>
+constexpr Kernel<Args> kF32 = {
+    .name = "f32",
+    .run = [](const Args& args, const Launch& launch) { run_f32(lower(args), launch); },
+    .declines = [](const Args& args) { return f32_declines(lower(args)); },
+    .where = "dtype=f32 strides=any align=1 alias=true"};
+
+#ifdef KARAT_HOPPER
+template <class Args, pipeline::Tuning kTuning = pipeline::Tuning{}>
+constexpr Kernel<Args> hopper(const char* name, const char* where) {
+  return {.name = name,
+          .run = [](const Args& args,
+                    const Launch& launch) { pipeline::run_hopper(lower(args), launch, kTuning); },
+          .declines = [](const Args& args) { return pipeline::hopper_declines(lower(args)); },
+          .workspace_bytes =
+              [](const Args& args, const Launch& launch) {
+                return pipeline::hopper_workspace_bytes(lower(args), launch, kTuning);
+              },
+          .where = where};
+}
+
+#define KARAT_TRIALS(Args, where)                                                     \
+  hopper<Args, pipeline::Tuning{.tile_n = 256, .splits = 1}>("try_256", where),       \
+      hopper<Args, pipeline::Tuning{.tile_n = 192, .splits = 1}>("try_192", where),   \
+      hopper<Args, pipeline::Tuning{.cluster_size = 1}>("try_alone", where),          \
+      hopper<Args, pipeline::Tuning{.band = 8}>("try_band8", where),                  \
+      hopper<Args, pipeline::Tuning{.band = 32}>("try_band32", where),                \
+      hopper<Args, pipeline::Tuning{.every_sm = true}>("try_every", where),           \
+      hopper<Args, pipeline::Tuning{.variant = 1}>("try_buffers", where),             \
+      hopper<Args, pipeline::Tuning{.variant = 2}>("try_registers", where),           \
+      hopper<Args, pipeline::Tuning{.tile_n = 128, .splits = 1}>("few_128x1", where), \
+      hopper<Args, pipeline::Tuning{.tile_n = 128, .splits = 2}>("few_128x2", where), \
+      hopper<Args, pipeline::Tuning{.tile_n = 128, .splits = 4}>("few_128x4", where), \
+      hopper<Args, pipeline::Tuning{.tile_n = 192, .splits = 3}>("few_192x3", where), \
+      hopper<Args, pipeline::Tuning{.tile_n = 256, .splits = 4}>("few_256x4", where)
+#endif
+
+template <class Args>
+Kernels<Args> list_kernels() {
+  static constexpr Kernel<Args> kKernels[] = {
+      kPortable<Args>,
+#ifdef KARAT_HOPPER
+      hopper<Args>("pipeline", kWhere<Args>),
+#endif
+  };
+  return kKernels;
+}
 
 }  // namespace
 
@@ -67,7 +120,7 @@ HcPrenormGemmArgs HcPrenormGemmArgs::from(const Call& call) {
 
 Kernels<GemmArgs> GemmArgs::kernels() {
   static constexpr Kernel<GemmArgs> kKernels[] = {
-#ifdef KARAT_HOPPER
+#if defined(KARAT_HOPPER) && !defined(KARAT_EMULATOR)
       {.name = "hopper",
        .run = run_hopper_gemm,
        .declines = hopper_gemm_declines,
@@ -75,17 +128,42 @@ Kernels<GemmArgs> GemmArgs::kernels() {
                 "a.strides=padded a.align=16 b.strides=padded b.align=16"},
 #endif
       kPortable<GemmArgs>,
+      kF32<GemmArgs>,
+#ifdef KARAT_HOPPER
+      hopper<GemmArgs>("pipeline", kWhere<GemmArgs>),
+      KARAT_TRIALS(GemmArgs, kWhere<GemmArgs>),
+#endif
   };
   return kKernels;
 }
 
-Kernels<ScaledGemmArgs> ScaledGemmArgs::kernels() { return {&kPortable<ScaledGemmArgs>, 1}; }
-Kernels<GroupedGemmArgs> GroupedGemmArgs::kernels() { return {&kPortable<GroupedGemmArgs>, 1}; }
-Kernels<ScaledGroupedGemmArgs> ScaledGroupedGemmArgs::kernels() {
-  return {&kPortable<ScaledGroupedGemmArgs>, 1};
+Kernels<EinsumArgs> EinsumArgs::kernels() {
+  static constexpr Kernel<EinsumArgs> kKernels[] = {
+      kPortable<EinsumArgs>,
+      kF32<EinsumArgs>,
+#ifdef KARAT_HOPPER
+      hopper<EinsumArgs>("pipeline", kWhere<EinsumArgs>),
+#endif
+  };
+  return kKernels;
 }
-Kernels<EinsumArgs> EinsumArgs::kernels() { return {&kPortable<EinsumArgs>, 1}; }
-Kernels<ScaledEinsumArgs> ScaledEinsumArgs::kernels() { return {&kPortable<ScaledEinsumArgs>, 1}; }
-Kernels<HcPrenormGemmArgs> HcPrenormGemmArgs::kernels() { return {&kPortable<HcPrenormGemmArgs>, 1}; }
+
+Kernels<ScaledGemmArgs> ScaledGemmArgs::kernels() {
+  static constexpr Kernel<ScaledGemmArgs> kKernels[] = {
+      kPortable<ScaledGemmArgs>,
+#ifdef KARAT_HOPPER
+      hopper<ScaledGemmArgs>("pipeline", kWhere<ScaledGemmArgs>),
+      KARAT_TRIALS(ScaledGemmArgs, kWhere<ScaledGemmArgs>),
+#endif
+  };
+  return kKernels;
+}
+
+Kernels<GroupedGemmArgs> GroupedGemmArgs::kernels() { return list_kernels<GroupedGemmArgs>(); }
+Kernels<ScaledGroupedGemmArgs> ScaledGroupedGemmArgs::kernels() {
+  return list_kernels<ScaledGroupedGemmArgs>();
+}
+Kernels<ScaledEinsumArgs> ScaledEinsumArgs::kernels() { return list_kernels<ScaledEinsumArgs>(); }
+Kernels<HcPrenormGemmArgs> HcPrenormGemmArgs::kernels() { return list_kernels<HcPrenormGemmArgs>(); }
 
 }  // namespace karat::kernels

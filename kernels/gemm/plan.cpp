@@ -1,0 +1,312 @@
+#include "gemm/plan.h"
+
+#include <numeric>
+#include <vector>
+
+namespace karat::kernels::pipeline {
+namespace {
+
+/// Coordinates and job numbers are 32-bit, with room for padding.
+constexpr int64_t kLongest = (int64_t{1} << 31) - 4096;
+/// Padding shorter segments to kShortRun would waste more than the tensor cores gain.
+constexpr int kShortestSegment = 8;
+
+int64_t count_of(int64_t x, int64_t each) { return (x + each - 1) / each; }
+int64_t round_up(int64_t x, int64_t each) { return count_of(x, each) * each; }
+
+class Workspace {
+ public:
+  /// Without memory it hands out addresses that are not null, and must not be used.
+  explicit Workspace(void* start) : start_(start != nullptr ? reinterpret_cast<uintptr_t>(start) : 256) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    const uintptr_t address = start_ + used_;
+    used_ += round_up(count * static_cast<int64_t>(sizeof(T)), 256);
+    return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+  }
+  [[nodiscard]] size_t used() const { return used_; }
+
+ private:
+  uintptr_t start_;
+  size_t used_ = 0;
+};
+
+bool groups_terms(const Product& p) {
+  return p.batching == Batching::k_contiguous || p.batching == Batching::k_packed;
+}
+
+bool groups_rows(const Product& p) {
+  using enum Batching;
+  return p.batching == m_contiguous || p.batching == m_psum || p.batching == m_masked || p.batching == ragged;
+}
+
+/// The longest runs of terms in which neither scale changes; 0 if none ever does.
+int64_t segment_of(const Product& p) {
+  const auto period = [&](const Factor& factor) { return factor.block_terms < p.k ? factor.block_terms : 0; };
+  return p.is_scaled ? std::gcd(period(p.a), period(p.b)) : 0;
+}
+
+Method method_of(const Product& p) {
+  if (p.batching == Batching::k_splits) return Method::prenorm;
+  if (!p.is_scaled) return Method::plain;
+  if (segment_of(p) % kStepBytes != 0) return Method::short_runs;
+  const bool has_blocks = p.b.block_rows >= p.n || p.b.block_rows % kScaleColumns == 0;
+  return has_blocks ? Method::block_scales : Method::column_scales;
+}
+
+TermMap term_map_of(const Product& p) {
+  TermMap terms = {.k = static_cast<int>(p.k),
+                   .step_terms = kStepBytes / size_of(p.a.values.dtype),
+                   .g = static_cast<int>(p.g)};
+  if (const int64_t segment = segment_of(p); segment % kShortRun != 0) {
+    terms.segment = static_cast<int>(segment);
+    terms.padded_segment = static_cast<int>(round_up(segment, kShortRun));
+  }
+  return terms;
+}
+
+/// In one batch of the staged operands.
+int64_t count_steps(const Product& p, const TermMap& terms) {
+  return count_of(terms.staged_terms(p.k), terms.step_terms) + (groups_terms(p) ? p.g : 0);
+}
+
+/// No valid grouping makes more panels of `rows` rows.
+int64_t most_panels(const Product& p, int rows) {
+  if (p.batching == Batching::m_masked) return p.g * count_of(p.m, rows);
+  return p.m / rows + (p.batching == Batching::m_contiguous ? count_of(p.m, p.align) : p.g);
+}
+
+/// The operand in place, or marked as staged if that is not possible.
+Operand in_place(const Product& p, const Factor& factor) {
+  const Stack& values = factor.values;
+  const int size = size_of(values.dtype);
+  const bool has_batches = values.batch_stride != 0 || factor.scales.batch_stride != 0;
+  Operand operand = {.values = values, .batches = has_batches ? static_cast<int>(p.g) : 1};
+  const auto is_pitch = [&](int64_t stride, int64_t extent) {
+    return extent == 1 || (stride > 0 && stride * size % 16 == 0 && stride * size < int64_t{1} << 40);
+  };
+  const bool is_mn_major = size == 2 && p.batching != Batching::k_splits && values.row_stride == 1 &&
+                           is_pitch(values.col_stride, p.k);
+  operand.is_k_major = values.col_stride == 1 && is_pitch(values.row_stride, values.rows) && !groups_terms(p);
+  operand.is_staged = !(operand.is_k_major || is_mn_major) || values.dtype == DType::e2m1 ||
+                      p.batching == Batching::k_packed ||
+                      reinterpret_cast<uintptr_t>(values.data) % 16 != 0 ||
+                      !is_pitch(values.batch_stride, operand.batches);
+  return operand;
+}
+
+void move_to_workspace(Operand& operand, int64_t staged_terms, Workspace& workspace) {
+  const DType dtype = operand.values.dtype == DType::e2m1 ? DType::e4m3 : operand.values.dtype;
+  const int64_t rows = operand.values.rows;
+  const int64_t cols = round_up(staged_terms, kStepBytes / size_of(dtype));
+  operand.values = {workspace.take<char>(operand.batches * rows * cols * size_of(dtype)),
+                    dtype,
+                    rows,
+                    cols,
+                    rows * cols,
+                    cols,
+                    1};
+  operand.is_k_major = true;
+}
+
+void place_operands(Plan& plan, Workspace& workspace) {
+  const Product& p = plan.product;
+  Schedule& schedule = plan.schedule;
+  plan.a = in_place(p, p.a);
+  plan.b = in_place(p, p.b);
+  // Padding moves terms, and has to move them alike in both operands.
+  if (plan.terms.segment != plan.terms.padded_segment ||
+      (groups_terms(p) && (plan.a.is_staged || plan.b.is_staged)))
+    plan.a.is_staged = plan.b.is_staged = true;
+  if (groups_terms(p)) schedule.walk = plan.a.is_staged ? Walk::staged_groups : Walk::shifted_groups;
+  for (Operand* operand : {&plan.a, &plan.b}) {
+    if (operand->is_staged)
+      move_to_workspace(*operand, int64_t{schedule.steps} * schedule.step_terms, workspace);
+    if (schedule.walk != Walk::shifted_groups) continue;
+    operand->batches = static_cast<int>(p.k) + 1;
+    operand->values.batch_stride = p.k > 1 ? operand->values.col_stride : 16;
+  }
+}
+
+void place_scales(Plan& plan, Workspace& workspace) {
+  // The pipeline loads whole tiles of scales, from a multiple of 4 rows, and may be two tiles past the end.
+  constexpr int kSlack = 4 * kTileM;
+  const Schedule& schedule = plan.schedule;
+  plan.a.scales.slots = static_cast<int>(round_up(plan.product.m, 4));
+  plan.b.scales.slots = schedule.tiles_across * schedule.tile_n;
+  if (plan.method == Method::block_scales) {
+    plan.b.scales = {.slots = schedule.tiles_across * kScalesPerTile,
+                     .slots_per_tile = kScalesPerTile,
+                     .tile_rows = schedule.tile_n,
+                     .slot_rows = kScaleColumns};
+  }
+  for (Operand* operand : {&plan.a, &plan.b}) {
+    StagedScales& scales = operand->scales;
+    scales.runs = schedule.steps * (kStepBytes / plan.run_terms());
+    scales.data = workspace.take<float>(int64_t{operand->batches} * scales.runs * scales.slots + kSlack);
+  }
+}
+
+void place_output(Plan& plan, Workspace& workspace) {
+  const Product& p = plan.product;
+  plan.d_batches = p.batching == Batching::m_masked ? static_cast<int>(p.g) : plan.schedule.slabs;
+  plan.c = p.c;
+  plan.d = p.d;
+  plan.squares = p.squares;
+  if (plan.schedule.splits == 1) return;
+  const auto parts = [&](int64_t cols) {
+    const int64_t pitch = round_up(cols, 4);
+    return Stack{
+        workspace.take<float>(plan.d_batches * p.m * pitch), DType::f32, p.m, cols, p.m * pitch, pitch, 1};
+  };
+  plan.c = {};
+  plan.d = parts(p.n);
+  if (plan.method == Method::prenorm) plan.squares = parts(1);
+}
+
+/// The instances that ship, the preferred one first.
+std::vector<int> widths_of(const Plan& plan) {
+  switch (plan.method) {
+    case Method::plain:
+      if (plan.b.is_k_major) return {256, 192, 176, 128};
+      [[fallthrough]];
+    case Method::block_scales:
+      return {256, 192, 128};
+    case Method::column_scales:
+      return {192, 128};
+    case Method::short_runs:
+      return {128};
+    default:
+      return {32};
+  }
+}
+
+/// The work that a schedule has to spread, as far as the host knows it.
+struct Load {
+  int64_t products;
+  int64_t rows;
+  int64_t n;
+  int64_t steps;
+};
+
+/// A rough time in cycles. The constants are an H100's.
+double cost_of(const Load& load, const Schedule& schedule, int sms) {
+  constexpr double kCyclesPerColumn = 4;  // of a step
+  constexpr int kFixedColumns = 32;       // a narrower tile reloads A more often
+  constexpr int kEpilogueSteps = 2;
+  constexpr double kBytesPerCycle = 2200;
+  constexpr double kLaunchCycles = 4000;
+  const int64_t jobs =
+      load.products * count_of(load.rows, schedule.panel_rows()) * schedule.tiles_across * schedule.splits;
+  const int64_t steps =
+      count_of(jobs, sms / schedule.cluster_size) * (count_of(load.steps, schedule.splits) + kEpilogueSteps);
+  const double multiplying =
+      kCyclesPerColumn * static_cast<double>(steps) * (std::max(schedule.tile_n, 128) + kFixedColumns);
+  const auto products = static_cast<double>(load.products);
+  const double reading =
+      products * static_cast<double>((load.rows + load.n) * load.steps) * kStepBytes / kBytesPerCycle;
+  const double part_bytes = products * static_cast<double>(load.rows * load.n) * sizeof(float);
+  const double adding =
+      schedule.splits > 1 ? kLaunchCycles + 2 * schedule.splits * part_bytes / kBytesPerCycle : 0;
+  // Among schedules that memory limits, the one with more blocks at work hides latency better.
+  return std::max(multiplying, reading) + multiplying / 8 + adding;
+}
+
+Load load_of(const Product& p, const Schedule& schedule, const Launch& launch) {
+  Load load = {p.g, p.m, p.n, schedule.steps};
+  if (p.batching == Batching::summed) load = {1, p.m, p.n, p.g * schedule.steps};
+  if (p.batching == Batching::k_splits || groups_terms(p)) load.steps = count_of(schedule.steps, p.g);
+  if (groups_rows(p) && p.batching != Batching::m_masked) load.rows = count_of(p.m, p.g);
+  if (groups_rows(p) && launch.expected_m > 0) load.rows = std::min<int64_t>(launch.expected_m, p.m);
+  return load;
+}
+
+void choose_tiles(Plan& plan, const Launch& launch, int sms, const Tuning& tuning) {
+  constexpr int kShortestSplit = 4;  // steps
+  constexpr int kBandTiles = 16;
+  const Product& p = plan.product;
+  const Load load = load_of(p, plan.schedule, launch);
+  Schedule trial = plan.schedule;
+  // A group with an odd number of tiles leaves a block of its last cluster idle.
+  const int64_t tiles_down = count_of(load.rows, kTileM);
+  trial.cluster_size = tiles_down % 2 == 0 || tiles_down > 8 ? 2 : 1;
+  if (tuning.cluster_size > 0) trial.cluster_size = tuning.cluster_size;
+  trial.cluster_size = std::min(trial.cluster_size, sms);
+  const int64_t panels = count_of(load.rows, trial.panel_rows());
+  trial.band = static_cast<int>(
+      std::min<int64_t>(panels, (tuning.band > 0 ? tuning.band : kBandTiles) / trial.cluster_size));
+  const bool may_split = !groups_rows(p) && !groups_terms(p);
+  std::vector<int> widths = widths_of(plan);
+  if (std::count(widths.begin(), widths.end(), tuning.tile_n) > 0) widths = {tuning.tile_n};
+  double best = -1;
+  for (const int width : widths) {
+    trial.tile_n = width;
+    trial.tiles_across = static_cast<int>(count_of(p.n, width));
+    const int64_t blocks = load.products * panels * trial.cluster_size * trial.tiles_across;
+    int64_t most = may_split ? std::max<int64_t>(std::min(sms / blocks, load.steps / kShortestSplit), 1) : 1;
+    trial.splits = 1;
+    if (may_split && tuning.splits > 0)
+      most = trial.splits = static_cast<int>(std::min<int64_t>(tuning.splits, load.steps));
+    for (; trial.splits <= most; ++trial.splits) {
+      const double cost = cost_of(load, trial, sms);
+      if (best >= 0 && cost >= best) continue;
+      best = cost;
+      plan.schedule = trial;
+    }
+  }
+  Schedule& schedule = plan.schedule;
+  schedule.slabs = groups_rows(p) ? 1 : static_cast<int>(load.products) * schedule.splits;
+  plan.panel_capacity = static_cast<int>(groups_rows(p) ? most_panels(p, schedule.panel_rows()) : panels);
+  const int jobs = schedule.count_jobs(plan.panel_capacity);
+  schedule.clusters = std::min(sms / schedule.cluster_size, jobs);
+  // The fewest clusters that need no more waves leave more power and L2 to each.
+  if (!groups_rows(p) && !groups_terms(p) && !tuning.every_sm)
+    schedule.clusters = static_cast<int>(count_of(jobs, count_of(jobs, schedule.clusters)));
+}
+
+}  // namespace
+
+const char* declines(const Product& p) {
+  if (p.is_empty() || p.k == 0 || p.g == 0) return "the product is empty";
+  if (p.a.values.dtype == DType::f32 && !p.tf32) return "tensor cores have no f32 products";
+  if (const int64_t segment = segment_of(p); segment > 0 && segment < kShortestSegment)
+    return "the blocks of a and b along k have no common divisor of at least 8";
+  const char* too_large = "a dim, or the number of tiles or steps, is 2^31 or more";
+  if (std::max({p.g, p.m, p.n, p.k, p.d.cols}) > kLongest) return too_large;
+  const TermMap terms = term_map_of(p);
+  const int64_t steps = count_steps(p, terms);
+  const int64_t panels = groups_rows(p) ? most_panels(p, kTileM) : p.g * count_of(p.m, kTileM);
+  const int64_t tiles_across = count_of(p.n, p.batching == Batching::k_splits ? 32 : 128);
+  const bool fits = steps <= kLongest / terms.step_terms && panels <= kLongest / tiles_across &&
+                    (p.batching != Batching::summed || steps <= kLongest / p.g);
+  return fits ? nullptr : too_large;
+}
+
+Plan make_plan(const Product& product, const Launch& launch, int sms, const Tuning& tuning) {
+  Plan plan = {.product = product, .method = method_of(product), .terms = term_map_of(product)};
+  Schedule& schedule = plan.schedule;
+  schedule = {.m = static_cast<int>(product.m),
+              .g = static_cast<int>(product.g),
+              .step_terms = plan.terms.step_terms,
+              .steps = static_cast<int>(count_steps(product, plan.terms)),
+              .d_has_batches = product.batching == Batching::m_masked};
+  if (product.batching == Batching::summed) schedule.walk = Walk::summed;
+  if (product.batching == Batching::k_splits) schedule.walk = Walk::k_splits;
+  if (groups_rows(product)) schedule.walk = Walk::panels;
+
+  Workspace workspace(launch.workspace);
+  place_operands(plan, workspace);
+  choose_tiles(plan, launch, sms, tuning);
+  if (groups_rows(product)) {
+    schedule.panel_count = workspace.take<int>(1);
+    schedule.panels = workspace.take<Panel>(plan.panel_capacity);
+  }
+  if (groups_terms(product)) plan.terms.groups = schedule.groups = workspace.take<TermGroup>(product.g);
+  if (product.is_scaled) place_scales(plan, workspace);
+  place_output(plan, workspace);
+  plan.workspace_bytes = workspace.used();
+  return plan;
+}
+
+}  // namespace karat::kernels::pipeline

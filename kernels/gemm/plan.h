@@ -1,0 +1,128 @@
+// How a Product runs on the Hopper pipeline: its tiles, and what passes through the workspace.
+//
+//   list_groups    turns the group sizes, which stay on the device, into the scheduler's tables
+//   stage_values   copies an operand that TMA or wgmma cannot take into a k-major one that they can
+//   stage_scales   writes f32 scales in the order in which the pipeline reads them
+//   (the pipeline)
+//   add_splits     adds up the parts of a split sum, in a fixed order
+//
+// All but the pipeline is portable, so tests can run it.
+#pragma once
+
+#include "gemm/product.h"
+#include "gemm/schedule.h"
+
+namespace karat::kernels::pipeline {
+
+/// What the consumers do with a step.
+enum class Method : uint8_t {
+  plain,          ///< f16, bf16 or tf32
+  block_scales,   ///< FP8 with a scale per step for each row, and for each kScaleColumns columns
+  column_scales,  ///< the same for each row and each column
+  short_runs,     ///< the same for each kShortRun terms
+  prenorm,        ///< bf16 times tf32, and the squares of A
+};
+
+inline constexpr int kScaleColumns = 64;
+/// Block scales per tile and step: TMA moves at least 16 bytes.
+inline constexpr int kScalesPerTile = 4;
+inline constexpr int kShortRun = 32;
+
+/// Where the terms of staged operands come from. Each `segment` terms of a group share their scales, and are
+/// followed by zeros up to `padded_segment`, so that no run of the tensor cores mixes scales.
+struct TermMap {
+  int segment = kStepBytes;
+  int padded_segment = kStepBytes;
+  int k = 0;
+  int step_terms = 0;
+  int g = 0;
+  const TermGroup* groups = nullptr;
+
+  struct Source {
+    TermGroup group;
+    int term;   ///< within the group
+    int count;  ///< of terms from there on that are not padding; may be negative
+  };
+
+  [[nodiscard]] __host__ __device__ int64_t staged_terms(int64_t terms) const {
+    return terms + terms / segment * (padded_segment - segment);
+  }
+
+  [[nodiscard]] __host__ __device__ Source source_of(int staged_term) const {
+    TermGroup group = {.terms = k};
+    if (groups != nullptr) {
+      int e = 0;
+      for (int end = g; end - e > 1;) {
+        const int middle = e + (end - e) / 2;
+        (groups[middle].first_step * step_terms <= staged_term ? e : end) = middle;
+      }
+      group = groups[e];
+    }
+    const int local = staged_term - group.first_step * step_terms;
+    const int within = local % padded_segment;
+    const int term = local / padded_segment * segment + within;
+    const int left = group.terms - term;
+    return {group, term, segment == padded_segment ? left : std::min(left, segment - within)};
+  }
+};
+
+/// [batch, run, slot] in f32. Slot s of tile t scales the rows from t * tile_rows + s * slot_rows.
+struct StagedScales {
+  float* data = nullptr;
+  int runs = 0;
+  int slots = 0;  ///< a multiple of 4
+  int slots_per_tile = 1;
+  int tile_rows = 1;
+  int slot_rows = 1;
+};
+
+/// A or B as the pipeline reads it.
+struct Operand {
+  Stack values;
+  int batches = 1;
+  bool is_k_major = true;
+  bool is_staged = false;
+  StagedScales scales;
+};
+
+/// The free choices of a plan; 0 leaves one to the cost model.
+struct Tuning {
+  int tile_n = 0;
+  int splits = 0;
+  int cluster_size = 0;
+  int band = 0;
+  int variant = 0;
+  bool every_sm = false;
+};
+
+struct Plan {
+  Product product;
+  Method method = Method::plain;
+  Schedule schedule;
+  int panel_capacity = 0;
+  TermMap terms;
+  Operand a, b;
+  Stack c, d, squares;  ///< the pipeline's own: parts in the workspace if the sum is split
+  int d_batches = 1;
+  size_t workspace_bytes = 0;
+
+  [[nodiscard]] int run_terms() const { return method == Method::short_runs ? kShortRun : kStepBytes; }
+  [[nodiscard]] bool has_tables() const { return schedule.panels != nullptr || schedule.groups != nullptr; }
+  /// Whether a kernel runs before the pipeline.
+  [[nodiscard]] bool prepares() const {
+    return has_tables() || a.is_staged || b.is_staged || product.is_scaled;
+  }
+};
+
+/// Why the pipeline cannot take the product, or null if it can.
+const char* declines(const Product& product);
+/// For `sms` multiprocessors. Without a workspace, only the sizes are of use.
+Plan make_plan(const Product& product, const Launch& launch, int sms, const Tuning& tuning = {});
+
+/// Each does nothing if the plan has no need of it.
+void list_groups(const Plan& plan, const Launch& launch);
+void stage_values(const Plan& plan, const Launch& launch);
+void stage_scales(const Plan& plan, const Launch& launch);
+void add_splits(const Plan& plan, const Launch& launch);
+
+}  // namespace karat::kernels::pipeline

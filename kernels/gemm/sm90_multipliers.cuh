@@ -1,0 +1,250 @@
+// The pipeline's main loops, one per Method. Each leaves a warpgroup's 64 rows of a job in `sums`, and has
+// released all its stages when it returns.
+//
+// An instance is a tile width. Dtypes and layouts choose between copies of the loop at run time, so that they
+// share the producer and the epilogue, which are most of the code.
+#pragma once
+
+#include "gemm/sm90_pipeline.cuh"
+
+namespace karat::kernels::pipeline {
+
+struct NoScales {
+  __device__ void load(const Problem&, const Job&, sm90::Barrier&) {}
+};
+
+/// f16, bf16 and tf32: the tensor cores hold the whole sum.
+template <int kWidth, int kVariant = 0>
+struct Plain {
+  static constexpr int kBuffers = kVariant == 1 ? 4 : 2;
+  static constexpr int kTileN = kWidth;
+  using TileB = Tile<kWidth>;
+  using Scales = NoScales;
+  using Sums = float[kWidth / 2];
+
+  __device__ __forceinline__ static void multiply(Sums& sums, const Problem& problem, const Job&, int steps,
+                                                  Feed<Plain>& feed) {
+    if (problem.a.dtype == DType::bf16) {
+      by_layout<DType::bf16>(sums, problem, steps, feed);
+    } else if (problem.a.dtype == DType::f16) {
+      by_layout<DType::f16>(sums, problem, steps, feed);
+    } else {
+      loop<DType::f32, Major::k, Major::k>(sums, steps, feed);
+    }
+    feed.release_previous();
+  }
+
+  template <DType kDType>
+  __device__ __forceinline__ static void by_layout(Sums& sums, const Problem& problem, int steps,
+                                                   Feed<Plain>& feed) {
+    if constexpr (kWidth % 64 == 0) {  // an mn-major tile is whole boxes
+      if (!problem.b.is_k_major && problem.a.is_k_major)
+        return loop<kDType, Major::k, Major::mn>(sums, steps, feed);
+      if (!problem.b.is_k_major) return loop<kDType, Major::mn, Major::mn>(sums, steps, feed);
+    }
+    if (problem.a.is_k_major) return loop<kDType, Major::k, Major::k>(sums, steps, feed);
+    loop<kDType, Major::mn, Major::k>(sums, steps, feed);
+  }
+
+  template <DType kDType, Major kMajorA, Major kMajorB>
+  __device__ __forceinline__ static void loop(Sums& sums, int steps, Feed<Plain>& feed) {
+    int step = 0;
+#pragma unroll 1
+    do {
+      feed.wait();
+      sm90::wgmma_fence();
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        sm90::wgmma<kDType, kMajorA, kMajorB>(
+            sums, feed.tiles().a.template descriptor<kMajorA>(feed.warp / 4, slice),
+            feed.tiles().b.template descriptor<kMajorB>(0, slice), slice > 0 || step > 0);
+      }
+      sm90::wgmma_commit();
+      sm90::wgmma_wait<1>();  // this step stays in flight; the one before has read its stage
+      if (step > 0) feed.release_previous();
+      feed.ring.advance();
+    } while (++step < steps);
+    sm90::wgmma_wait<0>();
+    sm90::pin(sums);
+  }
+};
+
+/// FP8. The tensor cores keep too few bits for a long sum, so they sum one run of terms into `partial`, which
+/// is then scaled and added to `sums` in f32. While one warpgroup does that, the other multiplies.
+template <int kWidth, Method kMethod, int kVariant = 0>
+struct Promoted {
+  static constexpr int kBuffers = kVariant == 1 ? 4 : 2;
+  static constexpr int kTileN = kWidth;
+  static constexpr bool kPerColumn = kMethod != Method::block_scales;
+  static constexpr int kRuns = kMethod == Method::short_runs ? kStepBytes / kShortRun : 1;
+  /// Two sets of 256 columns do not fit in the registers, so such a tile's halves take turns.
+  static constexpr int kPartN = kWidth == 256 ? 128 : kWidth;
+  using TileB = Tile<kWidth>;
+  using Sums = float[kWidth / 2];
+
+  struct alignas(16) Scales {
+    float a[kRuns][kTileM + 4];  ///< from the multiple of 4 rows at or before the tile's first
+    float b[kRuns][kPerColumn ? kWidth : kScalesPerTile];
+
+    __device__ void load(const Problem& problem, const Job& job, sm90::Barrier& full) {
+      const auto start = [&](const Input& input, int run) {
+        const int64_t line =
+            int64_t{input.batch_of(job)} * input.scales.runs + job.term / kStepBytes * kRuns + run;
+        return input.scales.data + line * input.scales.slots;
+      };
+      const int b_slot = kPerColumn ? job.col : job.col / kWidth * kScalesPerTile;
+#pragma unroll 1
+      for (int run = 0; run < kRuns; ++run) {
+        sm90::load_bytes(a[run], start(problem.a, run) + (job.row & ~3), sizeof a[run], full);
+        sm90::load_bytes(b[run], start(problem.b, run) + b_slot, sizeof b[run], full);
+      }
+    }
+  };
+
+  __device__ __forceinline__ static void multiply(Sums& sums, const Problem& problem, const Job& job,
+                                                  int steps, Feed<Promoted>& feed) {
+    using enum DType;
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+    const int row = job.row % 4 + feed.warp * kChunkRows + static_cast<int>(threadIdx.x % kWarpSize / 4);
+    if (problem.a.dtype == e4m3 && problem.b.dtype == e4m3) return loop<e4m3, e4m3>(sums, row, steps, feed);
+    if (problem.a.dtype == e4m3) return loop<e4m3, e5m2>(sums, row, steps, feed);
+    if (problem.b.dtype == e4m3) return loop<e5m2, e4m3>(sums, row, steps, feed);
+    loop<e5m2, e5m2>(sums, row, steps, feed);
+  }
+
+  template <DType kTypeA, DType kTypeB>
+  __device__ __forceinline__ static void loop(Sums& sums, int row, int steps, Feed<Promoted>& feed) {
+    float partial[kPartN / 2];
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, feed.ring.advance()) {
+      feed.wait();
+      uint32_t a[kSlices][4];
+      if constexpr (kVariant == 2) feed.tiles().a.load_fragments(a, feed.warp);
+#pragma unroll 1
+      for (int run = 0; run < kRuns; ++run) {
+        const Scales& scales = feed.scales();
+        const float row_scales[2] = {scales.a[run][row], scales.a[run][row + 8]};
+        const float4 blocks = *reinterpret_cast<const float4*>(scales.b[run]);
+#pragma unroll
+        for (int col = 0; col < kWidth; col += kPartN) {
+          multiply_run<kTypeA, kTypeB>(partial, a, feed, run, col);
+          if constexpr (kPerColumn) {
+            add_by_column(sums + col / 2, partial, row_scales, scales.b[run] + col);
+          } else {
+            if (col + kPartN == kWidth) feed.release(feed.ring.stage);
+            add_by_block(sums + col / 2, partial, row_scales, blocks, col / kScaleColumns);
+          }
+          sm90::pin(sums);  // or the compiler puts the additions off, and runs out of registers
+        }
+      }
+      if constexpr (kPerColumn) {
+        __syncwarp();  // every lane has read its scales
+        feed.release(feed.ring.stage);
+      }
+    }
+  }
+
+  template <DType kTypeA, DType kTypeB>
+  __device__ __forceinline__ static void multiply_run(float (&partial)[kPartN / 2],
+                                                      const uint32_t (&a)[kSlices][4],
+                                                      const Feed<Promoted>& feed, int run, int col) {
+    constexpr int kRunSlices = kSlices / kRuns;
+    sm90::pin(partial);
+    sm90::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kRunSlices; ++i) {
+      const int slice = run * kRunSlices + i;
+      if constexpr (kVariant == 2)
+        sm90::wgmma<kTypeA, Major::k, kTypeB>(partial, a[i], feed.tiles().b.descriptor(col / 64, slice), i);
+      else
+        sm90::wgmma<kTypeA, Major::k, Major::k, kTypeB>(partial,
+                                                        feed.tiles().a.descriptor(feed.warp / 4, slice),
+                                                        feed.tiles().b.descriptor(col / 64, slice), i);
+    }
+    sm90::wgmma_commit();
+    sm90::wgmma_wait<0>();
+    sm90::pin(partial);
+  }
+
+  __device__ __forceinline__ static void add_by_block(float* sums, const float (&partial)[kPartN / 2],
+                                                      const float (&row_scales)[2], float4 blocks,
+                                                      int first_block) {
+    const float block_scales[] = {blocks.x, blocks.y, blocks.z, blocks.w};
+#pragma unroll
+    for (int i = 0; i < kPartN / 2; ++i)
+      sums[i] = fmaf(row_scales[i / 2 % 2] * block_scales[first_block + 2 * i / kScaleColumns], partial[i],
+                     sums[i]);
+  }
+
+  __device__ __forceinline__ static void add_by_column(float* sums, const float (&partial)[kPartN / 2],
+                                                       const float (&row_scales)[2],
+                                                       const float* column_scales) {
+#pragma unroll
+    for (int i = 0; i < kPartN / 2; i += 4) {
+      const float2 pair = *reinterpret_cast<const float2*>(column_scales + 2 * i + threadIdx.x % 4 * 2);
+#pragma unroll
+      for (int e = 0; e < 4; ++e)
+        sums[i + e] = fmaf(row_scales[e / 2] * (e % 2 == 0 ? pair.x : pair.y), partial[i + e], sums[i + e]);
+    }
+  }
+};
+
+/// hc_prenorm_gemm. A passes through registers, where it is widened to tf32 and squared.
+struct Prenorm {
+  static constexpr int kBuffers = 2;
+  static constexpr int kTileN = 32;
+  using Scales = NoScales;
+
+  /// A step of 64 terms is two k-major tiles of f32, and those are the halves.
+  struct TileB {
+    static constexpr int kHalfRows = kTileN;
+    Tile<kTileN> halves[2];
+
+    __device__ void load_half(int half, const Input& input, const Job& job, int first_row,
+                              sm90::Barrier& full, bool to_both_blocks) {
+      input.load(halves[half].bytes, {0, first_row, job.term + half * 32}, full, to_both_blocks);
+    }
+  };
+
+  __device__ __forceinline__ static void multiply(float (&sums)[kTileN / 2], const Problem& problem,
+                                                  const Job& job, int steps, Feed<Prenorm>& feed) {
+    const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+    const int row = feed.warp * kChunkRows + lane / 4;
+    float squares[2] = {};
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, feed.ring.advance()) {
+      feed.wait();
+      uint32_t a[2 * kSlices][4];
+#pragma unroll
+      for (int i = 0; i < 8 * kSlices; ++i) {
+        const char* place =
+            feed.tiles().a.bytes + sm90::swizzled_offset(row + i % 2 * 8, (i / 2 * 4 + lane % 4) * 2);
+        uint32_t& bits = a[i / 4][i % 4] = uint32_t{*reinterpret_cast<const uint16_t*>(place)} << 16;
+        asm volatile("" : "+r"(bits));  // all are ready before the fence
+        squares[i % 2] = fmaf(__uint_as_float(bits), __uint_as_float(bits), squares[i % 2]);
+      }
+      sm90::pin(sums);
+      sm90::wgmma_fence();
+#pragma unroll
+      for (int slice = 0; slice < 2 * kSlices; ++slice)
+        sm90::wgmma<DType::f32, Major::k>(
+            sums, a[slice], feed.tiles().b.halves[slice / kSlices].descriptor(0, slice % kSlices),
+            slice > 0 || step > 0);
+      sm90::wgmma_commit();
+      sm90::wgmma_wait<0>();
+      sm90::pin(sums);
+      feed.release(feed.ring.stage);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float total = squares[half] + __shfl_xor_sync(kWholeWarp, squares[half], 1);
+      total += __shfl_xor_sync(kWholeWarp, total, 2);
+      const int i = job.row + row + 8 * half;
+      if (job.col == 0 && lane % 4 == 0 && i < job.row_end)
+        static_cast<float*>(problem.squares.data)[problem.squares.index(job.d_batch, i, 0)] = total;
+    }
+  }
+};
+
+}  // namespace karat::kernels::pipeline

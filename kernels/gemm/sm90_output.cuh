@@ -1,0 +1,238 @@
+// From a warp's 16 rows of wgmma accumulators to d, in chunks of 128 bytes per row.
+//
+// Each warp has two chunk buffers of its own and takes them in turn, so it never waits for another warp. A
+// chunk leaves by TMA where d and the job's edges allow that. Otherwise the warp copies it, 16 bytes or one
+// element at a time, and c arrives in the same way.
+#pragma once
+
+#include "common/convert.cuh"
+#include "gemm/sm90_tiles.cuh"
+
+namespace karat::kernels::pipeline {
+
+inline constexpr int kChunkRows = 16;
+inline constexpr int kChunkBytes = kChunkRows * sm90::kSwizzleBytes;
+
+struct Output {
+  struct Tensor {
+    Stack stack;
+    bool has_vectors;  ///< every 16 bytes of a chunk's row are contiguous and aligned
+  };
+
+  CUtensorMap d_map;
+  Tensor c, d;
+  int n;
+  int tma_cols;  ///< chunks that start before this column may go by TMA
+  int head_width, head_mid, head_right;
+
+  static Output of(const Plan& plan) {
+    const HeadGaps gaps = plan.schedule.splits == 1 ? plan.product.gaps : HeadGaps{};
+    const int size = size_of(plan.d.dtype);
+    const auto tensor = [&](const Stack& stack) {
+      const int64_t steps = (plan.d_batches > 1 ? stack.batch_stride : 0) |
+                            (stack.rows > 1 ? stack.row_stride : 0) | gaps.left | gaps.mid | gaps.right;
+      return Tensor{
+          stack, stack.col_stride == 1 && (reinterpret_cast<uintptr_t>(stack.data) | steps * size) % 16 == 0};
+    };
+    Output output = {.c = tensor(plan.c),
+                     .d = tensor(plan.d),
+                     .n = static_cast<int>(plan.product.n),
+                     .head_width = static_cast<int>(gaps.left + gaps.right),
+                     .head_mid = static_cast<int>(gaps.mid),
+                     .head_right = static_cast<int>(gaps.right)};
+    const TensorView view = view_for_tma(plan.d, plan.d_batches, false);
+    if (!output.d.has_vectors || !sm90::tma_can_address(view) ||
+        (gaps.left | gaps.right) * size % sm90::kSwizzleBytes != 0)
+      return output;
+    output.d_map = sm90::make_tensor_map(view, {1, kChunkRows, sm90::kSwizzleBytes / size});
+    // TMA moves 16 bytes at a time, so it gets a row's last chunk only if the row ends on such a boundary.
+    const int cols = sm90::kSwizzleBytes / size;
+    output.tma_cols = plan.product.n * size % 16 == 0 ? output.n : output.n / cols * cols;
+    return output;
+  }
+
+  [[nodiscard]] __device__ int gapped(int col) const {
+    return head_mid == 0 ? col : col + head_mid * ((col + head_right) / head_width);
+  }
+};
+
+template <int kBuffers>
+class WarpOutput {
+ public:
+  /// `buffers` is kBuffers * kChunkBytes, aligned to 1024 bytes.
+  __device__ WarpOutput(const Output& output, char* buffers, int warp)
+      : output_(output), buffers_(buffers), warp_(warp) {}
+
+  /// Brings the warp's part of c into L2 while the job multiplies.
+  __device__ void prefetch_addend(const Job& job, int tile_n) const {
+    const Stack& c = output_.c.stack;
+    const int row = job.row + warp_ * kChunkRows + lane() / 2;
+    if (c.data == nullptr || !output_.c.has_vectors || row >= job.row_end) return;
+    const int size = element_bytes();
+    const char* start = static_cast<const char*>(c.data) + c.index(job.d_batch, row, job.col) * size;
+#pragma unroll 1
+    for (int byte = lane() % 2 * 128; byte < min(tile_n, output_.n - job.col) * size; byte += 256)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(start + byte));
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void store(float (&sums)[kCount], const Job& job) {
+    Chunk chunk = {.batch = job.d_batch, .row = job.row + warp_ * kChunkRows, .col = job.col};
+    chunk.rows = min(job.row_end - chunk.row, kChunkRows);
+    if (chunk.rows <= 0) return;
+    const int width = output_.d.stack.dtype == DType::f32 ? 32 : 64;
+    const int tile_end = job.col + 2 * kCount;
+    const bool tma_takes_rows = chunk.rows == kChunkRows || job.row_end == output_.d.stack.rows;
+#pragma unroll 1
+    for (unsigned chunk_bit = 1; chunk.col < min(tile_end, output_.n); chunk_bit *= 2, chunk.col += width) {
+      chunk.cols = min(min(tile_end, output_.n) - chunk.col, width);
+      char* buffer = take_buffer();
+      if (output_.c.stack.data != nullptr) {
+        copy_chunk<true>(output_.c, chunk, buffer);
+        exchange_chunk<true>(sums, chunk_bit, buffer);
+        __syncwarp();  // stmatrix writes what other lanes have just read
+      }
+      exchange_chunk<false>(sums, chunk_bit, buffer);
+      sm90::fence_for_async_reads();
+      __syncwarp();
+      if (!tma_takes_rows || chunk.col >= output_.tma_cols || chunk.col + width > tile_end) {
+        copy_chunk<false>(output_.d, chunk, buffer);
+      } else if (lane() == 0) {
+        sm90::store_box(buffer, output_.d_map, {chunk.batch, chunk.row, output_.gapped(chunk.col)});
+      }
+      sm90::commit_stores();
+    }
+  }
+
+  /// Shared memory has to outlive the stores that read it.
+  __device__ static void finish() { sm90::wait_for_store_reads<0>(); }
+
+ private:
+  struct Chunk {
+    int batch, row, col;
+    int rows, cols;
+  };
+
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+  [[nodiscard]] __device__ int element_bytes() const { return output_.d.stack.dtype == DType::f32 ? 4 : 2; }
+
+  /// Every chunk commits one group, so with one group pending, the other buffer is free.
+  __device__ char* take_buffer() {
+    sm90::wait_for_store_reads<kBuffers - 1>();
+    __syncwarp();
+    turn_ = (turn_ + 1) & (kBuffers - 1);
+    return buffers_ + turn_ * kChunkBytes;
+  }
+
+  /// Adds the buffer to one chunk's accumulators, or writes those to the buffer. The chunk is named by a bit:
+  /// a test of its number for equality would become a run-time index, and move the accumulators to local
+  /// memory.
+  template <bool kAdds, int kCount>
+  __device__ __forceinline__ void exchange_chunk(float (&sums)[kCount], unsigned chunk_bit,
+                                                 char* buffer) const {
+    if (output_.d.stack.dtype == DType::bf16) return exchange_as<kAdds, DType::bf16>(sums, chunk_bit, buffer);
+    if (output_.d.stack.dtype == DType::f16) return exchange_as<kAdds, DType::f16>(sums, chunk_bit, buffer);
+    exchange_as<kAdds, DType::f32>(sums, chunk_bit, buffer);
+  }
+
+  template <bool kAdds, DType kDType, int kCount>
+  __device__ __forceinline__ static void exchange_as(float (&sums)[kCount], unsigned chunk_bit,
+                                                     char* buffer) {
+    constexpr int kPerChunk = sm90::kSwizzleBytes / size_of(kDType) / 2;
+#pragma unroll
+    for (int first = 0; first < kCount; first += kPerChunk) {
+      if ((chunk_bit >> first / kPerChunk & 1) == 0) continue;
+#pragma unroll
+      for (int i = 0; i < kPerChunk; i += 8) {
+        if (first + i < kCount) exchange_16_columns<kAdds, kDType>(sums + first + i, 2 * i, buffer);
+      }
+    }
+  }
+
+  template <bool kAdds, DType kDType>
+  __device__ __forceinline__ static void exchange_16_columns(float* sums, int col, char* buffer) {
+    if constexpr (!kAdds && kDType != DType::f32) {
+      const char* row = buffer + sm90::swizzled_offset(lane() % 16, 2 * col + lane() / 16 * 16);
+      asm volatile(
+          "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(sm90::shared_address(row)),
+          "r"(narrow_pair(sums[0], sums[1], kDType)), "r"(narrow_pair(sums[2], sums[3], kDType)),
+          "r"(narrow_pair(sums[4], sums[5], kDType)), "r"(narrow_pair(sums[6], sums[7], kDType))
+          : "memory");
+    } else {
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const int byte = (col + pair / 2 * 8 + lane() % 4 * 2) * size_of(kDType);
+        char* place = buffer + sm90::swizzled_offset(lane() / 4 + pair % 2 * 8, byte);
+        if constexpr (kAdds) {
+          const float2 addend = kDType == DType::f32
+                                    ? *reinterpret_cast<float2*>(place)
+                                    : widen_pair(*reinterpret_cast<uint32_t*>(place), kDType);
+          sums[2 * pair] += addend.x;
+          sums[2 * pair + 1] += addend.y;
+        } else {
+          *reinterpret_cast<float2*>(place) = {sums[2 * pair], sums[2 * pair + 1]};
+        }
+      }
+    }
+  }
+
+  template <bool kIntoBuffer>
+  __device__ __forceinline__ void copy_chunk(const Output::Tensor& tensor, const Chunk& chunk,
+                                             char* buffer) const {
+    const int size = element_bytes();
+    if (tensor.has_vectors && chunk.cols * size % 16 == 0) {
+      copy_vectors<kIntoBuffer>(tensor.stack, chunk, buffer);
+    } else if (size == 4) {
+      copy_elements<kIntoBuffer, uint32_t>(tensor.stack, chunk, buffer);
+    } else {
+      copy_elements<kIntoBuffer, uint16_t>(tensor.stack, chunk, buffer);
+    }
+    __syncwarp();
+  }
+
+  template <bool kIntoBuffer>
+  __device__ __forceinline__ void copy_vectors(const Stack& stack, const Chunk& chunk, char* buffer) const {
+    const int size = element_bytes();
+    const int byte = lane() % 8 * 16;
+    const int own_row = lane() / 8;
+    const int col = chunk.col + (size == 4 ? byte / 4 : byte / 2);
+    const int rows = byte < chunk.cols * size ? chunk.rows : 0;
+    char* start = static_cast<char*>(stack.data) +
+                  stack.index(chunk.batch, chunk.row + own_row, output_.gapped(col)) * size;
+    const auto place = [&](int i, bool in_buffer) -> uint4& {
+      return *reinterpret_cast<uint4*>(in_buffer ? buffer + sm90::swizzled_offset(own_row + 4 * i, byte)
+                                                 : start + 4 * i * size * stack.row_stride);
+    };
+    uint4 vectors[kChunkRows / 4] = {};
+#pragma unroll
+    for (int i = 0; i < kChunkRows / 4; ++i) {
+      if (own_row + 4 * i < rows) vectors[i] = place(i, !kIntoBuffer);
+    }
+#pragma unroll
+    for (int i = 0; i < kChunkRows / 4; ++i) {
+      if (own_row + 4 * i < rows) place(i, kIntoBuffer) = vectors[i];
+    }
+  }
+
+  template <bool kIntoBuffer, class Bits>
+  __device__ __forceinline__ void copy_elements(const Stack& stack, const Chunk& chunk, char* buffer) const {
+#pragma unroll 1
+    for (int j = lane(); j < chunk.cols; j += kWarpSize) {
+      Bits* global =
+          static_cast<Bits*>(stack.data) + stack.index(chunk.batch, chunk.row, output_.gapped(chunk.col + j));
+#pragma unroll 1
+      for (int i = 0; i < chunk.rows; ++i, global += stack.row_stride) {
+        Bits& shared =
+            *reinterpret_cast<Bits*>(buffer + sm90::swizzled_offset(i, j * static_cast<int>(sizeof(Bits))));
+        (kIntoBuffer ? shared : *global) = kIntoBuffer ? *global : shared;
+      }
+    }
+  }
+
+  const Output& output_;
+  char* buffers_;
+  int warp_;
+  int turn_ = 0;
+};
+
+}  // namespace karat::kernels::pipeline

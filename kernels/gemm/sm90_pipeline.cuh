@@ -1,0 +1,180 @@
+// The Hopper pipeline that every product shares: persistent blocks, each on 128-row tiles of d.
+//
+//   warpgroup 0     one thread takes jobs from the Schedule, and loads their steps by TMA into a ring of
+//   stages warpgroups 1-2  each multiplies 64 rows of the tile with wgmma, then stores them
+//
+// The `Multiplier` (sm90_multipliers.cuh) says what a stage holds and what the consumers do with it.
+//
+// In a cluster of two, the blocks sit one above the other; each loads half of their common tile of B for
+// both. A stage's `full` barrier waits for the producer and the stage's bytes. Its `empty` barrier waits for
+// every consumer warp of the cluster, since a load overwrites the stage in both blocks. The ring runs on
+// across jobs, so the next tile loads during the epilogue. A job reaches the consumers through shared memory
+// with its first stage, and a job without steps ends them.
+//
+// Shared memory: 32 KiB of output buffers and as many stages as fit (4 of 48 KiB for tiles 256 wide).
+#pragma once
+
+#include "gemm/overlap.cuh"
+#include "gemm/sm90_output.cuh"
+
+namespace karat::kernels::pipeline {
+
+inline constexpr int kConsumerWarps = 8;
+inline constexpr int kPipelineThreads = 3 * sm90::kWarpgroupSize;
+
+struct Problem {
+  Input a, b;
+  Output output;
+  Stack squares;
+  Schedule schedule;
+};
+
+template <class Multiplier>
+struct Shared {
+  struct Stage {
+    Tile<kTileM> a;
+    typename Multiplier::TileB b;
+  };
+  using Scales = typename Multiplier::Scales;
+  static constexpr int kStageBytes = sizeof(Stage) + (std::is_empty_v<Scales> ? 0 : sizeof(Scales));
+  static constexpr int kOutputBytes = kConsumerWarps * Multiplier::kBuffers * kChunkBytes;
+  static constexpr int kStages = (sm90::kSharedMemoryBytes - kOutputBytes - 512) / kStageBytes;
+  static_assert(kStages >= 3, "fewer stages do not hide the latency of a load");
+  /// The ring can hold a job per stage while the consumers store one more.
+  static constexpr int kJobs = kStages + 1;
+
+  Stage stages[kStages];
+  char output[kOutputBytes];
+  Scales scales[kStages];
+  Job jobs[kJobs];
+  sm90::Barrier full[kStages];
+  sm90::Barrier empty[kStages];
+};
+
+/// A consumer warp's place in the ring.
+template <class Multiplier>
+struct Feed {
+  Shared<Multiplier>& shared;
+  int warp;
+  unsigned cluster_size;
+  sm90::RingPosition<Shared<Multiplier>::kStages> ring;
+
+  __device__ void wait() const { shared.full[ring.stage].wait(ring.parity); }
+  [[nodiscard]] __device__ const auto& tiles() const { return shared.stages[ring.stage]; }
+  [[nodiscard]] __device__ const auto& scales() const { return shared.scales[ring.stage]; }
+  __device__ void release(int stage) const {
+    const unsigned lane = threadIdx.x % kWarpSize;
+    if (lane < cluster_size) shared.empty[stage].arrive_in_block(lane);
+  }
+  __device__ void release_previous() const {
+    release((ring.stage > 0 ? ring.stage : Shared<Multiplier>::kStages) - 1);
+  }
+};
+
+template <class Multiplier>
+__device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplier>& shared) {
+  using Memory = Shared<Multiplier>;
+  const Schedule& schedule = problem.schedule;
+  const bool has_partner = schedule.cluster_size == 2;
+  const int rank = has_partner ? blockIdx.x % 2 : 0;
+  const int panels = schedule.count_panels();
+  sm90::RingPosition<Memory::kStages> ring;
+  sm90::RingPosition<Memory::kJobs> slot;
+  const auto wait_for_room = [&] { shared.empty[ring.stage].wait(ring.parity ^ 1); };
+  for (int index = has_partner ? blockIdx.x / 2 : blockIdx.x; index < schedule.count_jobs(panels);
+       index += schedule.clusters, slot.advance()) {
+    Job job = schedule.job(index, rank, panels);
+    wait_for_room();
+    shared.jobs[slot.stage] = job;
+    for (; job.steps > 0; --job.steps, schedule.advance(job), ring.advance()) {
+      auto& stage = shared.stages[ring.stage];
+      sm90::Barrier& full = shared.full[ring.stage];
+      wait_for_room();
+      full.arrive_expecting(Memory::kStageBytes);
+      stage.b.load_half(rank, problem.b, job, job.col, full, has_partner);
+      if (!has_partner) stage.b.load_half(1, problem.b, job, job.col, full, false);
+      stage.a.load_half(0, problem.a, job, job.row, full, false);
+      stage.a.load_half(1, problem.a, job, job.row, full, false);
+      shared.scales[ring.stage].load(problem, job, full);
+    }
+  }
+  wait_for_room();
+  shared.jobs[slot.stage].steps = 0;
+  shared.full[ring.stage].arrive();
+  // The block must not exit while its partner's consumers can still arrive at its barriers.
+  for (int stage = 1; stage < Memory::kStages; ++stage) {
+    ring.advance();
+    wait_for_room();
+  }
+}
+
+/// The shuffle tells the compiler that the value is the same across the warp, so descriptors stay uniform.
+__device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+/// True in one lane. After a test of threadIdx instead, the compiler wraps each TMA load in a loop over
+/// lanes.
+__device__ inline bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+template <class Multiplier>
+__device__ __forceinline__ void consume(const Problem& problem, Shared<Multiplier>& shared, int warp) {
+  Feed<Multiplier> feed = {shared, warp, static_cast<unsigned>(problem.schedule.cluster_size)};
+  WarpOutput<Multiplier::kBuffers> output(problem.output,
+                                          shared.output + warp * Multiplier::kBuffers * kChunkBytes, warp);
+  for (sm90::RingPosition<Shared<Multiplier>::kJobs> slot;; slot.advance()) {
+    feed.wait();
+    const Job& job = shared.jobs[slot.stage];
+    const int steps = uniform(job.steps);
+    if (steps <= 0) break;
+    output.prefetch_addend(job, Multiplier::kTileN);
+    float sums[Multiplier::kTileN / 2];
+    Multiplier::multiply(sums, problem, job, steps, feed);
+    output.store(sums, {.row = uniform(job.row),
+                        .row_end = uniform(job.row_end),
+                        .col = uniform(job.col),
+                        .d_batch = uniform(job.d_batch)});
+  }
+  output.finish();
+}
+
+template <class Multiplier>
+__global__ void __launch_bounds__(kPipelineThreads, 1)
+    pipeline_kernel(const __grid_constant__ Problem problem) {
+  auto& shared = *shared_memory<Shared<Multiplier>>();
+  if (threadIdx.x == 0) {
+    sm90::prefetch_tensor_map(problem.a.map);
+    sm90::prefetch_tensor_map(problem.b.map);
+    for (sm90::Barrier& full : shared.full) full.init(1);
+    for (sm90::Barrier& empty : shared.empty) empty.init(kConsumerWarps * problem.schedule.cluster_size);
+  }
+  let_next_kernel_start();
+  sm90::publish_barriers();
+  wait_for_previous_kernel();
+
+  const int warp = uniform(static_cast<int>(threadIdx.x) / kWarpSize);
+  if (warp < 4) {
+    sm90::give_up_registers<40>();
+    if (warp == 0 && is_elected()) produce(problem, shared);
+  } else {
+    sm90::take_registers<232>();
+    consume(problem, shared, warp - 4);
+  }
+}
+
+template <class Multiplier>
+void launch_pipeline(const Plan& plan, const Launch& launch) {
+  static_assert(sizeof(Shared<Multiplier>) <= sm90::kSharedMemoryBytes);
+  const Schedule& schedule = plan.schedule;
+  const Problem problem = {Input::of(plan.a, Tile<kTileM>::kHalfRows),
+                           Input::of(plan.b, Multiplier::TileB::kHalfRows), Output::of(plan), plan.squares,
+                           schedule};
+  const auto cluster_size = static_cast<unsigned>(schedule.cluster_size);
+  launch_overlapped(pipeline_kernel<Multiplier>,
+                    {schedule.clusters * cluster_size, kPipelineThreads, sizeof(Shared<Multiplier>)},
+                    {.starts_early = plan.prepares(), .cluster_size = cluster_size}, launch, problem);
+}
+
+}  // namespace karat::kernels::pipeline

@@ -1,0 +1,272 @@
+// The copies into and out of the pipeline's workspace: operands, scales and the parts of split sums.
+#include "gemm/elements.cuh"
+#include "gemm/overlap.cuh"
+#include "gemm/plan.h"
+
+namespace karat::kernels::pipeline {
+namespace {
+
+constexpr int kThreads = 256;
+
+// Operands. A block copies one step of 128 rows, and a thread 16 bytes of 4 rows. A warp is 32 rows by 64
+// bytes, so it moves whole sectors whichever axis of the source is contiguous.
+
+constexpr int kPieceRows = 4;
+
+struct ValueCopy {
+  Stack source;
+  Operand target;
+  TermMap terms;
+  bool is_packed;
+};
+
+template <int kWords>
+struct alignas(4 * kWords) Words {
+  uint32_t words[kWords];
+};
+
+/// A thread's part of the source: element (r, t) is at start + r * row_stride + t * term_stride.
+struct Piece {
+  const char* data;
+  int64_t start;
+  int64_t row_stride;
+  int64_t term_stride;
+  int rows;
+  int terms;
+
+  /// Whether the first element, and those `stride` apart, lie at multiples of `bytes`.
+  [[nodiscard]] __device__ bool is_aligned(int64_t stride, int element_bits, int bytes) const {
+    return ((reinterpret_cast<uintptr_t>(data) * 8 + start * element_bits) | stride * element_bits) %
+               (8 * bytes) ==
+           0;
+  }
+};
+
+__device__ uint32_t e2m1_as_e4m3(uint32_t code) {
+  constexpr uint64_t kMagnitudes = 0x4C4844403C383000;  // 0, 0.5, 1, 1.5, 2, 3, 4 and 6, from the low byte
+  return static_cast<uint32_t>(kMagnitudes >> (code & 7) * 8 & 0xFF) | (code & 8) << 4;
+}
+
+template <int kBytes>
+__device__ __forceinline__ void transpose_piece(Words<4> (&rows)[kPieceRows], const Piece& piece) {
+  constexpr uint32_t kMask = 0xFFFFFFFF >> (32 - 8 * kBytes);
+#pragma unroll
+  for (int t = 0; t < 16 / kBytes; ++t) {
+    const auto column =
+        *reinterpret_cast<const Words<kBytes>*>(piece.data + (piece.start + t * piece.term_stride) * kBytes);
+#pragma unroll
+    for (int r = 0; r < kPieceRows; ++r)
+      rows[r].words[t * kBytes / 4] |= (column.words[r * kBytes / 4] >> r * kBytes % 4 * 8 & kMask)
+                                       << t * kBytes % 4 * 8;
+  }
+}
+
+template <int kBytes>
+__device__ Words<4> gather_row(const Piece& piece, int r, bool is_e2m1) {
+  using Bits = std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
+  const auto* elements = reinterpret_cast<const Bits*>(piece.data);
+  int64_t index = piece.start + r * piece.row_stride;
+  Words<4> row = {};
+  if (kBytes == 1 && is_e2m1 && piece.terms >= 16 && piece.term_stride == 1 &&
+      piece.is_aligned(piece.row_stride, 4, 8)) {
+    const uint64_t codes = *reinterpret_cast<const uint64_t*>(piece.data + index / 2);
+#pragma unroll
+    for (int t = 0; t < 16; ++t)
+      row.words[t / 4] |= e2m1_as_e4m3(static_cast<uint32_t>(codes >> 4 * t)) << t % 4 * 8;
+    return row;
+  }
+#pragma unroll
+  for (int t = 0; t < 16 / kBytes; ++t, index += piece.term_stride) {
+    if (t >= piece.terms) continue;
+    const uint32_t bits =
+        kBytes == 1 && is_e2m1 ? e2m1_as_e4m3(elements[index >> 1] >> (index & 1) * 4) : elements[index];
+    row.words[t * kBytes / 4] |= bits << t * kBytes % 4 * 8;
+  }
+  return row;
+}
+
+template <int kBytes>
+__device__ __forceinline__ void copy_piece(const Piece& piece, bool is_e2m1, char* target, int64_t pitch) {
+  const auto row_at = [&](int r) -> Words<4>& { return *reinterpret_cast<Words<4>*>(target + r * pitch); };
+  const bool is_whole = piece.rows >= kPieceRows && piece.terms >= 16 / kBytes && !is_e2m1;
+  Words<4> rows[kPieceRows] = {};
+  if (is_whole && piece.term_stride == 1 && piece.is_aligned(piece.row_stride, 8 * kBytes, 16)) {
+#pragma unroll
+    for (int r = 0; r < kPieceRows; ++r)
+      rows[r] =
+          *reinterpret_cast<const Words<4>*>(piece.data + (piece.start + r * piece.row_stride) * kBytes);
+  } else if (is_whole && piece.row_stride == 1 &&
+             piece.is_aligned(piece.term_stride, 8 * kBytes, kPieceRows * kBytes)) {
+    transpose_piece<kBytes>(rows, piece);
+  } else {
+#pragma unroll 1
+    for (int r = 0; r < kPieceRows && r < piece.rows; ++r) row_at(r) = gather_row<kBytes>(piece, r, is_e2m1);
+    return;
+  }
+#pragma unroll
+  for (int r = 0; r < kPieceRows; ++r) row_at(r) = rows[r];
+}
+
+template <int kBytes>
+__global__ void __launch_bounds__(kThreads) stage_values_kernel(const __grid_constant__ ValueCopy copy) {
+  let_next_kernel_start();
+  const Stack& source = copy.source;
+  const Stack& target = copy.target.values;
+  const int64_t steps = target.cols * kBytes / kStepBytes;
+  const int64_t tiles_down = ceil_div(target.rows, kTileM);
+  const auto thread = static_cast<int>(threadIdx.x);
+  const int own_byte = (thread % 4 + thread / kWarpSize % 2 * 4) * 16;
+  const int own_row = (thread / 4 % 8 + thread / (2 * kWarpSize) * 8) * kPieceRows;
+  for (int64_t item = blockIdx.x; item < copy.target.batches * tiles_down * steps; item += gridDim.x) {
+    const auto [tile, step] = divide(item, steps);
+    const auto [batch, down] = divide(tile, tiles_down);
+    const int64_t row = down * kTileM + own_row;
+    const auto term = static_cast<int>((step * kStepBytes + own_byte) / kBytes);
+    const TermMap::Source from = copy.terms.source_of(term);
+    Piece piece = {.data = static_cast<const char*>(source.data),
+                   .start = source.index(batch, row, from.group.first_term + from.term),
+                   .row_stride = source.row_stride,
+                   .term_stride = source.col_stride,
+                   .rows = static_cast<int>(source.rows - row),
+                   .terms = from.count};
+    if (copy.is_packed) {
+      piece.row_stride = from.group.terms * source.col_stride;
+      piece.start =
+          (source.rows * from.group.first_term + from.term) * source.col_stride + row * piece.row_stride;
+    }
+    copy_piece<kBytes>(piece, source.dtype == DType::e2m1,
+                       static_cast<char*>(target.data) + target.index(batch, row, term) * kBytes,
+                       target.row_stride * kBytes);
+  }
+}
+
+// Scales. A block writes 8 runs of 128 slots, and a thread 4 slots of one run.
+
+constexpr int kBlockRuns = 8;
+constexpr int kBlockSlots = 4 * kThreads / kBlockRuns;
+
+struct ScaleCopy {
+  struct Side {
+    Factor source;
+    StagedScales target;
+    int64_t items;
+  };
+  Side sides[2];
+  TermMap terms;
+  int run_terms;
+};
+
+__global__ void __launch_bounds__(kThreads) stage_scales_kernel(const __grid_constant__ ScaleCopy copy) {
+  let_next_kernel_start();
+  const int64_t a_items = copy.sides[0].items;
+  for (int64_t item = blockIdx.x; item < a_items + copy.sides[1].items; item += gridDim.x) {
+    const bool is_a = item < a_items;
+    const Factor& source = copy.sides[is_a ? 0 : 1].source;
+    const StagedScales& target = copy.sides[is_a ? 0 : 1].target;
+    const auto [line, across] = divide(is_a ? item : item - a_items, ceil_div(target.slots, kBlockSlots));
+    const auto [batch, down] = divide(line, ceil_div(target.runs, kBlockRuns));
+    const auto run = static_cast<int>(down * kBlockRuns + threadIdx.x % kBlockRuns);
+    const auto first_slot =
+        static_cast<int>(across * kBlockSlots) + static_cast<int>(threadIdx.x) / kBlockRuns * 4;
+    if (run >= target.runs || first_slot >= target.slots) continue;
+    const TermMap::Source from = copy.terms.source_of(run * copy.run_terms);
+    const int block = (is_a ? from.group.first_a_block : from.group.first_b_block) +
+                      from.term / static_cast<int>(source.block_terms);
+    const int first_row = first_slot / target.slots_per_tile * target.tile_rows;
+    // Padding gets the scale 0: its terms are zeros, and any other bits might be NaN.
+    float scales[4] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = first_row + i * target.slot_rows;
+      if (from.count <= 0 || row >= source.values.rows || block >= source.scales.cols) continue;
+      scales[i] = load_element(source.scales,
+                               source.scales.index(batch, row / static_cast<int>(source.block_rows), block));
+    }
+    *reinterpret_cast<float4*>(target.data + (batch * target.runs + run) * target.slots + first_slot) = {
+        scales[0], scales[1], scales[2], scales[3]};
+  }
+}
+
+// Split sums. A thread adds up 4 columns of one row.
+
+struct SplitSum {
+  Stack parts;
+  Product whole;  ///< of which c, d and the gaps count
+  int splits;
+  int64_t quads;
+};
+
+__global__ void __launch_bounds__(kThreads) add_splits_kernel(const __grid_constant__ SplitSum sum) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const Stack& parts = sum.parts;
+  const Stack& c = sum.whole.c;
+  const Stack& d = sum.whole.d;
+  for (int64_t quad = int64_t{blockIdx.x} * kThreads + threadIdx.x; quad < sum.quads;
+       quad += int64_t{gridDim.x} * kThreads) {
+    const auto [line, across] = divide(quad, parts.row_stride / 4);
+    const auto [batch, row] = divide(line, parts.rows);
+    const float* first =
+        static_cast<const float*>(parts.data) + parts.index(batch * sum.splits, row, 4 * across);
+    float totals[4] = {};
+#pragma unroll 4
+    for (int split = 0; split < sum.splits; ++split) {
+      const float4 part = *reinterpret_cast<const float4*>(first + split * parts.batch_stride);
+      totals[0] += part.x;
+      totals[1] += part.y;
+      totals[2] += part.z;
+      totals[3] += part.w;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int64_t col = 4 * across + i;
+      if (col >= parts.cols) break;
+      if (c.data != nullptr) totals[i] += load_float(c.data, c.index(batch, row, col), c.dtype);
+      store_float(d.data, d.index(batch, row, sum.whole.gapped_column(col)), d.dtype, totals[i]);
+    }
+  }
+}
+
+}  // namespace
+
+void stage_values(const Plan& plan, const Launch& launch) {
+  const auto stage = [&](const Stack& source, const Operand& target) {
+    if (!target.is_staged) return;
+    const ValueCopy copy = {source, target, plan.terms, plan.product.batching == Batching::k_packed};
+    dispatch_size<1, 2, 4>(source.dtype, [&](auto size) {
+      const int64_t items =
+          target.batches * ceil_div(source.rows, kTileM) * (target.values.cols * size / kStepBytes);
+      launch_kernel(stage_values_kernel<size>, {blocks_for(items, launch), kThreads}, launch, copy);
+    });
+  };
+  stage(plan.product.a.values, plan.a);
+  stage(plan.product.b.values, plan.b);
+}
+
+void stage_scales(const Plan& plan, const Launch& launch) {
+  if (!plan.product.is_scaled) return;
+  const auto side = [](const Factor& source, const Operand& target) {
+    const StagedScales& scales = target.scales;
+    return ScaleCopy::Side{
+        source, scales,
+        int64_t{target.batches} * ceil_div(scales.runs, kBlockRuns) * ceil_div(scales.slots, kBlockSlots)};
+  };
+  const ScaleCopy copy = {
+      {side(plan.product.a, plan.a), side(plan.product.b, plan.b)}, plan.terms, plan.run_terms()};
+  launch_kernel(stage_scales_kernel,
+                {blocks_for(copy.sides[0].items + copy.sides[1].items, launch), kThreads}, launch, copy);
+}
+
+void add_splits(const Plan& plan, const Launch& launch) {
+  const int splits = plan.schedule.splits;
+  if (splits == 1) return;
+  const auto add = [&](const Stack& parts, const Product& whole) {
+    const SplitSum sum = {parts, whole, splits, plan.d_batches / splits * parts.batch_stride / 4};
+    launch_overlapped(add_splits_kernel, {blocks_for(ceil_div(sum.quads, kThreads), launch), kThreads}, {},
+                      launch, sum);
+  };
+  add(plan.d, plan.product);
+  if (plan.method == Method::prenorm) add(plan.squares, {.d = plan.product.squares});
+}
+
+}  // namespace karat::kernels::pipeline
