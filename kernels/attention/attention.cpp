@@ -2,6 +2,7 @@
 #include "karat/attention.h"
 
 #include <cmath>
+#include <cstdlib>
 
 #include "attention/kernels.h"
 #include "attention/layout.h"
@@ -177,6 +178,68 @@ Attention attention_from(const Call& call) {
           .p_scale = call.tensor("p_scale")};
 }
 
+/// Trials come last, and are listed only for tuning.
+template <class Args>
+Kernels<Args> without_trials(Kernels<Args> all) {
+  if (std::getenv("KARAT_ATTENTION_TRIALS") != nullptr) return all;
+  while (std::string_view(all.back().name).starts_with("trial")) all = all.first(all.size() - 1);
+  return all;
+}
+
+#ifdef KARAT_HOPPER
+
+// The `where` of the Hopper kernels. A plain one takes no extras, and copies nothing.
+#define KARAT_ANY_HEADS "d<=256 dvo<=256 strides=any align=1 alias=true empty=false "
+#define KARAT_ALIGNED(name) #name ".strides=padded " #name ".align=16 "
+#define KARAT_PLAIN                                                                                    \
+  KARAT_ANY_HEADS                                                                                      \
+  "dtype=f16,bf16 out_dtype=default d%8=0 dvo%8=0 bias_type=none segments=false "                      \
+  "dropout=0 " KARAT_ALIGNED(q) KARAT_ALIGNED(k) KARAT_ALIGNED(v) KARAT_ALIGNED(kv) KARAT_ALIGNED(qkv) \
+      KARAT_ALIGNED(o)
+#define KARAT_PLAIN_BWD                                                                     \
+  KARAT_PLAIN "grad_dtype=default " KARAT_ALIGNED(dout) KARAT_ALIGNED(dq) KARAT_ALIGNED(dk) \
+      KARAT_ALIGNED(dv) KARAT_ALIGNED(dkv) KARAT_ALIGNED(dqkv)
+#define KARAT_GENERAL_BWD KARAT_ANY_HEADS "dtype=f16,bf16 grad_dtype=default "
+
+template <HopperBackward kKind>
+constexpr Kernel<AttentionBwdArgs> hopper_backward(const char* name, const char* where) {
+  using Functions = HopperAttentionBwd<kKind>;
+  // Atomic additions of f32 in global memory flush subnormals.
+  constexpr bool kUsesAtomics = kKind == HopperBackward::one_pass || kKind == HopperBackward::shared_bias;
+  return {.name = name,
+          .run = Functions::run,
+          .declines = Functions::declines,
+          .workspace_bytes = Functions::workspace_bytes,
+          .where = where,
+          .allow = kUsesAtomics ? "flush_subnormals" : "",
+          .repeatable = !kUsesAtomics};
+}
+
+// TRIALS
+template <int kTrial>
+constexpr Kernel<AttentionFwdArgs> forward_trial(const char* name) {
+  return {.name = name,
+          .run = [](const AttentionFwdArgs& args,
+                    const Launch& launch) { run_attention_fwd_trial(kTrial, args, launch); },
+          .declines = hopper_attention_fwd_declines,
+          .workspace_bytes = hopper_attention_fwd_workspace,
+          .where = "dtype=bf16 d=64,128,256 dvo=d sq>=4096"};
+}
+
+template <int kTrial>
+constexpr Kernel<AttentionBwdArgs> backward_trial(const char* name) {
+  return {.name = name,
+          .run = [](const AttentionBwdArgs& args,
+                    const Launch& launch) { run_attention_bwd_trial(kTrial, args, launch); },
+          .declines = HopperAttentionBwd<HopperBackward::ordered>::declines,
+          .workspace_bytes = HopperAttentionBwd<HopperBackward::one_pass>::workspace_bytes,
+          .where = "dtype=bf16 d=64,128,256 dvo=d sq>=4096 deterministic=false",
+          .allow = "flush_subnormals",
+          .repeatable = false};
+}
+
+#endif
+
 }  // namespace
 
 void AttentionFwdArgs::check() const {
@@ -198,8 +261,25 @@ Kernels<AttentionFwdArgs> AttentionFwdArgs::kernels() {
       {.name = "portable",
        .run = run_portable_attention_fwd,
        .workspace_bytes = portable_attention_fwd_workspace},
+#ifdef KARAT_HOPPER
+      {.name = "hopper",
+       .run = run_hopper_attention_fwd,
+       .declines = hopper_attention_fwd_declines,
+       .workspace_bytes = hopper_attention_fwd_workspace,
+       .where = KARAT_PLAIN},
+      {.name = "hopper_general",
+       .run = run_hopper_attention_fwd,
+       .declines = general_hopper_attention_fwd_declines,
+       .workspace_bytes = hopper_attention_fwd_workspace,
+       .where = KARAT_ANY_HEADS "dtype!=f32"},
+      forward_trial<0>("trial0"),
+      forward_trial<1>("trial1"),
+      forward_trial<2>("trial2"),
+      forward_trial<3>("trial3"),
+      forward_trial<4>("trial4"),
+#endif
   };
-  return kKernels;
+  return without_trials<AttentionFwdArgs>(kKernels);
 }
 
 void AttentionBwdArgs::check() const {
@@ -232,8 +312,19 @@ Kernels<AttentionBwdArgs> AttentionBwdArgs::kernels() {
       {.name = "portable",
        .run = run_portable_attention_bwd,
        .workspace_bytes = portable_attention_bwd_workspace},
+#ifdef KARAT_HOPPER
+      hopper_backward<HopperBackward::one_pass>("hopper",
+                                                KARAT_PLAIN_BWD "d<=128 dvo<=128 deterministic=false"),
+      hopper_backward<HopperBackward::ordered>("hopper_ordered", KARAT_PLAIN_BWD),
+      hopper_backward<HopperBackward::general>("hopper_general", KARAT_GENERAL_BWD),
+      hopper_backward<HopperBackward::shared_bias>("hopper_shared_bias",
+                                                   KARAT_GENERAL_BWD "bias_type!=none deterministic=false"),
+      backward_trial<0>("trial0"),
+      backward_trial<1>("trial1"),
+      backward_trial<2>("trial2"),
+#endif
   };
-  return kKernels;
+  return without_trials<AttentionBwdArgs>(kKernels);
 }
 
 }  // namespace karat::kernels

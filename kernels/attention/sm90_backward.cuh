@@ -1,0 +1,330 @@
+// The Hopper backward. One kernel makes every pass, with queries and keys changing places:
+//
+//   pass             resident rows   streams   products in a step
+//   dq               Q, dO           K, V      S, dP, dQ += dS K
+//   dk, dv, dk_dv    K, V            Q, dO     S^T, dP^T, dK += dS^T Q, dV += P^T dO (those that it needs)
+//   all              K, V            Q, dO     the same, and dS K, which is added to dQ in global memory
+//
+// P and dS stay in registers, and so do the sums until the job ends. Only `all` depends on the order of
+// blocks. Each query's lse and D come prepared, and travel with Q where that is a stream. sm90_pipeline.cuh
+// has the roles and barriers.
+#pragma once
+
+#include "attention/sm90_per_query.cuh"
+#include "attention/sm90_scores.cuh"
+
+namespace karat::kernels::attention {
+
+enum class Pass : uint8_t { dq, dk, dv, dk_dv, all };
+
+constexpr bool rows_are_keys(Pass pass) { return pass != Pass::dq; }
+constexpr bool needs_ds(Pass pass) { return pass != Pass::dv; }
+constexpr bool makes_dv(Pass pass) { return pass != Pass::dq && pass != Pass::dk; }
+
+/// Canonical views with aligned rows. The gradients have the inputs' dtype, or are f32.
+struct BackwardTensors {
+  TensorView q, k, v, dout, dq, dk, dv;
+  Strided dbias;  ///< f32 zeros
+  bool shares_dbias;
+  PerQuery per_query;
+  unsigned* counter;
+};
+
+struct BackwardParams {
+  CUtensorMap resident[2], first, second;
+  Work work;
+  PerQuery per_query;
+  Strided ds_result;  ///< dq or dk
+  Strided dv, dbias;
+  bool shares_dbias;
+};
+
+template <Shape kShape, bool kUsed>
+struct DqBuffers {};
+
+template <Shape kShape>
+struct DqBuffers<kShape, true> {
+  static_assert(kShape.columns * kShape.channels == DqPart::kPerTile * DqPart::kFloats);
+  Tile<kShape.rows(), kShape.columns> ds;
+  float4 parts[DqPart::kPerTile][DqPart::kFloats / 4];
+};
+
+template <Shape kShape, Pass kPass>
+struct BackwardShared : DqBuffers<kShape, kPass == Pass::all> {
+  static constexpr int kResidents = needs_ds(kPass) ? 2 : 1;
+  struct Queries {
+    alignas(16) float minus_lse[kShape.columns], minus_d[kShape.columns];
+  };
+
+  Tile<kShape.rows(), kShape.channels> resident[kShape.resident_stages][kResidents];
+  Tile<kShape.columns, kShape.channels> first[kShape.first_stages], second[kShape.second_stages];
+  Queries queries[rows_are_keys(kPass) ? kShape.first_stages : 1];
+  Control<kShape> control;
+};
+
+template <Shape kShape, Pass kPass>
+__device__ __forceinline__ void load_backward(const BackwardParams& params,
+                                              BackwardShared<kShape, kPass>& shared) {
+  constexpr bool kRowsAreKeys = rows_are_keys(kPass);
+  const Problem& problem = params.work.problem;
+  const Side& rows = kRowsAreKeys ? problem.keys : problem.queries;
+  const Side& columns = kRowsAreKeys ? problem.queries : problem.keys;
+  auto& control = shared.control;
+  Loader<kShape> loader(params.work, control);
+  Writer first(control.first);
+  Writer second(control.second);
+  // Rows past the end of a sequence spoil only their own results, unless dS K sums over them.
+  loader.template for_each_job<kPass == Pass::all>(
+      shared.resident, params.resident, rows, [&](const Job& job) {
+#pragma unroll 1
+        for (int member = 0; member < (kRowsAreKeys ? problem.group : 1); ++member) {
+          const int head = kRowsAreKeys ? job.head * problem.group + member : job.head / problem.group;
+          const int64_t entries = kRowsAreKeys ? params.per_query.first_of(problem, job.sequence, head) : 0;
+#pragma unroll 1
+          for (int step = 0; step < job.steps; ++step) {
+            const int column = job.first_column + step * kShape.columns;
+            int stage = first.acquire();
+            Barrier& full = control.first.full[stage];
+            if (kRowsAreKeys && lane_index() == 0) {
+              auto& queries = shared.queries[stage];
+              full.arrive_expecting(sizeof queries);
+              sm90::load_bytes(queries.minus_lse, params.per_query.minus_lse + entries + column,
+                               sizeof queries.minus_lse, full);
+              sm90::load_bytes(queries.minus_d, params.per_query.minus_d + entries + column,
+                               sizeof queries.minus_d, full);
+            }
+            loader.template load<true>(shared.first[stage], full, params.first, columns, job.sequence, head,
+                                       job.band.kv, column);
+            stage = second.acquire();
+            loader.template load<true>(shared.second[stage], control.second.full[stage], params.second,
+                                       columns, job.sequence, head, job.band.kv, column);
+          }
+        }
+      });
+}
+
+/// One number per query, for the elements of a thread: from its two rows, or from a stage's columns.
+template <bool kRowsAreKeys>
+struct QueryNumbers {
+  float of_rows[2];
+
+  __device__ __forceinline__ float2 of_pair(int element, const float* of_columns) const {
+    if (kRowsAreKeys) return *reinterpret_cast<const float2*>(of_columns + column_of(element));
+    return {of_rows[element % 4 / 2], of_rows[element % 4 / 2]};
+  }
+};
+
+/// Adds a thread's dS to dbias.
+template <class Scorer, int kCount>
+__device__ __forceinline__ void add_to_dbias(const BackwardParams& params, const Job& job,
+                                             const Scorer& scorer, int column, const float (&p)[kCount],
+                                             const float (&ds)[kCount]) {
+  const Pair first = scorer.pair_of(0, column);
+  float* start = &params.dbias.at<float>(job.sequence, job.head, first.query, first.key);
+  float* rows[2] = {start, start + params.dbias.index(0, 0, 8)};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (!(p[i] > 0)) continue;  // as it is for every pair outside the tensor
+    float* target = rows[i % 4 / 2] + i / 4 * 8 + i % 2;
+    const float term = ds[i] * params.work.problem.bias_scale;
+    if (params.shares_dbias) {
+      atomicAdd(target, term);
+    } else {
+      *target = term;
+    }
+  }
+}
+
+/// Adds a warp's part of dS K to global memory through `buffer`.
+__device__ __forceinline__ void add_dq_part(float* target, float4* buffer, const float (&part)[32]) {
+  if (lane_index() == 0) sm90::wait_for_store_reads<0>();
+  __syncwarp();
+#pragma unroll
+  for (int j = 0; j < 8; ++j)
+    buffer[j * kWarpSize + lane_index()] = {part[4 * j], part[4 * j + 1], part[4 * j + 2], part[4 * j + 3]};
+  sm90::fence_for_async_reads();
+  __syncwarp();
+  if (lane_index() != 0) return;
+  sm90::add_floats(target, buffer, DqPart::kFloats * sizeof(float));
+  sm90::commit_stores();
+}
+
+__device__ __forceinline__ void add_dq_part_directly(float* target, const float (&part)[32]) {
+#pragma unroll
+  for (int j = 0; j < 8; ++j) {
+    atomicAdd(reinterpret_cast<float4*>(target) + j * kWarpSize + lane_index(),
+              float4{part[4 * j], part[4 * j + 1], part[4 * j + 2], part[4 * j + 3]});
+  }
+}
+
+template <DType kDType, Shape kShape, Pass kPass>
+__device__ __forceinline__ void compute_backward(const BackwardParams& params,
+                                                 BackwardShared<kShape, kPass>& shared, int warp) {
+  constexpr bool kRowsAreKeys = rows_are_keys(kPass);
+  constexpr bool kDs = needs_ds(kPass);
+  constexpr bool kDv = makes_dv(kPass);
+  constexpr int kCount = kShape.columns / 2;
+  const Problem& problem = params.work.problem;
+  auto& control = shared.control;
+  Reader residents(control.resident);
+  Reader firsts(control.first);
+  Reader seconds(control.second);
+  const Turns<kShape.consumers> turns(warp / 4);
+  const int group_row = warp / 4 * kGroupRows;
+
+  for (int count = 0;; ++count) {
+    const auto& resident = shared.resident[residents.wait()];
+    const Job& job = control.jobs[count % control.kJobs];
+    if (job.steps == 0) break;
+    const WarpScores<kDType, kShape, kRowsAreKeys> scorer(problem, job, warp, problem.scale * kLog2E);
+    QueryNumbers<kRowsAreKeys> minus_lse, minus_d;
+    if constexpr (!kRowsAreKeys) {
+      const int64_t entries = params.per_query.first_of(problem, job.sequence, job.head);
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const int row = std::min(job.first_row + warp * kWarpRows + row_of(2 * h), job.band.q.length - 1);
+        minus_lse.of_rows[h] = params.per_query.minus_lse[entries + row];
+        minus_d.of_rows[h] = params.per_query.minus_d[entries + row];
+      }
+    }
+    float ds_sums[kShape.channels / 2] = {};
+    float dv_sums[kShape.channels / 2] = {};
+    if constexpr (kDs) sm90::pin(ds_sums);
+    if constexpr (kDv) sm90::pin(dv_sums);
+
+    const int members = kRowsAreKeys ? problem.group : 1;
+#pragma unroll 1
+    for (int head = job.head * members; head < (job.head + 1) * members; ++head) {
+      const int64_t entries = kPass == Pass::all ? params.per_query.first_of(problem, job.sequence, head) : 0;
+      const int end = job.first_column + job.steps * kShape.columns;
+#pragma unroll 1
+      for (int column = job.first_column; column < end; column += kShape.columns) {
+        const uint32_t kept = kShape.general ? scorer.kept_bits(head, column) : 0;
+        float p[kCount], ds[kCount];
+        const int stage = firsts.wait();
+        const auto& first = shared.first[stage];
+        const auto& queries = shared.queries[kRowsAreKeys ? stage : 0];
+        if (!(kShape.trial & 4)) turns.take();
+        start_dots<kDType>(p, resident[0], group_row, first);
+        const auto& second = shared.second[seconds.wait()];
+        if constexpr (kDs) start_dots<kDType>(ds, resident[1], group_row, second);
+        if (!(kShape.trial & 4)) turns.pass();
+
+        finish<kDs ? 1 : 0>(p);
+        scorer.apply(p, head, column);
+#pragma unroll
+        for (int i = 0; i < kCount; i += 2) {
+          const float2 offsets = minus_lse.of_pair(i, queries.minus_lse);
+          p[i] = exp2_flushing(fmaf(p[i], scorer.factor(), offsets.x));
+          p[i + 1] = exp2_flushing(fmaf(p[i + 1], scorer.factor(), offsets.y));
+        }
+        sm90::pin(p);
+
+        Weights<kDType, kShape.columns> p_weights, ds_weights;
+        if constexpr (kDs) {
+          if (!(kShape.trial & 8)) seconds.stop_hoisting();
+          finish<0>(ds);
+          if constexpr (!kDv) seconds.release();
+          if constexpr (kShape.general) drop(ds, kept);
+          const float dp_factor = kShape.general ? problem.dropout.kept_factor : problem.scale;
+#pragma unroll
+          for (int i = 0; i < kCount; i += 2) {
+            const float2 offsets = minus_d.of_pair(i, queries.minus_d);
+            ds[i] = p[i] * fmaf(ds[i], dp_factor, offsets.x);
+            ds[i + 1] = p[i + 1] * fmaf(ds[i + 1], dp_factor, offsets.y);
+          }
+          if constexpr (kShape.general) {
+            if (!kRowsAreKeys && params.dbias.present()) add_to_dbias(params, job, scorer, column, p, ds);
+#pragma unroll
+            for (float& value : ds) value *= problem.scale;
+          }
+          ds_weights.set(ds);
+        }
+        if constexpr (kDv) {
+          if constexpr (kShape.general) drop(p, kept);
+          p_weights.set(p);
+        }
+
+        if (!(kShape.trial & 4)) turns.take();
+        if constexpr (kDv) start_sums(dv_sums, p_weights, second);
+        if constexpr (kPass == Pass::all) {
+          // Holding the turn shows that the other warpgroup has finished with the last step's dS, and the
+          // next turn that it has written its half of this one.
+          ds_weights.store(shared.ds, warp * kWarpRows);
+          sm90::fence_for_async_reads();
+          if constexpr (kShape.trial & 1) start_sums(ds_sums, ds_weights, first);
+          turns.pass();
+          const DqPart place(warp, kShape.channels);
+          float part[32];
+          turns.take();
+          sm90::wgmma_fence();
+#pragma unroll
+          for (int slice = 0; slice < kShape.rows() / 16; ++slice) {
+            sm90::wgmma<kDType, Major::mn, Major::mn>(part, shared.ds.over_rows(slice, place.query_box),
+                                                      resident[0].over_rows(slice, place.channel_box), slice);
+          }
+          sm90::wgmma_commit();
+          if constexpr (!(kShape.trial & 1)) start_sums(ds_sums, ds_weights, first);
+          turns.pass();
+          finish<kShape.trial & 1 ? 0 : 1>(part);
+          seconds.release();
+          float* target =
+              params.per_query.dq_sums + (entries + column) * kShape.channels + warp * DqPart::kFloats;
+          if constexpr (kShape.trial & 2) {
+            add_dq_part_directly(target, part);
+          } else {
+            add_dq_part(target, shared.parts[warp], part);
+          }
+        } else {
+          if constexpr (kDs) start_sums(ds_sums, ds_weights, first);
+          if (!(kShape.trial & 4)) turns.pass();
+        }
+        if constexpr (kDs) finish<0>(ds_sums);
+        if constexpr (kDv) finish<0>(dv_sums);
+        if constexpr (kDv && kPass != Pass::all) seconds.release();
+        firsts.release();
+      }
+    }
+    residents.release();
+
+    const int first_row = job.first_row + warp * kWarpRows;
+    const auto store = [&](const Strided& tensor, const auto& sums, int channels, float factor) {
+      const RowTarget target = {tensor.index(job.sequence, job.band.q.first_slot + first_row, job.head),
+                                job.band.q.length - first_row, channels};
+      store_rows<kDType>(tensor, target, sums, {factor, factor});
+    };
+    if constexpr (kDs) store(params.ds_result, ds_sums, problem.d, 1);
+    if constexpr (kDv)
+      store(params.dv, dv_sums, problem.dvo, kShape.general ? problem.dropout.kept_factor : 1);
+  }
+  // Shared memory has to outlast the additions that read it.
+  if (kPass == Pass::all && lane_index() == 0) sm90::wait_for_store_reads<0>();
+}
+
+template <DType kDType, class Config, Pass kPass>
+__global__ void __launch_bounds__(Config::kThreads, 1)
+    backward_kernel(const __grid_constant__ BackwardParams params) {
+  constexpr Shape kShape = Config::kShape;
+  auto& shared = *shared_memory<BackwardShared<kShape, kPass>>();
+  shared.control.init(shared.kResidents, rows_are_keys(kPass) ? 2 : 1);
+  split_roles<kShape>([&] { load_backward(params, shared); },
+                      [&](int warp) { compute_backward<kDType>(params, shared, warp); });
+}
+
+template <DType kDType, Shape kShape, Pass kPass>
+void launch_pass(const Problem& problem, const BackwardTensors& tensors, const Launch& launch) {
+  constexpr bool kKeys = rows_are_keys(kPass);
+  BackwardParams params = {.resident = {make_token_map(kKeys ? tensors.k : tensors.q, kShape.rows()),
+                                        make_token_map(kKeys ? tensors.v : tensors.dout, kShape.rows())},
+                           .first = make_token_map(kKeys ? tensors.q : tensors.k, kShape.columns),
+                           .second = make_token_map(kKeys ? tensors.dout : tensors.v, kShape.columns),
+                           .per_query = tensors.per_query,
+                           .ds_result = Strided::of(kKeys ? tensors.dk : tensors.dq),
+                           .dv = Strided::of(tensors.dv),
+                           .dbias = tensors.dbias,
+                           .shares_dbias = tensors.shares_dbias};
+  launch_jobs<kShape, BackwardShared<kShape, kPass>>(backward_kernel<kDType, ShapeType<kShape>, kPass>,
+                                                     params, problem, kKeys, tensors.counter, launch);
+}
+
+}  // namespace karat::kernels::attention

@@ -1,0 +1,270 @@
+// What the Hopper attention kernels share: persistent blocks in which one warp takes jobs and loads tiles,
+// and two or three consumer warpgroups work on 64 rows each.
+//
+// A job's rows stay resident in shared memory while two streams of column tiles pass. Each of the three has a
+// ring of stages. A stage's `full` barrier waits for one arrival per load, and for their bytes; its `empty`
+// barrier waits for every consumer warp. The rings run on across jobs. A job's description travels with its
+// resident tiles, and one without steps ends the block.
+#pragma once
+
+#include "attention/schedule.cuh"
+#include "attention/sm90_tiles.cuh"
+
+namespace karat::kernels::attention {
+
+using sm90::Barrier;
+
+/// What a kernel instance is built from.
+struct Shape {
+  int channels;  ///< the largest head size
+  int columns;   ///< in a step
+  int first_stages, second_stages;
+  int resident_stages = 1;
+  int consumers = 2;
+  bool general = false;  ///< takes bias, segments and dropout
+  int trial = 0;
+
+  [[nodiscard]] constexpr int rows() const { return consumers * kGroupRows; }
+  [[nodiscard]] constexpr int threads() const { return (consumers + 1) * sm90::kWarpgroupSize; }
+};
+
+/// nvcc cannot write the host stub of a kernel whose template argument is a struct's value, so it gets a
+/// type.
+template <Shape kValue>
+struct ShapeType {
+  static constexpr Shape kShape = kValue;
+  static constexpr int kThreads = kValue.threads();
+};
+
+template <int kStages>
+struct Ring {
+  Barrier full[kStages], empty[kStages];
+
+  __device__ void init(int loads, int consumers) {
+    for (Barrier& barrier : full) barrier.init(loads);
+    for (Barrier& barrier : empty) barrier.init(4 * consumers);
+  }
+};
+
+/// The loading warp's place in a ring.
+template <int kStages>
+class Writer {
+ public:
+  __device__ explicit Writer(Ring<kStages>& ring) : ring_(ring) {}
+
+  /// Waits until the next stage is free, and returns it.
+  __device__ int acquire() {
+    const int stage = at_.stage;
+    ring_.empty[stage].wait(at_.parity ^ 1);
+    at_.advance();
+    return stage;
+  }
+
+ private:
+  Ring<kStages>& ring_;
+  sm90::RingPosition<kStages> at_;
+};
+
+/// A consumer warp's place in a ring.
+template <int kStages>
+class Reader {
+ public:
+  __device__ explicit Reader(Ring<kStages>& ring) : ring_(ring) {}
+
+  /// Waits until the current stage is loaded, and returns it.
+  __device__ int wait() {
+    ring_.full[at_.stage].wait(at_.parity);
+    return at_.stage;
+  }
+
+  /// ptxas moves a wait for wgmmas up over the arithmetic that should hide it, but not over a branch. Waiting
+  /// again for a loaded stage is a cheap one.
+  __device__ void stop_hoisting() { wait(); }
+
+  __device__ void release() {
+    if (lane_index() == 0) ring_.empty[at_.stage].arrive();
+    at_.advance();
+  }
+
+ private:
+  Ring<kStages>& ring_;
+  sm90::RingPosition<kStages> at_;
+};
+
+template <Shape kShape>
+struct Control {
+  /// Consumers still read a job after releasing its tiles, so there are more of these than resident stages.
+  static constexpr int kJobs = 4;
+  static_assert(kJobs >= kShape.resident_stages + 2);
+
+  Ring<kShape.resident_stages> resident;
+  Ring<kShape.first_stages> first;
+  Ring<kShape.second_stages> second;
+  Barrier landed;  ///< for a tile that the loading warp cleans before handing it on
+  Job jobs[kJobs];
+
+  /// The whole block calls it.
+  __device__ void init(int resident_loads, int first_loads) {
+    if (threadIdx.x == 0) {
+      resident.init(resident_loads, kShape.consumers);
+      first.init(first_loads, kShape.consumers);
+      second.init(1, kShape.consumers);
+      landed.init(1);
+      sm90::fence_for_async_reads();
+    }
+    __syncthreads();
+  }
+};
+
+/// Makes the warpgroups start their wgmmas in rotation, so that one multiplies while the others compute.
+template <int kConsumers>
+class Turns {
+ public:
+  __device__ explicit Turns(int consumer) : consumer_(consumer) {
+    if (consumer == kConsumers - 1) pass();
+  }
+
+  __device__ void take() const { sm90::sync_named(1 + consumer_, kThreads); }
+  __device__ void pass() const {
+    sm90::arrive_named(consumer_ == kConsumers - 1 ? 1 : 2 + consumer_, kThreads);
+  }
+
+ private:
+  static constexpr int kThreads = 2 * sm90::kWarpgroupSize;
+  int consumer_;
+};
+
+/// The part of a kernel's argument that says what to work on.
+struct Work {
+  Problem problem;
+  Schedule schedule;
+  unsigned* taken;  ///< counts the jobs after each block's first; null if there are none
+};
+
+/// The loading warp. All its lanes make every call.
+template <Shape kShape>
+class Loader {
+ public:
+  __device__ Loader(const Work& work, Control<kShape>& control)
+      : work_(work), control_(control), resident_(control.resident) {}
+
+  /// For each job of this block, loads its rows from `maps` into a stage of `resident`, and calls
+  /// `load_columns(job)`.
+  template <bool kClean, class RowTile, int kResidents, class LoadColumns>
+  __device__ __forceinline__ void for_each_job(RowTile (&resident)[kShape.resident_stages][kResidents],
+                                               const CUtensorMap* maps, const Side& side,
+                                               const LoadColumns& load_columns) {
+    int count = 0;
+    for (int index = static_cast<int>(blockIdx.x); index < work_.schedule.jobs; index = next_index()) {
+      // Every consumer has left the job that was in this place: it has released a later one.
+      Job& job = control_.jobs[count % Control<kShape>::kJobs];
+      if (lane_index() == 0) job = work_.schedule.job(work_.problem, index);
+      __syncwarp();
+      if (job.steps == 0) continue;
+      if (kShape.resident_stages == 1 && lane_index() == 0) {
+        // The load has to wait until the job before is all but over.
+#pragma unroll 1
+        for (int box = 0; box < kResidents * RowTile::kBoxes; ++box) {
+          sm90::prefetch_box(maps[box / RowTile::kBoxes],
+                             {side.thd ? 0 : job.sequence, job.band.q.first_slot + job.first_row, job.head,
+                              box % RowTile::kBoxes * kBoxChannels});
+        }
+      }
+      const int stage = resident_.acquire();
+#pragma unroll 1
+      for (int i = 0; i < kResidents; ++i) {
+        load<kClean>(resident[stage][i], control_.resident.full[stage], maps[i], side, job.sequence, job.head,
+                     job.band.q, job.first_row);
+      }
+      load_columns(job);
+      ++count;
+    }
+    const int stage = resident_.acquire();
+    if (lane_index() != 0) return;
+    control_.jobs[count % Control<kShape>::kJobs].steps = 0;
+    for (int i = 0; i < kResidents; ++i) control_.resident.full[stage].arrive();
+  }
+
+  /// Loads tokens from `first` on. TMA fills what lies outside the tensor with zeros, but past the end of a
+  /// shorter sequence lies anything. With kClean that becomes zeros too, since 0 times NaN is NaN.
+  template <bool kClean, int kRows>
+  __device__ __forceinline__ void load(Tile<kRows, kShape.channels>& tile, Barrier& full,
+                                       const CUtensorMap& map, const Side& side, int sequence, int head,
+                                       const Tokens& tokens, int first) {
+    const int valid = tokens.length - first;
+    const bool cleans = kClean && valid < kRows && tokens.first_slot + tokens.length < side.slots;
+    if (lane_index() == 0) {
+      Barrier& barrier = cleans ? control_.landed : full;
+      barrier.arrive_expecting(sizeof tile);
+#pragma unroll
+      for (int box = 0; box < tile.kBoxes; ++box) {
+        sm90::load_box(tile.boxes[box], map,
+                       {side.thd ? 0 : sequence, tokens.first_slot + first, head, box * kBoxChannels},
+                       barrier);
+      }
+    }
+    if (!cleans) return;
+    control_.landed.wait(landed_parity_);
+    landed_parity_ ^= 1;
+#pragma unroll 1
+    for (int byte = valid * sm90::kSwizzleBytes + 16 * lane_index(); byte < tile.kBoxBytes;
+         byte += 16 * kWarpSize) {
+#pragma unroll
+      for (auto& box : tile.boxes) *reinterpret_cast<uint4*>(box + byte) = {};
+    }
+    sm90::fence_for_async_reads();
+    __syncwarp();
+    if (lane_index() == 0) full.arrive();
+  }
+
+ private:
+  __device__ int next_index() const {
+    if (work_.taken == nullptr) return work_.schedule.jobs;
+    const unsigned taken = lane_index() == 0 ? atomicAdd(work_.taken, 1U) : 0;
+    return static_cast<int>(gridDim.x + __shfl_sync(kWholeWarp, taken, 0));
+  }
+
+  const Work& work_;
+  Control<kShape>& control_;
+  Writer<kShape.resident_stages> resident_;
+  uint32_t landed_parity_ = 0;
+};
+
+/// Gives the first warp to `produce()`, and the warpgroups after its own to `consume(warp among them)`.
+template <Shape kShape, class Produce, class Consume>
+__device__ __forceinline__ void split_roles(const Produce& produce, const Consume& consume) {
+  // The shuffle tells the compiler that the value is the same across the warp, so descriptors stay uniform.
+  const int warp = __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x) / kWarpSize, 0);
+  if (warp < 4) {
+    sm90::give_up_registers<kShape.consumers == 2 ? 40 : 32>();
+    if (warp == 0) produce();
+  } else {
+    sm90::take_registers<kShape.consumers == 2 ? 232 : 160>();
+    consume(warp - 4);
+  }
+}
+
+/// For boxes of `rows` tokens of one head, from a canonical view with aligned rows.
+inline CUtensorMap make_token_map(TensorView view, int rows) {
+  for (const Axis axis : {kSequence, kSlot, kHead}) {
+    if (view.shape[axis] == 1) view.strides[axis] = kBoxChannels;  // unused, but it has to be aligned
+  }
+  return sm90::make_tensor_map(view, {1, rows, 1, kBoxChannels});
+}
+
+/// Fills in `params.work` and launches. `counter` is workspace.
+template <Shape kShape, class Shared, class Params>
+void launch_jobs(void (*kernel)(Params), Params& params, const Problem& problem, bool rows_are_keys,
+                 unsigned* counter, const Launch& launch) {
+  static_assert(sizeof(Shared) <= sm90::kSharedMemoryBytes);
+  const Schedule schedule = Schedule::of(problem, rows_are_keys, kShape.rows(), kShape.columns);
+  const int blocks = std::min(schedule.jobs, usable_sms(launch));
+  params.work = {problem, schedule, blocks < schedule.jobs ? counter : nullptr};
+  if (params.work.taken != nullptr) {
+    check_cuda(cudaMemsetAsync(counter, 0, sizeof *counter, static_cast<cudaStream_t>(launch.stream)),
+               "clearing a counter");
+  }
+  launch_kernel(kernel, {static_cast<unsigned>(blocks), kShape.threads(), sizeof(Shared)}, launch, params);
+}
+
+}  // namespace karat::kernels::attention

@@ -1,0 +1,124 @@
+#include "attention/sm90_staging.cuh"
+
+#include "attention/schedule.cuh"
+
+namespace karat::kernels::attention {
+namespace {
+
+constexpr int kThreads = 256;
+
+struct Extents {
+  int64_t of_axis[4];
+};
+
+template <int kFromBytes, int kToBytes>
+__global__ void convert_kernel(Strided from, Output to, Extents extents, int64_t packs) {
+  const int64_t length = extents.of_axis[3];
+  const float scale = to.scale.get();
+  float largest = 0;
+  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < packs;
+       i += int64_t{gridDim.x} * kThreads) {
+    const Quotient row = divide(i, ceil_div(length, kPackSize));
+    const Quotient inner = divide(row.quotient, extents.of_axis[2]);
+    const Quotient outer = divide(inner.quotient, extents.of_axis[1]);
+    const auto line = [&](const Strided& tensor, int bytes) {
+      const int64_t start = tensor.index(outer.quotient, outer.remainder, inner.remainder);
+      return Line{static_cast<char*>(tensor.data) + start * bytes, tensor.strides[3], length};
+    };
+    const int64_t first = row.remainder * kPackSize;
+    Floats values = widen(load_pack<kFromBytes>(line(from, kFromBytes), first), from.dtype);
+    if constexpr (kToBytes == 1) {
+#pragma unroll
+      for (float& value : values.values) {
+        largest = fmaxf(largest, fabsf(value));
+        value *= scale;
+      }
+    }
+    store_pack(line(to, kToBytes), first, narrow<kToBytes>(values, to.dtype));
+  }
+  if constexpr (kToBytes == 1) to.amax.include(largest);
+}
+
+}  // namespace
+
+TensorView Workspace::take_like(const TensorView& like, DType dtype) {
+  const auto& shape = like.shape;
+  TensorView view = TensorView::dense(
+      nullptr, dtype, {shape[0], shape[1], shape[2], ceil_div(shape[3], kPackSize) * kPackSize});
+  view.data = take<char>(view.size() * size_of(dtype));
+  view.shape[3] = shape[3];
+  return view;
+}
+
+bool is_loadable(const TensorView& view) {
+  const auto steps_forward = [&](Axis axis) {
+    return view.shape[axis] == 1 || (view.strides[axis] > 0 && view.strides[axis] < int64_t{1} << 39);
+  };
+  return size_of(view.dtype) == 2 && has_aligned_rows(view) && steps_forward(kSequence) &&
+         steps_forward(kSlot) && steps_forward(kHead);
+}
+
+bool is_storable(const TensorView& view, DType dtype) {
+  return (view.dtype == dtype || view.dtype == DType::f32) && has_aligned_rows(view);
+}
+
+StagedInput::StagedInput(const AttentionInput& canonical_input, Workspace& workspace)
+    : given(canonical_input.values), used(given), is_copy(!is_loadable(given)) {
+  if (is_copy) used = workspace.take_like(given, operand_dtype(given.dtype));
+}
+
+void StagedInput::fill(const Launch& launch) const {
+  if (is_copy) convert(given, {.values = used}, launch);
+}
+
+StagedOutput::StagedOutput(const AttentionOutput& canonical_output, DType operands, Workspace& workspace)
+    : given(canonical_output), used(given.values), is_copy(!is_storable(used, operands)) {
+  if (is_copy) used = workspace.take_like(given.values, DType::f32);
+}
+
+void StagedOutput::begin(const Problem& problem, const Side& side, const Launch& launch) const {
+  begin_amax(Amax::of(given.amax, given.values.dtype), launch);
+  begin_output(problem, side, {.values = used}, launch);
+}
+
+void StagedOutput::deliver(const Launch& launch) const {
+  if (is_copy) convert(used, given, launch);
+}
+
+void convert(const TensorView& from, const AttentionOutput& to, const Launch& launch) {
+  const auto& shape = from.shape;
+  const int64_t packs = shape[0] * shape[1] * shape[2] * ceil_div(shape[3], kPackSize);
+  // Few enough warps that their updates of amax do not queue up.
+  const int64_t blocks = std::min<int64_t>(ceil_div(packs, kThreads), 16 * usable_sms(launch));
+  const auto run = [&](auto kernel) {
+    launch_kernel(kernel, {blocks_for(blocks, launch), kThreads}, launch, Strided::of(from), Output::of(to),
+                  Extents{{shape[0], shape[1], shape[2], shape[3]}}, packs);
+  };
+  if (from.dtype == DType::f32) {
+    dispatch_size<1, 2, 4>(to.values.dtype, [&](auto bytes) { run(convert_kernel<4, bytes>); });
+  } else {
+    dispatch_size<1, 2>(from.dtype, [&](auto bytes) { run(convert_kernel<bytes, 2>); });
+  }
+}
+
+const char* beyond_hopper(const Problem& problem) {
+  if (device_info().compute_capability != 90) return "the GPU is not a Hopper";
+  if (problem.q.dtype == DType::f32) return "the dtype is f32";
+  if (std::max(problem.d, problem.dvo) > kLargestHeadSize) return "a head size is above 256";
+  if (problem.b == 0 || problem.queries.longest == 0 || problem.keys.longest == 0)
+    return "there are no queries or no keys";
+  if (!Schedule::can_count(problem)) return "there are 2^30 tiles or more";
+  return nullptr;
+}
+
+const char* beyond_plain_hopper(const Attention& attention) {
+  const Problem problem = Problem::of(attention);
+  if (const char* reason = beyond_hopper(problem)) return reason;
+  if (has_extras(problem)) return "there is a bias, segments or dropout";
+  const auto [q, k, v] = unpack(attention.inputs, attention);
+  if (!is_loadable(q.values) || !is_loadable(k.values) || !is_loadable(v.values))
+    return "q, k and v are not f16 or bf16 with heads of whole, aligned 16-byte words";
+  return nullptr;
+}
+
+}  // namespace karat::kernels::attention

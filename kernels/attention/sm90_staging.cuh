@@ -1,0 +1,75 @@
+// Copies in workspace of the tensors that the Hopper kernels cannot use where they lie: FP8, rows that are
+// not aligned, and results in another dtype.
+#pragma once
+
+#include "attention/problem.cuh"
+
+namespace karat::kernels::attention {
+
+inline constexpr int kLargestHeadSize = 256;
+
+/// Hands out pieces of a workspace. Without memory it only adds up their sizes.
+class Workspace {
+ public:
+  explicit Workspace(void* memory) : memory_(reinterpret_cast<uintptr_t>(memory)) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    const uintptr_t piece = memory_ + bytes_;
+    bytes_ += ceil_div(count * sizeof(T), 256) * 256;
+    return reinterpret_cast<T*>(piece);
+  }
+
+  /// A tensor of four axes in the shape of `like`, with aligned rows.
+  TensorView take_like(const TensorView& like, DType dtype);
+
+  [[nodiscard]] size_t bytes() const { return bytes_; }
+
+ private:
+  uintptr_t memory_;
+  size_t bytes_ = 0;
+};
+
+/// The dtype that the tensor cores get. f16 holds every FP8 value.
+inline DType operand_dtype(DType dtype) { return is_fp8(dtype) ? DType::f16 : dtype; }
+
+/// Whether TMA can load a canonical view as it is.
+bool is_loadable(const TensorView& view);
+/// Whether a kernel with operands of `dtype` can store straight into a canonical view.
+bool is_storable(const TensorView& view, DType dtype);
+
+struct StagedInput {
+  TensorView given, used;
+  bool is_copy;
+
+  StagedInput(const AttentionInput& canonical_input, Workspace& workspace);
+  void fill(const Launch& launch) const;
+};
+
+/// A copy is f32.
+struct StagedOutput {
+  AttentionOutput given;
+  TensorView used;
+  bool is_copy;
+
+  StagedOutput(const AttentionOutput& canonical_output, DType operands, Workspace& workspace);
+  /// Before the kernel: zeroes the padding.
+  void begin(const Problem& problem, const Side& side, const Launch& launch) const;
+  /// After the kernel: scales and rounds a copy into place.
+  void deliver(const Launch& launch) const;
+};
+
+/// Queues the conversion of a tensor of four axes. It is f32, or `to` is f16 or bf16.
+void convert(const TensorView& from, const AttentionOutput& to, const Launch& launch);
+
+/// Whether the problem needs a general instance.
+inline bool has_extras(const Problem& problem) {
+  return problem.bias.present() || problem.segment_ids_q.present() || problem.dropout.active;
+}
+
+/// Why no Hopper kernel takes the problem, or null.
+const char* beyond_hopper(const Problem& problem);
+/// Why the kernels without extras and copies do not take these inputs, or null.
+const char* beyond_plain_hopper(const Attention& attention);
+
+}  // namespace karat::kernels::attention
