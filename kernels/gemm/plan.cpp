@@ -51,7 +51,7 @@ Method method_of(const Product& p) {
   if (p.batching == Batching::k_splits) return Method::prenorm;
   if (!p.is_scaled) return Method::plain;
   if (segment_of(p) % kStepBytes != 0) return Method::short_runs;
-  const bool has_blocks = p.b.block_rows >= p.n || p.b.block_rows % kScaleColumns == 0;
+  const bool has_blocks = p.b.block_rows >= p.n || p.b.block_rows % 64 == 0;
   return has_blocks ? Method::block_scales : Method::column_scales;
 }
 
@@ -136,10 +136,10 @@ void place_scales(Plan& plan, Workspace& workspace) {
   plan.a.scales.slots = static_cast<int>(round_up(plan.product.m, 4));
   plan.b.scales.slots = schedule.tiles_across * schedule.tile_n;
   if (plan.method == Method::block_scales) {
-    plan.b.scales = {.slots = schedule.tiles_across * kScalesPerTile,
-                     .slots_per_tile = kScalesPerTile,
+    plan.b.scales = {.slots = schedule.tiles_across * block_scales_per_tile(schedule.tile_n),
+                     .slots_per_tile = block_scales_per_tile(schedule.tile_n),
                      .tile_rows = schedule.tile_n,
-                     .slot_rows = kScaleColumns};
+                     .slot_rows = block_scale_columns(schedule.tile_n)};
   }
   for (Operand* operand : {&plan.a, &plan.b}) {
     StagedScales& scales = operand->scales;
@@ -169,9 +169,8 @@ void place_output(Plan& plan, Workspace& workspace) {
 std::vector<int> widths_of(const Plan& plan) {
   switch (plan.method) {
     case Method::plain:
-      if (plan.b.is_k_major) return {256, 192, 176, 128};
-      [[fallthrough]];
     case Method::block_scales:
+      if (plan.b.is_k_major) return {256, 192, 176, 128};
       return {256, 192, 128};
     case Method::column_scales:
       return {192, 128};

@@ -17,15 +17,16 @@ namespace karat::kernels::pipeline {
 /// What the consumers do with a step.
 enum class Method : uint8_t {
   plain,          ///< f16, bf16 or tf32
-  block_scales,   ///< FP8 with a scale per step for each row, and for each kScaleColumns columns
+  block_scales,   ///< FP8 with a scale per step for each row, and for each block of columns
   column_scales,  ///< the same for each row and each column
   short_runs,     ///< the same for each kShortRun terms
   prenorm,        ///< bf16 times tf32, and the squares of A
 };
 
-inline constexpr int kScaleColumns = 64;
-/// Block scales per tile and step: TMA moves at least 16 bytes.
-inline constexpr int kScalesPerTile = 4;
+/// The columns of a tile that share a block scale. The blocks of B are a multiple of 64 wide.
+constexpr int block_scale_columns(int tile_n) { return tile_n % 64 == 0 ? 64 : 16; }
+/// Rounded up to the 16 bytes that TMA moves.
+constexpr int block_scales_per_tile(int tile_n) { return (tile_n / block_scale_columns(tile_n) + 3) / 4 * 4; }
 inline constexpr int kShortRun = 32;
 
 /// Where the terms of staged operands come from. Each `segment` terms of a group share their scales, and are

@@ -16,7 +16,7 @@ struct NoScales {
 /// f16, bf16 and tf32: the tensor cores hold the whole sum.
 template <int kWidth, int kVariant = 0>
 struct Plain {
-  static constexpr int kBuffers = kVariant == 1 ? 4 : 2;
+  static constexpr int kBuffers = kVariant == 0 && kWidth == 256 ? 2 : ceil_div(kWidth, 64);
   static constexpr int kTileN = kWidth;
   using TileB = Tile<kWidth>;
   using Scales = NoScales;
@@ -73,10 +73,11 @@ struct Plain {
 /// is then scaled and added to `sums` in f32. While one warpgroup does that, the other multiplies.
 template <int kWidth, Method kMethod, int kVariant = 0>
 struct Promoted {
-  static constexpr int kBuffers = kVariant == 1 ? 4 : 2;
+  static constexpr int kBuffers = kVariant != 1 && kWidth == 256 ? 2 : ceil_div(kWidth, 64);
   static constexpr int kTileN = kWidth;
   static constexpr bool kPerColumn = kMethod != Method::block_scales;
   static constexpr int kRuns = kMethod == Method::short_runs ? kStepBytes / kShortRun : 1;
+  static constexpr int kBSlots = kPerColumn ? kWidth : block_scales_per_tile(kWidth);
   /// Two sets of 256 columns do not fit in the registers, so such a tile's halves take turns.
   static constexpr int kPartN = kWidth == 256 ? 128 : kWidth;
   using TileB = Tile<kWidth>;
@@ -84,7 +85,7 @@ struct Promoted {
 
   struct alignas(16) Scales {
     float a[kRuns][kTileM + 4];  ///< from the multiple of 4 rows at or before the tile's first
-    float b[kRuns][kPerColumn ? kWidth : kScalesPerTile];
+    float b[kRuns][kBSlots];
 
     __device__ void load(const Problem& problem, const Job& job, sm90::Barrier& full) {
       const auto start = [&](const Input& input, int run) {
@@ -92,7 +93,7 @@ struct Promoted {
             int64_t{input.batch_of(job)} * input.scales.runs + job.term / kStepBytes * kRuns + run;
         return input.scales.data + line * input.scales.slots;
       };
-      const int b_slot = kPerColumn ? job.col : job.col / kWidth * kScalesPerTile;
+      const int b_slot = job.col / kWidth * kBSlots;
 #pragma unroll 1
       for (int run = 0; run < kRuns; ++run) {
         sm90::load_bytes(a[run], start(problem.a, run) + (job.row & ~3), sizeof a[run], full);
@@ -125,7 +126,9 @@ struct Promoted {
       for (int run = 0; run < kRuns; ++run) {
         const Scales& scales = feed.scales();
         const float row_scales[2] = {scales.a[run][row], scales.a[run][row + 8]};
-        const float4 blocks = *reinterpret_cast<const float4*>(scales.b[run]);
+        float block_scales[block_scales_per_tile(kWidth)];  // read before the stage is released
+#pragma unroll
+        for (int i = 0; i < block_scales_per_tile(kWidth); ++i) block_scales[i] = scales.b[run][i];
 #pragma unroll
         for (int col = 0; col < kWidth; col += kPartN) {
           multiply_run<kTypeA, kTypeB>(partial, a, feed, run, col);
@@ -133,7 +136,8 @@ struct Promoted {
             add_by_column(sums + col / 2, partial, row_scales, scales.b[run] + col);
           } else {
             if (col + kPartN == kWidth) feed.release(feed.ring.stage);
-            add_by_block(sums + col / 2, partial, row_scales, blocks, col / kScaleColumns);
+            add_by_block(sums + col / 2, partial, row_scales,
+                         block_scales + col / block_scale_columns(kWidth));
           }
           sm90::pin(sums);  // or the compiler puts the additions off, and runs out of registers
         }
@@ -168,12 +172,11 @@ struct Promoted {
   }
 
   __device__ __forceinline__ static void add_by_block(float* sums, const float (&partial)[kPartN / 2],
-                                                      const float (&row_scales)[2], float4 blocks,
-                                                      int first_block) {
-    const float block_scales[] = {blocks.x, blocks.y, blocks.z, blocks.w};
+                                                      const float (&row_scales)[2],
+                                                      const float* block_scales) {
 #pragma unroll
     for (int i = 0; i < kPartN / 2; ++i)
-      sums[i] = fmaf(row_scales[i / 2 % 2] * block_scales[first_block + 2 * i / kScaleColumns], partial[i],
+      sums[i] = fmaf(row_scales[i / 2 % 2] * block_scales[2 * i / block_scale_columns(kWidth)], partial[i],
                      sums[i]);
   }
 

@@ -1,8 +1,8 @@
 // From a warp's 16 rows of wgmma accumulators to d, in chunks of 128 bytes per row.
 //
-// Each warp has two chunk buffers of its own and takes them in turn, so it never waits for another warp. A
-// chunk leaves by TMA where d and the job's edges allow that. Otherwise the warp copies it, 16 bytes or one
-// element at a time, and c arrives in the same way.
+// Each warp has kBuffers chunk buffers of its own, so it never waits for another warp, and fills them in
+// rounds. A chunk leaves by TMA where d and the job's edges allow that. Otherwise the warp copies it, 16
+// bytes or one element at a time, and c arrives in the same way.
 #pragma once
 
 #include "common/convert.cuh"
@@ -77,29 +77,38 @@ class WarpOutput {
 
   template <int kCount>
   __device__ __forceinline__ void store(float (&sums)[kCount], const Job& job) {
-    Chunk chunk = {.batch = job.d_batch, .row = job.row + warp_ * kChunkRows, .col = job.col};
-    chunk.rows = min(job.row_end - chunk.row, kChunkRows);
-    if (chunk.rows <= 0) return;
+    const int row = job.row + warp_ * kChunkRows;
+    const int rows = min(job.row_end - row, kChunkRows);
+    if (rows <= 0) return;
     const int width = output_.d.stack.dtype == DType::f32 ? 32 : 64;
     const int tile_end = job.col + 2 * kCount;
-    const bool tma_takes_rows = chunk.rows == kChunkRows || job.row_end == output_.d.stack.rows;
+    const int end = min(tile_end, output_.n);
+    const bool tma_takes_rows = rows == kChunkRows || job.row_end == output_.d.stack.rows;
+    const int tma_end = tma_takes_rows ? min(output_.tma_cols, tile_end - width + 1) : 0;
+    const auto each_chunk = [&](int first, const auto& action) {
 #pragma unroll 1
-    for (unsigned chunk_bit = 1; chunk.col < min(tile_end, output_.n); chunk_bit *= 2, chunk.col += width) {
-      chunk.cols = min(min(tile_end, output_.n) - chunk.col, width);
-      char* buffer = take_buffer();
+      for (int i = 0, col = first; i < kBuffers && col < end; ++i, col += width)
+        action(Chunk{job.d_batch, row, col, rows, min(end - col, width)}, buffers_ + i * kChunkBytes);
+    };
+    unsigned round_bit = 1;
+#pragma unroll 1
+    for (int first = job.col; first < end; first += kBuffers * width, round_bit *= 2) {
+      sm90::wait_for_store_reads<0>();
+      __syncwarp();
       if (output_.c.stack.data != nullptr) {
-        copy_chunk<true>(output_.c, chunk, buffer);
-        exchange_chunk<true>(sums, chunk_bit, buffer);
+        each_chunk(first,
+                   [&](const Chunk& chunk, char* buffer) { copy_chunk<true>(output_.c, chunk, buffer); });
+        exchange<true>(sums, round_bit);
         __syncwarp();  // stmatrix writes what other lanes have just read
       }
-      exchange_chunk<false>(sums, chunk_bit, buffer);
+      exchange<false>(sums, round_bit);
       sm90::fence_for_async_reads();
       __syncwarp();
-      if (!tma_takes_rows || chunk.col >= output_.tma_cols || chunk.col + width > tile_end) {
-        copy_chunk<false>(output_.d, chunk, buffer);
-      } else if (lane() == 0) {
-        sm90::store_box(buffer, output_.d_map, {chunk.batch, chunk.row, output_.gapped(chunk.col)});
-      }
+      each_chunk(first, [&](const Chunk& chunk, char* buffer) {
+        if (chunk.col >= tma_end) return copy_chunk<false>(output_.d, chunk, buffer);
+        if (lane() == 0)
+          sm90::store_box(buffer, output_.d_map, {chunk.batch, row, output_.gapped(chunk.col)});
+      });
       sm90::commit_stores();
     }
   }
@@ -116,35 +125,28 @@ class WarpOutput {
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
   [[nodiscard]] __device__ int element_bytes() const { return output_.d.stack.dtype == DType::f32 ? 4 : 2; }
 
-  /// Every chunk commits one group, so with one group pending, the other buffer is free.
-  __device__ char* take_buffer() {
-    sm90::wait_for_store_reads<kBuffers - 1>();
-    __syncwarp();
-    turn_ = (turn_ + 1) & (kBuffers - 1);
-    return buffers_ + turn_ * kChunkBytes;
-  }
-
-  /// Adds the buffer to one chunk's accumulators, or writes those to the buffer. The chunk is named by a bit:
-  /// a test of its number for equality would become a run-time index, and move the accumulators to local
+  /// Adds the buffers to one round's accumulators, or writes those to the buffers. The round is named by a
+  /// bit: a test of its number for equality would become a run-time index, and move the accumulators to local
   /// memory.
   template <bool kAdds, int kCount>
-  __device__ __forceinline__ void exchange_chunk(float (&sums)[kCount], unsigned chunk_bit,
-                                                 char* buffer) const {
-    if (output_.d.stack.dtype == DType::bf16) return exchange_as<kAdds, DType::bf16>(sums, chunk_bit, buffer);
-    if (output_.d.stack.dtype == DType::f16) return exchange_as<kAdds, DType::f16>(sums, chunk_bit, buffer);
-    exchange_as<kAdds, DType::f32>(sums, chunk_bit, buffer);
+  __device__ __forceinline__ void exchange(float (&sums)[kCount], unsigned round_bit) const {
+    if (output_.d.stack.dtype == DType::bf16) return exchange_as<kAdds, DType::bf16>(sums, round_bit);
+    if (output_.d.stack.dtype == DType::f16) return exchange_as<kAdds, DType::f16>(sums, round_bit);
+    exchange_as<kAdds, DType::f32>(sums, round_bit);
   }
 
   template <bool kAdds, DType kDType, int kCount>
-  __device__ __forceinline__ static void exchange_as(float (&sums)[kCount], unsigned chunk_bit,
-                                                     char* buffer) {
-    constexpr int kPerChunk = sm90::kSwizzleBytes / size_of(kDType) / 2;
+  __device__ __forceinline__ void exchange_as(float (&sums)[kCount], unsigned round_bit) const {
+    constexpr int kWidth = sm90::kSwizzleBytes / size_of(kDType);
+    constexpr int kRoundCols = kBuffers * kWidth;
 #pragma unroll
-    for (int first = 0; first < kCount; first += kPerChunk) {
-      if ((chunk_bit >> first / kPerChunk & 1) == 0) continue;
+    for (int first = 0; first < 2 * kCount; first += kRoundCols) {
+      if ((round_bit >> first / kRoundCols & 1) == 0) continue;
 #pragma unroll
-      for (int i = 0; i < kPerChunk; i += 8) {
-        if (first + i < kCount) exchange_16_columns<kAdds, kDType>(sums + first + i, 2 * i, buffer);
+      for (int col = 0; col < kRoundCols; col += 16) {
+        if (first + col < 2 * kCount)
+          exchange_16_columns<kAdds, kDType>(sums + (first + col) / 2, col % kWidth,
+                                             buffers_ + col / kWidth * kChunkBytes);
       }
     }
   }
@@ -232,7 +234,6 @@ class WarpOutput {
   const Output& output_;
   char* buffers_;
   int warp_;
-  int turn_ = 0;
 };
 
 }  // namespace karat::kernels::pipeline

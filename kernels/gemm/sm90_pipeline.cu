@@ -27,6 +27,7 @@ constexpr Instance kInstances[] = {
     kPlain<128>,
     kPromoted<256, Method::block_scales>,
     kPromoted<192, Method::block_scales>,
+    kPromoted<176, Method::block_scales>,
     kPromoted<128, Method::block_scales>,
     kPromoted<192, Method::column_scales>,
     kPromoted<128, Method::column_scales>,

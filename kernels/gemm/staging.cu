@@ -172,7 +172,8 @@ __global__ void __launch_bounds__(kThreads) stage_scales_kernel(const __grid_con
     const TermMap::Source from = copy.terms.source_of(run * copy.run_terms);
     const int block = (is_a ? from.group.first_a_block : from.group.first_b_block) +
                       from.term / static_cast<int>(source.block_terms);
-    const int first_row = first_slot / target.slots_per_tile * target.tile_rows;
+    const int first_row = first_slot / target.slots_per_tile * target.tile_rows +
+                          first_slot % target.slots_per_tile * target.slot_rows;
     // Padding gets the scale 0: its terms are zeros, and any other bits might be NaN.
     float scales[4] = {};
 #pragma unroll
