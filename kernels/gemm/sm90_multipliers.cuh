@@ -199,14 +199,14 @@ struct Prenorm {
   static constexpr int kTileN = 32;
   using Scales = NoScales;
 
-  /// A step of 64 terms is two k-major tiles of f32, and those are the halves.
+  /// A step of 64 terms is two tiles of f32.
   struct TileB {
-    static constexpr int kHalfRows = kTileN;
     Tile<kTileN> halves[2];
 
-    __device__ void load_half(int half, const Input& input, const Job& job, int first_row,
-                              sm90::Barrier& full, bool to_both_blocks) {
-      input.load(halves[half].bytes, {0, first_row, job.term + half * 32}, full, to_both_blocks);
+    __device__ void load(const Input& input, Job job, int first_row, sm90::Barrier& full, Share share) {
+      halves[0].load(input, job, first_row, full, share);
+      job.term += 32;
+      halves[1].load(input, job, first_row, full, share);
     }
   };
 

@@ -91,10 +91,8 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
       sm90::Barrier& full = shared.full[ring.stage];
       wait_for_room();
       full.arrive_expecting(Memory::kStageBytes);
-      stage.b.load_half(rank, problem.b, job, job.col, full, has_partner);
-      if (!has_partner) stage.b.load_half(1, problem.b, job, job.col, full, false);
-      stage.a.load_half(0, problem.a, job, job.row, full, false);
-      stage.a.load_half(1, problem.a, job, job.row, full, false);
+      stage.b.load(problem.b, job, job.col, full, {has_partner, rank});
+      stage.a.load(problem.a, job, job.row, full, {});
       shared.scales[ring.stage].load(problem, job, full);
     }
   }
@@ -168,9 +166,9 @@ template <class Multiplier>
 void launch_pipeline(const Plan& plan, const Launch& launch) {
   static_assert(sizeof(Shared<Multiplier>) <= sm90::kSharedMemoryBytes);
   const Schedule& schedule = plan.schedule;
-  const Problem problem = {Input::of(plan.a, Tile<kTileM>::kHalfRows),
-                           Input::of(plan.b, Multiplier::TileB::kHalfRows), Output::of(plan), plan.squares,
-                           schedule};
+  const Problem problem = {Input::of(plan.a, kTileM, 1),
+                           Input::of(plan.b, Multiplier::kTileN, schedule.cluster_size), Output::of(plan),
+                           plan.squares, schedule};
   const auto cluster_size = static_cast<unsigned>(schedule.cluster_size);
   launch_overlapped(pipeline_kernel<Multiplier>,
                     {schedule.clusters * cluster_size, kPipelineThreads, sizeof(Shared<Multiplier>)},

@@ -36,12 +36,12 @@ struct Input {
   bool is_k_major;
   bool has_batches;
 
-  /// A box is half a tile: `k_major_rows` rows of a k-major one, or half the terms of 64 rows of an mn-major
-  /// one.
-  static Input of(const Operand& operand, int k_major_rows) {
+  /// For tiles of `tile_rows` rows that `blocks` blocks share. Each loads its part of the rows of a k-major
+  /// tile, or its part of the terms of every 64 rows of an mn-major one.
+  static Input of(const Operand& operand, int tile_rows, int blocks) {
     const int width = kStepBytes / size_of(operand.values.dtype);
     const TensorView view = view_for_tma(operand.values, operand.batches, !operand.is_k_major);
-    return {sm90::make_tensor_map(view, {1, operand.is_k_major ? k_major_rows : width / 2, width}),
+    return {sm90::make_tensor_map(view, {1, (operand.is_k_major ? tile_rows : width) / blocks, width}),
             operand.scales, operand.values.dtype, operand.is_k_major, operand.batches > 1};
   }
 
@@ -53,7 +53,13 @@ struct Input {
   }
 };
 
-/// One operand's part of a stage: kRows of m or n by one step. It loads in two halves.
+/// Which half of a tile a block loads for its cluster, if it has a partner.
+struct Share {
+  bool has_partner = false;
+  int half = 0;
+};
+
+/// One operand's part of a stage: kRows of m or n by one step.
 template <int kRows>
 struct Tile {
   static constexpr int kHalfRows = kRows / 2;
@@ -63,18 +69,18 @@ struct Tile {
 
   alignas(1024) char bytes[kRows * kStepBytes];
 
-  __device__ void load_half(int half, const Input& input, const Job& job, int first_row, sm90::Barrier& full,
-                            bool to_both_blocks) {
+  __device__ void load(const Input& input, const Job& job, int first_row, sm90::Barrier& full, Share share) {
     const int batch = input.batch_of(job);
     if (input.is_k_major) {
-      input.load(bytes + half * kHalfRows * kStepBytes, {batch, first_row + half * kHalfRows, job.term}, full,
-                 to_both_blocks);
+      const int row = share.half * kHalfRows;
+      input.load(bytes + row * kStepBytes, {batch, first_row + row, job.term}, full, share.has_partner);
       return;
     }
+    const int term = share.half * 32;
 #pragma unroll
     for (int box = 0; box < kRows / 64; ++box) {
-      input.load(bytes + box * kBytesPer64 + half * kBytesPer64 / 2,
-                 {batch, job.term + half * 32, first_row + box * 64}, full, to_both_blocks);
+      input.load(bytes + box * kBytesPer64 + term * kStepBytes,
+                 {batch, job.term + term, first_row + box * 64}, full, share.has_partner);
     }
   }
 
