@@ -22,6 +22,7 @@ if(KARAT_HAVE_CUDA)
 endif()
 karat_unit_tests(golden karat_golden)
 karat_unit_tests(parsers karat_golden)
+target_compile_definitions(parsers_tests PRIVATE KARAT_DOCS="${PROJECT_SOURCE_DIR}/docs")
 karat_unit_tests(fuzz karat_fuzz)
 karat_unit_tests(runner karat_runner)
 

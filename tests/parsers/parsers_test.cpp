@@ -78,6 +78,20 @@ TEST(Parsers, ADamagedCaseLineIsRefusedOrReadsBack) {
   }
 }
 
+TEST(Parsers, EveryCaseInTheTableOfUpstreamEntryPointsIsValid) {
+  int cases = 0;
+  bool has_cases = false;
+  for (const std::string& row : split(contents_of(KARAT_DOCS "/upstream.md"), "\n")) {
+    const Names cells = split(row, "|");
+    if (cells.size() == 3 && has_cases && cells[1] != "---") {
+      EXPECT_NO_THROW(parse_case(join(split(cells[1], "`"), ""))) << row;
+      ++cases;
+    }
+    has_cases = cells.size() == 3 && (has_cases || cells[1] == " Case ");
+  }
+  EXPECT_GE(cases, 70);
+}
+
 TEST(Parsers, ADamagedFilterIsRefusedOrApplies) {
   try_damaged({"dtype=f16,bf16 k<=4096 k%128=0 m=n", "values=normal strides=dense align=16 a.align=32",
                "empty=false alias=true b.strides=padded m!=3,4 n>1 out_dtype=default"},
