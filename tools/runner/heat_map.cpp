@@ -17,11 +17,17 @@ int64_t cell_size(int64_t extent, int64_t most_cells) {
 Comparison compare_entries(const Expectation& expected, const Tensor& actual, const Tolerance& tolerance,
                            const std::vector<int64_t>& entries) {
   const auto count = std::ssize(entries);
-  Expectation part = {.dtype = scalar_dtype(expected.dtype), .shape = {count}, .overflow = expected.overflow};
+  Expectation part = {.dtype = scalar_dtype(expected.dtype),
+                      .shape = {count},
+                      .kind = expected.kind,
+                      .overflow = expected.overflow};
   Tensor got(part.dtype, part.shape);
   const bool is_bounded = expected.kind == Expectation::Kind::bounded;
-  is_bounded ? part.make_bounded() : void(part.make_exact());
-  part.kind = expected.kind;
+  if (is_bounded) {
+    part.make_bounded();
+  } else {
+    part.bits = got;
+  }
   for (int64_t i = 0; i < count; ++i) {
     got.set_code(i, actual.code(expected.position(entries[i])));
     if (is_bounded) {
