@@ -275,7 +275,9 @@ Op declare_mqa_logits() {
       // Rows enough for the noise test; exact dot products over many tiles of keys.
       .verify_cases = {"m=64 n=96 heads=64 head_dim=128 k_end.values=causal",
                        "m=9 n=2100 heads=32 head_dim=64 values=integers:1"},
-      .bench_cases = {"m=4096 n=8192 heads=64 head_dim=128 k_end.values=full"},
+      .bench_cases =
+          {"m=4096 n=8192 heads=64 head_dim=128 k_end.values=full vs scaled_gemm m=8192 n=8192 k=4096 "
+           "a_block_m=0 a_block_k=0 b_block_n=0 b_block_k=0"},
       .model_cases =
           {{"DeepSeek-V3.2 indexer, 2048 new tokens of 4096",
             "m=2048 n=4096 heads=64 head_dim=128 k_end.values=causal"},
