@@ -1,5 +1,7 @@
 #include "reference/core/probe.h"
 
+#include <set>
+
 namespace karat {
 
 std::map<std::string, std::vector<AxisSource>, std::less<>> find_axis_sources(const Case& c) {
@@ -37,6 +39,36 @@ std::map<std::string, std::vector<AxisSource>, std::less<>> find_axis_sources(co
     }
   }
   return sources;
+}
+
+std::vector<Case> cases_with_every_tensor(const Op& op) {
+  std::vector<Case> cases;
+  std::set<std::string> names;
+  const auto adds_a_name = [&](const Case& c) {
+    const size_t known = names.size();
+    for (const TensorSpec& spec : op.tensors(c)) names.insert(spec.name);
+    return names.size() > known;
+  };
+  for (const std::string& line : op.golden_cases) adds_a_name(cases.emplace_back(parse_case(op, line)));
+  for (const std::string& line : op.golden_cases) {
+    const Case partial = {.op = &op, .params = parse_partial_case(op, line).params};
+    for (const Param& param : op.params) {
+      const ValueList values = param.kind == Param::Kind::flag
+                                   ? ValueList{int64_t{0}, int64_t{1}}
+                                   : ValueList(param.words.begin(), param.words.end());
+      for (const Value& value : values) {
+        Case variant = partial;
+        variant.params[param.name] = value;
+        try {
+          variant = complete(std::move(variant));
+        } catch (const Error&) {
+          continue;
+        }
+        if (adds_a_name(variant)) cases.push_back(std::move(variant));
+      }
+    }
+  }
+  return cases;
 }
 
 }  // namespace karat

@@ -19,4 +19,8 @@ struct AxisSource {
 /// valid.
 std::map<std::string, std::vector<AxisSource>, std::less<>> find_axis_sources(const Case& c);
 
+/// Valid cases that between them have every tensor of the op: its golden cases, and those that have more
+/// tensors because they differ from one in a flag, choice or dtype.
+std::vector<Case> cases_with_every_tensor(const Op& op);
+
 }  // namespace karat

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "karat_version.h"
+#include "reference/core/probe.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/session.h"
 
@@ -32,9 +33,8 @@ void print_op(const Op& op, const Backend* backend) {
   }
   Names inputs;
   Names outputs;
-  std::vector<Case> cases;  // between them, the golden cases have every tensor; an own op may have none
-  for (const std::string& line : op.golden_cases) cases.push_back(parse_case(op, line));
-  if (cases.empty()) cases.push_back(example);
+  std::vector<Case> cases = cases_with_every_tensor(op);
+  if (cases.empty()) cases.push_back(example);  // an own op may have no golden cases
   for (const Case& c : cases) {
     for (const TensorSpec& spec : op.tensors(c)) {
       Names& names = spec.is_output() ? outputs : inputs;

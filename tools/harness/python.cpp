@@ -3,16 +3,16 @@
 #include <cstdlib>
 
 #include "reference/check/forward_error.h"
+#include "reference/core/probe.h"
 #include "tools/harness/paths.h"
 
 namespace karat {
 namespace {
 
-/// Which tensors an op has depends on its attributes, and its golden cases go through those.
 std::map<std::string, TensorSpec> tensors_of(const Op& op) {
   std::map<std::string, TensorSpec> tensors;
-  for (const std::string& line : op.golden_cases) {
-    for (const TensorSpec& spec : op.tensors(parse_case(op, line))) tensors.emplace(spec.name, spec);
+  for (const Case& c : cases_with_every_tensor(op)) {
+    for (const TensorSpec& spec : op.tensors(c)) tensors.emplace(spec.name, spec);
   }
   return tensors;
 }
