@@ -14,6 +14,12 @@ CALLS = [
     ("rmsnorm_fwd", {"zero_centered_gamma": True}, {"x": (4, 8), "gamma": (8,)}),
     ("softmax_fwd", {"scale": 0.5, "mask": "causal"}, {"x": (2, 4, 4)}),
     ("softmax_fwd", {"axis": -2}, {"x": (3, 5)}),
+    ("attention_fwd", {"mask": "causal"}, {"qkv": (2, 3, 3, 2, 4)}),
+    (
+        "attention_fwd",
+        {"bias_type": "post_scale", "dropout": 0.25, "seed": 3, "format": "bhsd"},
+        {"q": (1, 2, 3, 4), "k": (1, 1, 5, 4), "v": (1, 1, 5, 2), "bias": (1, 1, 3, 5)},
+    ),
     ("gemm", {}, {"a": (2, 3, 4), "b": (5, 4), "c": (2, 3, 5)}),
     ("gemm", {"layout": "nn"}, {"a": (3, 4), "b": (4, 5)}),
     ("gemm", {"layout": "tn"}, {"a": (4, 3), "b": (4, 5)}),

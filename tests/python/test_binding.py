@@ -31,6 +31,7 @@ def shapes_of(binding):
         ("softmax_fwd", {"x": [5, 7]}, {"y": [5, 7]}),
         ("gemm", {"a": [2, 3, 8], "b": [5, 8]}, {"d": [2, 3, 5]}),
         ("gemm layout=tn", {"a": [2, 3, 8], "b": [2, 3, 5]}, {"d": [8, 5]}),
+        ("attention_fwd", {"q": [5, 4, 8], "kv": [7, 2, 2, 8]}, {"o": [5, 4, 8], "lse": [4, 5]}),
         ("quantize", {"x": [4, 8], "scale": []}, {"y": [4, 8], "amax": [1], "scale_inv": [1]}),
         ("block_quantize out_dtype=e2m1", {"x": [3, 7]}, {"q": [3, 4], "scale": [3, 1]}),
         ("block_dequantize", {"q": ("uint8", [3, 4]), "scale": [3, 1]}, {"x": [3, 8]}),
@@ -45,6 +46,12 @@ def test_an_input_sets_the_attribute_that_brings_it():
     params = bound("gemm", a=("bfloat16", [2, 4]), b=("bfloat16", [3, 4]), c=[2, 3]).params
     assert (params["accumulate"], params["dtype"], params["out_dtype"]) == ("true", "bf16", "f32")
     assert bound("softmax_fwd", x=[2, 3, 4, 5], mask_tensor=("bool", [2, 1, 4, 5])).params["mask_b"] == "2"
+
+
+def test_packed_sequences_need_only_their_longest_length():
+    totals = ("int32", [4])
+    binding = bound("attention_fwd sq=6", qkv=[9, 3, 2, 8], cu_seqlens_q=totals, cu_seqlens_kv=totals)
+    assert (binding.params["format"], binding.params["b"]) == ("thd", "3") and not binding.pinned
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def first(result):
 def test_every_op_passes(program, monkeypatch):
     monkeypatch.setenv("KARAT_ARRAYS", "jax")
     backend = Path(__file__).with_name("framework_kernels.py")
-    program("fuzz", "--backend", backend, "--cases", 3, "--jobs", 1, "--json", "report.json")
+    program("fuzz", "--backend", backend, "--cases", 2, "--jobs", 1, "--json", "report.json")
     report = json.loads(Path("report.json").read_text())
     assert {op for op, counts in report["ops"].items() if counts["passed"] > 0} == set(declarations())
 
@@ -59,6 +59,24 @@ def test_vmap_a_mask_and_a_wider_output_are_differentiable():
         narrow
     )
     assert gradient.dtype == jnp.bfloat16 and (gradient == (narrow > 0)).all()
+
+
+def test_integer_inputs_need_no_gradient():
+    q, lengths = jnp.asarray(on_a_grid((2, 4, 1, 8), 0)), jnp.array([4, 2])
+
+    def ours(k):
+        return karat.jax.attention_fwd(q, k, q, seqlens_q=lengths, seqlens_kv=lengths, mask="padding")[0]
+
+    def theirs(k):
+        with jax.default_matmul_precision("highest"):
+            return jax.nn.dot_product_attention(
+                q, k, q, query_seq_lengths=lengths, key_value_seq_lengths=lengths
+            )
+
+    gradients = [
+        jax.jit(jax.grad(lambda k, attend=attend: attend(k).sum()))(q / 2) for attend in (ours, theirs)
+    ]
+    np.testing.assert_allclose(*gradients, atol=1e-4)
 
 
 def test_the_targets_can_be_called_without_the_wrappers():

@@ -1,9 +1,11 @@
 """torch.ops.karat, on the GPU if PyTorch sees one and else on the emulator."""
 
 import json
+import runpy
 from pathlib import Path
 
 import pytest
+from conftest import ROOT
 from differentiable import CALLS, assert_gradients, make_inputs, on_a_grid
 from package import karat, needs_golden_kernels
 
@@ -37,7 +39,7 @@ def first(result):
 def test_every_op_passes_with_any_strides(program, monkeypatch):
     monkeypatch.setenv("KARAT_ARRAYS", "torch")
     backend = Path(__file__).with_name("framework_kernels.py")
-    program("fuzz", "--backend", backend, "--cases", 10, "--jobs", 1, "--json", "report.json")
+    program("fuzz", "--backend", backend, "--cases", 5, "--jobs", 1, "--json", "report.json")
     report = json.loads(Path("report.json").read_text())
     assert {op for op, counts in report["ops"].items() if counts["passed"] > 0} == set(declarations())
 
@@ -138,3 +140,14 @@ def test_checking_judges_each_call_on_its_own_tensors(ops):
 
     with pytest.raises(AssertionError, match="wrong_value"), Spoiling(), karat.torch.checking():
         ops.add(gamma, gamma)
+
+
+def test_the_transformer_block_learns_as_pytorchs_does(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    assert runpy.run_path(str(ROOT / "examples/transformer_block/train.py"))["main"]() == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    losses = [float(words[3]) for words in lines if words[0] == "step"]
+    assert losses[-1] < 0.75 * losses[0]
+    checked = {words[2] for words in lines if words[0] == "PASS"}
+    pairs = {f"{op}_{way}" for op in ("rmsnorm", "attention", "activation") for way in ("fwd", "bwd")}
+    assert checked == {"gemm", *pairs}

@@ -4,6 +4,7 @@
 // thread's next call. A function that fails returns null or -1, and karat_last_error says why.
 #include "golden/inference.h"
 #include "karat_version.h"
+#include "reference/core/probe.h"
 #include "reference/ops/catalogue.h"
 #include "tools/frameworks/binding.h"
 #include "tools/frameworks/prepared_call.h"
@@ -28,24 +29,27 @@ const char* text_of(const Body& body) {
   return unless_it_throws<const char*>(nullptr, [&] { return (last_text = body()).c_str(); });
 }
 
-/// The tensors of the default case come first. Between them, the declared cases have all the others.
+/// The default case's inputs come first, with its indices after its data. Outputs keep the op's order.
 std::string describe_tensors(const Op& op) {
-  std::vector<Case> cases = {with_stand_ins({.op = &op})};
-  for (const Names* lines : {&op.golden_cases, &op.verify_cases}) {
-    for (const std::string& line : *lines) cases.push_back(parse_case(op, line));
-  }
-  Names names;
+  TensorSpecs specs = op.tensors(with_stand_ins({.op = &op}));
+  std::stable_partition(specs.begin(), specs.end(),
+                        [](const TensorSpec& spec) { return spec.is_output() || !holds_indices(spec); });
+  const std::vector<Case> cases = cases_with_every_tensor(op);
   std::map<std::string, size_t> needed_by;
   for (const Case& c : cases) {
     for (const TensorSpec& spec : op.tensors(c)) {
-      const std::string name = (spec.is_output() ? "output " : "input ") + spec.name;
-      if (!contains(names, name)) names.push_back(name);
-      needed_by[name] += spec.optional ? 0 : 1;
+      specs.push_back(spec);
+      needed_by[spec.name] += spec.optional ? 0 : 1;
     }
   }
   std::string text;
-  for (const std::string& name : names)
-    text += name + (needed_by[name] == cases.size() ? " always\n" : " sometimes\n");
+  Names listed;
+  for (const TensorSpec& spec : specs) {
+    if (contains(listed, spec.name)) continue;
+    listed.push_back(spec.name);
+    text += fmt::format("{} {} {}\n", spec.is_output() ? "output" : "input", spec.name,
+                        needed_by[spec.name] == cases.size() ? "always" : "sometimes");
+  }
   return text;
 }
 

@@ -112,10 +112,11 @@ class Binder {
   }
 
   Binding bind() {
-    if (!specs_.front().is_output()) learn_leading_axes(specs_.front());
-    for (const TensorSpec& spec : specs_) {
-      if (!spec.is_output()) take_input(spec);
-    }
+    TensorSpecs inputs = specs_;
+    std::erase_if(inputs, [](const TensorSpec& spec) { return spec.is_output(); });
+    std::stable_partition(inputs.begin(), inputs.end(), std::not_fn(holds_indices));
+    if (!inputs.empty()) learn_leading_axes(inputs.front());
+    for (const TensorSpec& spec : inputs) take_input(spec);
     for (const TensorSpec& spec : specs_) {
       if (spec.is_output()) binding_.outputs.push_back({spec.name, spec.dtype, output_extents(spec)});
     }

@@ -44,8 +44,11 @@ struct Binding {
   std::vector<InputAxis> pinned;
 };
 
-/// The first input may have several axes in place of its first, or lack leading ones; the other tensors then
-/// follow it. Throws an Error that names the argument at fault.
+/// Ops declare lengths and indices before the data that is made to suit them. Callers name the data first.
+inline bool holds_indices(const TensorSpec& spec) { return spec.dtype == DType::i32; }
+
+/// The first input of data may have several axes in place of its first, or lack leading ones; the other
+/// tensors then follow it. Throws an Error that names the argument at fault.
 Binding bind_arguments(const Case& partial, const Arguments& arguments);
 
 /// `partial` with the dims, dtypes and attributes that the arguments give away. Throws Error.
