@@ -2,64 +2,10 @@
 
 #include <numeric>
 
+#include "reference/ops/product_rows.h"
+
 namespace karat {
 namespace {
-
-/// Calls `visit(r, p, code, scale)` for term p of each rows[r]. One thread walks a whole row.
-template <class Visit>
-void walk(const Product& product, const Operand& operand, const Indices& rows, const Visit& visit) {
-  constexpr int64_t kBand =
-      64;  // rows and terms walked together, so that either storage order is read in runs
-  const Matrices& codes = operand.codes;
-  const Matrices& scales = operand.scales;
-  const int64_t terms = product.all_terms();
-  parallel_for(ceil_div(std::ssize(rows), kBand), kBand * terms, [&](int64_t band) {
-    std::array<int64_t, kBand> code_at{};
-    std::array<int64_t, kBand> scale_at{};
-    for (int64_t first = 0; first < terms; first += kBand) {
-      const int64_t count = std::min(kBand, terms - first);
-      for (int64_t q = 0; q < count; ++q) {
-        const int64_t e = product.first_group + (first + q) / product.terms;
-        const int64_t p = (first + q) % product.terms;
-        code_at[q] = codes.start + e * codes.group_step + p * codes.term_step;
-        scale_at[q] = scales.start + e * scales.group_step + p / operand.block_terms * scales.term_step;
-      }
-      for (int64_t r = band * kBand; r < std::min((band + 1) * kBand, std::ssize(rows)); ++r) {
-        const int64_t code_row = rows[r] * codes.row_step;
-        const int64_t scale_row = rows[r] / operand.block_rows * scales.row_step;
-        for (int64_t q = 0; q < count; ++q) {
-          visit(r, first + q, (*codes.tensor)[code_row + code_at[q]],
-                scales.tensor != nullptr ? (*scales.tensor)[scale_row + scale_at[q]] : 1.0);
-        }
-      }
-    }
-  });
-}
-
-/// What the error model has to know about one row of an operand.
-struct RowRange {
-  double largest_code = 0;    ///< finite
-  double largest_scale = 0;   ///< infinity included
-  double smallest_scale = 1;  ///< zero aside, and at most 1
-  bool is_integer = true;     ///< codes that fit tf32, times whole powers of two
-
-  void add(double code, double scale) {
-    const double size = std::abs(code);
-    const double factor = std::abs(scale);
-    if (size > largest_code && size < kInfinity) largest_code = size;
-    if (factor > largest_scale) largest_scale = factor;
-    if (factor < smallest_scale && factor > 0) smallest_scale = factor;
-    is_integer = is_integer && size <= 2048 && size == std::trunc(size) && factor >= 1 &&
-                 factor == power_of_two(exponent_of(factor));
-  }
-};
-
-/// The most that an f32 intermediate may reach, in whichever order a kernel applies the scales.
-double scaled_intermediate(const RowRange& a, const RowRange& b, int64_t terms) {
-  const double codes = std::max(a.largest_code, 1.0) * std::max(b.largest_code, 1.0);
-  return std::max(a.largest_scale, b.largest_scale) * codes * static_cast<double>(terms) +
-         a.largest_scale * b.largest_scale;
-}
 
 bool is_cut_to_tf32(DType dtype, const Model& model) {
   return dtype == DType::f32 && model.allows(Allowance::tf32);
@@ -197,108 +143,6 @@ class ErrorModel {
   double narrow_;
   double narrow_underflow_;
 };
-
-/// Products run side by side where there are enough for every thread; otherwise each uses all threads.
-void for_each_part(const Products& products, const std::function<void(int64_t)>& body) {
-  constexpr int64_t kMany = 32;
-  const int64_t count = std::ssize(products.parts);
-  const Product& first = products.parts.front();
-  const int64_t cost = (std::ssize(first.rows) + 1) * std::ssize(products.columns) * (first.all_terms() + 1);
-  parallel_for(count, count >= kMany ? cost : 1, body);
-}
-
-/// The largest Euclidean norm of a row, or infinity if an element is not finite; and the range of all rows.
-std::pair<double, RowRange> survey(const Product& product, const Operand& operand, const Indices& rows) {
-  std::vector<double> squares(rows.size());
-  std::vector<double> scales(rows.size());
-  walk(product, operand, rows, [&](int64_t r, int64_t /*p*/, double code, double scale) {
-    squares[r] += code * scale * code * scale;
-    scales[r] = std::max(scales[r], std::abs(scale));
-  });
-  const auto larger = [](double a, double b) { return std::isnan(b) ? kInfinity : std::max(a, b); };
-  return {std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0, larger)),
-          {.largest_code = format_of(operand.codes.tensor->dtype()).largest,
-           .largest_scale = std::accumulate(scales.begin(), scales.end(), 0.0, larger)}};
-}
-
-/// No result is larger than this. Infinity if one may be non-finite or unspecified.
-double magnitude_limit(const Products& products, const Model& model) {
-  const Indices b_rows = index_range(0, std::ssize(products.columns));
-  std::vector<double> limits(products.parts.size());
-  for_each_part(products, [&](int64_t index) {
-    const Product& part = products.parts[index];
-    const auto [a_norm, a_range] = survey(part, part.a, part.rows);
-    const auto [b_norm, b_range] = survey(part, part.b, b_rows);
-    const bool scales_may_overflow =
-        part.a.scales.tensor != nullptr &&
-        model.may_overflow(scaled_intermediate(a_range, b_range, part.all_terms()));
-    limits[index] = scales_may_overflow || std::isnan(a_norm * b_norm) ? kInfinity : 1.01 * a_norm * b_norm;
-  });
-  const double limit = *std::max_element(limits.begin(), limits.end());
-  if (products.addend == nullptr) return limit;
-  const int64_t cols = products.addend->shape().back();
-  const Operand addend = {.codes = {.tensor = products.addend, .row_step = cols, .term_step = 1}};
-  return limit + survey({.terms = cols}, addend, index_range(0, products.addend->size() / cols)).first;
-}
-
-/// The rows, or the columns, of the output that a sample keeps.
-class Sample {
- public:
-  explicit Sample(int64_t extent) : is_computed_(extent), is_kept_(extent) {}
-
-  /// Keeps about `share` of `count` lines that are computed together: both ends whole, and one line from
-  /// every run in between.
-  void add(int64_t count, double share, const std::function<int64_t(int64_t)>& line) {
-    constexpr int64_t kEdge = 8;
-    const auto run = static_cast<int64_t>(std::ceil(1 / std::clamp(share, 0x1p-40, 1.0)));
-    const Random random(count);
-    for (int64_t i = 0; i < count; ++i) {
-      is_computed_[line(i)] = true;
-      is_kept_[line(i)] = i < kEdge || i >= count - kEdge || i % run == random.below(i / run, run);
-    }
-  }
-
-  /// Those, and both sides of every border with lines that are not computed, as StateMap needs.
-  [[nodiscard]] Indices lines() const {
-    Indices kept;
-    for (size_t i = 0; i < is_kept_.size(); ++i) {
-      if (is_kept_[i] || i == 0 || i + 1 == is_kept_.size() || is_computed_[i - 1] != is_computed_[i] ||
-          is_computed_[i + 1] != is_computed_[i])
-        kept.push_back(static_cast<int64_t>(i));
-    }
-    return kept;
-  }
-
- private:
-  std::vector<bool> is_computed_;
-  std::vector<bool> is_kept_;
-};
-
-/// Chooses a sample, unless the products are cheap or may have non-finite results, which a scan could not
-/// judge.
-void choose_sample(const Products& products, const Model& model, Expectation& d) {
-  const auto n = static_cast<double>(products.columns.size());
-  double m = 0;
-  double cost = 0;
-  for (const Product& part : products.parts) {
-    m += static_cast<double>(part.rows.size());
-    cost += static_cast<double>(part.rows.size()) * n * std::max(static_cast<double>(part.all_terms()), 1.0);
-  }
-  if (cost <= model.sampling_threshold) return;
-  const double limit = magnitude_limit(products, model);
-  if (model.may_overflow(limit)) return;
-  const double affordable = m * n * model.sampling_threshold / cost;
-  const double wanted_rows = std::min(m, std::max(std::sqrt(affordable), affordable / n));
-  Sample rows(d.size() / d.cols());
-  for (const Product& part : products.parts)
-    rows.add(std::ssize(part.rows), wanted_rows / m, [&](int64_t r) { return part.d_row(part.rows[r]); });
-  Sample cols(d.cols());
-  cols.add(std::ssize(products.columns), affordable / wanted_rows / n,
-           [&](int64_t j) { return products.columns[j]; });
-  d.sampled_rows = rows.lines();
-  d.sampled_cols = cols.lines();
-  d.magnitude_limit = limit;
-}
 
 /// The rows of an operand whose results the expectation describes, and where each lies in its arrays.
 struct Lines {
