@@ -28,11 +28,23 @@ Expected forward_results(const Op& forward, const Case& c, const Tensors& inputs
   return compute_expected(forward_case, shared, model);
 }
 
+/// How far a kernel's own result may be from a saved one: its bound, and the rounding of both.
+double step_at(const Tensor& saved, const Expectation& result, double unit, int64_t i) {
+  return result.bound[i] + 2 * unit * std::abs(saved[i]);
+}
+
+Tensor steps(const Tensor& saved, const Expectation& result, double unit) {
+  Tensor all(DType::f64, saved.shape());
+  for (int64_t i = 0; i < saved.size(); ++i)
+    all.set(i, result.state_at(i) == State::checked ? step_at(saved, result, unit, i) : kInfinity);
+  return all;
+}
+
 Tensor moved(Tensor saved, const Expectation& result, double unit, int pattern) {
   const Random random(pattern);
   for (int64_t i = 0; i < saved.size(); ++i) {
     if (result.state_at(i) != State::checked || !std::isfinite(saved[i])) continue;
-    const double step = result.bound[i] + 2 * unit * std::abs(saved[i]);
+    const double step = step_at(saved, result, unit, i);
     saved.set(i, saved[i] + (pattern == 0 || random.below(i, 2) == 0 ? step : -step));
   }
   return saved;
@@ -55,6 +67,24 @@ void widen(Expectation& output, const Expectation& rerun) {
   output.drift.clear();
 }
 
+/// Offers the reference the errors as inputs. Returns whether it made use of them.
+bool carry_in_reference(const Case& c, Tensors inputs, const Model& model, const Expected& results,
+                        Expected& expected) {
+  for (const auto& [name, result] : results)
+    inputs[name + "_error"] = steps(inputs.at(name), result, model.tolerances[result.dtype].unit);
+  Expected carried = compute_expected(c, inputs, model);
+  const auto is_unchanged = [&](const auto& entry) {
+    const Expectation& before = expected.at(entry.first);
+    for (int64_t i = 0; i < std::ssize(before.bound); ++i) {
+      if (before.state_at(i) == State::checked && entry.second.bound[i] > before.bound[i]) return false;
+    }
+    return true;
+  };
+  if (std::all_of(carried.begin(), carried.end(), is_unchanged)) return false;
+  expected = std::move(carried);
+  return true;
+}
+
 }  // namespace
 
 const Op* forward_of(const Op& backward) {
@@ -69,9 +99,13 @@ void add_forward_error(const Case& c, const Tensors& inputs, const Model& model,
                        Expected& expected) {
   const auto is_ignored = [&](const auto& entry) { return contains(ignored, entry.first); };
   if (std::none_of(inputs.begin(), inputs.end(), is_ignored)) return;
-  for (const auto& entry : forward_results(*forward_of(*c.op), c, inputs, model)) {
-    const auto& [name, result] = entry;
-    if (!is_ignored(entry) || !inputs.contains(name) || result.kind != Expectation::Kind::bounded) continue;
+  Expected results = forward_results(*forward_of(*c.op), c, inputs, model);
+  std::erase_if(results, [&](const auto& entry) {
+    return !is_ignored(entry) || !inputs.contains(entry.first) ||
+           entry.second.kind != Expectation::Kind::bounded;
+  });
+  if (carry_in_reference(c, inputs, model, results, expected)) return;
+  for (const auto& [name, result] : results) {
     Tensors changed = inputs;
     for (int pattern = 0; pattern < kPatterns; ++pattern) {
       changed[name] = moved(inputs.at(name), result, model.tolerances[result.dtype].unit, pattern);

@@ -35,13 +35,25 @@ class PairTile {
         scores_(head_, &model),
         // FP8 factors, M and the rounding of M itself, and the operation proper.
         step_(8 * model.unit() + model.narrow_unit(step_dtype(head_.q.dtype))),
-        underflow_(2 * model.underflow() + model.narrow_underflow(step_dtype(head_.q.dtype))) {}
+        underflow_(2 * model.underflow() + model.narrow_underflow(step_dtype(head_.q.dtype))) {
+    // These are there for a kernel that computes o and lse again; see forward_error.h.
+    if (problem.inputs.contains("lse_error")) lse_errors_ = &problem.inputs.at("lse_error");
+    if (!problem.inputs.contains("o_error")) return;
+    const int64_t width = problem.o.width();
+    o_errors_ =
+        Vectors::in(problem.inputs.at("o_error"), problem.o.row(n, problem.queries(n).first_slot, a) * width,
+                    problem.o.slot_step * width, width, problem.factor("o_scale_inv"));
+  }
 
   void load_queries(const Indices& queries) {
     q.load(head_.q, queries);
     dout.load(douts_, queries);
     o_.load(os_, queries);
     delta_.compute_paired(dout, o_, model_);
+    if (!o_errors_.read) return;
+    o_.load(o_errors_, queries);
+    for (int64_t at = 0; at < std::ssize(o_.sizes); ++at)
+      delta_.bound[at / o_.width] += dout.sizes[at] * o_.sizes[at];
   }
 
   void load_keys(const Indices& keys) {
@@ -56,11 +68,15 @@ class PairTile {
     factors_.assign(k.count(), 1);
     const Tensor& saved_lse = problem_.inputs.at("lse");
     for (int64_t row = 0; row < q.count(); ++row) {
-      const double lse = problem_.lse_unit * saved_lse[first_lse_ + q.indices[row] * problem_.lse.slot_step];
+      const int64_t at = first_lse_ + q.indices[row] * problem_.lse.slot_step;
+      const double lse = problem_.lse_unit * saved_lse[at];
+      const double lse_error =
+          lse_errors_ != nullptr ? std::expm1(problem_.lse_unit * (*lse_errors_)[at]) : 0;
       if (head_.dropout) head_.dropout(q.indices[row], k.indices, factors_.data());
       for (int64_t col = 0, pair = row * k.count(); col < k.count(); ++col, ++pair) {
         if (scores_[pair] == -kInfinity) continue;
-        const Estimate p = scores_.probability(pair, lse, std::abs(lse));
+        Estimate p = scores_.probability(pair, lse, std::abs(lse));
+        if (lse_error != 0) p.bound += lse_error * (p.value + p.bound);
         const double m = factors_[col];
         const double difference = m * dp_.value[pair] - delta_.value[row];
         const double error = m * dp_.bound[pair] + delta_.bound[row] +
@@ -83,7 +99,8 @@ class PairTile {
   const AttentionCase& problem_;
   const Model& model_;
   Attention head_;
-  Vectors douts_, os_;
+  Vectors douts_, os_, o_errors_;
+  const Tensor* lse_errors_ = nullptr;
   int64_t first_lse_;
   Scores scores_;
   double step_, underflow_;

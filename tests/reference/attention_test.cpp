@@ -1,6 +1,7 @@
 // Attention's references: known answers, and the pass rule against simulated flash kernels.
 #include <numeric>
 
+#include "reference/check/forward_error.h"
 #include "reference/ops/attention_case.h"
 #include "reference/ops/product.h"
 #include "tests/reference/support.h"
@@ -243,6 +244,18 @@ TEST(Attention, CatchesFaultsInTheBackward) {
   EXPECT_TRUE(passes(verdict_of({}, problem)));
   EXPECT_EQ(verdict_of({.dropped_keys = 1}, problem).kind, FailureKind::wrong_value);
   EXPECT_TRUE(verdict_of({.rounds_scores = true}, problem).failed());
+}
+
+TEST(Attention, ABackwardThatRecomputesTheForwardGetsItsError) {
+  // The same inputs, but with an o that was never rounded to bf16.
+  const std::string line = "attention_bwd sq=3000 skv=2 d=32 dtype=bf16 scale=0.25";
+  Problem problem(line);
+  const Problem recomputed(line + " out_dtype=f32");
+  const Tensors gradients = Flash{}(recomputed);
+  EXPECT_TRUE(problem.verdict_on(gradients).failed());
+  add_forward_error(problem.c, problem.inputs, problem.model, {"o", "lse"}, problem.expected);
+  EXPECT_TRUE(passes(problem.verdict_on(gradients)));
+  EXPECT_TRUE(problem.verdict_on(Flash{.dropped_keys = 1}(recomputed)).failed());
 }
 
 TEST(Attention, ASampleAgreesWithTheWholeAndScansTheRest) {

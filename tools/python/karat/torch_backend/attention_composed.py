@@ -74,7 +74,8 @@ class Side:
             self.lengths = case[f"cu_seqlens_{side}"].diff()
         self.is_valid = self.positions < self.lengths[:, None]
         if self.format == "thd":
-            slots = case.get(f"offsets_{side}", case[f"cu_seqlens_{side}"])[:-1, None] + self.positions
+            offsets: Tensor = case.get(f"offsets_{side}", case[f"cu_seqlens_{side}"])
+            slots = offsets[:-1, None] + self.positions
             self.slots = slots.where(self.is_valid, self.slot_count)  # padding goes to one extra slot
 
     def load(self, stored: Tensor, scale_inv: Tensor | float = 1.0) -> Tensor:
@@ -130,7 +131,7 @@ class Composition:
             visible &= ahead >= -case["window_left"]
         if case["segments"]:
             visible &= case["segment_ids_q"][:, :, None] == case["segment_ids_kv"][:, None, :]
-        return visible  # type: ignore[no-any-return]
+        return visible
 
     def probabilities(self, lse: Tensor) -> Tensor:
         return (self.scores - lse).exp().where(self.scores != -torch.inf, 0)
