@@ -4,6 +4,7 @@
 
 #include "fuzz/choices.h"
 #include "fuzz/placements.h"
+#include "fuzz/schedule.h"
 #include "reference/core/probe.h"
 
 namespace karat {
@@ -17,19 +18,23 @@ constexpr double kFlopBudget = 1 << 25;
 /// param.
 class Builder {
  public:
-  Builder(const Op& op, const Filter& filter, Draw& draw) : case_{.op = &op}, filter_(filter), draw_(draw) {
+  Builder(const Op& op, const Filter& filter, Draw& draw, const Schedule& schedule)
+      : case_{.op = &op}, filter_(filter), draw_(draw), schedule_(schedule) {
     for (const Param& param : op.params) {
       if (is_free_dim(param)) dims_.push_back(&param);
     }
     if (dims_.empty()) return;
-    if (draw.one_in(4)) long_dim_ = draw.among(dims_);
-    if (filter.admits_empty() && draw.one_in(32)) empty_dim_ = draw.among(dims_);
+    if (schedule.many_items) {
+      long_dim_ = dims_[*schedule.many_items % dims_.size()];
+    } else if (!schedule.far_offsets) {
+      if (draw.one_in(4)) long_dim_ = draw.among(dims_);
+      if (filter.admits_empty() && draw.one_in(32)) empty_dim_ = draw.among(dims_);
+    }
   }
 
   std::optional<Case> build() {
     for (const Param& param : case_.op->params) {
-      const std::optional<Value> value =
-          is_free_dim(param) ? draw_size(param, draw_cap(param)) : draw_choice(param);
+      const std::optional<Value> value = is_free_dim(param) ? draw_dim(param) : draw_choice(param);
       if (!value) return std::nullopt;
       case_.params[param.name] = *value;
     }
@@ -37,6 +42,7 @@ class Builder {
     align_dense_rows();
     if (!draw_tensors()) return std::nullopt;
     draw_placements(case_, filter_, draw_);
+    if (schedule_.far_offsets) stretch_one_tensor(case_, filter_, draw_, *schedule_.far_offsets);
     std::erase_if(case_.options, [](const auto& entry) { return entry.second == TensorOptions{}; });
     return is_valid(case_, filter_) ? std::optional(case_) : std::nullopt;
   }
@@ -46,10 +52,17 @@ class Builder {
   /// default is no small number, and is a usual size even where the dim is free.
   static bool follows_another(const Param& dim) { return !dim.condition_key.empty(); }
 
+  std::optional<Value> draw_dim(const Param& dim) {
+    if (!schedule_.many_items) return draw_size(dim, draw_cap(dim));
+    if (&dim != long_dim_) return draw_size(dim, dim.fallback && !follows_another(dim) ? 1 : 3);
+    return SizeRule(dim, case_, filter_).nearest(65537 + draw_.below(64));
+  }
+
   /// One dim at a time may be long. A dim that has a default, such as a batch, is mostly small.
   int64_t draw_cap(const Param& dim) {
     if (&dim == long_dim_) return draw_.among({1100, 4200, 4200, 20000, 70000, 70000});
     if (dim.fallback && !follows_another(dim)) return draw_.among({1, 1, 3, 5, 20});
+    if (schedule_.far_offsets) return draw_.among({8, 40});
     return long_dim_ != nullptr ? draw_.among({3, 8, 40, 140}) : draw_.among({8, 40, 300, 300, 600});
   }
 
@@ -70,7 +83,9 @@ class Builder {
 
   std::optional<Value> draw_choice(const Param& param) {
     const ValueList values = choices(param, case_, filter_);
-    return values.empty() ? std::nullopt : std::optional(draw_.among(values));
+    if (values.empty()) return std::nullopt;
+    const bool wants_least = schedule_.many_items && param.kind == Param::Kind::dim;
+    return wants_least ? *std::min_element(values.begin(), values.end()) : draw_.among(values);
   }
 
   void resize(const Param& dim, const Value& size) {
@@ -90,7 +105,7 @@ class Builder {
 
   /// Redraws dims smaller, the long one last. A filter that demands a large case gets one.
   void fit_budget() {
-    const double allowed = draw_.one_in(32) ? 16 : 1;
+    const double allowed = schedule_.many_items || draw_.one_in(32) ? 16 : 1;
     for (int round = 0; round < 48 && !dims_.empty() && share_of_budget() > allowed; ++round) {
       const Param& dim = *draw_.among(dims_);
       if ((&dim == long_dim_ && round < 24) || case_[dim.name] <= 1) continue;
@@ -147,6 +162,7 @@ class Builder {
   Case case_;
   const Filter& filter_;
   Draw& draw_;
+  Schedule schedule_;
   std::vector<const Param*> dims_;
   const Param* long_dim_ = nullptr;
   const Param* empty_dim_ = nullptr;
@@ -158,7 +174,9 @@ std::optional<Case> generate_case(const Op& op, const Filter& filter, uint64_t s
                                   int most_tries) {
   Draw draw(seed, op.name, index);
   for (int tries = 0; tries < most_tries; ++tries) {
-    if (auto c = Builder(op, filter, draw).build()) return c;
+    // The op's rules or the filter may rule out what is scheduled.
+    const Schedule schedule = tries < 24 ? schedule_of(index) : Schedule{};
+    if (auto c = Builder(op, filter, draw, schedule).build()) return c;
   }
   return std::nullopt;
 }

@@ -45,10 +45,28 @@ Shape draw_strides(const TensorSpec& spec, const PlacementRule& rule, Draw& draw
   });
 }
 
-/// Stretches the first axis so that the last rows start past element 2^31.
-void stretch(Shape& strides, const TensorSpec& spec) {
-  if (strides.empty()) strides = dense_strides(spec);
-  strides[0] = std::max(strides[0], round_up(ceil_div((int64_t{1} << 31) + 1, spec.shape[0] - 1), 4096));
+/// The axes that can become the outermost and far apart. Each index costs a copy, so they have to be short.
+std::vector<size_t> stretchable_axes(const TensorSpec& spec, const PlacementRule& rule) {
+  std::vector<size_t> axes;
+  if (rule.strides == Strides::dense || spec.dense_only || count_elements(spec.shape) == 0) return axes;
+  for (size_t axis = 0; axis + 1 < spec.shape.size(); ++axis) {
+    if (spec.shape[axis] > 1 && spec.shape[axis] <= 300) axes.push_back(axis);
+    if (spec.shape[axis] > 1 && rule.strides == Strides::padded) break;
+  }
+  return axes;
+}
+
+/// Strides under which the last index of `axis` starts past element `reach`.
+Shape stretched(const TensorSpec& spec, const PlacementRule& rule, size_t axis, int64_t reach) {
+  TensorSpec slice = spec;
+  slice.shape[axis] = 1;
+  Shape strides = tight_strides(slice, rule);
+  if (strides.empty()) strides = dense_strides(slice);
+  strides[axis] = round_up(ceil_div(reach + 1, spec.shape[axis] - 1), 4096);
+  for (size_t outer = 0; outer < axis; ++outer) {
+    if (spec.shape[outer] == 1) strides[outer] = strides[axis] * spec.shape[axis];
+  }
+  return strides;
 }
 
 }  // namespace
@@ -75,10 +93,21 @@ void draw_placements(Case& c, const Filter& filter, Draw& draw) {
     if (is_plain) continue;
     if (rule.base_align < 16 && draw.below(5) < 2)
       options.offset = draw.among({1, 1, 2, 3, 4, 5, 7, 8}) * aligned_elements(spec, rule.base_align);
-    const bool may_stretch = rule.strides != Strides::dense && !spec.dense_only && spec.shape.size() > 1 &&
-                             spec.shape[0] > 1 && spec.shape[0] <= 300;
-    if (may_stretch && draw.one_in(300)) stretch(options.strides, spec);
   }
+}
+
+void stretch_one_tensor(Case& c, const Filter& filter, Draw& draw, uint64_t turn) {
+  TensorSpecs specs = c.tensors();
+  std::erase_if(specs, [&](const TensorSpec& spec) {
+    return !c.options_of(spec.name).alias.empty() ||
+           stretchable_axes(spec, filter.placement(spec.name)).empty();
+  });
+  if (specs.empty()) return;
+  const TensorSpec& spec = specs[turn % specs.size()];
+  const PlacementRule rule = filter.placement(spec.name);
+  // Far enough to wrap a signed 32-bit index; an unsigned one too, where that spans no more than 8 GiB.
+  const int64_t reach = int64_t{1} << (element_bytes(spec.dtype) <= 2 && draw.one_in(2) ? 32 : 31);
+  c.options[spec.name].strides = stretched(spec, rule, draw.among(stretchable_axes(spec, rule)), reach);
 }
 
 }  // namespace karat

@@ -144,6 +144,44 @@ void reference(const Case& c, const Tensors& inputs, const Model& model, Expecte
   });
 }
 
+/// On large scores the bound is wide, since it lets each score be rounded. Rounded scores still give a line
+/// that sums to 1, whereas exp(z - (m + log sum)) loses the sum's low bits in m and does not.
+std::optional<std::string> check_sums(const Case& c, const Tensors& inputs, const Tensors& outputs,
+                                      const Model& model) {
+  // Below this size of m, that loss is under a quarter of kSlack.
+  constexpr double kLargeScore = 0x1p10;
+  constexpr double kSlack = 0x1p-12;
+  const Tensor& x = inputs.at("x");
+  const Tensor& y = outputs.at("y");
+  const double scale = c.real("scale");
+  // Any other scale may be rounded into z in one pass over the line and fused in the next.
+  const bool has_exact_scores = scale != 0 && std::abs(scale) == power_of_two(exponent_of(scale));
+  if (!has_exact_scores || !model.is_default() || c.is("mask_fill", "minus_10000") ||
+      x.largest_finite() * std::abs(scale) < kLargeScore)
+    return std::nullopt;
+  const SoftmaxLines lines(c, inputs);
+  const Tolerance& stored = model.tolerances[y.dtype()];
+  const double limit = kSlack + 2 * stored.unit + 2 * model.sum(lines.length()) +
+                       static_cast<double>(lines.length()) * (stored.underflow + model.function());
+  for (int64_t line = 0; line < lines.count(); ++line) {
+    double max = -kInfinity;
+    double sum = 0;
+    for (int64_t t = 0, i = lines.start(line); t < lines.length(); ++t, i += lines.step()) {
+      const SoftmaxLines::Visibility visibility = lines.visibility(i);
+      if (visibility == SoftmaxLines::Visibility::hidden) continue;
+      const bool is_valid = visibility == SoftmaxLines::Visibility::visible && !std::isnan(x[i]);
+      max = is_valid ? std::max(max, scale * x[i]) : kInfinity;
+      sum += y[i];
+    }
+    if (std::abs(max) < 0x1p21 && std::abs(sum - 1) > limit) {
+      return fmt::format(
+          "the line that starts at y{} sums to {:.6g}, expected 1 +- {:.3g}; its largest score is {:.6g}",
+          format_shape(unravel(lines.start(line), y.shape())), sum, limit, max);
+    }
+  }
+  return std::nullopt;
+}
+
 /// Random bytes of some density, or a hidden prefix or suffix per row; some rows are hidden whole.
 void make_mask(Tensor& mask, const Making& making) {
   const int64_t cols = mask.shape().back();
@@ -187,6 +225,7 @@ Op declare_softmax_fwd() {
       .params = params(),
       .tensors = tensors,
       .reference = reference,
+      .check_outputs = check_sums,
       .golden_cases =
           {"rows=0 cols=5", "rows=3 cols=1 values=normal:1", "rows=4 cols=517 values=outliers:2",
            "rows=5 cols=130 dtype=bf16 scale=0.125 x.strides=680,680,136,1 y.offset=1 values=normal:3",

@@ -65,6 +65,20 @@ TEST(Generate, ReachesEdgeSizesLongDimsAndEveryPlacement) {
   EXPECT_THAT(seen, ::testing::UnorderedElementsAre("odd offset", "padded", "strided", "past 2^31", "alias"));
 }
 
+TEST(Generate, ADefaultRunStretchesEachTensorAndTakesEachDimPast65536) {
+  std::set<std::string> seen;
+  for (const Case& c : generate("gemm", Filter::parse("strides=padded align=16"), 1000)) {
+    for (const TensorSpec& spec : c.tensors()) {
+      if (placement_of(c, spec).span() > int64_t{1} << 31) seen.insert(spec.name);
+      if (placement_of(c, spec).span() > int64_t{1} << 32) seen.insert("unsigned");
+    }
+    for (const char* dim : {"m", "n", "k"}) {
+      if (c[dim] > 65536) seen.insert(dim);
+    }
+  }
+  EXPECT_THAT(seen, ::testing::UnorderedElementsAre("a", "b", "c", "d", "unsigned", "m", "n", "k"));
+}
+
 TEST(Generate, MeetsNarrowFiltersByConstruction) {
   const std::vector<Case> cases =
       generate("gemm", Filter::parse("dtype=bf16 k%128=0 k>=256 m=n n<=40 values=tiny"), 200);

@@ -1,0 +1,35 @@
+// What a conventional test of each op runs: a few round shapes, normal values and default attributes.
+#pragma once
+
+#include <map>
+
+#include "reference/core/text.h"
+
+namespace karat {
+
+inline Names conventional_cases(const std::string& op) {
+  const Names rows = {"rows=128 cols=128", "rows=8 cols=1024 dtype=f16", "rows=4 cols=4096 dtype=bf16"};
+  const Names matrices = {"batch=4 m=16 n=16", "batch=16 m=32 n=32"};
+  const std::string scaled = " a_block_k=0 b_block_n=1 b_block_k=0";
+  const std::map<std::string, Names> cases = {
+      {"quantize", rows},
+      {"block_quantize", {"m=128 n=128", "m=64 n=1024"}},
+      {"cast_transpose", {"rows=128 cols=128 out_dtype=bf16", "rows=256 cols=256 out_dtype=f16"}},
+      {"activation_fwd",
+       {"rows=16 cols=1024 kind=geglu dtype=f16", "rows=4 cols=4096 kind=swiglu dtype=bf16"}},
+      {"layernorm_fwd", rows},
+      {"layernorm_bwd", rows},
+      {"softmax_fwd", rows},
+      {"softmax_bwd", rows},
+      {"getrf", matrices},
+      {"geqrf", matrices},
+      {"gemm", {"m=128 n=128 k=128 dtype=f16", "m=64 n=128 k=512 dtype=bf16"}},
+      {"scaled_gemm", {"m=128 n=128 k=128" + scaled, "m=64 n=256 k=512" + scaled}},
+      {"grouped_gemm",
+       {"g=2 m=64 n=64 k=512 grouping=k_contiguous group_sizes.data=256,256",
+        "g=4 m=32 n=32 k=1024 grouping=k_contiguous group_sizes.data=128,256,384,256"}},
+  };
+  return cases.at(op);
+}
+
+}  // namespace karat
