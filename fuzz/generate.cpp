@@ -5,6 +5,7 @@
 #include "fuzz/choices.h"
 #include "fuzz/placements.h"
 #include "fuzz/schedule.h"
+#include "reference/core/guards.h"
 #include "reference/core/probe.h"
 
 namespace karat {
@@ -13,6 +14,7 @@ namespace {
 /// Cases stay near these sizes, so that many run each second; one in 32 may be 16 times as large.
 constexpr double kElementBudget = 1 << 18;
 constexpr double kFlopBudget = 1 << 25;
+constexpr int64_t kRepeats = 8;
 
 /// One try at a case. It can fail where the filter and the op's rules together leave no value for a later
 /// param.
@@ -44,6 +46,8 @@ class Builder {
     draw_placements(case_, filter_, draw_);
     if (schedule_.far_offsets) stretch_one_tensor(case_, filter_, draw_, *schedule_.far_offsets);
     std::erase_if(case_.options, [](const auto& entry) { return entry.second == TensorOptions{}; });
+    if (schedule_.replays) turn_on(kReplayGuard, 1);
+    if (schedule_.repeats) turn_on(kRepeatsGuard, kRepeats);
     return is_valid(case_, filter_) ? std::optional(case_) : std::nullopt;
   }
 
@@ -86,6 +90,13 @@ class Builder {
     if (values.empty()) return std::nullopt;
     const bool wants_least = schedule_.many_items && param.kind == Param::Kind::dim;
     return wants_least ? *std::min_element(values.begin(), values.end()) : draw_.among(values);
+  }
+
+  /// Unless the filter has set the guard, or rules it out.
+  void turn_on(const char* guard, int64_t value) {
+    Case guarded = case_;
+    guarded.params[guard] = value;
+    if (case_[guard] == 0 && is_valid(guarded, filter_)) case_ = std::move(guarded);
   }
 
   void resize(const Param& dim, const Value& size) {

@@ -31,7 +31,7 @@ inline Schedule schedule_of(uint64_t index) {
   if (many_items) return {.many_items = many_items};
   return {.far_offsets = turn(20, 23),
           .replays = turn(kFirstLongRunCase + 1, 41).has_value(),
-          .repeats = turn(kFirstLongRunCase + 2, 101).has_value()};
+          .repeats = turn(kFirstLongRunCase + 2, 211).has_value()};
 }
 
 }  // namespace karat

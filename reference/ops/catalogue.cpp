@@ -4,6 +4,8 @@
 
 #include <cctype>
 
+#include "reference/core/guards.h"
+
 namespace karat {
 
 #define KARAT_OP(name) Op declare_##name();
@@ -25,6 +27,9 @@ bool matches(const std::string& glob, const Op& op) {
 const Op& append(std::deque<Op>& ops, Op op) {
   // A small cap makes a persistent kernel walk over many tiles even in a small case.
   op.params.push_back(param::integer("launch.sm_cap", 0).trying({0, 0, 0, 0, 0, 0, 1, 2, 3, 8}));
+  // Fuzzing turns these on by its schedule, not at random.
+  op.params.push_back(param::flag(kReplayGuard, false).trying(ValueList{0}));
+  op.params.push_back(param::integer(kRepeatsGuard, 0).at_most(10000).trying(ValueList{0}));
   return ops.emplace_back(std::move(op));
 }
 

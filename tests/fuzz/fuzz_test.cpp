@@ -79,6 +79,17 @@ TEST(Generate, ADefaultRunStretchesEachTensorAndTakesEachDimPast65536) {
   EXPECT_THAT(seen, ::testing::UnorderedElementsAre("a", "b", "c", "d", "unsigned", "m", "n", "k"));
 }
 
+TEST(Generate, OnlyLongRunsReplayAndRepeatAndAFilterHasTheLastWord) {
+  for (const std::string guard : {"launch.replay", "launch.repeats"}) {
+    EXPECT_THAT(sizes_of(generate("add", {}, 100), guard), ::testing::ElementsAre(0));
+    EXPECT_EQ(sizes_of(generate("add", {}, 200), guard).size(), 2U);
+    EXPECT_THAT(sizes_of(generate("add", Filter::parse(guard + "=0"), 200), guard),
+                ::testing::ElementsAre(0));
+    EXPECT_THAT(sizes_of(generate("add", Filter::parse(guard + "=1"), 200), guard),
+                ::testing::ElementsAre(1));
+  }
+}
+
 TEST(Generate, MeetsNarrowFiltersByConstruction) {
   const std::vector<Case> cases =
       generate("gemm", Filter::parse("dtype=bf16 k%128=0 k>=256 m=n n<=40 values=tiny"), 200);

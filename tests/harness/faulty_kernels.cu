@@ -28,6 +28,9 @@ enum class Fault : uint8_t {
   spins,
   diverges,
   races,
+  fails_now_and_then,
+  breaks_in_graph,
+  synchronizes,
   varies_order,
   scales_slightly,
   cuts_to_tf32,
@@ -98,10 +101,20 @@ float* floats(const Call& call, const char* name) { return static_cast<float*>(c
 template <Fault kFault>
 karat_status run_add(const karat_kernel* /*self*/, const karat_call* raw, karat_message* /*message*/) {
   const Call call(*raw);
-  const Fault fault = call.integer("n") > 32 ? kFault : Fault::none;
+  Fault fault = call.integer("n") > 32 ? kFault : Fault::none;
+  static int calls = 0;
+  if (fault == Fault::fails_now_and_then && ++calls % 9 == 0) fault = Fault::subtracts_last;
   const Vectors vectors = {floats(call, "a"), floats(call, "b"),
                            floats(call, "y"), static_cast<float*>(raw->workspace),
                            call.integer("n"), call.tensor("y").strides[0]};
+#ifndef KARAT_EMULATOR
+  if (fault == Fault::synchronizes) check_cuda(cudaStreamSynchronize(call.stream()), "waiting");
+  // This one is wrong only in a graph, which shows that there is one.
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  check_cuda(cudaStreamIsCapturing(call.stream(), &capture), "asking the stream");
+  if (fault == Fault::breaks_in_graph && capture != cudaStreamCaptureStatusNone)
+    fault = Fault::subtracts_last;
+#endif
   launch_kernel(add_kernel, {1, 64, 64 * sizeof(float)},
                 fault == Fault::ignores_stream ? Launch{} : call.launch(), vectors, fault);
   return KARAT_OK;
@@ -166,6 +179,9 @@ std::vector<karat_kernel> faulty_kernels() {
       {.op = "add", .name = "misaligns", .where = f32, .run = run_add<misaligns>},
       {.op = "add", .name = "traps", .where = f32, .run = run_add<traps>},
       {.op = "add", .name = "spins", .where = f32, .run = run_add<spins>},
+      {.op = "add", .name = "fails_now_and_then", .where = f32, .run = run_add<fails_now_and_then>},
+      {.op = "add", .name = "breaks_in_graph", .where = f32, .run = run_add<breaks_in_graph>},
+      {.op = "add", .name = "synchronizes", .where = f32, .run = run_add<synchronizes>},
       {.op = "add", .name = "declines", .where = f32, .run = run_add<none>, .plan = plan_to_decline},
       {.op = "add", .name = "compiles_slowly", .where = f32, .run = run_add<none>, .plan = plan_slowly},
 #ifdef KARAT_EMULATOR  // on a GPU these two are undefined behaviour, with no certain verdict

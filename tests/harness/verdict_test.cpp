@@ -122,6 +122,27 @@ TEST_P(Verdicts, StrictIgnoresWhatKernelsDeclare) {
   EXPECT_TRUE(check("declares_tf32", kGemm, {.strict = true}).failed());
 }
 
+TEST_P(Verdicts, RepeatsFindARareFault) {
+  EXPECT_TRUE(check("correct", "add n=100 launch.repeats=8").passed());
+  EXPECT_TRUE(check("fails_now_and_then", kFaultyAdd).passed());
+  expect_failure("fails_now_and_then", "add n=100 launch.repeats=8", FailureKind::wrong_value,
+                 "repeat 3 of 8");
+}
+
+TEST_P(Verdicts, ReplayPassesCorrectKernelsWhetherOrNotTheyCanBeCaptured) {
+  for (const char* kernel : {"correct", "synchronizes", "declares_overwrite", "correct"}) {
+    const Verdict verdict = check(kernel, "add n=100 launch.replay=true");
+    EXPECT_TRUE(verdict.passed()) << kernel << ": " << verdict.message;
+  }
+}
+
+TEST_P(Verdicts, ReplayRunsAGraph) {
+  if (GetParam() != "cuda") GTEST_SKIP() << "only a GPU has graphs";
+  EXPECT_TRUE(check("breaks_in_graph", kFaultyAdd).passed());
+  expect_failure("breaks_in_graph", "add n=100 launch.replay=true", FailureKind::wrong_value,
+                 "launch.replay");
+}
+
 TEST_P(Verdicts, BarrierFaults) {
   if (GetParam() != "emulator") GTEST_SKIP() << "only the emulator is certain to show them";
   expect_add_failure("diverges", FailureKind::crash, "a barrier that only some threads reach");

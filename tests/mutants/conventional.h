@@ -28,6 +28,10 @@ inline Names conventional_cases(const std::string& op) {
       {"grouped_gemm",
        {"g=2 m=64 n=64 k=512 grouping=k_contiguous group_sizes.data=256,256",
         "g=4 m=32 n=32 k=1024 grouping=k_contiguous group_sizes.data=128,256,384,256"}},
+      {"attention_fwd", {"b=2 h=2 sq=128 skv=128 d=64", "sq=256 skv=256 d=128 dtype=bf16 mask=causal"}},
+      {"attention_bwd",
+       {"b=2 sq=64 skv=64 d=64 format=thd cu_seqlens_q.data=0,64,128 cu_seqlens_kv.data=0,64,128",
+        "sq=128 skv=128 d=32 dtype=bf16 mask=causal format=thd cu_seqlens_q.data=0,128 cu_seqlens_kv.data=0,128"}},
   };
   return cases.at(op);
 }

@@ -5,6 +5,7 @@
 #include "golden/inference.h"
 #include "karat_version.h"
 #include "reference/core/probe.h"
+#include "reference/core/guards.h"
 #include "reference/ops/catalogue.h"
 #include "tools/frameworks/binding.h"
 #include "tools/frameworks/prepared_call.h"
@@ -56,8 +57,10 @@ std::string describe_tensors(const Op& op) {
 std::string describe_op(const Op& op) {
   constexpr std::array kKinds = {"dim", "integer", "real", "flag", "choice", "dtype", "text"};
   std::string text = "summary " + op.summary + "\n";
-  for (const Param& param : op.params)
-    text += fmt::format("param {} {}\n", param.name, kKinds.at(static_cast<size_t>(param.kind)));
+  for (const Param& param : op.params) {
+    if (!is_guard(param))
+      text += fmt::format("param {} {}\n", param.name, kKinds.at(static_cast<size_t>(param.kind)));
+  }
   return text + describe_tensors(op);
 }
 
@@ -79,8 +82,10 @@ Arguments parse_arguments(std::string_view text) {
 
 std::string describe_binding(const Binding& binding) {
   std::string text = "case " + binding.c.line() + "\n";
-  for (const Param& param : binding.c.op->params)
-    text += fmt::format("param {} {}\n", param.name, param.format(binding.c.value(param.name)));
+  for (const Param& param : binding.c.op->params) {
+    if (!is_guard(param))
+      text += fmt::format("param {} {}\n", param.name, param.format(binding.c.value(param.name)));
+  }
   for (const TensorSpec& spec : binding.c.tensors()) {
     if (!spec.is_output()) text += "input " + spec.name + "\n";
   }

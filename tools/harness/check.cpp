@@ -5,6 +5,7 @@
 #include "reference/check/forward_error.h"
 #include "reference/check/judge.h"
 #include "reference/check/state_map.h"
+#include "reference/core/guards.h"
 #include "reference/core/inputs.h"
 
 namespace karat {
@@ -99,15 +100,22 @@ Allowances declared_allowances(const KernelInfo& kernel, const std::string& name
   }
 }
 
+/// Why one of a case's two runs may have failed though the other passed.
+const char* explain_lone_failure(const Case& c, bool is_first) {
+  return is_first && c.flag(kReplayGuard)
+             ? "\nthe other run passed; this one followed a call on other data, and on a GPU replayed that "
+               "call's "
+               "graph (launch.replay)"
+             : "\nthe other run passed: the result depends on timing, or on memory that is not an input";
+}
+
 struct Attempt {
   KernelResult result;
   /// Only the run whose inputs arrived late was wrong.
   bool only_late_run_failed = false;
 };
 
-Attempt attempt(StagedCase& staged, Problem& problem, const KernelInfo& kernel, const CheckOptions& options,
-                bool inputs_arrive_late) {
-  Execution execution = staged.execute(kernel, inputs_arrive_late);
+Attempt assess(Execution execution, Problem& problem, const KernelInfo& kernel, const CheckOptions& options) {
   if (execution.verdict) return {{.kernel = &kernel, .verdict = *execution.verdict}};
   std::vector<Tensors>& runs = execution.outputs;
   if (options.strict && !execution.omitted.empty()) {
@@ -135,13 +143,40 @@ Attempt attempt(StagedCase& staged, Problem& problem, const KernelInfo& kernel, 
   if (runs_agree) return {result(first, 0)};
   Verdict second = judge(problem.c(), problem.inputs(), expected, runs.back(), model);
   if (first.failed() != second.failed()) {
-    (first.failed() ? first : second).message +=
-        "\nthe other run passed: the result depends on timing, or on memory that is not an input";
+    (first.failed() ? first : second).message += explain_lone_failure(problem.c(), first.failed());
   }
   if (first.failed()) return {result(first, 0)};
   if (second.failed()) return {result(second, 1), true};
   const auto difference = execution.repeatable ? find_difference(expected, runs) : std::nullopt;
   return {result(difference.value_or(first), 0)};
+}
+
+Attempt attempt(StagedCase& staged, Problem& problem, const KernelInfo& kernel, const CheckOptions& options,
+                bool inputs_arrive_late) {
+  return assess(staged.execute(kernel, inputs_arrive_late), problem, kernel, options);
+}
+
+/// The first failure in launch.repeats more rounds. Outputs that have passed once are not judged again.
+std::optional<KernelResult> repeat(StagedCase& staged, Problem& problem, const KernelInfo& kernel,
+                                   const CheckOptions& options) {
+  const int64_t rounds = problem.c()[kRepeatsGuard];
+  std::vector<Tensors> passed;
+  for (int64_t round = 1; round <= rounds; ++round) {
+    const Execution execution = staged.execute(kernel, false, round);
+    if (!execution.verdict && execution.outputs == passed) continue;
+    KernelResult result = assess(execution, problem, kernel, options).result;
+    if (result.verdict.passed() && execution.repeatable && !passed.empty()) {
+      const Expected& expected = problem.expected(problem.model(result.allowances), kernel.ignored_inputs);
+      result.verdict =
+          find_difference(expected, {passed.front(), execution.outputs.front()}).value_or(result.verdict);
+    }
+    if (result.verdict.failed()) {
+      result.verdict.message += fmt::format("\nthe case had passed; this was repeat {} of {}", round, rounds);
+      return result;
+    }
+    passed = execution.outputs;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -186,6 +221,8 @@ KernelResult check_staged(StagedCase& staged, Problem& problem, const KernelInfo
                          "the result is right only when the whole device is synchronised around the call; "
                          "queue all work on the stream that the call is given");
   }
+  if (auto failed = verdict.passed() ? repeat(staged, problem, kernel, options) : std::nullopt)
+    return std::move(*failed);
   return std::move(first.result);
 }
 

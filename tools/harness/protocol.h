@@ -79,6 +79,8 @@ struct Request {
   int kernel;
   int runs;
   bool inputs_arrive_late;  ///< in run 1
+  /// Run 0 starts with a call on other inputs, which lie where its results will be downloaded.
+  bool replays;
   uint64_t seed;
   int64_t copy_bytes;
   /// So much of the lane's start has to be pinned, for fast copies. The images lie wholly in that part or

@@ -1,6 +1,8 @@
 #include "tools/harness/staged_case.h"
 
 #include "reference/check/compare.h"
+#include "reference/core/guards.h"
+#include "reference/core/inputs.h"
 #include "tools/harness/crossing.h"
 
 namespace karat {
@@ -19,12 +21,26 @@ protocol::Text to_text(const Case& c, const std::string& text) {
   return fixed;
 }
 
+/// Valid inputs from the next seed, or the same ones where the line cannot make any.
+Tensors make_other_inputs(Case c, const Tensors& inputs) {
+  ++c.values.seed;
+  for (auto& [name, options] : c.options) {
+    if (options.values) ++options.values->seed;
+  }
+  try {
+    return make_inputs(c);
+  } catch (const Error&) {
+    return inputs;
+  }
+}
+
 }  // namespace
 
 StagedCase::StagedCase(Backend& backend, const Case& c, const Tensors& inputs, int runs, int64_t alignment)
     : lane_(backend), request_(lane_.request()), case_(c), inputs_(inputs), specs_(c.tensors()) {
   request_.runs = runs;
-  request_.seed = c.values.seed;
+  request_.replays = c.flag(kReplayGuard);
+  if (request_.replays) other_inputs_ = make_other_inputs(c, inputs);
   describe_params();
   describe_tensors();
   stage_images(alignment);
@@ -84,12 +100,14 @@ void StagedCase::stage_images(int64_t alignment) {
     return end;
   };
   allot_from(lane_.reserve(allot_from(0)));
+  for (int run = 0; run < request_.runs; ++run) stage(inputs_, run, false);
+}
+
+void StagedCase::stage(const Tensors& inputs, int run, bool after) const {
   for (size_t b = 0; b < buffers_.size(); ++b) {
-    for (int run = 0; run < request_.runs; ++run) {
-      const ImageView before = view(b, run, false);
-      before.fill(protocol::kPoison[run]);
-      if (buffers_[b].input != nullptr) before.write(inputs_.at(buffers_[b].input->name));
-    }
+    const ImageView image = view(b, run, after);
+    image.fill(protocol::kPoison[run]);
+    if (buffers_[b].input != nullptr) image.write(inputs.at(buffers_[b].input->name));
   }
 }
 
@@ -158,7 +176,9 @@ std::optional<Verdict> StagedCase::inspect(size_t buffer, int run, const KernelI
                           fmt::format("wrote outside {}, {}", held.name(), *stray));
 }
 
-Execution StagedCase::execute(const KernelInfo& kernel, bool inputs_arrive_late) {
+Execution StagedCase::execute(const KernelInfo& kernel, bool inputs_arrive_late, int64_t round) {
+  request_.seed = case_.values.seed + round;
+  if (other_inputs_) stage(*other_inputs_, 0, true);
   request_.inputs_arrive_late = inputs_arrive_late;
   if (auto verdict = send(protocol::Task::check, kernel.index)) return {.verdict = std::move(verdict)};
   Execution execution = {.outputs = std::vector<Tensors>(request_.runs),

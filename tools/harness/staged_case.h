@@ -21,7 +21,8 @@ class StagedCase {
   /// Base addresses keep their offsets modulo `alignment` bytes.
   StagedCase(Backend& backend, const Case& c, const Tensors& inputs, int runs, int64_t alignment);
 
-  Execution execute(const KernelInfo& kernel, bool inputs_arrive_late);
+  /// Each `round` has its own order of the emulator's threads.
+  Execution execute(const KernelInfo& kernel, bool inputs_arrive_late, int64_t round = 0);
 
   /// Microseconds of several calls. After a one-run execute(), while nothing else has used the backend.
   /// Throws Error.
@@ -42,6 +43,7 @@ class StagedCase {
   void describe_params();
   void describe_tensors();
   void stage_images(int64_t alignment);
+  void stage(const Tensors& inputs, int run, bool after) const;
   [[nodiscard]] ImageView view(size_t buffer, int run, bool after) const;
   std::optional<Verdict> send(protocol::Task task, int kernel);
   std::optional<Verdict> inspect(size_t buffer, int run, const KernelInfo& kernel, Tensors& outputs) const;
@@ -51,6 +53,7 @@ class StagedCase {
   protocol::Request& request_;
   const Case& case_;
   const Tensors& inputs_;
+  std::optional<Tensors> other_inputs_;  ///< for launch.replay
   TensorSpecs specs_;
   std::vector<Buffer> buffers_;
 };

@@ -1,4 +1,6 @@
 #include <array>
+#include <mutex>
+#include <utility>
 
 #include "tools/harness/worker/cuda_driver.h"
 
@@ -119,9 +121,37 @@ class CudaDevice final : public Device {
   void synchronize() override { driver_.synchronize_context(); }
 
   bool is_idle() override {
+    const std::unique_lock lock(capturing_, std::try_to_lock);  // a query would spoil a capture
+    if (!lock) return true;
     return driver_.set_context.attempt(context_) == 0 &&
            driver_.query_stream.attempt(stream_) != cuda::kNotReady &&
            driver_.query_stream.attempt(nullptr) != cuda::kNotReady;
+  }
+
+  bool capture(const std::function<void()>& queue) override {
+    if (graph_ != nullptr) driver_.destroy_instance(std::exchange(graph_, nullptr));
+    const std::scoped_lock lock(capturing_);
+    driver_.begin_capture(stream_, cuda::kCaptureThreadLocal);
+    bool is_whole = true;
+    try {
+      queue();
+    } catch (const std::exception&) {
+      is_whole = false;
+    }
+    cuda::Handle recorded = nullptr;
+    if (driver_.end_capture.attempt(stream_, &recorded) != 0) return false;
+    if (!is_whole || driver_.instantiate_graph.attempt(&graph_, recorded, 0) != 0) graph_ = nullptr;
+    driver_.destroy_graph(recorded);
+    return graph_ != nullptr;
+  }
+
+  void launch_graph() override { driver_.launch_graph(graph_, stream_); }
+
+  [[nodiscard]] bool keeps_spare() const override {
+    size_t free = 0;
+    size_t total = 0;
+    driver_.memory_info(&free, &total);
+    return free > total / 2;
   }
 
   float time_microseconds(const std::function<void()>& queue) override {
@@ -156,6 +186,8 @@ class CudaDevice final : public Device {
   void* gate_flag_ = nullptr;
   uint32_t ticket_ = 0;
   Range flush_;
+  std::mutex capturing_;
+  cuda::Handle graph_ = nullptr;
 };
 
 }  // namespace

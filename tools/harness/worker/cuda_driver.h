@@ -22,6 +22,7 @@ inline constexpr int kAttributeCapabilityMajor = 75;
 inline constexpr int kAttributeCapabilityMinor = 76;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr unsigned kHostMemoryMapped = 2;
+inline constexpr int kCaptureThreadLocal = 1;
 
 struct Location {
   int type = 1;  // a device
@@ -90,7 +91,15 @@ struct Driver {
   Function<Handle, Handle> record_event{"cuEventRecord"};
   Function<float*, Handle, Handle> elapsed_milliseconds{"cuEventElapsedTime"};
 
+  Function<Handle, int> begin_capture{"cuStreamBeginCapture_v2"};
+  Function<Handle, Handle*> end_capture{"cuStreamEndCapture"};
+  Function<Handle*, Handle, unsigned long long> instantiate_graph{"cuGraphInstantiateWithFlags"};
+  Function<Handle> destroy_graph{"cuGraphDestroy"};
+  Function<Handle> destroy_instance{"cuGraphExecDestroy"};
+  Function<Handle, Handle> launch_graph{"cuGraphLaunch"};
+
   Function<size_t*, const AllocationProperties*, int> granularity{"cuMemGetAllocationGranularity"};
+  Function<size_t*, size_t*> memory_info{"cuMemGetInfo_v2"};
   Function<char**, size_t, size_t, char*, uint64_t> reserve_addresses{"cuMemAddressReserve"};
   Function<char*, size_t> free_addresses{"cuMemAddressFree"};
   Function<uint64_t*, size_t, const AllocationProperties*, uint64_t> create_memory{"cuMemCreate"};

@@ -59,6 +59,13 @@ class Device {
   /// Whether time now passes on the host only, as while a kernel is compiled. Another thread asks.
   virtual bool is_idle() = 0;
 
+  /// Records what `queue` queues as a graph, in place of any earlier one, and runs none of it. Returns false
+  /// if the device has no graphs, or `queue` does something that a graph cannot hold.
+  virtual bool capture(const std::function<void()>& /*queue*/) { return false; }
+  virtual void launch_graph() {}
+  /// Whether a large range is worth keeping for later: mapping it is slow, and memory is plentiful.
+  [[nodiscard]] virtual bool keeps_spare() const { return false; }
+
   /// The duration of what `queue` queues, with cold caches.
   virtual float time_microseconds(const std::function<void()>& queue) = 0;
 };

@@ -7,6 +7,7 @@ using protocol::kGuardBytes;
 using protocol::Status;
 
 constexpr int64_t kWorkspaceAlignment = 256;
+constexpr int64_t kLargeBytes = int64_t{1} << 30;
 
 int64_t padded_workspace(size_t bytes) {
   return static_cast<int64_t>((bytes + kWorkspaceAlignment - 1) / kWorkspaceAlignment * kWorkspaceAlignment);
@@ -40,8 +41,16 @@ Executor::~Executor() {
 
 char* Executor::place(int slot, int64_t bytes, int run) {
   Range& range = slots_[slot];
-  const bool is_wasteful = range.bytes > int64_t{1} << 30 && range.bytes / 4 > bytes;
-  if (range.start == nullptr || range.bytes < bytes || is_wasteful) {
+  const auto fits = [&] {
+    const bool is_wasteful = range.bytes > kLargeBytes && std::min(range.bytes / 4, kLargeBytes) > bytes;
+    return range.start != nullptr && range.bytes >= bytes && !is_wasteful;
+  };
+  // One large mapping is passed from slot to slot, as now one tensor and now another has far offsets.
+  Range& spare = slots_.back();
+  if (!fits() &&
+      (bytes > kLargeBytes ? spare.bytes > range.bytes : range.bytes > kLargeBytes && device_.keeps_spare()))
+    std::swap(range, spare);
+  if (!fits()) {
     if (range.start != nullptr) device_.unmap(range);
     range = {};
     range = device_.map(bytes);
@@ -99,17 +108,28 @@ void Executor::run_kernel(const Call& call) {
   throw_unless_ok(kernel.run(&kernel, &call.call, &message), message);
 }
 
-void Executor::transfer(const Call& call, int run, bool is_upload) {
+void Executor::run_and_collect(const Call& call) {
+  run_kernel(call);
+  karat_message& omitted = request_.load()->omitted;
+  omitted = {};
+  if (karat_message message = {}; python_ != nullptr)
+    throw_unless_ok(python_->collect(&omitted, &message), message);
+}
+
+void Executor::transfer(const Call& call, int run, Transfer direction) {
+  const bool is_upload = direction != Transfer::download;
   protocol::Request& request = *request_;
   char* lane = reinterpret_cast<char*>(&request);
   for (int b = 0; b < request.num_buffers; ++b) {
     const protocol::Image& image = request.images[b][run];
     for (int64_t piece = 0; piece < image.pieces; ++piece) {
       char* on_device = call.buffers[b] + piece * image.pitch;
+      char* in_lane =
+          lane + (direction == Transfer::upload ? image.before : image.after) + piece * image.piece_bytes;
       if (is_upload) {
-        device_.upload(on_device, lane + image.before + piece * image.piece_bytes, image.piece_bytes);
+        device_.upload(on_device, in_lane, image.piece_bytes);
       } else {
-        device_.download(lane + image.after + piece * image.piece_bytes, on_device, image.piece_bytes);
+        device_.download(in_lane, on_device, image.piece_bytes);
       }
     }
   }
@@ -126,22 +146,41 @@ void Executor::transfer(const Call& call, int run, bool is_upload) {
   if (tail > 0) device_.download(reinterpret_cast<char*>(guards.data()) + lead, workspace + used, tail);
 }
 
+/// Calls the kernel on other inputs, and returns whether it has also captured such a call in a graph.
+bool Executor::rehearse(const Call& call) {
+  transfer(call, 0, Transfer::upload_other_inputs);
+  device_.synchronize();
+  kernel_is_running_ = true;
+  run_and_collect(call);
+  device_.synchronize();
+  // A Python function allocates its results, which a graph could not keep.
+  const bool has_graphs = python_ == nullptr && backend_.device == KARAT_DEVICE_CUDA;
+  if (!has_graphs) return false;
+  transfer(call, 0, Transfer::upload_other_inputs);  // the call may have overwritten some
+  device_.synchronize();
+  if (device_.capture([&] { run_kernel(call); })) return true;
+  // A kernel need not be capturable. The attempt can leave an error behind in its CUDA runtime, which this
+  // call takes away.
+  karat_message ignored = {};
+  const karat_kernel& kernel = backend_.kernels[request_.load()->kernel];
+  kernel.run(&kernel, &call.call, &ignored);
+  device_.synchronize();
+  return false;
+}
+
 void Executor::check(int run) {
   Call call;
   prepare(call, run);
+  const bool has_graph = run == 0 && request_.load()->replays && rehearse(call);
   // The second run, because the first may spend longer loading or compiling than the stream can be held.
   const bool is_late = run == 1 && request_.load()->inputs_arrive_late;
   if (is_late) device_.hold();
-  transfer(call, run, true);
+  transfer(call, run, Transfer::upload);
   if (!is_late) device_.synchronize();
   kernel_is_running_ = true;
-  run_kernel(call);
-  karat_message& omitted = request_.load()->omitted;
-  omitted = {};
-  if (karat_message message = {}; python_ != nullptr)
-    throw_unless_ok(python_->collect(&omitted, &message), message);
+  has_graph ? device_.launch_graph() : run_and_collect(call);
   is_late ? device_.release() : device_.synchronize();
-  transfer(call, run, false);
+  transfer(call, run, Transfer::download);
   device_.synchronize();
   kernel_is_running_ = false;
 }

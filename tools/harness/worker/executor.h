@@ -33,7 +33,10 @@ class Executor {
   char* place(int slot, int64_t bytes, int run);
   void prepare(Call& call, int run);
   void run_kernel(const Call& call);
-  void transfer(const Call& call, int run, bool is_upload);
+  void run_and_collect(const Call& call);
+  enum class Transfer : uint8_t { upload, upload_other_inputs, download };
+  void transfer(const Call& call, int run, Transfer direction);
+  bool rehearse(const Call& call);
   void check(int run);
   void time();
 
@@ -42,9 +45,10 @@ class Executor {
   Device& device_;
   std::atomic<protocol::Request*> request_ = nullptr;
   std::atomic<bool> kernel_is_running_ = false;
-  /// One mapping per buffer, one for the workspace and two for a timed copy; they are kept between cases.
+  /// One mapping per buffer, one for the workspace, two for a timed copy, and a spare; they are kept between
+  /// cases.
   static constexpr int kCopySlot = protocol::kMaxTensors + 1;
-  std::array<Range, kCopySlot + 2> slots_;
+  std::array<Range, kCopySlot + 3> slots_;
 };
 
 }  // namespace karat::worker

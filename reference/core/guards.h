@@ -1,0 +1,15 @@
+// The hints that every op has, and that are for the harness rather than for the kernel.
+#pragma once
+
+#include "reference/core/param.h"
+
+namespace karat {
+
+/// The kernel is first called on other data. A GPU then captures that call in a graph, and replays it.
+inline constexpr const char* kReplayGuard = "launch.replay";
+/// A case that has passed is run this many more times.
+inline constexpr const char* kRepeatsGuard = "launch.repeats";
+
+inline bool is_guard(const Param& param) { return param.name == kReplayGuard || param.name == kRepeatsGuard; }
+
+}  // namespace karat
