@@ -87,6 +87,12 @@ TensorSpecs tensors(const Case& c) {
   return specs;
 }
 
+Names value_classes() {
+  Names classes = common_value_classes();
+  classes.emplace_back("far_scores");
+  return classes;
+}
+
 }  // namespace
 
 Op declare_attention_fwd() {
@@ -99,6 +105,7 @@ Op declare_attention_fwd() {
       .check_inputs = check_attention_inputs,
       .reference = reference,
       .flops = [](const Case& c) { return 2 * visible_pairs(c) * static_cast<double>(c["d"] + c["dvo"]); },
+      .value_classes = value_classes(),
       .golden_cases = attention_golden_cases(),
       // The first has rows enough for the noise test to be sharp; the others have one long side.
       .verify_cases = {"sq=256 skv=1024 d=64 dtype=bf16 values=normal:2",

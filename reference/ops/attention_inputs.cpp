@@ -102,6 +102,18 @@ void confine_specials(Tensor& tensor, const AttentionCase& problem, const RowMap
   });
 }
 
+/// The class `far_scores`: the first elements of q and k move all of a head's scores to around 2^16 or -2^16,
+/// past any finite stand-in for infinity that was chosen with f16 in mind.
+void offset_scores(Tensor& tensor, const AttentionCase& problem, const RowMap& map, Part part) {
+  const double scale = std::abs(problem.c.real("scale"));
+  if (part == Part::v || part == Part::o || is_fp8(tensor.dtype()) || scale < 0x1p-7 || scale > 0x1p8) return;
+  const Random signs = Random(problem.c.values.seed).fork("far_scores");
+  for_each_vector(problem, map, [&](int64_t n, int64_t head, int64_t, int64_t first) {
+    const double sign = signs.fork(n).below(head, 3) == 0 ? 1 : -1;
+    tensor.set(first, part == Part::q ? 256 : sign * 256 / scale);
+  });
+}
+
 void poison_padding(Tensor& tensor, const AttentionCase& problem, const std::vector<RowMap>& maps) {
   if (!problem.inputs.contains("seqlens_q") && !problem.inputs.contains("cu_seqlens_q")) return;
   const int64_t width = maps.front().width();
@@ -157,6 +169,7 @@ void add_vectors(TensorSpecs& specs, const Case& c, const std::string& name, DTy
     for (const Part part : parts) {
       maps.push_back(RowMap::of(making.c, part));
       if (making.values.name == "special") confine_specials(tensor, problem, maps.back());
+      if (making.values.name == "far_scores") offset_scores(tensor, problem, maps.back(), part);
     }
     if (parts.front() == Part::q && repeats_queries(making.c)) {
       for_each_repeat(

@@ -31,7 +31,8 @@ inline Names conventional_cases(const std::string& op) {
       {"attention_fwd", {"b=2 h=2 sq=128 skv=128 d=64", "sq=256 skv=256 d=128 dtype=bf16 mask=causal"}},
       {"attention_bwd",
        {"b=2 sq=64 skv=64 d=64 format=thd cu_seqlens_q.data=0,64,128 cu_seqlens_kv.data=0,64,128",
-        "sq=128 skv=128 d=32 dtype=bf16 mask=causal format=thd cu_seqlens_q.data=0,128 cu_seqlens_kv.data=0,128"}},
+        "sq=128 skv=128 d=32 dtype=bf16 mask=causal format=thd cu_seqlens_q.data=0,128 "
+        "cu_seqlens_kv.data=0,128"}},
   };
   return cases.at(op);
 }

@@ -50,7 +50,8 @@ std::vector<karat_kernel> list_kernels() {
            products::gemm_family(),
            products::scaled_gemm_family(),
            products::grouped_gemm_family(),
-           attention::forward_family(), attention::backward_family(),
+           attention::forward_family(),
+           attention::backward_family(),
            // NEW decode::paged_attention_family(), decode::mqa_logits_family(),
            // decode::paged_mqa_logits_family(),
        }) {
