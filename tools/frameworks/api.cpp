@@ -4,8 +4,8 @@
 // thread's next call. A function that fails returns null or -1, and karat_last_error says why.
 #include "golden/inference.h"
 #include "karat_version.h"
-#include "reference/core/probe.h"
 #include "reference/core/guards.h"
+#include "reference/core/probe.h"
 #include "reference/ops/catalogue.h"
 #include "tools/frameworks/binding.h"
 #include "tools/frameworks/prepared_call.h"
