@@ -133,15 +133,17 @@ karat_kernel cublas_getrf() {
 }
 
 /// cuBLAS squares elements without scaling them, so its domain leaves out the classes whose squares overflow
-/// or underflow. docs/ops/linalg.md has cases that show it.
+/// or underflow, or whose dependent columns leave ever smaller remainders. docs/ops/linalg.md has cases that
+/// show it.
 karat_kernel cublas_geqrf() {
-  return {
-      .op = "geqrf",
-      .name = "cublas",
-      .where =
-          "layout=col strides=dense align=1 alias=true empty=false values!=tiny,huge,special,badly_scaled",
-      .run = run_geqrf,
-      .plan = plan};
+  return {.op = "geqrf",
+          .name = "cublas",
+          .where =
+              "layout=col strides=dense align=1 alias=true empty=false "
+              "values=normal,positive,integers,outliers,offset,singular,ill_conditioned,permutation,"
+              "triangular,dominant",
+          .run = run_geqrf,
+          .plan = plan};
 }
 
 }  // namespace karat::vendor
