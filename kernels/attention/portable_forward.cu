@@ -65,6 +65,7 @@ __device__ __forceinline__ void attend(const Forward& forward, const Job& job, S
     multiply(weights, shared, problem.q, queries, problem.k, keys, problem.d);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
+      if (!queries.reach_warp()) break;
       const int query = queries.first + row_of(r);
 #pragma unroll
       for (int c = 0; c < kCols; ++c) {
@@ -84,6 +85,7 @@ __device__ __forceinline__ void attend(const Forward& forward, const Job& job, S
   float largest_p = 0;
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
+    if (!queries.reach_warp()) break;
     const float sum = across_row(running[r].sum, [](float a, float b) { return a + b; });
     const float reciprocal = sum == 0 ? 0 : 1 / sum;
     sums.rescale(r, reciprocal);

@@ -46,6 +46,10 @@ struct Rows {
   __device__ static Rows of(int sequence, int head, Tokens tokens, int first, int end) {
     return {sequence, head, first, tokens.first_slot + first, std::min(end - first, int{kTile})};
   }
+  /// Whether this thread's warp has any of them. If not, it only helps to stage.
+  [[nodiscard]] __device__ bool reach_warp() const {
+    return static_cast<int>(threadIdx.x) / kWarpSize * (kWarpSize / kAcross * kRows) < count;
+  }
 };
 
 /// Which rows and channels a block works on. Jobs are numbered with the chunk running fastest.

@@ -8,7 +8,6 @@
 // dbias, and blocks of keys give dk and dv, so that either can be sampled.
 #include <mutex>
 
-#include "reference/check/noise.h"
 #include "reference/ops/attention_results.h"
 #include "reference/ops/fp8_output.h"
 
@@ -132,8 +131,7 @@ class Backward {
         model_(model),
         plan_(problem_, model, 6),
         expected_(expected),
-        dv_rules_{problem_.probability_narrowing(), c.dtype("grad_dtype"),
-                  noise_policy(c) != NoisePolicy::off},
+        dv_rules_{problem_.probability_narrowing(), c.dtype("grad_dtype"), problem_.wants_noise_model()},
         ds_rules_{ds_narrowing(problem_), dv_rules_.result, dv_rules_.wants_noise_model},
         headroom_(std::max(std::abs(problem_.scale), 1.0)) {
     // Kernels add up gradients with atomics, which flush subnormals.

@@ -76,6 +76,7 @@ class AttentionCase {
   [[nodiscard]] int64_t bias_row(int64_t n, int64_t a, int64_t i) const;
   /// How P * M is rounded.
   [[nodiscard]] Narrowing probability_narrowing() const;
+  [[nodiscard]] bool wants_noise_model() const;
 
   const Case& c;
   const Tensors& inputs;

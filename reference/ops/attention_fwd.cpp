@@ -1,7 +1,6 @@
 // attention_fwd: o and lse of attention_core.h, for each sequence and query head.
 #include <mutex>
 
-#include "reference/check/noise.h"
 #include "reference/ops/attention_results.h"
 #include "reference/ops/fp8_output.h"
 
@@ -32,7 +31,7 @@ void reference(const Case& c, const Tensors& inputs, const Model& model, Expecte
   const std::vector<Block> blocks = plan.blocks(problem.o);
   const SumRules rules = {.weights = problem.probability_narrowing(),
                           .result = c.dtype("out_dtype"),
-                          .wants_noise_model = noise_policy(c) != NoisePolicy::off};
+                          .wants_noise_model = problem.wants_noise_model()};
   const Results o(expected, "o", plan.sampled_rows(problem.o, blocks), rules.wants_noise_model);
   Expectation& lse = expected.at("lse");
   lse.make_bounded();
