@@ -4,8 +4,8 @@ namespace karat::kernels::attention {
 namespace {
 
 constexpr int kThreads = 256;
-/// Blocks that share one stretch of padding.
-constexpr int kBlocksPerGap = 32;
+/// The most blocks that share one stretch of padding.
+constexpr int kMostBlocksPerGap = 32;
 
 Side side_of(const Attention& attention, int64_t longest, int64_t slots, const TensorView& lengths,
              const TensorView& totals, const TensorView& offsets) {
@@ -30,14 +30,15 @@ __device__ Range gap_after(const Side& side, int sequence, int sequences) {
 
 /// `output` is cleared in words of type T, `words` to a head.
 template <class T>
-__global__ void clear_padding_kernel(Side side, int sequences, Strided output, int heads, int words) {
+__global__ void clear_padding_kernel(Side side, int sequences, Strided output, int heads, int words,
+                                     int blocks_per_gap) {
   const int first = side.thd ? -1 : 0;
-  for (int64_t job = blockIdx.x; job < int64_t{sequences - first} * kBlocksPerGap; job += gridDim.x) {
-    const int sequence = first + static_cast<int>(job / kBlocksPerGap);
+  for (int64_t job = blockIdx.x; job < int64_t{sequences - first} * blocks_per_gap; job += gridDim.x) {
+    const int sequence = first + static_cast<int>(job / blocks_per_gap);
     const Range gap = gap_after(side, sequence, sequences);
     const int64_t count = int64_t{gap.end - gap.begin} * heads * words;
-    for (int64_t i = job % kBlocksPerGap * kThreads + threadIdx.x; i < count;
-         i += int64_t{kBlocksPerGap} * kThreads) {
+    for (int64_t i = job % blocks_per_gap * kThreads + threadIdx.x; i < count;
+         i += int64_t{blocks_per_gap} * kThreads) {
       const auto [row, word] = divide(i, words);
       const auto [slot, head] = divide(row, heads);
       output.at<T>(sequence, gap.begin + slot, head, word) = T{};
@@ -94,9 +95,14 @@ void begin_output(const Problem& problem, const Side& side, const AttentionOutpu
   Strided output = Strided::of(view);
   const auto clear = [&](auto word) {
     const int64_t words = view.shape[kChannel] * size_of(view.dtype) / static_cast<int64_t>(sizeof word);
+    // Many short sequences need no more than a block each.
+    const int64_t words_per_sequence = view.size() / view.shape[kChannel] * words / std::max(problem.b, 1);
+    const auto blocks_per_gap =
+        static_cast<int>(std::min<int64_t>(words_per_sequence / kThreads + 1, kMostBlocksPerGap));
     launch_kernel(clear_padding_kernel<decltype(word)>,
-                  {blocks_for((int64_t{problem.b} + 1) * kBlocksPerGap, launch), kThreads}, launch, side,
-                  problem.b, output, static_cast<int>(view.shape[kHead]), static_cast<int>(words));
+                  {blocks_for((int64_t{problem.b} + 1) * blocks_per_gap, launch), kThreads}, launch, side,
+                  problem.b, output, static_cast<int>(view.shape[kHead]), static_cast<int>(words),
+                  blocks_per_gap);
   };
   if (has_aligned_rows(view)) {
     for (const Axis axis : {kSequence, kSlot, kHead}) output.strides[axis] /= 16 / size_of(view.dtype);
