@@ -88,7 +88,9 @@ class Builder {
   std::optional<Value> draw_choice(const Param& param) {
     const ValueList values = choices(param, case_, filter_);
     if (values.empty()) return std::nullopt;
-    const bool wants_least = schedule_.many_items && param.kind == Param::Kind::dim;
+    // Only the outermost axis that is longer than 1 can be far, so small dims let inner axes have a turn.
+    const bool wants_least = param.kind == Param::Kind::dim &&
+                             (schedule_.many_items || (schedule_.far_offsets && draw_.one_in(2)));
     return wants_least ? *std::min_element(values.begin(), values.end()) : draw_.among(values);
   }
 

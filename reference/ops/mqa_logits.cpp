@@ -306,7 +306,7 @@ Op declare_paged_mqa_logits() {
       .tensors = paged_tensors,
       .check_inputs = check_paged,
       .reference = paged_reference,
-      .value_classes = classes_with({kFullValues}),
+      .value_classes = classes_with({kFullValues, kIdleValues}),
       .golden_cases =
           {"batch=2 heads=2 head_dim=4 pages=0 page_size=4 max_pages=1 clean_logits=true",
            "batch=4 next_n=2 heads=3 head_dim=7 pages=6 page_size=3 max_pages=4 clean_logits=true "

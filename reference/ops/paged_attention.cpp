@@ -200,7 +200,7 @@ constexpr const char* kLlama = "heads=32 kv_heads=8 head_dim=128 page_size=16 dt
 Op declare_paged_attention() {
   using enum DType;
   Names classes = common_value_classes();
-  classes.insert(classes.end(), {kFullValues, kSparseValues});
+  classes.insert(classes.end(), {kFullValues, kIdleValues, kSparseValues});
   const std::string llama = kLlama;
   return {
       .name = "paged_attention",

@@ -27,7 +27,9 @@ void make_lengths(Tensor& lengths, const Making& making, int64_t limit) {
   const bool is_full = making.values.name == kFullValues;
   const int64_t share = ceil_div(c["pages"] * (is_full ? 1 : 2), c["batch"]);
   const int64_t longest = std::min(limit, room_in(std::min({c["max_pages"], c["pages"], share}), page_size));
+  const Random idle = making.random.fork("idle");
   for (int64_t i = 0; i < lengths.size(); ++i) {
+    if (making.values.name == kIdleValues && (making.values.seed % 4 != 3 || idle.below(i, 8) > 0)) continue;
     const int64_t any = 1 + making.random.below(3 * i, std::max<int64_t>(longest, 1));
     const int64_t nudge = making.random.below(3 * i + 1, 3);
     const std::array<int64_t, 12> kinds = {nudge,

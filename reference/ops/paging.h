@@ -10,6 +10,8 @@ namespace karat {
 
 /// The value class in which every sequence is as long as its table and its share of the pages allow.
 inline constexpr const char* kFullValues = "full";
+/// The one in which the whole batch is empty, or for one seed in four nearly all of it.
+inline constexpr const char* kIdleValues = "idle";
 
 /// One length per sequence or several, none above `limit`.
 TensorSpec paged_lengths(Shape shape, int64_t limit = INT32_MAX);

@@ -33,6 +33,12 @@ inline Names conventional_cases(const std::string& op) {
        {"b=2 sq=64 skv=64 d=64 format=thd cu_seqlens_q.data=0,64,128 cu_seqlens_kv.data=0,64,128",
         "sq=128 skv=128 d=32 dtype=bf16 mask=causal format=thd cu_seqlens_q.data=0,128 "
         "cu_seqlens_kv.data=0,128"}},
+      {"paged_attention",
+       {"batch=4 heads=4 kv_heads=2 head_dim=64 pages=256 page_size=16 max_pages=128 scale=0.125 "
+        "lengths.data=128,512,1024,2048"}},
+      {"mqa_logits", {"m=16 n=256 heads=32 head_dim=128"}},
+      {"paged_mqa_logits",
+       {"batch=2 heads=32 head_dim=128 pages=8 page_size=64 max_pages=4 max_len=256 lengths.data=128,256"}},
   };
   return cases.at(op);
 }

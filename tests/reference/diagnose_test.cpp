@@ -54,6 +54,20 @@ TEST(Diagnose, SaysWhereErrorsLie) {
       ElementsAre("the errors in y lie in index 2 of h"));
 }
 
+TEST(Diagnose, NamesAGroup) {
+  const auto place = [](const std::string& index, int64_t first, int64_t last) {
+    return diagnosis_of_noise("grouped_gemm g=3 m=24 n=9 k=4 out_dtype=f32 " + index,
+                              [&](int64_t i) { return i / 9 >= first && i / 9 <= last; });
+  };
+  const std::string ragged = "grouping=ragged group_sizes.data=5,7,12";
+  EXPECT_THAT(place(ragged, 5, 11), ElementsAre("the errors in d lie in group 1 of group_sizes (m 5 to 11)"));
+  EXPECT_THAT(place(ragged, 5, 10), ElementsAre("the errors in d lie in index 5 to 10 of m"));
+  EXPECT_THAT(place("grouping=m_psum align=8 group_ends.data=5,14,24", 8, 13),
+              ElementsAre("the errors in d lie in group 1 of group_ends (m 8 to 13)"));
+  EXPECT_THAT(place("align=8 group_ids.data=1,1,1,1,1,1,1,1,2,2,2,-1,-1,-1,-1,-1,0,0,0,0,0,0,0,0", 8, 10),
+              ElementsAre("the errors in d lie in group 2 of group_ids (m 8 to 10)"));
+}
+
 TEST(Diagnose, FindsAFactor) {
   EXPECT_THAT(diagnosis("gemm m=9 n=7 k=40 dtype=bf16", [](const Tensor& d, int64_t i) { return -d[i] / 2; }),
               ElementsAre("d is -0.5 times the expected result"));

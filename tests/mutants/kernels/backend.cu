@@ -36,25 +36,14 @@ karat_status run(const karat_kernel* self, const karat_call* call, karat_message
 std::vector<karat_kernel> list_kernels() {
   static std::deque<Mutant> mutants;
   std::vector<karat_kernel> kernels;
-  for (Family family : {
-           elementwise::quantize_family(),
-           elementwise::block_quantize_family(),
-           elementwise::cast_transpose_family(),
-           elementwise::activation_family(),
-           norm::forward_family(),
-           norm::backward_family(),
-           softmax::forward_family(),
-           softmax::backward_family(),
-           linalg::getrf_family(),
-           linalg::geqrf_family(),
-           products::gemm_family(),
-           products::scaled_gemm_family(),
-           products::grouped_gemm_family(),
-           attention::forward_family(),
-           attention::backward_family(),
-           // NEW decode::paged_attention_family(), decode::mqa_logits_family(),
-           // decode::paged_mqa_logits_family(),
-       }) {
+  for (Family family :
+       {elementwise::quantize_family(), elementwise::block_quantize_family(),
+        elementwise::cast_transpose_family(), elementwise::activation_family(), norm::forward_family(),
+        norm::backward_family(), softmax::forward_family(), softmax::backward_family(),
+        linalg::getrf_family(), linalg::geqrf_family(), products::gemm_family(),
+        products::scaled_gemm_family(), products::grouped_gemm_family(), attention::forward_family(),
+        attention::backward_family(), decode::paged_attention_family(), decode::mqa_logits_family(),
+        decode::paged_mqa_logits_family()}) {
     family.mutants.emplace(family.mutants.begin(), Fault::none, "twin");
     for (const auto& [fault, name] : family.mutants) {
       mutants.push_back({family, fault});
