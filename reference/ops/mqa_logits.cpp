@@ -227,8 +227,13 @@ void paged_reference(const Case& c, const Tensors& inputs, const Model& model, E
 Param heads_param() {
   return param::dim("heads").trying({1, 2, 3, 8, 16, 24, 32, 32, 33, 64, 64, 72, 128, 130});
 }
+/// Of a dim that is multiplied by another to make an extent, which then cannot overflow.
+constexpr int64_t kLargestFactor = int64_t{1} << 24;
+
 Param head_dim_param() {
-  return param::dim("head_dim").trying({1, 7, 16, 16, 32, 32, 48, 64, 100, 128, 128, 136});
+  return param::dim("head_dim")
+      .at_most(kLargestFactor)
+      .trying({1, 7, 16, 16, 32, 32, 48, 64, 100, 128, 128, 136});
 }
 
 ValueList widths_around_the_cache(const Case& c) {
@@ -291,8 +296,8 @@ Op declare_paged_mqa_logits() {
       .name = "paged_mqa_logits",
       .summary = "Indexer scores of each sequence's newest tokens over a paged FP8 cache",
       .params = {param::dim("batch").by_default(1),
-                 param::dim("next_n").by_default(1).trying({1, 1, 1, 2, 2, 3, 5}), heads_param(),
-                 head_dim_param(), param::dim("pages"),
+                 param::dim("next_n").at_most(kLargestFactor).by_default(1).trying({1, 1, 1, 2, 2, 3, 5}),
+                 heads_param(), head_dim_param(), param::dim("pages"),
                  param::dim("page_size").at_least(1).trying({1, 3, 8, 16, 64, 64, 64, 64, 100, 128, 192}),
                  param::dim("max_pages"),
                  param::dim("max_len")

@@ -92,6 +92,15 @@ TEST(Parsers, EveryCaseInTheTableOfUpstreamEntryPointsIsValid) {
   EXPECT_GE(cases, 70);
 }
 
+TEST(Parsers, AnExtentThatWouldWrapIsRefused) {
+  const std::string line = "paged_mqa_logits batch=1 heads=1 pages=1 max_pages=1 max_len=1 ";
+  // 2^32 * 2^32 would wrap to a page of 0 bytes.
+  EXPECT_THAT([&] { parse_case(line + "page_size=4294967296 head_dim=4294967292"); },
+              fails_with("head_dim must be at most"));
+  EXPECT_THAT([&] { parse_case(line + "page_size=1 head_dim=1 next_n=4294967296"); },
+              fails_with("next_n must be at most"));
+}
+
 TEST(Parsers, ADamagedFilterIsRefusedOrApplies) {
   try_damaged({"dtype=f16,bf16 k<=4096 k%128=0 m=n", "values=normal strides=dense align=16 a.align=32",
                "empty=false alias=true b.strides=padded m!=3,4 n>1 out_dtype=default"},
