@@ -115,6 +115,8 @@ void place_operands(Plan& plan, Workspace& workspace) {
   Schedule& schedule = plan.schedule;
   plan.a = in_place(p, p.a);
   plan.b = in_place(p, p.b);
+  // TMA starts a box at a multiple of 16 bytes along its contiguous axis, and a group at any row.
+  if (groups_rows(p) && !plan.a.is_k_major) plan.a.is_staged = true;
   // Padding moves terms, and has to move them alike in both operands.
   if (plan.terms.segment != plan.terms.padded_segment ||
       (groups_terms(p) && (plan.a.is_staged || plan.b.is_staged)))

@@ -47,7 +47,7 @@ struct Output {
     output.d_map = sm90::make_tensor_map(view, {1, kChunkRows, sm90::kSwizzleBytes / size});
     // TMA moves 16 bytes at a time, so it gets a row's last chunk only if the row ends on such a boundary.
     const int cols = sm90::kSwizzleBytes / size;
-    output.tma_cols = plan.product.n * size % 16 == 0 ? output.n : output.n / cols * cols;
+    output.tma_cols = plan.product.n * size % 16 == 0 ? output.n : output.n - cols + 1;
     return output;
   }
 

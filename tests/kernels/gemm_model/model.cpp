@@ -28,6 +28,8 @@ void check_for_tma(const Operand& operand) {
 std::vector<float> load_tile(const Operand& operand, const Job& job, int first_row, int rows, int terms) {
   const Stack& values = operand.values;
   const int batch = operand.batches > 1 ? job.batch : 0;
+  if ((operand.is_k_major ? job.term : first_row) * size_of(values.dtype) % 16 != 0)
+    throw Error("TMA cannot start a box within 16 bytes");
   std::vector<float> tile(static_cast<size_t>(rows) * terms);
   for (int i = 0; i < rows && first_row + i < values.rows && batch < operand.batches; ++i) {
     for (int p = std::max(-job.term, 0); p < terms && job.term + p < values.cols; ++p)
