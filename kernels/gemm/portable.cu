@@ -96,28 +96,46 @@ class Terms {
 
   [[nodiscard]] __device__ int64_t count() const { return count_; }
 
-  /// Stages the terms from `first_term` on, of those rows first_row + i for which `is_wanted(i)`.
+  /// Starts to load this thread's share of the terms from `first_term` on, in those rows first_row + i for
+  /// which `is_wanted(i)`.
   template <class Predicate>
-  __device__ void stage(Stage& into, int64_t first_row, int64_t first_term,
-                        const Predicate& is_wanted) const {
-    const bool terms_are_adjacent = factor_.values.col_stride < row_stride_;
-#pragma unroll 1
-    for (int slot = static_cast<int>(threadIdx.x); slot < kTile * kStep; slot += kThreads) {
-      const int i = terms_are_adjacent ? slot / kStep : slot % kTile;
-      const int p = terms_are_adjacent ? slot % kStep : slot / kTile;
+  __device__ __forceinline__ void fetch(int64_t first_row, int64_t first_term, const Predicate& is_wanted) {
+#pragma unroll
+    for (int u = 0; u < kShare; ++u) {
+      const auto [i, p] = place(u);
+      codes_[u] = scales_[u] = {};
+      if (!is_wanted(i) || first_term + p >= count_) continue;
+      const int64_t row = first_row + i;
+      const int64_t term = first_term + p;
+      codes_[u] = Code::load(factor_.values, start_ + row * row_stride_ + term * factor_.values.col_stride);
+      if (!is_scaled_) continue;
+      const int64_t block = factor_.scales.index(0, divide(row, factor_.block_rows).quotient,
+                                                 divide(term, factor_.block_terms).quotient);
+      scales_[u] = Code::load(factor_.scales, scale_start_ + block);
+    }
+  }
+
+  __device__ __forceinline__ void stage(Stage& into) const {
+#pragma unroll
+    for (int u = 0; u < kShare; ++u) {
+      const auto [i, p] = place(u);
       into.values[p][i] =
-          is_wanted(i) && first_term + p < count_ ? element(first_row + i, first_term + p) : 0;
+          codes_[u].value(factor_.values.dtype) * (is_scaled_ ? scales_[u].value(factor_.scales.dtype) : 1);
     }
   }
 
  private:
-  [[nodiscard]] __device__ float element(int64_t i, int64_t p) const {
-    const float value =
-        load_element(factor_.values, start_ + i * row_stride_ + p * factor_.values.col_stride);
-    if (!is_scaled_) return value;
-    const int64_t block = factor_.scales.index(0, divide(i, factor_.block_rows).quotient,
-                                               divide(p, factor_.block_terms).quotient);
-    return value * load_element(factor_.scales, scale_start_ + block);
+  static constexpr int kShare = kTile * kStep / kThreads;
+
+  struct Place {
+    int row, term;
+  };
+
+  /// Neighbouring threads take neighbours in memory.
+  [[nodiscard]] __device__ Place place(int u) const {
+    const int slot = u * kThreads + static_cast<int>(threadIdx.x);
+    return factor_.values.col_stride < row_stride_ ? Place{slot / kStep, slot % kStep}
+                                                   : Place{slot % kTile, slot / kTile};
   }
 
   const Factor& factor_;
@@ -126,6 +144,8 @@ class Terms {
   int64_t row_stride_;
   int64_t start_ = 0;
   int64_t scale_start_ = 0;
+  Code codes_[kShare];
+  Code scales_[kShare];
 };
 
 /// One thread's results for one group: 4 x 4 products, and in the first column the sums of squares.
@@ -135,14 +155,16 @@ class Results {
       : product_(product), tile_(tile), group_(group), shared_(shared) {}
 
   __device__ __forceinline__ void add(int64_t e) {
-    const Terms a(product_, product_.a, e);
-    const Terms b(product_, product_.b, e);
+    Terms a(product_, product_.a, e);
+    Terms b(product_, product_.b, e);
     const bool has_rows = has_row(0) || has_row(1) || has_row(2) || has_row(3);
     for (int64_t first_term = 0; first_term < a.count(); first_term += kStep) {
-      a.stage(shared_.a, tile_.first_row, first_term,
-              [&](int i) { return shared_.group_of_row[i] == group_; });
-      b.stage(shared_.b, tile_.first_col, first_term,
-              [&](int j) { return tile_.first_col + j < product_.n; });
+      // All the loads of a step are in flight together, since a deep and narrow product waits for little
+      // else.
+      a.fetch(tile_.first_row, first_term, [&](int i) { return shared_.group_of_row[i] == group_; });
+      b.fetch(tile_.first_col, first_term, [&](int j) { return tile_.first_col + j < product_.n; });
+      a.stage(shared_.a);
+      b.stage(shared_.b);
       __syncthreads();
       if (has_rows && tile_.first_col + col_ < product_.n) multiply_stages();
       if (has_rows && sums_squares()) square_stage();
@@ -205,7 +227,7 @@ class Results {
   float squares_[kPerThread] = {};
 };
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     portable_product_kernel(const __grid_constant__ Product product, const Tiling tiling) {
   Shared& shared = *shared_memory<Shared>();
   for (int64_t index = blockIdx.x; index < tiling.count(); index += gridDim.x) {

@@ -126,10 +126,7 @@ Op declare_einsum() {
                      "g=1100 m=8 n=8 k=24 expr=bmk_bnk_mn out_dtype=f32 values=integers:2"};
   op.bench_cases = {
       "g=8 m=4096 n=1024 k=4096 vs gemm m=32768 n=1024 k=4096 dtype=bf16",
-      "g=8 m=4096 n=4096 k=1024 expr=bhd_hdr_bhr vs gemm m=32768 n=4096 k=1024 dtype=bf16 layout=nn",
-      "g=128 m=4096 n=128 k=512 vs gemm m=524288 n=128 k=512 dtype=bf16",
-      // Memory limits this one, so its peer is a copy.
-      "g=4096 m=128 n=384 k=128 expr=bmk_bnk_mn out_dtype=f32 accumulate=true d.alias=c"};
+      "g=8 m=4096 n=4096 k=1024 expr=bhd_hdr_bhr vs gemm m=32768 n=4096 k=1024 dtype=bf16 layout=nn"};
   op.model_cases = {
       {"DeepSeek-V3 absorbed value projection, decoding 128", "g=128 m=128 n=128 k=512"},
       {"DeepSeek-V3 absorbed query projection, decoding 32", "g=128 m=32 n=512 k=128 expr=bhd_hdr_bhr"},

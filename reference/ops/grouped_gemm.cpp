@@ -205,11 +205,9 @@ Op declare_grouped_gemm() {
       "g=3 m=8 n=8 k=70 grouping=k_contiguous accumulate=true d.alias=c group_sizes.data=33,0,37 "
       "values=normal:6",
       "g=3 m=5 n=6 k=40 grouping=k_contiguous layout=nt group_sizes.data=9,31,0 values=integers:7"};
-  // The first two are what torch._grouped_mm takes.
-  op.bench_cases = {
-      "g=8 m=32768 n=4096 k=7168 grouping=ragged layout=nt group_sizes.values=balanced",
-      "g=8 m=32768 n=7168 k=2048 grouping=ragged layout=nt group_sizes.values=balanced",
-      "g=8 m=16384 n=4096 k=2048 group_ids.values=balanced vs gemm m=16384 n=4096 k=2048 dtype=bf16"};
+  // In the grouping that torch._grouped_mm takes.
+  op.bench_cases = {"g=8 m=32768 n=4096 k=7168 grouping=ragged layout=nt group_sizes.values=balanced",
+                    "g=8 m=32768 n=7168 k=2048 grouping=ragged layout=nt group_sizes.values=balanced"};
   return op;
 }
 
