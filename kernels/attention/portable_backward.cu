@@ -169,10 +169,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-Grid grid_for(int64_t jobs, const Launch& launch) {
-  return {blocks_for(jobs, launch), kThreads, sizeof(Shared)};
-}
-
 void launch_dbias(const Backward& backward, const TensorView& dbias, const Launch& launch) {
   const auto extent = [&](int axis) { return static_cast<int>(dbias.shape[axis]); };
   const BiasJobs jobs = {
@@ -207,7 +203,8 @@ void run_portable_attention_bwd(const AttentionBwdArgs& args, const Launch& laun
   begin_amax(ds_amax, launch);
 
   const int64_t query_tiles = Job::count(problem.b, problem.h, problem.queries.longest, 1);
-  launch_kernel(delta_kernel, {blocks_for(query_tiles, launch), kThreads}, launch, backward, query_tiles);
+  launch_kernel(delta_kernel, {grid_for(query_tiles, launch).blocks, kThreads}, launch, backward,
+                query_tiles);
   const auto launch_gradient = [&](Gradient gradient, const AttentionOutput& output, const Side& side) {
     const auto heads = static_cast<int>(output.values.shape[kHead]);
     const auto width = static_cast<int>(output.values.shape[kChannel]);

@@ -121,8 +121,7 @@ void run_portable_attention_fwd(const AttentionFwdArgs& args, const Launch& laun
   begin_output(problem, problem.queries, o, launch);
   begin_amax(forward.p_amax, launch);
   const int64_t jobs = Job::count(problem.b, problem.h, problem.queries.longest, problem.dvo);
-  launch_kernel(portable_attention_fwd_kernel, {blocks_for(jobs, launch), kThreads, sizeof(Shared)}, launch,
-                forward, jobs);
+  launch_kernel(portable_attention_fwd_kernel, grid_for(jobs, launch), launch, forward, jobs);
 }
 
 }  // namespace karat::kernels

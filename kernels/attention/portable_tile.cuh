@@ -68,18 +68,48 @@ struct Job {
   }
 };
 
+/// A grid that walks over `jobs`. Registers let a multiprocessor hold three blocks.
+inline Grid grid_for(int64_t jobs, Launch launch) {
+  if (launch.sm_cap > 0) launch.sm_cap = 3 * usable_sms(launch);
+  return {blocks_for(jobs, launch), kThreads, sizeof(Shared)};
+}
+
+/// A warp takes every fourth row. It asks for one channel of them all before it waits for any.
+template <class Bits>
+__device__ __forceinline__ void stage_as(Stage& into, const Strided& tensor, const Rows& rows,
+                                         int first_channel, int channels) {
+  constexpr int kWarps = kThreads / kWarpSize;
+  const int warp = static_cast<int>(threadIdx.x) / kWarpSize;
+  if (warp >= rows.count) return;
+#pragma unroll 1
+  for (int p = static_cast<int>(threadIdx.x) % kWarpSize; p < 4 * ceil_div(channels, 4); p += kWarpSize) {
+    const int64_t first = tensor.index(rows.sequence, rows.first_slot + warp, rows.head, first_channel + p);
+    Bits bits[kTile / kWarps];
+#pragma unroll
+    for (int i = 0; i < kTile / kWarps; ++i) {
+      const bool is_inside = p < channels && warp + i * kWarps < rows.count;
+      bits[i] =
+          is_inside ? static_cast<const Bits*>(tensor.data)[first + tensor.strides[kSlot] * i * kWarps] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kTile / kWarps; ++i) {
+      float& value = into.quads[warp + i * kWarps][p / 4].values[p % 4];
+      if constexpr (sizeof(Bits) == 4) value = __uint_as_float(bits[i]);
+      if constexpr (sizeof(Bits) == 2) value = widen_pair(bits[i], tensor.dtype).x;
+      if constexpr (sizeof(Bits) == 1)
+        value = __half2float(__half(__nv_cvt_fp8_to_halfraw(bits[i], tensor.fp8_kind())));
+    }
+  }
+}
+
 /// Copies one chunk of each row, with zeros up to a whole quad. Returns the number of quads.
 __device__ inline int stage(Stage& into, const Strided& tensor, const Rows& rows, int first_channel,
                             int width) {
   const int channels = std::min(width - first_channel, int{kChunk});
-  const int quads = ceil_div(channels, 4);
-  for (int row = static_cast<int>(threadIdx.x) / kWarpSize; row < rows.count; row += kThreads / kWarpSize) {
-    const int64_t start = tensor.index(rows.sequence, rows.first_slot + row, rows.head, first_channel);
-    for (int p = static_cast<int>(threadIdx.x) % kWarpSize; p < 4 * quads; p += kWarpSize)
-      into.quads[row][p / 4].values[p % 4] =
-          p < channels ? tensor.load(start + p * tensor.strides[kChannel]) : 0;
-  }
-  return quads;
+  if (size_of(tensor.dtype) == 4) stage_as<uint32_t>(into, tensor, rows, first_channel, channels);
+  if (size_of(tensor.dtype) == 2) stage_as<uint16_t>(into, tensor, rows, first_channel, channels);
+  if (size_of(tensor.dtype) == 1) stage_as<uint8_t>(into, tensor, rows, first_channel, channels);
+  return ceil_div(channels, 4);
 }
 
 /// The dot products of stored vectors. Those of rows or columns past the end hold anything.
@@ -128,6 +158,7 @@ struct Sums {
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
       if (col_of(quad) >= staged) continue;
+#pragma unroll 4
       for (int col = 0; col < cols.count; ++col) {
         const Quad x = shared.other.quads[col][col_of(quad)];
 #pragma unroll

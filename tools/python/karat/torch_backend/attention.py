@@ -138,7 +138,8 @@ def declare(op: str, name: str, run: Pass, where: str, allow: str | Callable[...
 
 # Benchmarks take the first kernel that accepts a case.
 if torch.cuda.is_available():
-    declare("attention_fwd", "cudnn", cudnn_forward, f"{FUSED} {TOP_LEFT}")
+    # A bf16 result below 2^-126 comes out of cuDNN as 0. The gradients' bounds allow for that anyway.
+    declare("attention_fwd", "cudnn", cudnn_forward, f"{FUSED} {TOP_LEFT}", "flush_subnormals")
     declare("attention_bwd", "cudnn", cudnn_backward, f"{FUSED} {TOP_LEFT} grad_dtype=default", summed_heads)
     declare("attention_fwd", "flash", flash_forward, FUSED)
     declare("attention_bwd", "flash", flash_backward, f"{FUSED} grad_dtype=default", summed_heads)
