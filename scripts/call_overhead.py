@@ -3,6 +3,7 @@
 python scripts/call_overhead.py torch|jax
 """
 
+import functools
 import itertools
 import sys
 import timeit
@@ -42,6 +43,13 @@ def torch_rows() -> dict[str, list[float]]:
 
     measure(lambda x: ops.rmsnorm_fwd(x, gamma))
     measure(lambda x: torch.nn.functional.rms_norm(x, (COLS,), gamma))
+
+    tokens, seeds = tall.bfloat16().view(1, -1, 1, COLS), itertools.count()
+    for attend in (
+        lambda q: ops.attention_fwd(q, q, q, dropout=0.1, seed=next(seeds)),
+        lambda q: torch.nn.functional.scaled_dot_product_attention(*[q.transpose(1, 2)] * 3, dropout_p=0.1),
+    ):
+        add("Attention, with a new dropout seed", functools.partial(attend, tokens[:, :ROWS]))
     return rows
 
 

@@ -48,6 +48,11 @@ def test_an_input_sets_the_attribute_that_brings_it():
     assert bound("softmax_fwd", x=[2, 3, 4, 5], mask_tensor=("bool", [2, 1, 4, 5])).params["mask_b"] == "2"
 
 
+def test_a_new_seed_reuses_the_inference():
+    first, second = (bound(f"attention_fwd seed={seed} dropout=0.5", qkv=[4, 3, 2, 8]) for seed in (1, 2))
+    assert first.outputs is second.outputs and " seed=2 " in karat.plan(second.case).case
+
+
 def test_packed_sequences_need_only_their_longest_length():
     totals = ("int32", [4])
     binding = bound("attention_fwd sq=6", qkv=[9, 3, 2, 8], cu_seqlens_q=totals, cu_seqlens_kv=totals)

@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from karat._dtypes import LONG_NAMES
@@ -11,6 +12,8 @@ from karat._errors import Error
 from karat._library import ask
 
 _HINT = "launch."
+# Dropout's state changes with every call and shapes no tensor, so the slow inference goes without it.
+_RANDOM_STATE = re.compile(r" (?:seed|offset)=\S+")
 _KINDS = {"dim": int, "integer": int, "real": float, "flag": bool}
 _TAKEN_AS = {long: short for short, long in LONG_NAMES.items()} | {"bool": "u8", "float4_e2m1fn_x2": "e2m1"}
 HELD_AS = LONG_NAMES | {"tf32": "float32", "e2m1": "uint8"}
@@ -119,7 +122,9 @@ def _read_output(name: str, dtype: str, *extents: str) -> Output:
 
 def bind(line: str, arguments: Iterable[Argument]) -> Binding:
     """Completes a case line from the inputs. Raises an Error that names the argument at fault."""
-    return _bind(line, "\n".join(map(str, arguments)))
+    binding = _bind(_RANDOM_STATE.sub("", line), "\n".join(map(str, arguments)))
+    state = "".join(_RANDOM_STATE.findall(line))
+    return replace(binding, case=binding.case.replace(" values=", f"{state} values=")) if state else binding
 
 
 @functools.lru_cache(maxsize=4096)
