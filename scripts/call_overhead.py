@@ -29,12 +29,13 @@ def torch_rows() -> dict[str, list[float]]:
 
     from karat.torch import ops
 
-    x, gamma = torch.ones(ROWS, COLS, device="cuda"), torch.ones(COLS, device="cuda")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    x, gamma = torch.ones(ROWS, COLS, device=device), torch.ones(COLS, device=device)
     leaf, tall, heights = x.clone().requires_grad_(), x.repeat(1000, 1), itertools.count(ROWS + 1)
     rows: dict[str, list[float]] = {}
 
     def add(title: str, call: Callable[[], Any]) -> None:
-        rows.setdefault(title, []).append(microseconds(call, lambda _: torch.cuda.synchronize()))
+        rows.setdefault(title, []).append(microseconds(call, lambda _: getattr(torch, device).synchronize()))
 
     def measure(norm: Callable[[Any], Any]) -> None:
         add("Eager", lambda: norm(x))

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from karat.torch_backend.mapping import eager, known_failure
+from karat.torch_backend.mapping import declare, eager, known_failure
 from karat.torch_backend.tensors import fill
 
 
@@ -9,12 +9,15 @@ def matrices(tensor: Tensor, layout: str) -> Tensor:
     return tensor.mT if layout == "col" else tensor
 
 
-@eager
 def getrf(a: Tensor, lu: Tensor, pivots: Tensor, info: Tensor, layout: str, **_: object) -> None:
     factors = torch.linalg.lu_factor_ex(matrices(a, layout))
     if a.is_cuda and a.shape[1] != a.shape[2] and factors.info.any():
         known_failure("on CUDA, a matrix that is not square is wrongly pivoted after a zero pivot")
     fill((matrices(lu, layout), pivots, info), factors)
+
+
+# On CUDA, small batches go to cuBLAS.
+declare(getrf, "eager", getrf, allow="modulus_pivots")
 
 
 def squares_leave_the_range(a: Tensor) -> bool:
@@ -26,6 +29,9 @@ def squares_leave_the_range(a: Tensor) -> bool:
 
 @eager
 def geqrf(a: Tensor, qr: Tensor, tau: Tensor, layout: str, **_: object) -> None:
-    if a.is_cuda and len(a) > 1 and a.numel() > 0 and squares_leave_the_range(a):
+    factors = torch.geqrf(matrices(a, layout))
+    # R's diagonal shows the columns of a rank-deficient matrix, which shrink with every step.
+    columns = a, factors.a.diagonal(dim1=1, dim2=2)
+    if a.is_cuda and len(a) > 1 and any(map(squares_leave_the_range, columns)):
         known_failure("on CUDA, a batch goes to cuBLAS, which squares elements without scaling them")
-    fill((matrices(qr, layout), tau), torch.geqrf(matrices(a, layout)))
+    fill((matrices(qr, layout), tau), factors)
