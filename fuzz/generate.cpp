@@ -91,7 +91,12 @@ class Builder {
     // Only the outermost axis that is longer than 1 can be far, so small dims let inner axes have a turn.
     const bool wants_least = param.kind == Param::Kind::dim &&
                              (schedule_.many_items || (schedule_.far_offsets && draw_.one_in(2)));
-    return wants_least ? *std::min_element(values.begin(), values.end()) : draw_.among(values);
+    const Value& least = *std::min_element(values.begin(), values.end());
+    const Value& drawn = wants_least ? least : draw_.among(values);
+    // A cap on the SMs gives a small case many tiles per block. It would only make a long one slow.
+    const bool is_long =
+        param.name == "launch.sm_cap" && long_dim_ != nullptr && case_[long_dim_->name] > 4200;
+    return is_long ? least : drawn;
   }
 
   /// Unless the filter has set the guard, or rules it out.

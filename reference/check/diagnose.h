@@ -19,8 +19,8 @@ Names merge_diagnoses(Names shrunk, const Names& as_found);
 /// One output that has wrong elements. Entries index the arrays of its Expectation.
 class Errors {
  public:
-  Errors(const Case& c, const Tensors& inputs, const std::string& name, const Expectation& expected,
-         const Tensor& actual, const Model& model);
+  Errors(const Case& failed, const Tensors& given, const std::string& output, const Expectation& expectation,
+         const Tensor& result, const Model& assumed);
 
   /// The right value of an entry, and the kernel's.
   [[nodiscard]] double wanted(int64_t entry) const {

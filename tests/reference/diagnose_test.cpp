@@ -66,6 +66,10 @@ TEST(Diagnose, NamesAGroup) {
               ElementsAre("the errors in d lie in group 1 of group_ends (m 8 to 13)"));
   EXPECT_THAT(place("align=8 group_ids.data=1,1,1,1,1,1,1,1,2,2,2,-1,-1,-1,-1,-1,0,0,0,0,0,0,0,0", 8, 10),
               ElementsAre("the errors in d lie in group 2 of group_ids (m 8 to 10)"));
+  EXPECT_THAT(diagnosis_of_noise("attention_fwd format=thd b=3 h=8 sq=4 d=2 tq=9 cu_seqlens_q.data=0,2,6,9 "
+                                 "cu_seqlens_kv.data=0,1,2,3",
+                                 [](int64_t i) { return i / 8 >= 2 && i / 8 < 6; }),
+              ElementsAre("the errors in lse lie in group 1 of cu_seqlens_q (tq 2 to 5)"));
 }
 
 TEST(Diagnose, FindsAFactor) {

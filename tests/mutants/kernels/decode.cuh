@@ -174,7 +174,11 @@ static __global__ void paged_mqa_logits(View q, View cache, View weights, View l
   int64_t b = 0;
   for (int64_t above = batch; b < above;) {
     const int64_t middle = (b + above) / 2;
-    ends[middle] <= first ? b = middle + 1 : above = middle;
+    if (ends[middle] <= first) {
+      b = middle + 1;
+    } else {
+      above = middle;
+    }
   }
   if (fault != Fault::unclamped_search) b = std::min(b, batch - 1);
   int64_t end = ends[b];
