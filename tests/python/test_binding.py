@@ -14,7 +14,9 @@ def bound(line, **shapes):
     described = {
         name: each if isinstance(each, tuple) else ("float32", each) for name, each in shapes.items()
     }
-    return bind(line, [Argument(name, *each) for name, each in described.items()])
+    return bind(
+        line, [Argument(name, dtype, *map(tuple, axes)) for name, (dtype, *axes) in described.items()]
+    )
 
 
 def shapes_of(binding):

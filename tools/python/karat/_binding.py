@@ -30,7 +30,7 @@ class Declaration:
     always: frozenset[str]
     params: Mapping[str, str]  # each one's kind, by its name in a case line
 
-    @property
+    @functools.cached_property
     def attributes(self) -> dict[str, type]:
         """The type of each keyword argument. A `launch.*` hint goes without its prefix."""
         return {name.removeprefix(_HINT): _KINDS.get(kind, str) for name, kind in self.params.items()}
@@ -122,14 +122,14 @@ def _read_output(name: str, dtype: str, *extents: str) -> Output:
 
 def bind(line: str, arguments: Iterable[Argument]) -> Binding:
     """Completes a case line from the inputs. Raises an Error that names the argument at fault."""
-    binding = _bind(_RANDOM_STATE.sub("", line), "\n".join(map(str, arguments)))
+    binding = _bind(_RANDOM_STATE.sub("", line), tuple(arguments))
     state = "".join(_RANDOM_STATE.findall(line))
     return replace(binding, case=binding.case.replace(" values=", f"{state} values=")) if state else binding
 
 
 @functools.lru_cache(maxsize=4096)
-def _bind(line: str, arguments: str) -> Binding:
-    lines = ask("karat_bind", line, arguments)
+def _bind(line: str, arguments: tuple[Argument, ...]) -> Binding:
+    lines = ask("karat_bind", line, "\n".join(map(str, arguments)))
     return Binding(
         case=" ".join(lines["case"][0]),
         params=dict((name, text) for name, text in lines["param"]),

@@ -4,6 +4,7 @@ NAME_fwd is differentiable if there is a NAME_bwd. That op takes the forward's i
 own names, and one more tensor: the gradient of the first output. Its output dX is the gradient of X.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -90,6 +91,7 @@ def _of_add(backward: Backward, saved: Tensors, gradient: Any) -> Tensors:
     return {"a": gradient, "b": gradient}
 
 
+@functools.cache
 def rule_of(op: Declaration) -> tuple[Rule, tuple[str, ...]] | None:
     """How to get the inputs' gradients from that of the first output, and the tensors to save for it."""
     if partner := _partner(op):

@@ -69,7 +69,7 @@ def _bind_shapes(op: Declaration, tensors: Mapping[str, Tensor], attributes: Map
         Argument(name, dtype_name(each), tuple(map(_present_size, each.shape)))
         for name, each in tensors.items()
     ]
-    return bind(op.line({name: attributes.get(name) for name in op.attributes}), arguments)
+    return bind(op.line({name: value for name, value in attributes.items() if name != "device"}), arguments)
 
 
 class _Launcher:
@@ -171,42 +171,53 @@ def _cast(tensor: Tensor, dtype: str) -> Tensor:
     return tensor.to(getattr(torch, dtype))
 
 
-def _register_gradient(op: Declaration) -> None:
-    rule, to_save = rule_of(op) or (None, ())
+def _below_autograd(op: Declaration, inputs: Inputs, attributes: Mapping[str, Any]) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return getattr(ops, op.name).default(*inputs, **attributes)
 
-    def save(ctx: Any, inputs: Inputs, keyword_only_inputs: Mapping[str, Any], output: Any) -> None:
-        if rule is None:
-            return
+
+class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
+    """torch.library.register_autograd would do the same, at several times the cost for a list of outputs."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Declaration, attributes: Mapping[str, Any], *inputs: Any) -> tuple[Tensor, ...]:
         tensors = _by_name(op, inputs)
-        attributes = {name: value for name, value in keyword_only_inputs.items() if value is not None}
+        result = _below_autograd(op, inputs, attributes)
         binding = _bind_shapes(op, tensors, attributes)
-        ctx.backward_pass = Backward(
-            op, binding, attributes, _call, _cast, torch.are_deterministic_algorithms_enabled()
-        )
-        outputs = _outputs_by_name(binding, output)
-        tensors |= outputs
-        ctx.saved_names = [name for name in to_save if name in tensors]
-        ctx.save_for_backward(*(tensors[name] for name in ctx.saved_names))
-        ctx.mark_non_differentiable(*list(outputs.values())[1:])
-        ctx.set_materialize_grads(False)
+        outputs = _outputs_by_name(binding, result)
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        ctx.call = Backward(op, binding, attributes, _call, _cast, is_deterministic)
+        ctx.rule, to_save = rule_of(op) or (None, ())
+        if ctx.rule is not None:
+            tensors |= outputs
+            ctx.saved_names = [name for name in to_save if name in tensors]
+            ctx.save_for_backward(*(tensors[name] for name in ctx.saved_names))
+            ctx.mark_non_differentiable(*list(outputs.values())[1:])
+            ctx.set_materialize_grads(False)
+        return tuple(outputs.values())
 
-    def backward(ctx: Any, given: Any) -> tuple[Tensor | None, ...]:
-        if rule is None:
-            raise no_gradient(op)
-        gradient = given[0] if isinstance(given, list) else given
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.rule is None:
+            raise no_gradient(ctx.call.op)
         saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
-        gradients = {} if gradient is None else rule(ctx.backward_pass, saved, gradient)
-        needed = zip(op.inputs, ctx.needs_input_grad, strict=False)
-        return tuple(gradients.get(name) if is_needed else None for name, is_needed in needed)
+        gradients = {} if gradient is None else ctx.rule(ctx.call, saved, gradient)
+        needed = zip(ctx.call.op.inputs, ctx.needs_input_grad[2:], strict=False)
+        return None, None, *(gradients.get(name) if is_needed else None for name, is_needed in needed)
 
-    torch.library.register_autograd(f"karat::{op.name}", backward, setup_context=save, lib=_definitions)
+
+def _record(op: Declaration, /, *inputs: Tensor | None, **attributes: Any) -> Any:
+    if not (torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs)):
+        return _below_autograd(op, inputs, attributes)
+    outputs = _Differentiable.apply(op, attributes, *inputs)
+    return outputs[0] if len(op.outputs) == 1 else list(outputs)
 
 
 def _define(op: Declaration) -> None:
     _definitions.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     _definitions.impl(op.name, functools.partial(_run, op), "CompositeExplicitAutograd")
     torch.library.register_fake(f"karat::{op.name}", functools.partial(_infer, op), lib=_definitions)
-    _register_gradient(op)
+    _definitions.impl(op.name, functools.partial(_record, op), "Autograd")
 
 
 class checking(TorchDispatchMode):  # type: ignore[misc]
