@@ -14,7 +14,7 @@ namespace karat::kernels::decode {
 inline constexpr float kLowestScore = -FLT_MAX;
 
 /// Of one range: the largest score, and the sum of exp(score - largest).
-struct Statistics {
+struct alignas(8) Statistics {
   float largest;
   float sum;
 };
@@ -27,6 +27,7 @@ struct PagedAttention {
   int64_t splits;
   Statistics* statistics;  ///< [batch, heads, splits]
   float* partials;         ///< [batch, heads, splits, head_dim]: sums of exp(score - largest) * V
+  int trial = 0;
 
   static PagedAttention of(const PagedAttentionArgs& args, int64_t splits, const Launch& launch);
   static size_t workspace_bytes(const PagedAttentionArgs& args, int64_t splits);
@@ -40,6 +41,10 @@ struct PagedAttention {
   }
   [[nodiscard]] __device__ int64_t partial_index(int64_t b, int64_t head, int64_t split) const {
     return (b * heads + head) * splits + split;
+  }
+  /// The weights of no tokens sum to 0.
+  __device__ void store(int64_t b, int64_t head, int64_t p, float weighted_sum, float weights) const {
+    store_float(out.at(b, head, p), 0, out.dtype, weights == 0 ? 0 : weighted_sum / weights);
   }
   [[nodiscard]] __device__ __forceinline__ float score(float dot) const {
     return soft_cap > 0 ? soft_cap * tanhf(dot * scale * inverse_cap) : dot * scale;
@@ -61,5 +66,6 @@ void run_portable_attention(const PagedAttentionArgs& args, const Launch& launch
 const char* hopper_attention_declines(const PagedAttentionArgs& args);
 size_t hopper_attention_workspace(const PagedAttentionArgs& args, const Launch& launch);
 void run_hopper_attention(const PagedAttentionArgs& args, const Launch& launch);
+void try_hopper_attention(const PagedAttentionArgs& args, const Launch& launch, int trial);
 
 }  // namespace karat::kernels::decode

@@ -102,6 +102,29 @@ auto on_logits(const Args& args, const Rest&... rest) {
   return kFunction(decode::Logits::of(args), rest...);
 }
 
+#ifdef KARAT_HOPPER
+template <int kTrial>
+constexpr Kernel<MqaLogitsArgs> trial(const char* name) {
+  return {.name = name,
+          .run =
+              [](const MqaLogitsArgs& args, const Launch& launch) {
+                decode::try_hopper_logits(decode::Logits::of(args), launch, kTrial);
+              },
+          .declines = on_logits<MqaLogitsArgs, decode::hopper_logits_declines>,
+          .where = "heads=64 head_dim=128"};
+}
+
+template <int kTrial>
+constexpr Kernel<PagedAttentionArgs> attention_trial(const char* name) {
+  return {.name = name,
+          .run = [](const PagedAttentionArgs& args,
+                    const Launch& launch) { decode::try_hopper_attention(args, launch, kTrial); },
+          .declines = decode::hopper_attention_declines,
+          .workspace_bytes = decode::hopper_attention_workspace,
+          .where = "dtype=bf16 k_dtype=bf16 v_dtype=bf16 head_dim=128"};
+}
+#endif
+
 }  // namespace
 
 void PagedAttentionArgs::check() const {
@@ -139,9 +162,6 @@ PagedAttentionArgs PagedAttentionArgs::from(const Call& call) {
 
 Kernels<PagedAttentionArgs> PagedAttentionArgs::kernels() {
   static constexpr Kernel<PagedAttentionArgs> kKernels[] = {
-      {.name = "portable",
-       .run = decode::run_portable_attention,
-       .workspace_bytes = decode::portable_attention_workspace},
 #ifdef KARAT_HOPPER
       {.name = "hopper",
        .run = decode::run_hopper_attention,
@@ -149,7 +169,15 @@ Kernels<PagedAttentionArgs> PagedAttentionArgs::kernels() {
        .workspace_bytes = decode::hopper_attention_workspace,
        .where = "dtype=f16,bf16 head_dim<=256 strides=any align=1 q.strides=padded "
                 "k_pages.strides=padded k_pages.align=16 v_pages.strides=padded v_pages.align=16"},
+      attention_trial<1>("trial_by_head"),
+      attention_trial<2>("trial_evict"),
+      attention_trial<3>("trial_evict_by_head"),
+      attention_trial<4>("trial_256"),
+      attention_trial<6>("trial_2stages"),
 #endif
+      {.name = "portable",
+       .run = decode::run_portable_attention,
+       .workspace_bytes = decode::portable_attention_workspace},
   };
   return kKernels;
 }
@@ -180,18 +208,18 @@ MqaLogitsArgs MqaLogitsArgs::from(const Call& call) {
 
 Kernels<MqaLogitsArgs> MqaLogitsArgs::kernels() {
   static constexpr Kernel<MqaLogitsArgs> kKernels[] = {
-      {.name = "portable", .run = on_logits<MqaLogitsArgs, decode::run_portable_logits, Launch>},
 #ifdef KARAT_HOPPER
       {.name = "hopper",
        .run = on_logits<MqaLogitsArgs, decode::run_hopper_logits, Launch>,
        .declines = on_logits<MqaLogitsArgs, decode::hopper_logits_declines>,
        .where = "heads<=128 head_dim<=128 head_dim%16=0 strides=any align=1 q.strides=padded q.align=16 "
                 "kv.strides=padded kv.align=16 kv_scale.strides=dense kv_scale.align=16"},
-      {.name = "hopper_whole",
-       .run = on_logits<MqaLogitsArgs, decode::run_hopper_logits_whole, Launch>,
-       .declines = on_logits<MqaLogitsArgs, decode::hopper_logits_declines>,
-       .where = "heads=64 head_dim=128 m>=1024"},
+      trial<0>("trial_halves"),
+      trial<1>("trial_early"),
+      trial<2>("trial_three"),
+      trial<3>("trial_three_early"),
 #endif
+      {.name = "portable", .run = on_logits<MqaLogitsArgs, decode::run_portable_logits, Launch>},
   };
   return kKernels;
 }
@@ -226,7 +254,6 @@ PagedMqaLogitsArgs PagedMqaLogitsArgs::from(const Call& call) {
 
 Kernels<PagedMqaLogitsArgs> PagedMqaLogitsArgs::kernels() {
   static constexpr Kernel<PagedMqaLogitsArgs> kKernels[] = {
-      {.name = "portable", .run = on_logits<PagedMqaLogitsArgs, decode::run_portable_logits, Launch>},
 #ifdef KARAT_HOPPER
       {.name = "hopper",
        .run = on_logits<PagedMqaLogitsArgs, decode::run_hopper_logits, Launch>,
@@ -234,6 +261,7 @@ Kernels<PagedMqaLogitsArgs> PagedMqaLogitsArgs::kernels() {
        .where = "heads<=128 head_dim<=128 head_dim%16=0 page_size%64=0 strides=any align=1 q.strides=padded "
                 "q.align=16 kv_cache.align=16"},
 #endif
+      {.name = "portable", .run = on_logits<PagedMqaLogitsArgs, decode::run_portable_logits, Launch>},
   };
   return kKernels;
 }

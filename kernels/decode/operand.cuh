@@ -28,14 +28,21 @@ struct Operand {
 };
 
 /// Into how many parts to cut each of `sequences` runs of up to `longest` tokens, when `resident` blocks run
-/// at once. The parts fill whole waves, and up to eight, so that uneven lengths leave a short tail.
+/// at once. More waves of blocks shorten the tail that uneven lengths leave, but each block has to start.
 inline int64_t parts_per_sequence(int64_t sequences, int64_t longest, int64_t resident) {
-  constexpr int64_t kShortest = 256;  // tokens; below that a block spends most of its time starting
-  constexpr double kPreferred = 2048;
-  const double work = static_cast<double>(sequences) * static_cast<double>(longest);
-  const auto waves =
-      static_cast<int64_t>(std::clamp(work / kPreferred / static_cast<double>(resident), 1.0, 8.0));
-  return std::max<int64_t>(std::min(waves * resident / sequences, longest / kShortest), 1);
+  constexpr int64_t kStartTokens = 384;  // about what an H100 streams while a block starts and ends
+  constexpr int64_t kShortest = 256;
+  constexpr double kTailWaves = 0.25;
+  const auto time = [&](int64_t parts) {
+    return (static_cast<double>(ceil_div(sequences * parts, resident)) + kTailWaves) *
+           static_cast<double>(longest / parts + kStartTokens);
+  };
+  int64_t best = 1;
+  for (int64_t waves = 1; waves <= 8; ++waves) {
+    const int64_t parts = std::max<int64_t>(std::min(waves * resident / sequences, longest / kShortest), 1);
+    if (time(parts) < time(best)) best = parts;
+  }
+  return best;
 }
 
 }  // namespace karat::kernels::decode

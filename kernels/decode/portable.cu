@@ -79,30 +79,72 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
   }
 }
 
-/// A block per head and a thread per column. Every warp finds the largest score for itself.
-__global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ PagedAttention problem) {
-  for (int64_t row = blockIdx.x; row < problem.batch * problem.heads; row += gridDim.x) {
+constexpr int kMergeBatch = 4;  ///< ranges whose loads are in flight together
+constexpr int kMergeWarps = 32;
+constexpr int kLaneColumns = 4;
+constexpr int kMergeColumns = kLaneColumns * kWarpSize;
+
+/// One lane's columns of a partial result. The default is that of no tokens.
+struct Partial {
+  Statistics statistics = {kLowestScore, 0};
+  float sums[kLaneColumns] = {};
+
+  __device__ void add(const Partial& other) {
+    const float largest = fmaxf(statistics.largest, other.statistics.largest);
+    const float own = expf(statistics.largest - largest);
+    const float theirs = expf(other.statistics.largest - largest);
+    statistics = {largest, statistics.sum * own + other.statistics.sum * theirs};
+#pragma unroll
+    for (int i = 0; i < kLaneColumns; ++i) sums[i] = sums[i] * own + other.sums[i] * theirs;
+  }
+};
+
+/// Merges every blockDim.y-th range of a head, for columns `first`, `first` + 32, ...
+__device__ __forceinline__ Partial merge_ranges(const PagedAttention& problem, int64_t row, int64_t ranges,
+                                                int64_t first) {
+  Partial total;
+  for (int64_t start = threadIdx.y; start < ranges; start += int64_t{blockDim.y} * kMergeBatch) {
+    Partial batch[kMergeBatch];
+#pragma unroll
+    for (int k = 0; k < kMergeBatch; ++k) {
+      const int64_t range = start + int64_t{blockDim.y} * k;
+      const int64_t index = row * problem.splits + range;
+      if (range < ranges) batch[k].statistics = problem.statistics[index];
+#pragma unroll
+      for (int64_t i = 0, p = first; i < kLaneColumns; ++i, p += kWarpSize) {
+        if (range < ranges && p < problem.head_dim)
+          batch[k].sums[i] = problem.partials[index * problem.head_dim + p];
+      }
+    }
+#pragma unroll
+    for (const Partial& each : batch) total.add(each);
+  }
+  return total;
+}
+
+/// A block per head and run of columns. Its warps share out the ranges, and then merge in a tree.
+__global__ void __launch_bounds__(kMergeWarps* kWarpSize)
+    merge_kernel(const __grid_constant__ PagedAttention problem) {
+  Partial* own = shared_memory<Partial>() + size_t{threadIdx.y} * kWarpSize + threadIdx.x;
+  const int64_t runs = ceil_div(problem.head_dim, kMergeColumns);
+  for (int64_t job = blockIdx.x; job < problem.batch * problem.heads * runs; job += gridDim.x) {
+    const auto [row, run] = divide(job, runs);
     const auto [b, head] = divide(row, problem.heads);
     const int64_t length = problem.length(b);
     const int64_t tokens = problem.tokens_per_split(length);
-    const auto ranges = static_cast<int>(divide(length + tokens - 1, tokens).quotient);
-    const Statistics* statistics = problem.statistics + row * problem.splits;
-    const float* partials = problem.partials + row * problem.splits * problem.head_dim;
-    float largest = kLowestScore;
-    for (int range = static_cast<int>(threadIdx.x) % kWarpSize; range < ranges; range += kWarpSize)
-      largest = fmaxf(largest, statistics[range].largest);
-    largest = warp_reduce(largest, Max{});
-    for (int64_t p = threadIdx.x; p < problem.head_dim; p += blockDim.x) {
-      float sum = 0;
-      float result = 0;
-#pragma unroll 16
-      for (int range = 0; range < ranges; ++range) {
-        const float decay = expf(statistics[range].largest - largest);
-        sum = fmaf(decay, statistics[range].sum, sum);
-        result = fmaf(decay, partials[range * problem.head_dim + p], result);
-      }
-      store_float(problem.out.at(b, head, p), 0, problem.out.dtype, ranges > 0 ? result / sum : 0);
+    const int64_t first = run * kMergeColumns + threadIdx.x;
+    Partial total = merge_ranges(problem, row, divide(length + tokens - 1, tokens).quotient, first);
+    for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
+      if (threadIdx.y / half == 1) *own = total;
+      __syncthreads();
+      if (threadIdx.y < half) total.add(own[size_t{half} * kWarpSize]);
     }
+#pragma unroll
+    for (int64_t i = 0, p = first; i < kLaneColumns; ++i, p += kWarpSize) {
+      if (threadIdx.y == 0 && p < problem.head_dim)
+        problem.store(b, head, p, total.sums[i], total.statistics.sum);
+    }
+    __syncthreads();  // the next job overwrites the tree
   }
 }
 
@@ -179,9 +221,12 @@ __global__ void __launch_bounds__(kThreads) logits_kernel(const __grid_constant_
 }  // namespace
 
 void merge_partials(const PagedAttention& problem, const Launch& launch) {
-  const auto threads =
-      static_cast<unsigned>(std::min<int64_t>(ceil_div(problem.head_dim, kWarpSize) * kWarpSize, kThreads));
-  launch_kernel(merge_kernel, {blocks_for(problem.batch * problem.heads, launch), threads}, launch, problem);
+  const unsigned warps = std::bit_ceil(
+      static_cast<unsigned>(std::min<int64_t>(ceil_div(problem.splits, kMergeBatch), kMergeWarps)));
+  const int64_t jobs = problem.batch * problem.heads * ceil_div(problem.head_dim, kMergeColumns);
+  launch_kernel(merge_kernel,
+                {blocks_for(jobs, launch), {kWarpSize, warps}, sizeof(Partial) * kWarpSize * warps}, launch,
+                problem);
 }
 
 size_t portable_attention_workspace(const PagedAttentionArgs& args, const Launch& /*launch*/) {

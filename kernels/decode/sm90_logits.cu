@@ -1,15 +1,17 @@
 // The indexer logits for Hopper, dense and paged.
 //
-// A block is one warpgroup. It keeps a few queries in shared memory, one wgmma column per head, and their
-// weights in registers, and walks a part of their keys in tiles of 64, one wgmma row per key. The sum over
-// heads then stays within four lanes. Two to four blocks share a multiprocessor, so that one multiplies while
-// another sums.
+// A warpgroup keeps a few queries in shared memory, one wgmma column per head, and their weights in
+// registers. It walks a part of their keys in tiles of 64, one wgmma row per key, so that the sum over heads
+// stays within four lanes. That sum takes about as long as the product.
+//
+//   few rows   a block is one warpgroup of 64 or 128 columns, and three or four share a multiprocessor
+//   many rows  a block is two warpgroups of 256 columns on the same keys. Named barriers make them take turns
+//              on the tensor cores, so that one multiplies while the other sums.
 //
 // Thread 0 loads keys and scales by TMA into a ring of stages; a stage's `full` barrier waits for it and for
-// the bytes. It refills a stage during the next tile's wgmmas, once a block barrier shows that every warp has
-// left it.
+// the bytes. It refills a stage during its own wgmmas, once a barrier has shown that every warp has left it.
 //
-// Shared memory: up to 32 KiB of queries, and five stages of 8.25 KiB.
+// Shared memory: 128 bytes per column, and five or eight stages of 8.25 KiB.
 #include "decode/logits.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -19,25 +21,28 @@ namespace {
 using namespace sm90;
 
 constexpr int kTileKeys = 64;
-constexpr int kStages = 5;
 
 /// kColumns are kHeadsPerQuery for each query. A wgmma covers kSliceWidth of them, so that one slice is
 /// summed while the next is multiplied.
-template <int kHeadsPerQuery, int kColumns, int kSliceWidth = std::min(kColumns, 128)>
+template <int kHeadsPerQuery, int kColumns, int kSliceWidth = kColumns, bool kEarly = false,
+          int kWarpgroups = kColumns == 256 ? 2 : 1>
 struct Config {
+  static constexpr bool kPassesEarly = kEarly;
+  static constexpr int kGroups = kWarpgroups;
+  static constexpr int kStages = kGroups > 1 ? 8 : 5;
   static constexpr int kHeads = kHeadsPerQuery;
   static constexpr int kQueries = kColumns / kHeads;
   static constexpr int kWidth = kSliceWidth;
   static constexpr int kSlices = kColumns / kWidth;
   static constexpr int kSliceQueries = kWidth / kHeads;
   static constexpr int kPairs = ceil_div(kSliceQueries, 2);
-  static constexpr int kBlocksPerSm = kColumns == 256 ? 2 : kColumns == 128 ? 3 : 4;
+  static constexpr int kBlocksPerSm = kGroups > 1 ? 1 : kColumns == 128 ? 3 : 4;
 
   struct Shared {
-    alignas(1024) char queries[kColumns * kSwizzleBytes];
+    alignas(1024) char queries[kGroups][kColumns * kSwizzleBytes];
     char keys[kStages][kTileKeys * kSwizzleBytes];
     float scales[kStages][kTileKeys];
-    alignas(8) float weights[kQueries][kHeads];
+    alignas(8) float weights[kGroups][kQueries][kHeads];
     Barrier full[kStages];
   };
   static_assert(kSlices <= 2);
@@ -49,11 +54,12 @@ struct Problem : Logits {
   unsigned groups;  ///< of queries, per sequence
   unsigned parts;   ///< per group
   unsigned jobs;
+  uint32_t column_stride_bytes;  ///< of logits; 32 bits make an address one instruction
 };
 
-/// A block's queries, and its part of their keys.
+/// A warpgroup's queries, and its block's part of their keys.
 struct Job {
-  int sequence, first_row, part;
+  int warpgroup, sequence, first_row, part;
   int first_key = 0;
   int end_key = 0;
 
@@ -64,12 +70,15 @@ struct Job {
 
 /// Later rows go first, since under a causal window they have the most keys.
 template <class C>
-__device__ __forceinline__ Job find_job(const Problem& problem, unsigned index) {
+__device__ __forceinline__ Job find_job(const Problem& problem, unsigned index, int warpgroup) {
+  constexpr int kRows = C::kGroups * C::kQueries;
   const unsigned group = index / problem.parts;
-  Job job = {.sequence = static_cast<int>(group / problem.groups),
-             .first_row = static_cast<int>(problem.groups - 1 - group % problem.groups) * C::kQueries,
+  const int first_row = static_cast<int>(problem.groups - 1 - group % problem.groups) * kRows;
+  Job job = {.warpgroup = warpgroup,
+             .sequence = static_cast<int>(group / problem.groups),
+             .first_row = first_row + warpgroup * C::kQueries,
              .part = static_cast<int>(index % problem.parts)};
-  const Window window = problem.window(job.sequence, job.first_row + threadIdx.x % C::kQueries);
+  const Window window = problem.window(job.sequence, first_row + threadIdx.x % kRows);
   const unsigned end = ceil_div(__reduce_max_sync(kWholeWarp, window.end), kTileKeys);
   if (end == 0) return job;
   const unsigned first = __reduce_min_sync(kWholeWarp, window.end > 0 ? window.start : INT32_MAX) / kTileKeys;
@@ -81,7 +90,7 @@ __device__ __forceinline__ Job find_job(const Problem& problem, unsigned index) 
 
 /// The parts of a group share the columns outside its windows.
 __device__ __forceinline__ void clean(const Problem& problem, const Job& job, int queries) {
-  const int64_t first = int64_t{job.part} * kWarpgroupSize + threadIdx.x;
+  const int64_t first = int64_t{job.part} * kWarpgroupSize + threadIdx.x % kWarpgroupSize;
   const int64_t step = int64_t{problem.parts} * kWarpgroupSize;
 #pragma unroll 1
   for (int query = 0; query < queries && job.first_row + query < problem.rows; ++query) {
@@ -99,7 +108,7 @@ template <class C>
 __device__ __forceinline__ void stage_queries(const Problem& problem, const Job& job,
                                               typename C::Shared& shared) {
   constexpr int kColumns = C::kQueries * C::kHeads;
-  const int thread = static_cast<int>(threadIdx.x);
+  const int thread = static_cast<int>(threadIdx.x) % kWarpgroupSize;
   const int queries = static_cast<int>(problem.rows) - job.first_row;
   const int heads = static_cast<int>(problem.heads);
 #pragma unroll
@@ -107,14 +116,14 @@ __device__ __forceinline__ void stage_queries(const Problem& problem, const Job&
     const int query = (first + thread) / C::kHeads;
     const int head = thread % C::kHeads;
     if (query >= C::kQueries) break;
-    shared.weights[query][head] = query < queries && head < heads
-                                      ? __ldg(problem.weights.at<float>(job.line(problem, query), head))
-                                      : 0;
+    shared.weights[job.warpgroup][query][head] =
+        query < queries && head < heads ? __ldg(problem.weights.at<float>(job.line(problem, query), head))
+                                        : 0;
   }
   const int byte = thread % 8 * 16;
   const char* source = problem.q.at(job.sequence, job.first_row, thread / 8) + byte;
   const int heads_left = byte < problem.head_dim ? heads - thread / 8 : 0;
-  char* staged = shared.queries + swizzled_offset(thread / 8, byte);
+  char* staged = shared.queries[job.warpgroup] + swizzled_offset(thread / 8, byte);
 #pragma unroll
   for (int column = 0; column < kColumns; column += kWarpgroupSize / 8) {
     const int query = column / C::kHeads;
@@ -127,8 +136,9 @@ __device__ __forceinline__ void stage_queries(const Problem& problem, const Job&
 }
 
 /// Thread 0's position in the keys. It reads the block table a tile ahead, so that no load waits for it.
+template <class C>
 struct Loader {
-  RingPosition<kStages> ring;
+  RingPosition<C::kStages> ring;
   int key, column, slot, page;
 
   __device__ __forceinline__ void start(const Problem& problem, const Job& job) {
@@ -138,8 +148,8 @@ struct Loader {
     page = problem.page(job.sequence, column);
   }
 
-  template <class Shared>
-  __device__ __forceinline__ void load_next(const Problem& problem, const Job& job, Shared& shared) {
+  __device__ __forceinline__ void load_next(const Problem& problem, const Job& job,
+                                            typename C::Shared& shared) {
     if (key >= job.end_key) return;
     Barrier& full = shared.full[ring.stage];
     full.arrive_expecting(sizeof shared.keys[0] + sizeof shared.scales[0]);
@@ -170,22 +180,21 @@ class Scorer {
     }
   }
 
-  __device__ __forceinline__ void take_weights(const typename C::Shared& shared) {
+  __device__ __forceinline__ void take_weights(const float (&staged)[C::kQueries][C::kHeads]) {
 #pragma unroll
     for (int query = 0; query < C::kQueries; ++query) {
 #pragma unroll
-      for (int i = 0; i < C::kHeads / 4; ++i)
-        weights_[query][i] = shared.weights[query][i / 2 * 8 + 2 * t_ + i % 2];
+      for (int i = 0; i < C::kHeads / 4; ++i) weights_[query][i] = staged[query][i / 2 * 8 + 2 * t_ + i % 2];
     }
   }
 
   /// The row of a tile whose results this lane stores.
   [[nodiscard]] __device__ int row() const {
-    return static_cast<int>(threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4) + t_ % 2 * 8;
+    return static_cast<int>(threadIdx.x / kWarpSize % 4 * 16 + threadIdx.x % kWarpSize / 4) + t_ % 2 * 8;
   }
 
   __device__ __forceinline__ void store(int slice, const float (&dots)[C::kWidth / 2], int key, float scale,
-                                        int64_t stride_bytes) const {
+                                        uint32_t stride_bytes) const {
     float sums[C::kSliceQueries];
 #pragma unroll
     for (int query = 0; query < C::kSliceQueries; ++query) {
@@ -203,7 +212,8 @@ class Scorer {
       const float sum = keep_one_of(sums[2 * pair], sums[std::min(2 * pair + 1, C::kSliceQueries - 1)], 2);
       const Output& output = outputs_[slice * C::kPairs + pair];
       if (key >= output.start && key < output.end)
-        *reinterpret_cast<float*>(output.of_key_0 + key * stride_bytes) = sum * scale;
+        *reinterpret_cast<float*>(output.of_key_0 + uint64_t{static_cast<uint32_t>(key)} * stride_bytes) =
+            sum * scale;
     }
   }
 
@@ -225,11 +235,18 @@ class Scorer {
   Output outputs_[C::kSlices * C::kPairs];
 };
 
+__device__ inline void wait_for_turn(int warpgroup) { sync_named(1 + warpgroup, 2 * kWarpgroupSize); }
+template <class C>
+__device__ void pass_turn(int warpgroup) {
+  arrive_named(warpgroup + 1 < C::kGroups ? warpgroup + 2 : 1, 2 * kWarpgroupSize);
+}
+
 template <class C>
 __device__ __forceinline__ void multiply(float (&dots)[C::kSlices][C::kWidth / 2], const char* keys,
-                                         const char* queries) {
+                                         const char* queries, int warpgroup) {
   const uint64_t a = tile_descriptor(shared_address(keys), 0);
   const uint64_t b = tile_descriptor(shared_address(queries), 0);
+  if constexpr (C::kGroups > 1) wait_for_turn(warpgroup);
   wgmma_fence();
 #pragma unroll
   for (int slice = 0; slice < C::kSlices; ++slice) {
@@ -239,11 +256,12 @@ __device__ __forceinline__ void multiply(float (&dots)[C::kSlices][C::kWidth / 2
                                              b + (slice * C::kWidth * kSwizzleBytes + byte) / 16, byte);
     }
     wgmma_commit();
+    if (C::kGroups > 1 && slice == (C::kPassesEarly ? 0 : C::kSlices - 1)) pass_turn<C>(warpgroup);
   }
 }
 
 template <class C>
-__global__ void __launch_bounds__(kWarpgroupSize, C::kBlocksPerSm)
+__global__ void __launch_bounds__(C::kGroups* kWarpgroupSize, C::kBlocksPerSm)
     logits_kernel(const __grid_constant__ Problem problem) {
   auto& shared = *shared_memory<typename C::Shared>();
   if (threadIdx.x == 0) {
@@ -252,39 +270,46 @@ __global__ void __launch_bounds__(kWarpgroupSize, C::kBlocksPerSm)
     for (Barrier& full : shared.full) full.init(1);
     fence_for_async_reads();
   }
-  RingPosition<kStages> ring;
-  Loader loader = {};
+  // The shuffle tells the compiler that the value is the same across the warp, so descriptors stay uniform.
+  const int warpgroup =
+      C::kGroups > 1 ? __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x) / kWarpgroupSize, 0) : 0;
+  if (C::kGroups > 1 && warpgroup == C::kGroups - 1) pass_turn<C>(warpgroup);
+  RingPosition<C::kStages> ring;
+  Loader<C> loader = {};
   for (unsigned index = blockIdx.x; index < problem.jobs; index += gridDim.x) {
-    const Job job = find_job<C>(problem, index);
+    const Job job = find_job<C>(problem, index, warpgroup);
     if (problem.cleans) clean(problem, job, C::kQueries);
     if (job.first_key >= job.end_key) continue;
     __syncthreads();  // every warp has left the job before
     if (threadIdx.x == 0) {
       loader.start(problem, job);
 #pragma unroll 1
-      for (int stage = 0; stage < kStages - 1; ++stage) loader.load_next(problem, job, shared);
+      for (int stage = 0; stage < C::kStages - std::min(int{C::kGroups}, 2); ++stage)
+        loader.load_next(problem, job, shared);
     }
     stage_queries<C>(problem, job, shared);
     Scorer<C> scorer(problem, job);
     __syncthreads();
-    scorer.take_weights(shared);
+    scorer.take_weights(shared.weights[warpgroup]);
 #pragma unroll 1
     for (int first = job.first_key; first < job.end_key; first += kTileKeys, ring.advance()) {
       float dots[C::kSlices][C::kWidth / 2];
       shared.full[ring.stage].wait(ring.parity);
-      multiply<C>(dots, shared.keys[ring.stage], shared.queries);
       const float scale = shared.scales[ring.stage][scorer.row()];
-      __syncthreads();  // every warp has left the stage before
+      multiply<C>(dots, shared.keys[ring.stage], shared.queries[warpgroup], warpgroup);
+      // Every warp has now left the stage kGroups tiles back: with two warpgroups, the turn showed that.
+      if constexpr (C::kGroups == 1) __syncthreads();
       if (threadIdx.x == 0) loader.load_next(problem, job, shared);
       __syncwarp();
 #pragma unroll
       for (int slice = 0; slice < C::kSlices; ++slice) {
         slice + 1 < C::kSlices ? wgmma_wait<1>() : wgmma_wait<0>();
         pin(dots[slice]);
-        scorer.store(slice, dots[slice], first + scorer.row(), scale, problem.logits.stride_bytes[1]);
+        scorer.store(slice, dots[slice], first + scorer.row(), scale, problem.column_stride_bytes);
       }
     }
   }
+  if (C::kGroups > 1 && warpgroup == 0) wait_for_turn(warpgroup);  // leaves no barrier half full
 }
 
 /// The first `rank` axes of [pages, page_size, head_dim]. A lone page has no pitch, so it is given one.
@@ -302,7 +327,7 @@ TensorView view_of(const Logits& problem, const Operand& operand, int rank) {
 
 template <class C>
 void launch_as(const Logits& logits, const Launch& launch) {
-  const int64_t groups = ceil_div(logits.rows, C::kQueries);
+  const int64_t groups = ceil_div(logits.rows, C::kGroups * C::kQueries);
   const int64_t parts =
       parts_per_sequence(logits.sequences * groups, logits.columns, usable_sms(launch) * C::kBlocksPerSm);
   const Problem problem = {logits,
@@ -310,19 +335,19 @@ void launch_as(const Logits& logits, const Launch& launch) {
                            make_tensor_map(view_of(logits, logits.scales, 2), {1, kTileKeys}),
                            static_cast<unsigned>(groups),
                            static_cast<unsigned>(parts),
-                           static_cast<unsigned>(logits.sequences * groups * parts)};
+                           static_cast<unsigned>(logits.sequences * groups * parts),
+                           static_cast<uint32_t>(logits.logits.stride_bytes[1])};
   launch_kernel(logits_kernel<C>,
-                {blocks_for(problem.jobs, launch), kWarpgroupSize, sizeof(typename C::Shared)}, launch,
-                problem);
+                {blocks_for(problem.jobs, launch), C::kGroups * kWarpgroupSize, sizeof(typename C::Shared)},
+                launch, problem);
 }
 
-/// Takes the fewest columns that hold all of a sequence's rows, and 256 at most.
-template <int kHeads, int kColumns = std::max(kHeads, 64)>
+template <int kHeads>
 void launch_by_rows(const Logits& problem, const Launch& launch) {
-  if constexpr (kColumns < 256) {
-    if (problem.rows * kHeads > kColumns) return launch_by_rows<kHeads, 2 * kColumns>(problem, launch);
-  }
-  launch_as<Config<kHeads, kColumns>>(problem, launch);
+  const int64_t columns = problem.rows * kHeads;
+  if (columns <= 64) return launch_as<Config<kHeads, std::max(kHeads, 64)>>(problem, launch);
+  if (columns <= 256) return launch_as<Config<kHeads, 128>>(problem, launch);
+  launch_as<Config<kHeads, 256>>(problem, launch);
 }
 
 }  // namespace
@@ -333,6 +358,8 @@ const char* hopper_logits_declines(const Logits& problem) {
   if (lines == 0 || problem.columns == 0 || problem.pages == 0 || problem.most_keys == 0)
     return "there is no query or no key";
   if (std::max(lines, problem.most_keys) > INT32_MAX - 1024) return "there are 2^31 queries or keys";
+  if (static_cast<uint64_t>(problem.logits.stride_bytes[1]) > UINT32_MAX)
+    return "the last stride of logits is negative, or 2^30 or more";
   if (problem.heads < 1 || problem.heads > 128) return "heads is not from 1 to 128";
   if (problem.head_dim < 16 || problem.head_dim > kSwizzleBytes || problem.head_dim % 16 != 0)
     return "head_dim is not a multiple of 16 up to 128";
@@ -355,9 +382,12 @@ void run_hopper_logits(const Logits& problem, const Launch& launch) {
   launch_by_rows<128>(problem, launch);
 }
 
-void run_hopper_logits_whole(const Logits& problem, const Launch& launch) {
+void try_hopper_logits(const Logits& problem, const Launch& launch, int trial) {
   if (problem.heads > 64) return run_hopper_logits(problem, launch);
-  launch_as<Config<64, 256, 256>>(problem, launch);
+  if (trial == 0) launch_as<Config<64, 256, 128>>(problem, launch);
+  if (trial == 1) launch_as<Config<64, 256, 128, true>>(problem, launch);
+  if (trial == 2) launch_as<Config<64, 128, 128, false, 3>>(problem, launch);
+  if (trial == 3) launch_as<Config<64, 128, 64, true, 3>>(problem, launch);
 }
 
 }  // namespace karat::kernels::decode
