@@ -2,7 +2,6 @@
 #include "karat/attention.h"
 
 #include <cmath>
-#include <cstdlib>
 
 #include "attention/kernels.h"
 #include "attention/layout.h"
@@ -178,14 +177,6 @@ Attention attention_from(const Call& call) {
           .p_scale = call.tensor("p_scale")};
 }
 
-/// Trials come last, and are listed only for tuning.
-template <class Args>
-Kernels<Args> without_trials(Kernels<Args> all) {
-  if (std::getenv("KARAT_ATTENTION_TRIALS") != nullptr) return all;
-  while (std::string_view(all.back().name).starts_with("trial")) all = all.first(all.size() - 1);
-  return all;
-}
-
 #ifdef KARAT_HOPPER
 
 // The `where` of the Hopper kernels. A plain one takes no extras, and copies nothing.
@@ -215,29 +206,6 @@ constexpr Kernel<AttentionBwdArgs> hopper_backward(const char* name, const char*
           .repeatable = !kUsesAtomics};
 }
 
-// TRIALS
-template <int kTrial>
-constexpr Kernel<AttentionFwdArgs> forward_trial(const char* name) {
-  return {.name = name,
-          .run = [](const AttentionFwdArgs& args,
-                    const Launch& launch) { run_attention_fwd_trial(kTrial, args, launch); },
-          .declines = hopper_attention_fwd_declines,
-          .workspace_bytes = hopper_attention_fwd_workspace,
-          .where = "dtype=bf16 d=64,128,256 dvo=d sq>=4096"};
-}
-
-template <int kTrial>
-constexpr Kernel<AttentionBwdArgs> backward_trial(const char* name) {
-  return {.name = name,
-          .run = [](const AttentionBwdArgs& args,
-                    const Launch& launch) { run_attention_bwd_trial(kTrial, args, launch); },
-          .declines = HopperAttentionBwd<HopperBackward::ordered>::declines,
-          .workspace_bytes = HopperAttentionBwd<HopperBackward::one_pass>::workspace_bytes,
-          .where = "dtype=bf16 d=64,128,256 dvo=d sq>=4096 deterministic=false",
-          .allow = "flush_subnormals",
-          .repeatable = false};
-}
-
 #endif
 
 }  // namespace
@@ -258,9 +226,6 @@ AttentionFwdArgs AttentionFwdArgs::from(const Call& call) {
 
 Kernels<AttentionFwdArgs> AttentionFwdArgs::kernels() {
   static constexpr Kernel<AttentionFwdArgs> kKernels[] = {
-      {.name = "portable",
-       .run = run_portable_attention_fwd,
-       .workspace_bytes = portable_attention_fwd_workspace},
 #ifdef KARAT_HOPPER
       {.name = "hopper",
        .run = run_hopper_attention_fwd,
@@ -272,14 +237,12 @@ Kernels<AttentionFwdArgs> AttentionFwdArgs::kernels() {
        .declines = general_hopper_attention_fwd_declines,
        .workspace_bytes = hopper_attention_fwd_workspace,
        .where = KARAT_ANY_HEADS "dtype!=f32"},
-      forward_trial<0>("trial0"),
-      forward_trial<1>("trial1"),
-      forward_trial<2>("trial2"),
-      forward_trial<3>("trial3"),
-      forward_trial<4>("trial4"),
 #endif
+      {.name = "portable",
+       .run = run_portable_attention_fwd,
+       .workspace_bytes = portable_attention_fwd_workspace},
   };
-  return without_trials<AttentionFwdArgs>(kKernels);
+  return kKernels;
 }
 
 void AttentionBwdArgs::check() const {
@@ -309,9 +272,6 @@ AttentionBwdArgs AttentionBwdArgs::from(const Call& call) {
 
 Kernels<AttentionBwdArgs> AttentionBwdArgs::kernels() {
   static constexpr Kernel<AttentionBwdArgs> kKernels[] = {
-      {.name = "portable",
-       .run = run_portable_attention_bwd,
-       .workspace_bytes = portable_attention_bwd_workspace},
 #ifdef KARAT_HOPPER
       hopper_backward<HopperBackward::one_pass>("hopper",
                                                 KARAT_PLAIN_BWD "d<=128 dvo<=128 deterministic=false"),
@@ -319,12 +279,12 @@ Kernels<AttentionBwdArgs> AttentionBwdArgs::kernels() {
       hopper_backward<HopperBackward::general>("hopper_general", KARAT_GENERAL_BWD),
       hopper_backward<HopperBackward::shared_bias>("hopper_shared_bias",
                                                    KARAT_GENERAL_BWD "bias_type!=none deterministic=false"),
-      backward_trial<0>("trial0"),
-      backward_trial<1>("trial1"),
-      backward_trial<2>("trial2"),
 #endif
+      {.name = "portable",
+       .run = run_portable_attention_bwd,
+       .workspace_bytes = portable_attention_bwd_workspace},
   };
-  return without_trials<AttentionBwdArgs>(kKernels);
+  return kKernels;
 }
 
 }  // namespace karat::kernels

@@ -41,13 +41,19 @@ struct Dropout {
 
   /// Bit e says whether key 4 * quad + e is kept. Queries and keys past the end may be asked for.
   [[nodiscard]] __device__ uint32_t keeps_of_quad(int sequence, int head, int query, int quad) const {
-    if (keep_mask.present()) {
-      uint32_t bits = 0;
+    return keep_mask.present() ? given_keeps(sequence, head, query, quad)
+                               : random_keeps(sequence, head, query, quad);
+  }
+
+  [[nodiscard]] __device__ uint32_t given_keeps(int sequence, int head, int query, int quad) const {
+    uint32_t bits = 0;
 #pragma unroll 1
-      for (int e = 0; e < 4 && query < queries && 4 * quad + e < keys; ++e)
-        bits |= keep_mask.at<uint8_t>(sequence, head, query, 4 * quad + e) != 0 ? 1U << e : 0;
-      return bits;
-    }
+    for (int e = 0; e < 4 && query < queries && 4 * quad + e < keys; ++e)
+      bits |= keep_mask.at<uint8_t>(sequence, head, query, 4 * quad + e) != 0 ? 1U << e : 0;
+    return bits;
+  }
+
+  [[nodiscard]] __device__ uint32_t random_keeps(int sequence, int head, int query, int quad) const {
     const uint4 counter = {static_cast<uint32_t>(quad), static_cast<uint32_t>(query),
                            static_cast<uint32_t>(sequence) * heads + head, offset};
     const uint4 words =

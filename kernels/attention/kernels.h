@@ -25,7 +25,4 @@ struct HopperAttentionBwd {
   static void run(const AttentionBwdArgs& args, const Launch& launch);
 };
 
-void run_attention_fwd_trial(int trial, const AttentionFwdArgs& args, const Launch& launch);
-void run_attention_bwd_trial(int trial, const AttentionBwdArgs& args, const Launch& launch);
-
 }  // namespace karat::kernels

@@ -36,12 +36,20 @@ Recipe recipe() {
           std::max(query_tile, kGroupRows), dq_channels};
 }
 
+// On an H100 at length 4096, these two passes are 6% faster without turns.
+constexpr Shape kFree64 = {.channels = 64,
+                           .columns = 128,
+                           .first_stages = 4,
+                           .second_stages = 4,
+                           .resident_stages = 2,
+                           .takes_turns = false};
+
 // Channels, columns, and the stages of the two streams. Registers limit the columns, and shared memory the
 // stages.
 constexpr PassShape kAll64 = {Pass::all, {64, 128, 3, 3}};
 constexpr PassShape kAll128 = {Pass::all, {128, 64, 3, 3}};
-constexpr PassShape kDq64 = {Pass::dq, {64, 128, 4, 4, 2}};
-constexpr PassShape kDkDv64 = {Pass::dk_dv, {64, 128, 4, 4, 2}};
+constexpr PassShape kDq64 = {Pass::dq, kFree64};
+constexpr PassShape kDkDv64 = {Pass::dk_dv, kFree64};
 constexpr PassShape kDq128 = {Pass::dq, {128, 128, 3, 2}};
 constexpr PassShape kDkDv128 = {Pass::dk_dv, {128, 64, 4, 4}};
 constexpr PassShape kDq256 = {Pass::dq, {256, 48, 2, 2}};
@@ -87,11 +95,10 @@ struct Plan {
   PerQuery per_query;
   TensorView dbias;
 
-  Plan(const AttentionBwdArgs& args, bool in_one_pass, void* memory, const Recipe* trial = nullptr)
+  Plan(const AttentionBwdArgs& args, bool in_one_pass, void* memory)
       : problem(Problem::of(args.attention)),
-        passes(trial                           ? *trial
-               : problem.q.dtype == DType::f16 ? recipe_for<DType::f16>(problem, in_one_pass)
-                                               : recipe_for<DType::bf16>(problem, in_one_pass)),
+        passes(problem.q.dtype == DType::f16 ? recipe_for<DType::f16>(problem, in_one_pass)
+                                             : recipe_for<DType::bf16>(problem, in_one_pass)),
         workspace(memory),
         inputs(unpack(args.attention.inputs, args.attention)),
         gradients(unpack(args.gradients, args.attention)),
@@ -168,32 +175,12 @@ size_t HopperAttentionBwd<kKind>::workspace_bytes(const AttentionBwdArgs& args, 
 
 template <HopperBackward kKind>
 void HopperAttentionBwd<kKind>::run(const AttentionBwdArgs& args, const Launch& launch) {
-  run_plan(attention::Plan(args, kKind == HopperBackward::one_pass, launch.workspace), args, launch);
+  attention::run_plan({args, kKind == HopperBackward::one_pass, launch.workspace}, args, launch);
 }
 
 template struct HopperAttentionBwd<HopperBackward::one_pass>;
 template struct HopperAttentionBwd<HopperBackward::ordered>;
 template struct HopperAttentionBwd<HopperBackward::general>;
 template struct HopperAttentionBwd<HopperBackward::shared_bias>;
-
-// TRIALS
-void run_attention_bwd_trial(int trial, const AttentionBwdArgs& args, const Launch& launch) {
-  using namespace attention;
-  constexpr DType kT = DType::bf16;
-  const Recipe table[3][3] = {
-      {recipe<kT, PassShape{Pass::all, {64, 128, 3, 3, 1, 2, false, 1}}>(),
-       recipe<kT, PassShape{Pass::all, {128, 64, 3, 3, 1, 2, false, 1}}>(),
-       recipe<kT, PassShape{Pass::dq, {256, 32, 3, 3}}, PassShape{Pass::dk, {256, 48, 2, 2, 1, 2, false, 4}},
-              PassShape{Pass::dv, {256, 80, 2, 2, 1, 2, false, 4}}>()},
-      {recipe<kT, PassShape{Pass::all, {64, 128, 3, 3, 1, 2, false, 2}}>(),
-       recipe<kT, PassShape{Pass::all, {128, 64, 3, 3, 1, 2, false, 2}}>(),
-       recipe<kT, kDq256, kDk256, kDv256>()},
-      {recipe<kT, PassShape{Pass::dq, {64, 128, 4, 4, 2, 2, false, 4}},
-              PassShape{Pass::dk_dv, {64, 128, 4, 4, 2, 2, false, 4}}>(),
-       recipe<kT, PassShape{Pass::dq, {128, 128, 3, 2, 1, 2, false, 4}},
-              PassShape{Pass::dk_dv, {128, 64, 4, 4, 1, 2, false, 4}}>(),
-       recipe<kT, kDq256, kDk256, kDv256>()}};
-  run_plan(Plan(args, true, launch.workspace, &table[trial][Dims::of(args.attention).d / 128]), args, launch);
-}
 
 }  // namespace karat::kernels

@@ -39,14 +39,19 @@ struct BackwardParams {
   bool shares_dbias;
 };
 
+/// Whether parts of dS K go through shared memory to the copy engine, or from registers to atomics. On an
+/// H100 at length 4096, the first is 3% faster at 64 channels, and the second 3% faster at 128.
+constexpr bool stages_dq(const Shape& shape) { return shape.channels == 64; }
+
 template <Shape kShape, bool kUsed>
 struct DqBuffers {};
 
 template <Shape kShape>
 struct DqBuffers<kShape, true> {
   static_assert(kShape.columns * kShape.channels == DqPart::kPerTile * DqPart::kFloats);
+  static_assert(kShape.takes_turns && kShape.consumers == 2, "the turns guard `ds`");
   Tile<kShape.rows(), kShape.columns> ds;
-  float4 parts[DqPart::kPerTile][DqPart::kFloats / 4];
+  float4 parts[DqPart::kPerTile][stages_dq(kShape) ? DqPart::kFloats / 4 : 1];
 };
 
 template <Shape kShape, Pass kPass>
@@ -122,38 +127,59 @@ __device__ __forceinline__ void add_to_dbias(const BackwardParams& params, const
   const Pair first = scorer.pair_of(0, column);
   float* start = &params.dbias.at<float>(job.sequence, job.head, first.query, first.key);
   float* rows[2] = {start, start + params.dbias.index(0, 0, 8)};
+  const float factor = params.work.problem.bias_scale;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    if (!(p[i] > 0)) continue;  // as it is for every pair outside the tensor
-    float* target = rows[i % 4 / 2] + i / 4 * 8 + i % 2;
-    const float term = ds[i] * params.work.problem.bias_scale;
+  for (int i = 0; i < kCount; i += 2) {
+    // P is 0 outside the tensor, and its rows are padded to whole pairs.
+    if (!(p[i] > 0 || p[i + 1] > 0)) continue;
+    auto* target = reinterpret_cast<float2*>(rows[i % 4 / 2] + i / 4 * 8);
+    const float2 terms = {p[i] > 0 ? ds[i] * factor : 0, p[i + 1] > 0 ? ds[i + 1] * factor : 0};
     if (params.shares_dbias) {
-      atomicAdd(target, term);
+      atomicAdd(target, terms);
     } else {
-      *target = term;
+      *target = terms;
     }
   }
 }
 
-/// Adds a warp's part of dS K to global memory through `buffer`.
-__device__ __forceinline__ void add_dq_part(float* target, float4* buffer, const float (&part)[32]) {
-  if (lane_index() == 0) sm90::wait_for_store_reads<0>();
-  __syncwarp();
+/// Starts one group of wgmmas: a warpgroup's part of dS K, from dS^T and K in shared memory.
+template <DType kDType, int kKeys, int kQueries, int kChannels>
+__device__ __forceinline__ void start_dq_part(float (&part)[DqPart::kFloats / kWarpSize],
+                                              const Tile<kKeys, kQueries>& ds,
+                                              const Tile<kKeys, kChannels>& k, int warp) {
+  const DqPart place(warp, kChannels);
+  sm90::wgmma_fence();
 #pragma unroll
-  for (int j = 0; j < 8; ++j)
-    buffer[j * kWarpSize + lane_index()] = {part[4 * j], part[4 * j + 1], part[4 * j + 2], part[4 * j + 3]};
-  sm90::fence_for_async_reads();
-  __syncwarp();
-  if (lane_index() != 0) return;
-  sm90::add_floats(target, buffer, DqPart::kFloats * sizeof(float));
-  sm90::commit_stores();
+  for (int slice = 0; slice < kKeys / 16; ++slice) {
+    sm90::wgmma<kDType, Major::mn, Major::mn>(part, ds.over_rows(slice, place.query_box),
+                                              k.over_rows(slice, place.channel_box), slice);
+  }
+  sm90::wgmma_commit();
 }
 
-__device__ __forceinline__ void add_dq_part_directly(float* target, const float (&part)[32]) {
+/// Adds a warp's part of dS K to global memory, through `buffer` if kStaged.
+template <bool kStaged, int kCount>
+__device__ __forceinline__ void add_dq_part(float* target, float4* buffer, const float (&part)[kCount]) {
+  if constexpr (kStaged) {
+    if (lane_index() == 0) sm90::wait_for_store_reads<0>();
+    __syncwarp();
+  }
 #pragma unroll
-  for (int j = 0; j < 8; ++j) {
-    atomicAdd(reinterpret_cast<float4*>(target) + j * kWarpSize + lane_index(),
-              float4{part[4 * j], part[4 * j + 1], part[4 * j + 2], part[4 * j + 3]});
+  for (int i = 0; i < kCount; i += 4) {
+    const int index = i / 4 * kWarpSize + lane_index();
+    const float4 four = {part[i], part[i + 1], part[i + 2], part[i + 3]};
+    if constexpr (kStaged) {
+      buffer[index] = four;
+    } else {
+      atomicAdd(reinterpret_cast<float4*>(target) + index, four);
+    }
+  }
+  if constexpr (kStaged) {
+    sm90::fence_for_async_reads();
+    __syncwarp();
+    if (lane_index() != 0) return;
+    sm90::add_floats(target, buffer, DqPart::kFloats * sizeof(float));
+    sm90::commit_stores();
   }
 }
 
@@ -169,7 +195,7 @@ __device__ __forceinline__ void compute_backward(const BackwardParams& params,
   Reader residents(control.resident);
   Reader firsts(control.first);
   Reader seconds(control.second);
-  const Turns<kShape.consumers> turns(warp / 4);
+  const Turns<kShape> turns(warp / 4);
   const int group_row = warp / 4 * kGroupRows;
 
   for (int count = 0;; ++count) {
@@ -204,11 +230,11 @@ __device__ __forceinline__ void compute_backward(const BackwardParams& params,
         const int stage = firsts.wait();
         const auto& first = shared.first[stage];
         const auto& queries = shared.queries[kRowsAreKeys ? stage : 0];
-        if (!(kShape.trial & 4)) turns.take();
+        turns.take();
         start_dots<kDType>(p, resident[0], group_row, first);
         const auto& second = shared.second[seconds.wait()];
         if constexpr (kDs) start_dots<kDType>(ds, resident[1], group_row, second);
-        if (!(kShape.trial & 4)) turns.pass();
+        turns.pass();
 
         finish<kDs ? 1 : 0>(p);
         scorer.apply(p, head, column);
@@ -222,7 +248,7 @@ __device__ __forceinline__ void compute_backward(const BackwardParams& params,
 
         Weights<kDType, kShape.columns> p_weights, ds_weights;
         if constexpr (kDs) {
-          if (!(kShape.trial & 8)) seconds.stop_hoisting();
+          seconds.stop_hoisting();
           finish<0>(ds);
           if constexpr (!kDv) seconds.release();
           if constexpr (kShape.general) drop(ds, kept);
@@ -245,39 +271,27 @@ __device__ __forceinline__ void compute_backward(const BackwardParams& params,
           p_weights.set(p);
         }
 
-        if (!(kShape.trial & 4)) turns.take();
+        turns.take();
         if constexpr (kDv) start_sums(dv_sums, p_weights, second);
         if constexpr (kPass == Pass::all) {
           // Holding the turn shows that the other warpgroup has finished with the last step's dS, and the
           // next turn that it has written its half of this one.
           ds_weights.store(shared.ds, warp * kWarpRows);
           sm90::fence_for_async_reads();
-          if constexpr (kShape.trial & 1) start_sums(ds_sums, ds_weights, first);
           turns.pass();
-          const DqPart place(warp, kShape.channels);
-          float part[32];
+          float part[DqPart::kFloats / kWarpSize];
           turns.take();
-          sm90::wgmma_fence();
-#pragma unroll
-          for (int slice = 0; slice < kShape.rows() / 16; ++slice) {
-            sm90::wgmma<kDType, Major::mn, Major::mn>(part, shared.ds.over_rows(slice, place.query_box),
-                                                      resident[0].over_rows(slice, place.channel_box), slice);
-          }
-          sm90::wgmma_commit();
-          if constexpr (!(kShape.trial & 1)) start_sums(ds_sums, ds_weights, first);
+          start_dq_part<kDType>(part, shared.ds, resident[0], warp);
+          start_sums(ds_sums, ds_weights, first);
           turns.pass();
-          finish<kShape.trial & 1 ? 0 : 1>(part);
+          finish<1>(part);
           seconds.release();
           float* target =
               params.per_query.dq_sums + (entries + column) * kShape.channels + warp * DqPart::kFloats;
-          if constexpr (kShape.trial & 2) {
-            add_dq_part_directly(target, part);
-          } else {
-            add_dq_part(target, shared.parts[warp], part);
-          }
+          add_dq_part<stages_dq(kShape)>(target, shared.parts[warp], part);
         } else {
           if constexpr (kDs) start_sums(ds_sums, ds_weights, first);
-          if (!(kShape.trial & 4)) turns.pass();
+          turns.pass();
         }
         if constexpr (kDs) finish<0>(ds_sums);
         if constexpr (kDv) finish<0>(dv_sums);

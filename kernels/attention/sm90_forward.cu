@@ -8,14 +8,19 @@ namespace karat::kernels {
 namespace attention {
 namespace {
 
+// Tuned on an H100 at lengths 4096 and 16384. Three warpgroups hide the exponentials at 64 channels (17%
+// faster than two). 176 columns gain 4% on the long sequences, and lose 2% to the causal diagonal on the
+// short ones.
 constexpr Shape kPlain64 = {.channels = 64,
                             .columns = 128,
                             .first_stages = 4,
                             .second_stages = 4,
                             .resident_stages = 2,
-                            .consumers = 3};
+                            .consumers = 3,
+                            .waits_after_softmax = false};
 constexpr Shape kPlain128 = {
-    .channels = 128, .columns = 128, .first_stages = 3, .second_stages = 2, .resident_stages = 2};
+    .channels = 128, .columns = 128, .first_stages = 3, .second_stages = 3, .rows_in_registers = true};
+constexpr Shape kLong128 = {.channels = 128, .columns = 176, .first_stages = 2, .second_stages = 2};
 constexpr Shape kPlain256 = {.channels = 256, .columns = 80, .first_stages = 2, .second_stages = 2};
 constexpr Shape kGeneral128 = {
     .channels = 128, .columns = 64, .first_stages = 2, .second_stages = 2, .general = true};
@@ -30,7 +35,10 @@ Instance instance_for(const Problem& problem) {
   if (has_extras(problem))
     return channels <= 128 ? launch_forward<kDType, kGeneral128> : launch_forward<kDType, kGeneral256>;
   if (channels <= 64) return launch_forward<kDType, kPlain64>;
-  return channels <= 128 ? launch_forward<kDType, kPlain128> : launch_forward<kDType, kPlain256>;
+  if (channels > 128) return launch_forward<kDType, kPlain256>;
+  const bool is_long =
+      !problem.keys.ragged() && std::min<int64_t>(problem.keys.longest, problem.reach_left) >= 8192;
+  return is_long ? launch_forward<kDType, kLong128> : launch_forward<kDType, kPlain128>;
 }
 
 /// A call's tensors and workspace.
@@ -48,25 +56,6 @@ struct Plan {
         inputs(unpack(args.attention.inputs, args.attention)),
         o(canonical(args.o, args.attention.format), q.used.dtype, workspace) {}
 };
-
-void run_with(Instance instance, const AttentionFwdArgs& args, const Launch& launch) {
-  const Plan plan(args, launch.workspace);
-  const ForwardTensors tensors = {.q = plan.q.used,
-                                  .k = plan.k.used,
-                                  .v = plan.v.used,
-                                  .o = plan.o.used,
-                                  .lse = canonical_lse(args.lse, args.attention.format),
-                                  .p_amax = Amax::of(args.p_amax, plan.problem.q.dtype),
-                                  .counter = plan.counter};
-  for (const StagedInput* input : {&plan.q, &plan.k, &plan.v}) input->fill(launch);
-  plan.o.begin(plan.problem, plan.problem.queries, launch);
-  begin_amax(tensors.p_amax, launch);
-  if (instance == nullptr)
-    instance = tensors.q.dtype == DType::f16 ? instance_for<DType::f16>(plan.problem)
-                                             : instance_for<DType::bf16>(plan.problem);
-  instance(plan.problem, tensors, launch);
-  plan.o.deliver(launch);
-}
 
 }  // namespace
 }  // namespace attention
@@ -86,27 +75,22 @@ size_t hopper_attention_fwd_workspace(const AttentionFwdArgs& args, const Launch
 }
 
 void run_hopper_attention_fwd(const AttentionFwdArgs& args, const Launch& launch) {
-  attention::run_with(nullptr, args, launch);
-}
-
-// TRIALS
-void run_attention_fwd_trial(int trial, const AttentionFwdArgs& args, const Launch& launch) {
   using namespace attention;
-  constexpr DType kT = DType::bf16;
-  const Instance table[5][3] = {
-      {launch_forward<kT, Shape{64, 128, 4, 4, 2, 3, false, 1}>,
-       launch_forward<kT, Shape{128, 128, 3, 2, 2, 2, false, 1}>,
-       launch_forward<kT, Shape{256, 80, 2, 2, 1, 2, false, 1}>},
-      {launch_forward<kT, Shape{64, 128, 4, 4, 2, 2, false, 2}>,
-       launch_forward<kT, Shape{128, 176, 2, 2, 1, 2}>, launch_forward<kT, Shape{256, 64, 3, 2, 1, 2}>},
-      {launch_forward<kT, Shape{64, 192, 3, 3, 1, 2, false, 2}>,
-       launch_forward<kT, Shape{128, 64, 4, 4, 2, 3}>,
-       launch_forward<kT, Shape{256, 80, 2, 2, 1, 2, false, 4}>},
-      {launch_forward<kT, Shape{64, 128, 4, 4, 2, 3, false, 4}>,
-       launch_forward<kT, Shape{128, 128, 3, 3, 1, 2, false, 2}>, nullptr},
-      {launch_forward<kT, Shape{64, 96, 4, 4, 1, 3, false, 2}>,
-       launch_forward<kT, Shape{128, 128, 3, 3, 1, 2, false, 6}>, nullptr}};
-  run_with(table[trial][Dims::of(args.attention).d / 128], args, launch);
+  const Plan plan(args, launch.workspace);
+  const ForwardTensors tensors = {.q = plan.q.used,
+                                  .k = plan.k.used,
+                                  .v = plan.v.used,
+                                  .o = plan.o.used,
+                                  .lse = canonical_lse(args.lse, args.attention.format),
+                                  .p_amax = Amax::of(args.p_amax, plan.problem.q.dtype),
+                                  .counter = plan.counter};
+  for (const StagedInput* input : {&plan.q, &plan.k, &plan.v}) input->fill(launch);
+  plan.o.begin(plan.problem, plan.problem.queries, launch);
+  begin_amax(tensors.p_amax, launch);
+  const Instance instance = tensors.q.dtype == DType::f16 ? instance_for<DType::f16>(plan.problem)
+                                                          : instance_for<DType::bf16>(plan.problem);
+  instance(plan.problem, tensors, launch);
+  plan.o.deliver(launch);
 }
 
 }  // namespace karat::kernels

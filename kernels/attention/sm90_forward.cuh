@@ -128,7 +128,7 @@ __device__ __forceinline__ void compute_forward(const ForwardParams& params, For
   Reader queries(control.resident);
   Reader keys(control.first);
   Reader values(control.second);
-  const Turns<kShape.consumers> turns(warp / 4);
+  const Turns<kShape> turns(warp / 4);
   const int group_row = warp / 4 * kGroupRows;
   const float dot_factor = problem.dot_scale() * kLog2E;
 
@@ -144,9 +144,9 @@ __device__ __forceinline__ void compute_forward(const ForwardParams& params, For
     float sums[kShape.channels / 2] = {};
 
     Weights<kDType, kShape.channels> held_q;
-    if constexpr (kShape.trial & 2) held_q.load(q, warp * kWarpRows);
+    if constexpr (kShape.rows_in_registers) held_q.load(q, warp * kWarpRows);
     const auto start_scores = [&](float (&scores)[kShape.columns / 2], const auto& k) {
-      if constexpr (kShape.trial & 2) {
+      if constexpr (kShape.rows_in_registers) {
         start_dots(scores, held_q, k);
       } else {
         start_dots<kDType>(scores, q, group_row, k);
@@ -154,7 +154,7 @@ __device__ __forceinline__ void compute_forward(const ForwardParams& params, For
     };
     const auto weigh = [&](float (&scores)[kShape.columns / 2]) {
       keys.release();
-      if (column == (kShape.trial & 2 ? job.first_column : last_column)) queries.release();
+      if (column == (kShape.rows_in_registers ? job.first_column : last_column)) queries.release();
       scorer.apply(scores, job.head, column);
       softmax.update(scores, scorer.factor(), static_cast<float>(params.headroom));
       if constexpr (kShape.general) drop(scores, scorer.kept_bits(job.head, column));
@@ -174,13 +174,13 @@ __device__ __forceinline__ void compute_forward(const ForwardParams& params, For
       column += kShape.columns;
       float scores[kShape.columns / 2];
       const auto& k = shared.k[keys.wait()];
-      if (!(kShape.trial & 4)) turns.take();
+      turns.take();
       start_scores(scores, k);
       start_sums(sums, weights, shared.v[values.wait()]);
-      if (!(kShape.trial & 4)) turns.pass();
+      turns.pass();
       finish<1>(scores);
       weigh(scores);
-      if (!(kShape.trial & 1)) values.stop_hoisting();
+      if (kShape.waits_after_softmax) values.stop_hoisting();
       finish<0>(sums);
       values.release();
       weights.set(scores);

@@ -22,7 +22,10 @@ struct Shape {
   int resident_stages = 1;
   int consumers = 2;
   bool general = false;  ///< takes bias, segments and dropout
-  int trial = 0;
+  bool takes_turns = true;
+  bool rows_in_registers = false;  ///< forward only
+  bool waits_after_softmax =
+      true;  ///< forward only: for P V. Otherwise ptxas mixes the softmax with the rescaling.
 
   [[nodiscard]] constexpr int rows() const { return consumers * kGroupRows; }
   [[nodiscard]] constexpr int threads() const { return (consumers + 1) * sm90::kWarpgroupSize; }
@@ -117,16 +120,19 @@ struct Control {
 };
 
 /// Makes the warpgroups start their wgmmas in rotation, so that one multiplies while the others compute.
-template <int kConsumers>
+template <Shape kShape>
 class Turns {
  public:
   __device__ explicit Turns(int consumer) : consumer_(consumer) {
-    if (consumer == kConsumers - 1) pass();
+    if (consumer == kShape.consumers - 1) pass();
   }
 
-  __device__ void take() const { sm90::sync_named(1 + consumer_, kThreads); }
+  __device__ void take() const {
+    if (kShape.takes_turns) sm90::sync_named(1 + consumer_, kThreads);
+  }
   __device__ void pass() const {
-    sm90::arrive_named(consumer_ == kConsumers - 1 ? 1 : 2 + consumer_, kThreads);
+    if (kShape.takes_turns)
+      sm90::arrive_named(consumer_ == kShape.consumers - 1 ? 1 : 2 + consumer_, kThreads);
   }
 
  private:

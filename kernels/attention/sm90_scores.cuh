@@ -16,8 +16,8 @@ class WarpScores {
  public:
   static constexpr int kColumns = kShape.columns;
   static constexpr int kCount = kColumns / 2;
-  static_assert(!kShape.general || kColumns == 32 || kColumns == 64,
-                "bits for a thread's elements fill one word");
+  static_assert(!kShape.general || kColumns == 32 || (kColumns == 64 && !kRowsAreKeys),
+                "kept_bits() has these layouts");
 
   /// `dot_factor` takes a dot product to a score in base 2.
   __device__ WarpScores(const Problem& problem, const Job& job, int warp, float dot_factor)
@@ -47,7 +47,7 @@ class WarpScores {
       if (kDType == DType::f16 && !kRowsAreKeys && problem_.bias.dtype == DType::f32)
         return add_bias<DType::f32>(dots, visible, head, first_column);
       add_bias<kDType>(dots, visible, head, first_column);
-    } else if (first_column < seen_by_all_.begin || first_column + kColumns > seen_by_all_.end) {
+    } else if (is_on_edge(first_column)) {
       if (!(dot_factor_ > 0)) {
 #pragma unroll
         for (float& dot : dots) dot *= dot_factor_;
@@ -59,26 +59,42 @@ class WarpScores {
     }
   }
 
-  /// Philox gives four keys at once, which other lanes own. So the lanes share out the warp's pairs in the
-  /// order of queries, then keys, kCount each, and then fetch their own.
+  /// Philox gives four keys at once, which other lanes own. So each lane draws kCount keys of one query, and
+  /// then fetches its own bits.
   [[nodiscard]] __device__ uint32_t kept_bits(int head, int first_column) const {
     if (!problem_.dropout.active) return ~0U;
-    constexpr int kKeys = kRowsAreKeys ? kWarpRows : kColumns;
-    const Pair corner = pair(first_row_, first_column);
+    const Pair start = share_of_lane(first_column);
     uint32_t share = 0;
-#pragma unroll 2
-    for (int bit = 0; bit < kCount; bit += 4) {
-      const unsigned place = lane_index() * kCount + bit;
-      share |= problem_.dropout.keeps_of_quad(job_.sequence, head, corner.query + place / kKeys,
-                                              (corner.key + place % kKeys) / 4)
-               << bit;
-    }
-    uint32_t kept = 0;
+    if (problem_.dropout.keep_mask.present()) {
+#pragma unroll 1
+      for (int quad = 0; quad < kCount / 4; ++quad)
+        share |= problem_.dropout.given_keeps(job_.sequence, head, start.query, start.key / 4 + quad)
+                 << 4 * quad;
+    } else {
 #pragma unroll 4
-    for (int i = 0; i < kCount; ++i) {
-      const Pair own = pair(row_of(i), column_of(i));
-      const unsigned place = own.query * kKeys + own.key;
-      kept |= (__shfl_sync(kWholeWarp, share, place / kCount) >> place % kCount & 1) << i;
+      for (int quad = 0; quad < kCount / 4; ++quad)
+        share |= problem_.dropout.random_keeps(job_.sequence, head, start.query, start.key / 4 + quad)
+                 << 4 * quad;
+    }
+
+    uint32_t kept = 0;
+    if constexpr (kRowsAreKeys) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (i % 4 >= 2) continue;
+        const uint32_t keys = __shfl_sync(kWholeWarp, share, column_of(i)) >> row_of(0);
+        kept |= (keys & 1) << i | (keys >> 8 & 1) << (i + 2);
+      }
+    } else {
+#pragma unroll
+      for (int part = 0; part < 4; ++part) {
+        const int h = part % 2;
+        const int half = part / 2;
+        const uint32_t keys = __shfl_sync(kWholeWarp, share, 2 * row_of(2 * h) + half) >> column_of(0);
+#pragma unroll
+        for (int j = 0; j < kCount / 8; ++j)
+          kept |= (keys >> 8 * j & 3) << (half * kCount / 2 + 4 * j + 2 * h);
+      }
     }
     return kept;
   }
@@ -95,38 +111,60 @@ class WarpScores {
     return {seen.begin - origin, seen.end - origin};
   }
 
+  /// The first pair of a run of kCount keys. The lanes' runs cover the warp's part of a step.
+  [[nodiscard]] __device__ Pair share_of_lane(int first_column) const {
+    if (kRowsAreKeys) return {first_column + lane_index(), first_row_};
+    return {first_row_ + lane_index() / 2, first_column + lane_index() % 2 * kCount};
+  }
+
+  [[nodiscard]] __device__ bool is_on_edge(int first_column) const {
+    return first_column < seen_by_all_.begin || first_column + kColumns > seen_by_all_.end;
+  }
+
   [[nodiscard]] __device__ uint32_t visible_bits(int first_column) const {
-    const bool has_segments = problem_.segment_ids_q.present();
-    if (!has_segments && first_column >= seen_by_all_.begin && first_column + kColumns <= seen_by_all_.end)
-      return ~0U;
-    const Range seen[2] = {seen_from(0, first_column), seen_from(1, first_column)};
-    uint32_t visible = 0;
-#pragma unroll 1
-    for (int j = 0; j < kCount / 4; ++j) {
+    uint32_t hidden = 0;
+    if (is_on_edge(first_column)) {
+      const Range seen[2] = {seen_from(0, first_column), seen_from(1, first_column)};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const Pair own = pair_of(i, first_column + 8 * j);
-        if (seen[i / 2].holds(8 * j + i % 2) && problem_.same_segment(job_.sequence, own.query, own.key))
-          visible |= 1U << (4 * j + i);
+      for (int i = 0; i < kCount; ++i) hidden |= seen[i % 4 / 2].holds(i / 4 * 8 + i % 2) ? 0 : 1U << i;
+    }
+    if (problem_.segment_ids_q.present()) {
+      const int sequence = job_.sequence;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const Pair own = pair_of(i, first_column);
+        const int query_id =
+            problem_.segment_ids_q.at<int>(sequence, std::min(own.query, problem_.queries.longest - 1));
+        const int key_id =
+            problem_.segment_ids_kv.at<int>(sequence, std::min(own.key, problem_.keys.longest - 1));
+        hidden |= query_id == key_id ? 0 : 1U << i;
       }
     }
-    return visible;
+    return ~hidden;
   }
 
   template <DType kBiasType>
   __device__ __forceinline__ void add_bias(float (&scores)[kCount], uint32_t visible, int head,
                                            int first_column) const {
     const Strided& bias = problem_.bias;
-    const Pair first = pair_of(0, first_column);
-    const int64_t start = bias.index(job_.sequence, head, first.query, first.key);
+    const auto bytes_to = [&](Pair step) {
+      return bias.index(0, 0, step.query, step.key) * size_of(kBiasType);
+    };
+    const char* start =
+        static_cast<const char*>(bias.data) + bias.index(job_.sequence, head) * size_of(kBiasType);
+    const char* first = start + bytes_to(pair_of(0, first_column));
+    const char* sources[4] = {first, first + bytes_to(pair(0, 1)), first + bytes_to(pair(8, 0)),
+                              first + bytes_to(pair(8, 1))};
     const float bias_factor = problem_.bias_scale * kLog2E;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const Pair step = pair(i % 4 / 2 * 8, i / 4 * 8 + i % 2);
-      const int64_t index = start + bias.index(0, 0, step.query, step.key);
-      const float term = (visible >> i & 1) != 0 ? load_float(bias.data, index, kBiasType) : 0;
+      const float term = (visible >> i & 1) != 0 ? load_float(sources[i % 4], 0, kBiasType) : 0;
       scores[i] = fmaf(term, bias_factor, scores[i]);
+      sources[i % 4] += bytes_to(pair(0, 8));
     }
+    const Pair next = share_of_lane(first_column + kColumns);
+    if (next.query < problem_.queries.longest && next.key < problem_.keys.longest)
+      sm90::prefetch_address(start + bytes_to(next));
   }
 
   const Problem& problem_;
