@@ -60,10 +60,28 @@ def test_opcheck_accepts_the_differentiable_ops(ops, op, attributes, shapes):
     torch.library.opcheck(getattr(ops, op).default, (), leaves(make_inputs(shapes)) | attributes)
 
 
-def test_opcheck_accepts_other_kinds_of_op(ops):
-    torch.library.opcheck(ops.sinusoidal_positions.default, (), {"len": 3, "dim": 4, "device": DEVICE})
-    torch.library.opcheck(ops.block_quantize.default, (randn(3, 200),), {"out_dtype": "e2m1"})
-    torch.library.opcheck(ops.getrf.default, (randn(2, 3, 4),))
+def generated_arguments(op):
+    calls = []
+
+    @karat.kernel(op, arrays="torch", vary_all=True)
+    def record(**given):
+        calls.append({name: each.clone() if torch.is_tensor(each) else each for name, each in given.items()})
+        raise karat.Unsupported("only its arguments are wanted")
+
+    karat.fuzz(op, record, cases=1, where="values=normal")
+    return calls[0]
+
+
+def test_opcheck_accepts_every_op(ops, monkeypatch):
+    monkeypatch.setattr(
+        torch, "empty", torch.zeros
+    )  # opcheck also compares the elements that no kernel writes
+    for op in declarations():
+        arguments = generated_arguments(op)
+        checks = ["test_faketensor", "test_aot_dispatch_dynamic"]
+        if not any("float8" in str(getattr(each, "dtype", "")) for each in arguments.values()):
+            checks.append("test_schema")  # which cannot compare FP8 inputs
+        torch.library.opcheck(getattr(ops, op).default, (), arguments, test_utils=checks)
 
 
 def test_a_wider_output_and_an_expanded_gradient_are_differentiable(ops):
