@@ -68,10 +68,12 @@ struct Job {
   }
 };
 
-/// A grid that walks over `jobs`. Registers let a multiprocessor hold three blocks.
-inline Grid grid_for(int64_t jobs, Launch launch) {
-  if (launch.sm_cap > 0) launch.sm_cap = 3 * usable_sms(launch);
-  return {blocks_for(jobs, launch), kThreads, sizeof(Shared)};
+/// A grid that walks over `jobs`. Under a cap it is resident at once: registers allow three blocks to a
+/// multiprocessor. Otherwise it has enough to even out the work, but not one for each of many empty
+/// sequences.
+inline Grid grid_for(int64_t jobs, const Launch& launch) {
+  const int blocks = (launch.sm_cap > 0 ? 3 : 64) * usable_sms(launch);
+  return {static_cast<unsigned>(std::min<int64_t>(jobs, blocks)), kThreads, sizeof(Shared)};
 }
 
 /// A warp takes every fourth row. It asks for one channel of them all before it waits for any.

@@ -12,6 +12,8 @@ from karat.torch_backend.tensors import to_fp8
 Case = dict[str, Any]
 
 MOST_PAIRS = 2**27
+# In thd, padding many short sequences to the longest can dwarf the tensors.
+MOST_PADDED_ELEMENTS = 2**24
 
 # From [b, h, s, d] to a format; each permutation is followed by its inverse.
 AXES = {
@@ -99,6 +101,9 @@ class Composition:
             raise karat.Unsupported(
                 f"score matrices of more than {MOST_PAIRS} elements are too large to hold"
             )
+        padded = case["b"] * case["h"] * max(case["sq"], case["skv"]) * max(case["d"], case["dvo"])
+        if padded > MOST_PADDED_ELEMENTS:
+            raise karat.Unsupported(f"sequences are padded to at most {MOST_PADDED_ELEMENTS} elements in all")
         torch.backends.cuda.matmul.fp32_precision = "ieee"
         self.case = case
         stored = unpack(case)
