@@ -74,7 +74,7 @@ struct Peer {
 std::string format_row(const BenchRow& row) {
   const std::string rate = row.flops > 0 ? fmt::format("{:.1f} TFLOP/s", row.flops / row.us / 1e6)
                                          : fmt::format("{:.0f} GB/s", row.bytes / row.us / 1e3);
-  return fmt::format("{:>6.2f}{:>11.1f}{:>11.1f}{:>15}  {:<10}{:<17}{}\n", row.ratio(), row.us, row.peer_us,
+  return fmt::format("{:>6.2f}{:>11.1f}{:>11.1f}{:>15}  {:<14} {:<16} {}\n", row.ratio(), row.us, row.peer_us,
                      rate, row.kernel, row.peer, row.title());
 }
 
@@ -109,8 +109,8 @@ ExitStatus bench_command(const Options& options) {
   }
 
   Runner::stop_on_signals();
-  runner.progress().print(fmt::format("{:>6}{:>11}{:>11}{:>15}  {:<10}{:<17}case\n", "ratio", "us", "peer us",
-                                      "rate", "kernel", "peer"));
+  runner.progress().print(fmt::format("{:>6}{:>11}{:>11}{:>15}  {:<14} {:<16} case\n", "ratio", "us",
+                                      "peer us", "rate", "kernel", "peer"));
   std::vector<BenchRow> rows;
   Report& report = runner.report();
   for (const Benchmark& each : benchmarks) {
