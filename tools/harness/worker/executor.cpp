@@ -161,9 +161,10 @@ bool Executor::rehearse(const Call& call) {
   if (device_.capture([&] { run_kernel(call); })) return true;
   // A kernel need not be capturable. The attempt can leave an error behind in its CUDA runtime, which this
   // call takes away.
-  karat_message ignored = {};
-  const karat_kernel& kernel = backend_.kernels[request_.load()->kernel];
-  kernel.run(&kernel, &call.call, &ignored);
+  try {
+    run_kernel(call);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a lasting error shows in the next call
+  }
   device_.synchronize();
   return false;
 }
