@@ -182,6 +182,13 @@ const char* declines(const kernels::Call& call) {
   const DType out_dtype = call.tensor("d").dtype;
   if (size_of(dtype) > 1 && out_dtype != DType::f32 && out_dtype != dtype)
     return "cuBLASLt writes f32 or the dtype of the operands";
+  // docs/ops/gemm.md has a case on which cuBLASLt faults.
+  for (const char* name : {"a", "b", "c", "d"}) {
+    const TensorView matrix = call.tensor(name);
+    if (size_of(dtype) == 1 && matrix.present() &&
+        matrix.shape[0] * matrix.strides[0] * size_of(matrix.dtype) > INT32_MAX)
+      return "cuBLASLt's FP8 products can fault on a matrix that spans 2 GiB";
+  }
   for (const char* name : {"a_scale", "b_scale"}) {
     if (call.tensor(name).present() && !Scales::can_arrange(call.tensor(name)))
       return "cuBLAS copies scales that have a stride of 1";
