@@ -55,9 +55,11 @@ class Backward {
       const Inexact tn = rounding_.product(t, normalised(row, j));
       sum_t.add(t);
       sum_tn.add(tn);
-      largest_step =
-          std::max({largest_step, t.largest(), tn.largest(), std::abs(dy_[row * cols_ + j]) * rsigma_[row]});
-      largest_x = std::max(largest_x, std::abs(x_[row * cols_ + j]));
+      const double x = std::abs(x_[row * cols_ + j]);
+      // PyTorch multiplies dy by rsigma, or on the CPU by x, before a gain that may be small.
+      const double before_gain = std::abs(dy_[row * cols_ + j]) * std::max(rsigma_[row], x);
+      largest_step = std::max({largest_step, t.largest(), tn.largest(), before_gain});
+      largest_x = std::max(largest_x, x);
     }
     // PyTorch forms cols * t on the GPU. On the CPU it sums t * x, and then multiplies by rsigma three times.
     const double factor =

@@ -46,7 +46,8 @@ inline bool try_filter(std::string_view text) {
   } catch (const Error&) {
     return false;
   }
-  must_hold((filter & filter).admits(kCase) == filter.admits(kCase), "a filter equals itself taken twice");
+  const Filter copy = filter;
+  must_hold((filter & copy).admits(kCase) == filter.admits(kCase), "a filter equals itself taken twice");
   return true;
 }
 

@@ -204,6 +204,16 @@ TEST(Norm, CatchesAWrongVarianceOnShortRowsWithALargeOffset) {
   }
 }
 
+TEST(Norm, LeavesOutARowWhereDyTimesXOverflowsBeforeASmallGain) {
+  const auto state = [](const std::string& dy) {
+    return Problem("layernorm_bwd rows=1 cols=2 x.data=2,-2 gamma.data=1e-4,1e-4 dy.data=1," + dy)
+        .expected.at("dx")
+        .state_at(0);
+  };
+  EXPECT_EQ(state("1e37"), State::checked);
+  EXPECT_EQ(state("3e38"), State::unspecified);
+}
+
 TEST(RowOps, CatchPlantedFaults) {
   EXPECT_FALSE(passes(layernorm_with(over_one_less, "rows=4 cols=768 dtype=bf16")));
   EXPECT_FALSE(passes(layernorm_with(padding_counted, "rows=4 cols=768 dtype=bf16 values=positive:0")));

@@ -97,7 +97,7 @@ std::string describe_binding(const Binding& binding) {
       text += fmt::format(" {}", value);
       if (source) text += fmt::format(",{},{},{},{}", source->input, source->axis, divisor, factor);
     }
-    text += "\n";
+    text += '\n';
   }
   return text;
 }
