@@ -84,7 +84,7 @@ struct Schedule {
     const int64_t tokens =
         rows_are_keys ? int64_t{problem.queries.longest} * problem.group : problem.keys.longest;
     const int64_t fitting =
-        std::max<int64_t>(kCacheBytes / (2 * (problem.d + problem.dvo)) / (tokens + 1), 1);
+        std::max<int64_t>(kCacheBytes / (int64_t{2} * (problem.d + problem.dvo)) / (tokens + 1), 1);
     const int64_t section = rows_are_keys ? fitting : fitting * problem.group;
     return {.tiling = tiling,
             .rows_are_keys = rows_are_keys,

@@ -39,7 +39,7 @@ struct RandomProblem {
   Lengths q{b, random}, kv{b, random};
   Attention attention;
 
-  explicit RandomProblem(unsigned seed) : random(seed * 7919) {
+  explicit RandomProblem(unsigned seed) : random(seed * 7919UL) {
     const bool thd = random() % 2 == 0;
     const auto tensor = [&](const Lengths& lengths, int heads) {
       return AttentionInput{

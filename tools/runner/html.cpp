@@ -114,7 +114,7 @@ std::string by_dtype(const Report& report) {
       rows += fmt::format("<tr><td class=left>{}<td class=left>{}", escape(op), escape(kernel));
       for (const std::string& dtype : dtypes)
         rows += tally.dtypes.contains(dtype) ? dtype_cell(tally.dtypes.at(dtype)) : "<td>";
-      rows += "\n";
+      rows += '\n';
     }
   }
   return section("By dtype", "Cases run, and in brackets the largest share of the allowed error used.", heads,
