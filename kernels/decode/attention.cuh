@@ -27,7 +27,6 @@ struct PagedAttention {
   int64_t splits;
   Statistics* statistics;  ///< [batch, heads, splits]
   float* partials;         ///< [batch, heads, splits, head_dim]: sums of exp(score - largest) * V
-  int trial = 0;
 
   static PagedAttention of(const PagedAttentionArgs& args, int64_t splits, const Launch& launch);
   static size_t workspace_bytes(const PagedAttentionArgs& args, int64_t splits);
@@ -66,6 +65,5 @@ void run_portable_attention(const PagedAttentionArgs& args, const Launch& launch
 const char* hopper_attention_declines(const PagedAttentionArgs& args);
 size_t hopper_attention_workspace(const PagedAttentionArgs& args, const Launch& launch);
 void run_hopper_attention(const PagedAttentionArgs& args, const Launch& launch);
-void try_hopper_attention(const PagedAttentionArgs& args, const Launch& launch, int trial);
 
 }  // namespace karat::kernels::decode

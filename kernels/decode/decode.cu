@@ -102,29 +102,6 @@ auto on_logits(const Args& args, const Rest&... rest) {
   return kFunction(decode::Logits::of(args), rest...);
 }
 
-#ifdef KARAT_HOPPER
-template <int kTrial>
-constexpr Kernel<MqaLogitsArgs> trial(const char* name) {
-  return {.name = name,
-          .run =
-              [](const MqaLogitsArgs& args, const Launch& launch) {
-                decode::try_hopper_logits(decode::Logits::of(args), launch, kTrial);
-              },
-          .declines = on_logits<MqaLogitsArgs, decode::hopper_logits_declines>,
-          .where = "heads=64 head_dim=128"};
-}
-
-template <int kTrial>
-constexpr Kernel<PagedAttentionArgs> attention_trial(const char* name) {
-  return {.name = name,
-          .run = [](const PagedAttentionArgs& args,
-                    const Launch& launch) { decode::try_hopper_attention(args, launch, kTrial); },
-          .declines = decode::hopper_attention_declines,
-          .workspace_bytes = decode::hopper_attention_workspace,
-          .where = "dtype=bf16 k_dtype=bf16 v_dtype=bf16 head_dim=128"};
-}
-#endif
-
 }  // namespace
 
 void PagedAttentionArgs::check() const {
@@ -169,11 +146,6 @@ Kernels<PagedAttentionArgs> PagedAttentionArgs::kernels() {
        .workspace_bytes = decode::hopper_attention_workspace,
        .where = "dtype=f16,bf16 head_dim<=256 strides=any align=1 q.strides=padded "
                 "k_pages.strides=padded k_pages.align=16 v_pages.strides=padded v_pages.align=16"},
-      attention_trial<1>("trial_by_head"),
-      attention_trial<2>("trial_evict"),
-      attention_trial<3>("trial_evict_by_head"),
-      attention_trial<4>("trial_256"),
-      attention_trial<6>("trial_2stages"),
 #endif
       {.name = "portable",
        .run = decode::run_portable_attention,
@@ -214,10 +186,6 @@ Kernels<MqaLogitsArgs> MqaLogitsArgs::kernels() {
        .declines = on_logits<MqaLogitsArgs, decode::hopper_logits_declines>,
        .where = "heads<=128 head_dim<=128 head_dim%16=0 strides=any align=1 q.strides=padded q.align=16 "
                 "kv.strides=padded kv.align=16 kv_scale.strides=dense kv_scale.align=16"},
-      trial<0>("trial_halves"),
-      trial<1>("trial_early"),
-      trial<2>("trial_three"),
-      trial<3>("trial_three_early"),
 #endif
       {.name = "portable", .run = on_logits<MqaLogitsArgs, decode::run_portable_logits, Launch>},
   };

@@ -62,6 +62,5 @@ void run_portable_logits(const Logits& problem, const Launch& launch);
 
 const char* hopper_logits_declines(const Logits& problem);
 void run_hopper_logits(const Logits& problem, const Launch& launch);
-void try_hopper_logits(const Logits& problem, const Launch& launch, int trial);
 
 }  // namespace karat::kernels::decode

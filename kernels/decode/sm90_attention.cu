@@ -21,7 +21,7 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kHeadTile = 8;
-
+constexpr int kStages = 3;  // two are 5% slower on an H100 at 64 sequences of 8192
 constexpr unsigned kStep = 16;
 constexpr unsigned kRound = kWarps * kStep;
 
@@ -29,20 +29,17 @@ constexpr int padded_head_dim(int64_t head_dim) { return head_dim <= 64 ? 64 : h
 
 constexpr int blocks_per_sm(int row_bytes) { return std::min(512 / row_bytes, 4); }
 
-template <DType kType, int kDim, int kElementBytes, int kRing = 3, int kFetch = 0>
+template <DType kType, int kDim, int kElementBytes>
 struct Config {
-  static constexpr int kStages = kRing;
-  static constexpr int kPrefetch = kFetch;
   static constexpr DType kDType = kType;
   static constexpr int kBytes = kElementBytes;
   static constexpr int kRowBytes = kDim * kElementBytes;
   static constexpr int kKeyPacks = kDim / (4 * kPackSize);    ///< per lane and token
   static constexpr int kValuePacks = kDim / (8 * kPackSize);  ///< per lane and token
 
-  /// A step's 16 tokens of K, then of V.
-  struct Stage {
-    alignas(
-        16) Pack<kBytes> rows[2 * kStep][(kRowBytes + 16) / sizeof(Pack<kBytes>)];  // padded for the banks
+  /// A step's 16 tokens of K, then of V. The padding spreads the rows over the banks.
+  struct alignas(16) Stage {
+    Pack<kBytes> rows[2 * kStep][(kRowBytes + 16) / sizeof(Pack<kBytes>)];
     float scales[2 * kStep];
   };
   struct Result {
@@ -99,8 +96,8 @@ class Loader {
         const unsigned row = pass * (kWarpSize / kChunks) + lane_ / kChunks;
         const auto* source =
             reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, own_row, static_cast<int>(row)));
-        sm90::copy_chunk<C::kPrefetch>(reinterpret_cast<char*>(stage.rows[row]) + byte, source + byte,
-                                       row % kStep < tokens ? bytes : 0, sm90::evict_first_policy());
+        sm90::copy_chunk(reinterpret_cast<char*>(stage.rows[row]) + byte, source + byte,
+                         row % kStep < tokens ? bytes : 0);
       }
       if constexpr (C::kBytes == 1)
         sm90::copy_float(stage.scales[lane_], locate(problem_.k_scale, problem_.v_scale),
@@ -286,12 +283,11 @@ __device__ __forceinline__ void attend(const PagedAttention& problem, const Job&
   warp.load_queries(job);
   __syncthreads();  // the job before has been merged
 #pragma unroll 1
-  for (int stage = 0; stage < C::kStages - 1; ++stage) loader.request(stages[stage]);
-  int free_stage = C::kStages - 1;
+  for (int stage = 0; stage < kStages - 1; ++stage) loader.request(stages[stage]);
+  int free_stage = kStages - 1;
 #pragma unroll 1
-  for (int stage = 0; first < job.end;
-       first += kRound, free_stage = stage, stage = (stage + 1) % C::kStages) {
-    sm90::wait_for_copies<C::kStages - 2>();
+  for (int stage = 0; first < job.end; first += kRound, free_stage = stage, stage = (stage + 1) % kStages) {
+    sm90::wait_for_copies<kStages - 2>();
     __syncwarp();  // every lane's copies have arrived, and every lane has left the stage before
     loader.request(stages[free_stage]);
     float x[4];
@@ -314,15 +310,12 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm(C::kRowBytes))
   const auto splits = static_cast<unsigned>(problem.splits);
   for (unsigned index = blockIdx.x; index < jobs; index += gridDim.x) {
     const unsigned first_in_group = index % tiles * kHeadTile;
-    const auto batch = static_cast<unsigned>(problem.batch);
-    const unsigned range = index / tiles;
-    const bool by_head = (problem.trial & 1) != 0;
-    const unsigned kv_head = by_head ? range / splits / batch : range % kv_heads;
-    const unsigned split = by_head ? range % splits : range / kv_heads % splits;
-    const unsigned b = by_head ? range / splits % batch : range / kv_heads / splits;
+    const unsigned kv_head = index / tiles % kv_heads;
+    const unsigned split = index / tiles / kv_heads % splits;
+    const unsigned b = index / tiles / kv_heads / splits;
     const int64_t length = problem.length(b);
     const int64_t tokens = problem.tokens_per_split(length);
-    if (split > 0 && split * tokens >= length) continue;
+    if (split > 0 && split * tokens >= length) continue;  // a lone range writes the zeros of length 0
     attend<C>(problem,
               {.b = b,
                .kv_head = kv_head,
@@ -386,19 +379,6 @@ void run_hopper_attention(const PagedAttentionArgs& args, const Launch& launch) 
   const int64_t jobs = head_tiles(args) * problem.splits;
   (args.q.dtype == DType::f16 ? launch_by_size<DType::f16> : launch_by_size<DType::bf16>)(problem, jobs,
                                                                                           launch);
-  if (problem.splits > 1) merge_partials(problem, launch);
-}
-
-void try_hopper_attention(const PagedAttentionArgs& args, const Launch& launch, int trial) {
-  if (args.q.dtype != DType::bf16 || args.k_pages.dtype != DType::bf16 || args.q.shape[2] != 128)
-    return run_hopper_attention(args, launch);
-  PagedAttention problem = PagedAttention::of(args, choose_splits(args, launch), launch);
-  problem.trial = trial;
-  const int64_t jobs = head_tiles(args) * problem.splits;
-  if (trial / 2 == 0) launch_as<Config<DType::bf16, 128, 2>>(problem, jobs, launch);
-  if (trial / 2 == 1) launch_as<Config<DType::bf16, 128, 2, 3, 128>>(problem, jobs, launch);
-  if (trial / 2 == 2) launch_as<Config<DType::bf16, 128, 2, 3, 256>>(problem, jobs, launch);
-  if (trial / 2 == 3) launch_as<Config<DType::bf16, 128, 2, 2, 0>>(problem, jobs, launch);
   if (problem.splits > 1) merge_partials(problem, launch);
 }
 

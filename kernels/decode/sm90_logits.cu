@@ -22,27 +22,26 @@ using namespace sm90;
 
 constexpr int kTileKeys = 64;
 
-/// kColumns are kHeadsPerQuery for each query. A wgmma covers kSliceWidth of them, so that one slice is
-/// summed while the next is multiplied.
-template <int kHeadsPerQuery, int kColumns, int kSliceWidth = kColumns, bool kEarly = false,
-          int kWarpgroups = kColumns == 256 ? 2 : 1>
+/// A warpgroup's kColumns are kHeadsPerQuery for each query. A wgmma covers a slice of 128 at most, so that
+/// one slice is summed while the next is multiplied: on an H100 at 4096 x 8192 that is 5% faster than one of
+/// 256.
+template <int kHeadsPerQuery, int kColumns>
 struct Config {
-  static constexpr bool kPassesEarly = kEarly;
-  static constexpr int kGroups = kWarpgroups;
-  static constexpr int kStages = kGroups > 1 ? 8 : 5;
+  static constexpr int kWarpgroups = kColumns == 256 ? 2 : 1;
+  static constexpr int kStages = kWarpgroups == 2 ? 8 : 5;
   static constexpr int kHeads = kHeadsPerQuery;
   static constexpr int kQueries = kColumns / kHeads;
-  static constexpr int kWidth = kSliceWidth;
+  static constexpr int kWidth = std::min(kColumns, 128);
   static constexpr int kSlices = kColumns / kWidth;
   static constexpr int kSliceQueries = kWidth / kHeads;
   static constexpr int kPairs = ceil_div(kSliceQueries, 2);
-  static constexpr int kBlocksPerSm = kGroups > 1 ? 1 : kColumns == 128 ? 3 : 4;
+  static constexpr int kBlocksPerSm = kWarpgroups == 2 ? 1 : kColumns == 128 ? 3 : 4;
 
   struct Shared {
-    alignas(1024) char queries[kGroups][kColumns * kSwizzleBytes];
+    alignas(1024) char queries[kWarpgroups][kColumns * kSwizzleBytes];
     char keys[kStages][kTileKeys * kSwizzleBytes];
     float scales[kStages][kTileKeys];
-    alignas(8) float weights[kGroups][kQueries][kHeads];
+    alignas(8) float weights[kWarpgroups][kQueries][kHeads];
     Barrier full[kStages];
   };
   static_assert(kSlices <= 2);
@@ -71,7 +70,7 @@ struct Job {
 /// Later rows go first, since under a causal window they have the most keys.
 template <class C>
 __device__ __forceinline__ Job find_job(const Problem& problem, unsigned index, int warpgroup) {
-  constexpr int kRows = C::kGroups * C::kQueries;
+  constexpr int kRows = C::kWarpgroups * C::kQueries;
   const unsigned group = index / problem.parts;
   const int first_row = static_cast<int>(problem.groups - 1 - group % problem.groups) * kRows;
   Job job = {.warpgroup = warpgroup,
@@ -236,17 +235,14 @@ class Scorer {
 };
 
 __device__ inline void wait_for_turn(int warpgroup) { sync_named(1 + warpgroup, 2 * kWarpgroupSize); }
-template <class C>
-__device__ void pass_turn(int warpgroup) {
-  arrive_named(warpgroup + 1 < C::kGroups ? warpgroup + 2 : 1, 2 * kWarpgroupSize);
-}
+__device__ inline void pass_turn(int warpgroup) { arrive_named(2 - warpgroup, 2 * kWarpgroupSize); }
 
 template <class C>
 __device__ __forceinline__ void multiply(float (&dots)[C::kSlices][C::kWidth / 2], const char* keys,
                                          const char* queries, int warpgroup) {
   const uint64_t a = tile_descriptor(shared_address(keys), 0);
   const uint64_t b = tile_descriptor(shared_address(queries), 0);
-  if constexpr (C::kGroups > 1) wait_for_turn(warpgroup);
+  if constexpr (C::kWarpgroups == 2) wait_for_turn(warpgroup);
   wgmma_fence();
 #pragma unroll
   for (int slice = 0; slice < C::kSlices; ++slice) {
@@ -256,12 +252,12 @@ __device__ __forceinline__ void multiply(float (&dots)[C::kSlices][C::kWidth / 2
                                              b + (slice * C::kWidth * kSwizzleBytes + byte) / 16, byte);
     }
     wgmma_commit();
-    if (C::kGroups > 1 && slice == (C::kPassesEarly ? 0 : C::kSlices - 1)) pass_turn<C>(warpgroup);
   }
+  if constexpr (C::kWarpgroups == 2) pass_turn(warpgroup);
 }
 
 template <class C>
-__global__ void __launch_bounds__(C::kGroups* kWarpgroupSize, C::kBlocksPerSm)
+__global__ void __launch_bounds__(C::kWarpgroups* kWarpgroupSize, C::kBlocksPerSm)
     logits_kernel(const __grid_constant__ Problem problem) {
   auto& shared = *shared_memory<typename C::Shared>();
   if (threadIdx.x == 0) {
@@ -272,8 +268,8 @@ __global__ void __launch_bounds__(C::kGroups* kWarpgroupSize, C::kBlocksPerSm)
   }
   // The shuffle tells the compiler that the value is the same across the warp, so descriptors stay uniform.
   const int warpgroup =
-      C::kGroups > 1 ? __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x) / kWarpgroupSize, 0) : 0;
-  if (C::kGroups > 1 && warpgroup == C::kGroups - 1) pass_turn<C>(warpgroup);
+      C::kWarpgroups == 2 ? __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x) / kWarpgroupSize, 0) : 0;
+  if (warpgroup == 1) pass_turn(warpgroup);
   RingPosition<C::kStages> ring;
   Loader<C> loader = {};
   for (unsigned index = blockIdx.x; index < problem.jobs; index += gridDim.x) {
@@ -284,7 +280,7 @@ __global__ void __launch_bounds__(C::kGroups* kWarpgroupSize, C::kBlocksPerSm)
     if (threadIdx.x == 0) {
       loader.start(problem, job);
 #pragma unroll 1
-      for (int stage = 0; stage < C::kStages - std::min(int{C::kGroups}, 2); ++stage)
+      for (int stage = 0; stage < C::kStages - C::kWarpgroups; ++stage)
         loader.load_next(problem, job, shared);
     }
     stage_queries<C>(problem, job, shared);
@@ -297,8 +293,8 @@ __global__ void __launch_bounds__(C::kGroups* kWarpgroupSize, C::kBlocksPerSm)
       shared.full[ring.stage].wait(ring.parity);
       const float scale = shared.scales[ring.stage][scorer.row()];
       multiply<C>(dots, shared.keys[ring.stage], shared.queries[warpgroup], warpgroup);
-      // Every warp has now left the stage kGroups tiles back: with two warpgroups, the turn showed that.
-      if constexpr (C::kGroups == 1) __syncthreads();
+      // Every warp has now left the stage kWarpgroups tiles back: with two warpgroups, the turn showed that.
+      if constexpr (C::kWarpgroups == 1) __syncthreads();
       if (threadIdx.x == 0) loader.load_next(problem, job, shared);
       __syncwarp();
 #pragma unroll
@@ -309,7 +305,7 @@ __global__ void __launch_bounds__(C::kGroups* kWarpgroupSize, C::kBlocksPerSm)
       }
     }
   }
-  if (C::kGroups > 1 && warpgroup == 0) wait_for_turn(warpgroup);  // leaves no barrier half full
+  if (C::kWarpgroups == 2 && warpgroup == 0) wait_for_turn(warpgroup);  // leaves no barrier half full
 }
 
 /// The first `rank` axes of [pages, page_size, head_dim]. A lone page has no pitch, so it is given one.
@@ -327,7 +323,7 @@ TensorView view_of(const Logits& problem, const Operand& operand, int rank) {
 
 template <class C>
 void launch_as(const Logits& logits, const Launch& launch) {
-  const int64_t groups = ceil_div(logits.rows, C::kGroups * C::kQueries);
+  const int64_t groups = ceil_div(logits.rows, C::kWarpgroups * C::kQueries);
   const int64_t parts =
       parts_per_sequence(logits.sequences * groups, logits.columns, usable_sms(launch) * C::kBlocksPerSm);
   const Problem problem = {logits,
@@ -337,9 +333,10 @@ void launch_as(const Logits& logits, const Launch& launch) {
                            static_cast<unsigned>(parts),
                            static_cast<unsigned>(logits.sequences * groups * parts),
                            static_cast<uint32_t>(logits.logits.stride_bytes[1])};
-  launch_kernel(logits_kernel<C>,
-                {blocks_for(problem.jobs, launch), C::kGroups * kWarpgroupSize, sizeof(typename C::Shared)},
-                launch, problem);
+  launch_kernel(
+      logits_kernel<C>,
+      {blocks_for(problem.jobs, launch), C::kWarpgroups * kWarpgroupSize, sizeof(typename C::Shared)}, launch,
+      problem);
 }
 
 template <int kHeads>
@@ -380,14 +377,6 @@ void run_hopper_logits(const Logits& problem, const Launch& launch) {
   if (problem.heads <= 32) return launch_by_rows<32>(problem, launch);
   if (problem.heads <= 64) return launch_by_rows<64>(problem, launch);
   launch_by_rows<128>(problem, launch);
-}
-
-void try_hopper_logits(const Logits& problem, const Launch& launch, int trial) {
-  if (problem.heads > 64) return run_hopper_logits(problem, launch);
-  if (trial == 0) launch_as<Config<64, 256, 128>>(problem, launch);
-  if (trial == 1) launch_as<Config<64, 256, 128, true>>(problem, launch);
-  if (trial == 2) launch_as<Config<64, 128, 128, false, 3>>(problem, launch);
-  if (trial == 3) launch_as<Config<64, 128, 64, true, 3>>(problem, launch);
 }
 
 }  // namespace karat::kernels::decode

@@ -29,30 +29,11 @@ __device__ inline uint32_t round_to_tf32(float x) {
   return bits;
 }
 
-/// An L2 policy for data that is read once.
-__device__ inline uint64_t evict_first_policy() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
 /// Starts a copy of 16 bytes past L1. Only the first `bytes` are read, and the rest become zeros.
-template <int kPrefetch>
-__device__ __forceinline__ void copy_chunk(void* target, const void* source, int bytes, uint64_t policy) {
-  if constexpr (kPrefetch == 0) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
-                 "l"(source), "r"(bytes)
-                 : "memory");
-  } else if constexpr (kPrefetch == 128) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
-                     shared_address(target)),
-                 "l"(source), "r"(bytes), "l"(policy)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
-                 "l"(source), "r"(bytes)
-                 : "memory");
-  }
+__device__ __forceinline__ void copy_chunk(void* target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+               "l"(source), "r"(bytes)
+               : "memory");
 }
 
 /// Starts a copy of one number, or of a zero.
