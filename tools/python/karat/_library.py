@@ -6,6 +6,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from ctypes import POINTER, c_char_p, c_int64, c_size_t, c_void_p
+from pathlib import Path
 from typing import Any
 
 from karat import _abi
@@ -52,10 +53,14 @@ def ask(function: str, *arguments: Any) -> defaultdict[str, list[list[str]]]:
     return lines
 
 
+def backend_file(on_gpu: bool) -> Path:
+    return install_root() / "lib" / ("libkarat_cuda.so" if on_gpu else "libkarat_emulator.so")
+
+
 @functools.cache
 def backend(on_gpu: bool) -> Any:
     """A pointer to the golden kernels, for a GPU or in the emulator."""
-    file = install_root() / "lib" / ("libkarat_cuda.so" if on_gpu else "libkarat_emulator.so")
+    file = backend_file(on_gpu)
     if not file.exists():
         raise Error(f"this karat was built without the golden kernels, which need a CUDA toolkit: no {file}")
     get_backend = ctypes.CDLL(str(file)).karat_get_backend

@@ -11,7 +11,7 @@ import numpy as np
 from karat._binding import Argument, Binding, Declaration, bind, declarations
 from karat._errors import Error
 from karat._gradients import Backward, Tensors, no_gradient, rule_of
-from karat._library import backend, library
+from karat._library import backend, backend_file, library
 from karat._plan import plan
 
 _WORKSPACE_ALIGNMENT = 256
@@ -25,9 +25,10 @@ _name_of = functools.cache(str)  # NumPy takes microseconds to name a dtype
 def _devices() -> dict[str, int | str]:
     """For each platform that JAX has here, the device to plan for."""
     try:
-        return {"cuda": jax.local_devices(backend="cuda")[0].local_hardware_id, "cpu": "cpu"}
+        gpu: dict[str, int | str] = {"cuda": jax.local_devices(backend="cuda")[0].local_hardware_id}
     except RuntimeError:
         return {"cpu": "cpu"}
+    return gpu | {"cpu": "cpu"} if backend_file(on_gpu=False).exists() else gpu
 
 
 def registrations(platform: str | None = None) -> dict[str, Any]:
