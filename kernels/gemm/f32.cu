@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(kThreads, 2) f32_product_kernel(const __grid_c
     for (int i = 0; i < 4 * kRowQuads; ++i) {
 #pragma unroll
       for (int j = 0; j < 4 * kColQuads; j += 4) {
-        store_quad(p, batch, down * kTile + row + i / 4 * 16 + i % 4, across * kTile + col + j * 8,
+        store_quad(p, batch, down * kTile + (row + i / 4 * 16 + i % 4), across * kTile + (col + j * 8),
                    {sums[i][j], sums[i][j + 1], sums[i][j + 2], sums[i][j + 3]});
       }
     }

@@ -45,11 +45,6 @@ Args read_call(const Call& call) {
 }
 
 template <class Args>
-constexpr const char* kWhere = requires(Args args) {
-  args.tf32;
-} ? "dtype=tf32,f16,bf16 strides=any align=1 alias=true" : "strides=any align=1 alias=true";
-
-template <class Args>
 constexpr Kernel<Args> kPortable = {.name = "portable", .run = [](const Args& args, const Launch& launch) {
                                       run_portable(lower(args), launch);
                                     }};
@@ -62,43 +57,49 @@ constexpr Kernel<Args> kF32 = {
     .where = "dtype=f32 strides=any align=1 alias=true"};
 
 #ifdef KARAT_HOPPER
-template <class Args, pipeline::Tuning kTuning = pipeline::Tuning{}>
-constexpr Kernel<Args> hopper(const char* name, const char* where) {
-  return {.name = name,
+template <class Args, pipeline::Splitting kSplitting = pipeline::Splitting::allowed>
+constexpr Kernel<Args> hopper() {
+  constexpr bool kHasDType = requires(Args args) { args.tf32; };
+  return {.name = "hopper",
           .run = [](const Args& args,
-                    const Launch& launch) { pipeline::run_hopper(lower(args), launch, kTuning); },
+                    const Launch& launch) { pipeline::run_hopper(lower(args), launch, kSplitting); },
           .declines = [](const Args& args) { return pipeline::hopper_declines(lower(args)); },
           .workspace_bytes =
               [](const Args& args, const Launch& launch) {
-                return pipeline::hopper_workspace_bytes(lower(args), launch, kTuning);
+                return pipeline::hopper_workspace_bytes(lower(args), launch, kSplitting);
               },
-          .where = where};
+          .where = kHasDType ? "dtype=tf32,f16,bf16 strides=any align=1 alias=true"
+                             : "strides=any align=1 alias=true"};
 }
 
-#define KARAT_TRIALS(Args, where)                                                     \
-  hopper<Args, pipeline::Tuning{.tile_n = 256, .splits = 1}>("try_256", where),       \
-      hopper<Args, pipeline::Tuning{.tile_n = 192, .splits = 1}>("try_192", where),   \
-      hopper<Args, pipeline::Tuning{.cluster_size = 1}>("try_alone", where),          \
-      hopper<Args, pipeline::Tuning{.band = 8}>("try_band8", where),                  \
-      hopper<Args, pipeline::Tuning{.band = 32}>("try_band32", where),                \
-      hopper<Args, pipeline::Tuning{.every_sm = true}>("try_every", where),           \
-      hopper<Args, pipeline::Tuning{.variant = 1}>("try_buffers", where),             \
-      hopper<Args, pipeline::Tuning{.variant = 2}>("try_registers", where),           \
-      hopper<Args, pipeline::Tuning{.tile_n = 128, .splits = 1}>("few_128x1", where), \
-      hopper<Args, pipeline::Tuning{.tile_n = 128, .splits = 2}>("few_128x2", where), \
-      hopper<Args, pipeline::Tuning{.tile_n = 128, .splits = 4}>("few_128x4", where), \
-      hopper<Args, pipeline::Tuning{.tile_n = 192, .splits = 3}>("few_192x3", where), \
-      hopper<Args, pipeline::Tuning{.tile_n = 256, .splits = 4}>("few_256x4", where)
+constexpr pipeline::Splitting kUnsplit = pipeline::Splitting::never;
+
+/// For calls without a workspace.
+constexpr Kernel<GemmArgs> kHopperInPlace = {
+    .name = "hopper_in_place",
+    .run = hopper<GemmArgs, kUnsplit>().run,
+    .declines =
+        [](const GemmArgs& args) {
+          const Product product = lower(args);
+          if (const char* reason = pipeline::hopper_declines(product)) return reason;
+          return pipeline::hopper_workspace_bytes(product, {}, kUnsplit) == 0
+                     ? nullptr
+                     : "TMA needs a and b with a unit stride, which for tf32 is along k, and a base and "
+                       "pitch in multiples of 16 bytes";
+        },
+    .where =
+        "dtype=tf32,f16,bf16 strides=any align=1 alias=true a.strides=padded a.align=16 b.strides=padded "
+        "b.align=16"};
 #endif
 
-template <class Args>
+/// `kBetween` are the op's own kernels, after the Hopper pipeline and before the portable kernel.
+template <class Args, const Kernel<Args>&... kBetween>
 Kernels<Args> list_kernels() {
   static constexpr Kernel<Args> kKernels[] = {
-      kPortable<Args>,
 #ifdef KARAT_HOPPER
-      hopper<Args>("pipeline", kWhere<Args>),
+      hopper<Args>(),
 #endif
-  };
+      kBetween..., kPortable<Args>};
   return kKernels;
 }
 
@@ -119,51 +120,28 @@ HcPrenormGemmArgs HcPrenormGemmArgs::from(const Call& call) {
 }
 
 Kernels<GemmArgs> GemmArgs::kernels() {
-  static constexpr Kernel<GemmArgs> kKernels[] = {
-#if defined(KARAT_HOPPER) && !defined(KARAT_EMULATOR)
-      {.name = "hopper",
-       .run = run_hopper_gemm,
-       .declines = hopper_gemm_declines,
-       .where = "dtype=f16,bf16 strides=any align=1 alias=true empty=false "
-                "a.strides=padded a.align=16 b.strides=padded b.align=16"},
-#endif
-      kPortable<GemmArgs>,
-      kF32<GemmArgs>,
 #ifdef KARAT_HOPPER
-      hopper<GemmArgs>("pipeline", kWhere<GemmArgs>),
-      KARAT_TRIALS(GemmArgs, kWhere<GemmArgs>),
+  return list_kernels<GemmArgs, kHopperInPlace, kF32<GemmArgs>>();
+#else
+  return list_kernels<GemmArgs, kF32<GemmArgs>>();
 #endif
-  };
-  return kKernels;
 }
-
-Kernels<EinsumArgs> EinsumArgs::kernels() {
-  static constexpr Kernel<EinsumArgs> kKernels[] = {
-      kPortable<EinsumArgs>,
-      kF32<EinsumArgs>,
-#ifdef KARAT_HOPPER
-      hopper<EinsumArgs>("pipeline", kWhere<EinsumArgs>),
-#endif
-  };
-  return kKernels;
-}
-
-Kernels<ScaledGemmArgs> ScaledGemmArgs::kernels() {
-  static constexpr Kernel<ScaledGemmArgs> kKernels[] = {
-      kPortable<ScaledGemmArgs>,
-#ifdef KARAT_HOPPER
-      hopper<ScaledGemmArgs>("pipeline", kWhere<ScaledGemmArgs>),
-      KARAT_TRIALS(ScaledGemmArgs, kWhere<ScaledGemmArgs>),
-#endif
-  };
-  return kKernels;
-}
-
+Kernels<EinsumArgs> EinsumArgs::kernels() { return list_kernels<EinsumArgs, kF32<EinsumArgs>>(); }
+Kernels<ScaledGemmArgs> ScaledGemmArgs::kernels() { return list_kernels<ScaledGemmArgs>(); }
 Kernels<GroupedGemmArgs> GroupedGemmArgs::kernels() { return list_kernels<GroupedGemmArgs>(); }
 Kernels<ScaledGroupedGemmArgs> ScaledGroupedGemmArgs::kernels() {
   return list_kernels<ScaledGroupedGemmArgs>();
 }
 Kernels<ScaledEinsumArgs> ScaledEinsumArgs::kernels() { return list_kernels<ScaledEinsumArgs>(); }
 Kernels<HcPrenormGemmArgs> HcPrenormGemmArgs::kernels() { return list_kernels<HcPrenormGemmArgs>(); }
+
+void run(const GemmArgs& args, const Launch& launch) {
+  args.check();
+  for (const Kernel<GemmArgs>& kernel : GemmArgs::kernels()) {
+    const bool declines = kernel.declines != nullptr && kernel.declines(args) != nullptr;
+    if (!declines && workspace_bytes(kernel, args, launch) <= launch.workspace_bytes)
+      return kernel.run(args, launch);
+  }
+}
 
 }  // namespace karat::kernels

@@ -23,7 +23,7 @@ class Workspace {
   T* take(int64_t count) {
     const uintptr_t address = start_ + used_;
     used_ += round_up(count * static_cast<int64_t>(sizeof(T)), 256);
-    return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+    return reinterpret_cast<T*>(address);
   }
   [[nodiscard]] size_t used() const { return used_; }
 
@@ -172,8 +172,8 @@ std::vector<int> widths_of(const Plan& plan) {
   switch (plan.method) {
     case Method::plain:
     case Method::block_scales:
-      if (plan.b.is_k_major) return {256, 192, 176, 128};
-      return {256, 192, 128};
+      if (plan.b.is_k_major) return {256, 192, 176, 128, 64};
+      return {256, 192, 128, 64};
     case Method::column_scales:
       return {192, 128};
     case Method::short_runs:
@@ -189,29 +189,37 @@ struct Load {
   int64_t rows;
   int64_t n;
   int64_t steps;
+  double least_step_cycles = 0;
 };
 
-/// A rough time in cycles. The constants are an H100's.
+/// A rough time in cycles. The constants fit an H100's times for 16 and 128 rows with n and k of 4096 to
+/// 16384.
 double cost_of(const Load& load, const Schedule& schedule, int sms) {
   constexpr double kCyclesPerColumn = 4;  // of a step
   constexpr int kFixedColumns = 32;       // a narrower tile reloads A more often
   constexpr int kEpilogueSteps = 2;
-  constexpr double kBytesPerCycle = 2200;
-  constexpr double kLaunchCycles = 4000;
-  const int64_t jobs =
-      load.products * count_of(load.rows, schedule.panel_rows()) * schedule.tiles_across * schedule.splits;
-  const int64_t steps =
-      count_of(jobs, sms / schedule.cluster_size) * (count_of(load.steps, schedule.splits) + kEpilogueSteps);
+  constexpr double kSmBytesPerCycle = 52;
+  constexpr double kL2BytesPerCycle = 4000;
+  constexpr double kMemoryBytesPerCycle = 1500;
+  constexpr double kAddingCycles = 10000;
+  const auto real = [](int64_t x) { return static_cast<double>(x); };
+  const int64_t tiles = load.products * count_of(load.rows, schedule.panel_rows()) * schedule.tiles_across;
+  const int64_t waves = count_of(tiles * schedule.splits, sms / schedule.cluster_size);
+  const double step_bytes = real(std::min<int64_t>(load.rows, kTileM) + schedule.tile_n) * kStepBytes;
+  const double step = std::max({kCyclesPerColumn * (schedule.tile_n + kFixedColumns),
+                                step_bytes / kSmBytesPerCycle, load.least_step_cycles});
   const double multiplying =
-      kCyclesPerColumn * static_cast<double>(steps) * (std::max(schedule.tile_n, 128) + kFixedColumns);
-  const auto products = static_cast<double>(load.products);
+      step * real(waves) * real(count_of(load.steps, schedule.splits) + kEpilogueSteps);
+  // Clusters share their loads, so L2 limits only blocks that work alone.
+  const double loading =
+      schedule.cluster_size == 1 ? real(tiles) * real(load.steps) * step_bytes / kL2BytesPerCycle : 0;
   const double reading =
-      products * static_cast<double>((load.rows + load.n) * load.steps) * kStepBytes / kBytesPerCycle;
-  const double part_bytes = products * static_cast<double>(load.rows * load.n) * sizeof(float);
+      real(load.products) * real(load.rows + load.n) * real(load.steps) * kStepBytes / kMemoryBytesPerCycle;
+  const double part_bytes = real(load.products) * real(load.rows * load.n) * sizeof(float);
   const double adding =
-      schedule.splits > 1 ? kLaunchCycles + 2 * schedule.splits * part_bytes / kBytesPerCycle : 0;
-  // Among schedules that memory limits, the one with more blocks at work hides latency better.
-  return std::max(multiplying, reading) + multiplying / 8 + adding;
+      schedule.splits > 1 ? kAddingCycles + 2 * schedule.splits * part_bytes / kMemoryBytesPerCycle : 0;
+  // Among schedules that memory limits, the one with more slack in the rest hides latency better.
+  return std::max({multiplying, loading, reading}) + (multiplying + loading) / 16 + adding;
 }
 
 Load load_of(const Product& p, const Schedule& schedule, const Launch& launch) {
@@ -220,10 +228,12 @@ Load load_of(const Product& p, const Schedule& schedule, const Launch& launch) {
   if (p.batching == Batching::k_splits || groups_terms(p)) load.steps = count_of(schedule.steps, p.g);
   if (groups_rows(p) && p.batching != Batching::m_masked) load.rows = count_of(p.m, p.g);
   if (groups_rows(p) && launch.expected_m > 0) load.rows = std::min<int64_t>(launch.expected_m, p.m);
+  // Its loop widens A and then multiplies, with no overlap. This is an estimate.
+  if (p.batching == Batching::k_splits) load.least_step_cycles = 800;
   return load;
 }
 
-void choose_tiles(Plan& plan, const Launch& launch, int sms, const Tuning& tuning) {
+void choose_tiles(Plan& plan, const Launch& launch, int sms, Splitting splitting) {
   constexpr int kShortestSplit = 4;  // steps
   constexpr int kBandTiles = 16;
   const Product& p = plan.product;
@@ -231,25 +241,17 @@ void choose_tiles(Plan& plan, const Launch& launch, int sms, const Tuning& tunin
   Schedule trial = plan.schedule;
   // A group with an odd number of tiles leaves a block of its last cluster idle.
   const int64_t tiles_down = count_of(load.rows, kTileM);
-  trial.cluster_size = tiles_down % 2 == 0 || tiles_down > 8 ? 2 : 1;
-  if (tuning.cluster_size > 0) trial.cluster_size = tuning.cluster_size;
-  trial.cluster_size = std::min(trial.cluster_size, sms);
+  trial.cluster_size = sms > 1 && (tiles_down % 2 == 0 || tiles_down > 8) ? 2 : 1;
   const int64_t panels = count_of(load.rows, trial.panel_rows());
-  trial.band = static_cast<int>(
-      std::min<int64_t>(panels, (tuning.band > 0 ? tuning.band : kBandTiles) / trial.cluster_size));
-  const bool may_split = !groups_rows(p) && !groups_terms(p);
-  std::vector<int> widths = widths_of(plan);
-  if (std::count(widths.begin(), widths.end(), tuning.tile_n) > 0) widths = {tuning.tile_n};
+  trial.band = static_cast<int>(std::min<int64_t>(panels, kBandTiles / trial.cluster_size));
+  const bool may_split = splitting == Splitting::allowed && !groups_rows(p) && !groups_terms(p);
   double best = -1;
-  for (const int width : widths) {
+  for (const int width : widths_of(plan)) {
     trial.tile_n = width;
     trial.tiles_across = static_cast<int>(count_of(p.n, width));
     const int64_t blocks = load.products * panels * trial.cluster_size * trial.tiles_across;
-    int64_t most = may_split ? std::max<int64_t>(std::min(sms / blocks, load.steps / kShortestSplit), 1) : 1;
-    trial.splits = 1;
-    if (may_split && tuning.splits > 0)
-      most = trial.splits = static_cast<int>(std::min<int64_t>(tuning.splits, load.steps));
-    for (; trial.splits <= most; ++trial.splits) {
+    const int64_t most = may_split ? std::min(sms / blocks, load.steps / kShortestSplit) : 1;
+    for (trial.splits = 1; trial.splits <= std::max<int64_t>(most, 1); ++trial.splits) {
       const double cost = cost_of(load, trial, sms);
       if (best >= 0 && cost >= best) continue;
       best = cost;
@@ -262,7 +264,7 @@ void choose_tiles(Plan& plan, const Launch& launch, int sms, const Tuning& tunin
   const int jobs = schedule.count_jobs(plan.panel_capacity);
   schedule.clusters = std::min(sms / schedule.cluster_size, jobs);
   // The fewest clusters that need no more waves leave more power and L2 to each.
-  if (!groups_rows(p) && !groups_terms(p) && !tuning.every_sm)
+  if (!groups_rows(p) && !groups_terms(p))
     schedule.clusters = static_cast<int>(count_of(jobs, count_of(jobs, schedule.clusters)));
 }
 
@@ -278,13 +280,13 @@ const char* declines(const Product& p) {
   const TermMap terms = term_map_of(p);
   const int64_t steps = count_steps(p, terms);
   const int64_t panels = groups_rows(p) ? most_panels(p, kTileM) : p.g * count_of(p.m, kTileM);
-  const int64_t tiles_across = count_of(p.n, p.batching == Batching::k_splits ? 32 : 128);
+  const int64_t tiles_across = count_of(p.n, p.batching == Batching::k_splits ? 32 : 64);
   const bool fits = steps <= kLongest / terms.step_terms && panels <= kLongest / tiles_across &&
                     (p.batching != Batching::summed || steps <= kLongest / p.g);
   return fits ? nullptr : too_large;
 }
 
-Plan make_plan(const Product& product, const Launch& launch, int sms, const Tuning& tuning) {
+Plan make_plan(const Product& product, const Launch& launch, int sms, Splitting splitting) {
   Plan plan = {.product = product, .method = method_of(product), .terms = term_map_of(product)};
   Schedule& schedule = plan.schedule;
   schedule = {.m = static_cast<int>(product.m),
@@ -298,7 +300,7 @@ Plan make_plan(const Product& product, const Launch& launch, int sms, const Tuni
 
   Workspace workspace(launch.workspace);
   place_operands(plan, workspace);
-  choose_tiles(plan, launch, sms, tuning);
+  choose_tiles(plan, launch, sms, splitting);
   if (groups_rows(product)) {
     schedule.panel_count = workspace.take<int>(1);
     schedule.panels = workspace.take<Panel>(plan.panel_capacity);

@@ -86,15 +86,8 @@ struct Operand {
   StagedScales scales;
 };
 
-/// The free choices of a plan; 0 leaves one to the cost model.
-struct Tuning {
-  int tile_n = 0;
-  int splits = 0;
-  int cluster_size = 0;
-  int band = 0;
-  int variant = 0;
-  bool every_sm = false;
-};
+/// Whether a plan may split sums to keep more multiprocessors at work, which takes workspace.
+enum class Splitting : uint8_t { allowed, never };
 
 struct Plan {
   Product product;
@@ -118,7 +111,8 @@ struct Plan {
 /// Why the pipeline cannot take the product, or null if it can.
 const char* declines(const Product& product);
 /// For `sms` multiprocessors. Without a workspace, only the sizes are of use.
-Plan make_plan(const Product& product, const Launch& launch, int sms, const Tuning& tuning = {});
+Plan make_plan(const Product& product, const Launch& launch, int sms,
+               Splitting splitting = Splitting::allowed);
 
 /// Each does nothing if the plan has no need of it.
 void list_groups(const Plan& plan, const Launch& launch);

@@ -14,9 +14,8 @@ struct NoScales {
 };
 
 /// f16, bf16 and tf32: the tensor cores hold the whole sum.
-template <int kWidth, int kVariant = 0>
+template <int kWidth>
 struct Plain {
-  static constexpr int kBuffers = kVariant == 0 && kWidth == 256 ? 2 : ceil_div(kWidth, 64);
   static constexpr int kTileN = kWidth;
   using TileB = Tile<kWidth>;
   using Scales = NoScales;
@@ -71,9 +70,8 @@ struct Plain {
 
 /// FP8. The tensor cores keep too few bits for a long sum, so they sum one run of terms into `partial`, which
 /// is then scaled and added to `sums` in f32. While one warpgroup does that, the other multiplies.
-template <int kWidth, Method kMethod, int kVariant = 0>
+template <int kWidth, Method kMethod>
 struct Promoted {
-  static constexpr int kBuffers = kVariant != 1 && kWidth == 256 ? 2 : ceil_div(kWidth, 64);
   static constexpr int kTileN = kWidth;
   static constexpr bool kPerColumn = kMethod != Method::block_scales;
   static constexpr int kRuns = kMethod == Method::short_runs ? kStepBytes / kShortRun : 1;
@@ -120,8 +118,6 @@ struct Promoted {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, feed.ring.advance()) {
       feed.wait();
-      uint32_t a[kSlices][4];
-      if constexpr (kVariant == 2) feed.tiles().a.load_fragments(a, feed.warp);
 #pragma unroll 1
       for (int run = 0; run < kRuns; ++run) {
         const Scales& scales = feed.scales();
@@ -131,7 +127,7 @@ struct Promoted {
         for (int i = 0; i < block_scales_per_tile(kWidth); ++i) block_scales[i] = scales.b[run][i];
 #pragma unroll
         for (int col = 0; col < kWidth; col += kPartN) {
-          multiply_run<kTypeA, kTypeB>(partial, a, feed, run, col);
+          multiply_run<kTypeA, kTypeB>(partial, feed, run, col);
           if constexpr (kPerColumn) {
             add_by_column(sums + col / 2, partial, row_scales, scales.b[run] + col);
           } else {
@@ -151,7 +147,7 @@ struct Promoted {
 
   template <DType kTypeA, DType kTypeB>
   __device__ __forceinline__ static void multiply_run(float (&partial)[kPartN / 2],
-                                                      const uint32_t (&a)[kSlices][4],
+
                                                       const Feed<Promoted>& feed, int run, int col) {
     constexpr int kRunSlices = kSlices / kRuns;
     sm90::pin(partial);
@@ -159,12 +155,9 @@ struct Promoted {
 #pragma unroll
     for (int i = 0; i < kRunSlices; ++i) {
       const int slice = run * kRunSlices + i;
-      if constexpr (kVariant == 2)
-        sm90::wgmma<kTypeA, Major::k, kTypeB>(partial, a[i], feed.tiles().b.descriptor(col / 64, slice), i);
-      else
-        sm90::wgmma<kTypeA, Major::k, Major::k, kTypeB>(partial,
-                                                        feed.tiles().a.descriptor(feed.warp / 4, slice),
-                                                        feed.tiles().b.descriptor(col / 64, slice), i);
+      sm90::wgmma<kTypeA, Major::k, Major::k, kTypeB>(partial,
+                                                      feed.tiles().a.descriptor(feed.warp / 4, slice),
+                                                      feed.tiles().b.descriptor(col / 64, slice), i);
     }
     sm90::wgmma_commit();
     sm90::wgmma_wait<0>();
@@ -195,7 +188,6 @@ struct Promoted {
 
 /// hc_prenorm_gemm. A passes through registers, where it is widened to tf32 and squared.
 struct Prenorm {
-  static constexpr int kBuffers = 2;
   static constexpr int kTileN = 32;
   using Scales = NoScales;
 

@@ -7,6 +7,7 @@
 
 #include "common/convert.cuh"
 #include "gemm/sm90_tiles.cuh"
+#include "sm90/transfers.cuh"
 
 namespace karat::kernels::pipeline {
 
@@ -154,12 +155,10 @@ class WarpOutput {
   template <bool kAdds, DType kDType>
   __device__ __forceinline__ static void exchange_16_columns(float* sums, int col, char* buffer) {
     if constexpr (!kAdds && kDType != DType::f32) {
-      const char* row = buffer + sm90::swizzled_offset(lane() % 16, 2 * col + lane() / 16 * 16);
-      asm volatile(
-          "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(sm90::shared_address(row)),
-          "r"(narrow_pair(sums[0], sums[1], kDType)), "r"(narrow_pair(sums[2], sums[3], kDType)),
-          "r"(narrow_pair(sums[4], sums[5], kDType)), "r"(narrow_pair(sums[6], sums[7], kDType))
-          : "memory");
+      sm90::store_four_matrices(
+          buffer + sm90::swizzled_offset(lane() % 16, 2 * col + lane() / 16 * 16),
+          {narrow_pair(sums[0], sums[1], kDType), narrow_pair(sums[2], sums[3], kDType),
+           narrow_pair(sums[4], sums[5], kDType), narrow_pair(sums[6], sums[7], kDType)});
     } else {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {

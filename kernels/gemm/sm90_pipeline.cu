@@ -9,7 +9,6 @@ struct Instance {
   Method method;
   int tile_n;
   void (*launch)(const Plan&, const Launch&);
-  int variant = 0;
 };
 
 template <int kWidth>
@@ -18,17 +17,16 @@ template <int kWidth, Method kMethod>
 constexpr Instance kPromoted = {kMethod, kWidth, launch_pipeline<Promoted<kWidth, kMethod>>};
 
 constexpr Instance kInstances[] = {
-    {Method::plain, 256, launch_pipeline<Plain<256, 1>>, 1},
-    {Method::block_scales, 256, launch_pipeline<Promoted<256, Method::block_scales, 1>>, 1},
-    {Method::block_scales, 256, launch_pipeline<Promoted<256, Method::block_scales, 2>>, 2},
     kPlain<256>,
     kPlain<192>,
     kPlain<176>,
     kPlain<128>,
+    kPlain<64>,
     kPromoted<256, Method::block_scales>,
     kPromoted<192, Method::block_scales>,
     kPromoted<176, Method::block_scales>,
     kPromoted<128, Method::block_scales>,
+    kPromoted<64, Method::block_scales>,
     kPromoted<192, Method::column_scales>,
     kPromoted<128, Method::column_scales>,
     kPromoted<128, Method::short_runs>,
@@ -41,16 +39,15 @@ const char* hopper_declines(const Product& product) {
   return device_info().compute_capability != 90 ? "the GPU is not a Hopper" : declines(product);
 }
 
-size_t hopper_workspace_bytes(const Product& product, const Launch& launch, const Tuning& tuning) {
-  return make_plan(product, launch, usable_sms(launch), tuning).workspace_bytes;
+size_t hopper_workspace_bytes(const Product& product, const Launch& launch, Splitting splitting) {
+  return make_plan(product, launch, usable_sms(launch), splitting).workspace_bytes;
 }
 
-void run_hopper(const Product& product, const Launch& launch, const Tuning& tuning) {
-  const Plan plan = make_plan(product, launch, usable_sms(launch), tuning);
+void run_hopper(const Product& product, const Launch& launch, Splitting splitting) {
+  const Plan plan = make_plan(product, launch, usable_sms(launch), splitting);
   const Instance* instance =
       std::find_if(std::begin(kInstances), std::end(kInstances), [&](const Instance& each) {
-        return each.method == plan.method && each.tile_n == plan.schedule.tile_n &&
-               (each.variant == 0 || each.variant == tuning.variant);
+        return each.method == plan.method && each.tile_n == plan.schedule.tile_n;
       });
   if (instance == std::end(kInstances))
     throw Error("the Hopper product has no instance " + std::to_string(plan.schedule.tile_n) + " wide");

@@ -11,7 +11,7 @@
 // across jobs, so the next tile loads during the epilogue. A job reaches the consumers through shared memory
 // with its first stage, and a job without steps ends them.
 //
-// Shared memory: 32 KiB of output buffers and as many stages as fit (4 of 48 KiB for tiles 256 wide).
+// Shared memory: output buffers and as many stages as fit (32 KiB, and 4 of 48 KiB, for tiles 256 wide).
 #pragma once
 
 #include "gemm/overlap.cuh"
@@ -27,6 +27,7 @@ struct Problem {
   Output output;
   Stack squares;
   Schedule schedule;
+  int unloaded_bytes;  ///< of A's tile, if A has fewer rows than that
 };
 
 template <class Multiplier>
@@ -37,9 +38,11 @@ struct Shared {
   };
   using Scales = typename Multiplier::Scales;
   static constexpr int kStageBytes = sizeof(Stage) + (std::is_empty_v<Scales> ? 0 : sizeof(Scales));
-  static constexpr int kOutputBytes = kConsumerWarps * Multiplier::kBuffers * kChunkBytes;
+  /// Per warp: a whole 16-bit tile, unless that would cost the fourth stage.
+  static constexpr int kBuffers = Multiplier::kTileN == 256 ? 2 : ceil_div(Multiplier::kTileN, 64);
+  static constexpr int kOutputBytes = kConsumerWarps * kBuffers * kChunkBytes;
   static constexpr int kStages = (sm90::kSharedMemoryBytes - kOutputBytes - 512) / kStageBytes;
-  static_assert(kStages >= 3, "fewer stages do not hide the latency of a load");
+  static_assert(kStages >= 4, "fewer stages do not hide the latency of a load");
   /// The ring can hold a job per stage while the consumers store one more.
   static constexpr int kJobs = kStages + 1;
 
@@ -90,7 +93,7 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
       auto& stage = shared.stages[ring.stage];
       sm90::Barrier& full = shared.full[ring.stage];
       wait_for_room();
-      full.arrive_expecting(Memory::kStageBytes);
+      full.arrive_expecting(Memory::kStageBytes - problem.unloaded_bytes);
       stage.b.load(problem.b, job, job.col, full, {has_partner, rank});
       stage.a.load(problem.a, job, job.row, full, {});
       shared.scales[ring.stage].load(problem, job, full);
@@ -120,8 +123,8 @@ __device__ inline bool is_elected() {
 template <class Multiplier>
 __device__ __forceinline__ void consume(const Problem& problem, Shared<Multiplier>& shared, int warp) {
   Feed<Multiplier> feed = {shared, warp, static_cast<unsigned>(problem.schedule.cluster_size)};
-  WarpOutput<Multiplier::kBuffers> output(problem.output,
-                                          shared.output + warp * Multiplier::kBuffers * kChunkBytes, warp);
+  constexpr int kBuffers = Shared<Multiplier>::kBuffers;
+  WarpOutput<kBuffers> output(problem.output, shared.output + warp * kBuffers * kChunkBytes, warp);
   for (sm90::RingPosition<Shared<Multiplier>::kJobs> slot;; slot.advance()) {
     feed.wait();
     const Job& job = shared.jobs[slot.stage];
@@ -166,9 +169,15 @@ template <class Multiplier>
 void launch_pipeline(const Plan& plan, const Launch& launch) {
   static_assert(sizeof(Shared<Multiplier>) <= sm90::kSharedMemoryBytes);
   const Schedule& schedule = plan.schedule;
-  const Problem problem = {Input::of(plan.a, kTileM, 1),
-                           Input::of(plan.b, Multiplier::kTileN, schedule.cluster_size), Output::of(plan),
-                           plan.squares, schedule};
+  // TMA fills rows with zeros more slowly than it loads them, so a short A gets a short box. The rest of its
+  // tile holds stale bytes, which reach only rows of d that are not stored.
+  const int a_rows = plan.a.is_k_major ? std::min(ceil_div(schedule.m, 8) * 8, kTileM) : kTileM;
+  const Problem problem = {Input::of(plan.a, a_rows, 1),
+                           Input::of(plan.b, Multiplier::kTileN, schedule.cluster_size),
+                           Output::of(plan),
+                           plan.squares,
+                           schedule,
+                           (kTileM - a_rows) * kStepBytes};
   const auto cluster_size = static_cast<unsigned>(schedule.cluster_size);
   launch_overlapped(pipeline_kernel<Multiplier>,
                     {schedule.clusters * cluster_size, kPipelineThreads, sizeof(Shared<Multiplier>)},

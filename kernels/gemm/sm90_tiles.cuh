@@ -84,20 +84,6 @@ struct Tile {
     }
   }
 
-  /// A warp's 16 rows of a k-major tile, as wgmma takes them from registers.
-  __device__ __forceinline__ void load_fragments(uint32_t (&slices)[kSlices][4], int warp) const {
-    const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
-#pragma unroll
-    for (int i = 0; i < kSlices; ++i) {
-      const char* row =
-          bytes + warp * 16 * kStepBytes + sm90::swizzled_offset(lane % 16, 32 * i + lane / 16 * 16);
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(slices[i][0]), "=r"(slices[i][1]), "=r"(slices[i][2]), "=r"(slices[i][3])
-                   : "r"(sm90::shared_address(row))
-                   : "memory");
-    }
-  }
-
   /// From row 64 * `row_group`, for one quarter of the step.
   template <Major kMajor = Major::k>
   [[nodiscard]] __device__ uint64_t descriptor(int row_group, int slice) const {

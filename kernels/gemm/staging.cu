@@ -37,7 +37,7 @@ struct Piece {
   /// Whether the first element, and those `stride` apart, lie at multiples of `bytes`.
   [[nodiscard]] __device__ bool is_aligned(int64_t stride, int element_bits, int bytes) const {
     return ((reinterpret_cast<uintptr_t>(data) * 8 + start * element_bits) | stride * element_bits) %
-               (8 * bytes) ==
+               (uint64_t{8} * bytes) ==
            0;
   }
 };
@@ -175,13 +175,21 @@ __global__ void __launch_bounds__(kThreads) stage_scales_kernel(const __grid_con
     const int first_row = first_slot / target.slots_per_tile * target.tile_rows +
                           first_slot % target.slots_per_tile * target.slot_rows;
     // Padding gets the scale 0: its terms are zeros, and any other bits might be NaN.
+    const int rows = from.count > 0 && block < source.scales.cols ? static_cast<int>(source.values.rows) : 0;
     float scales[4] = {};
+    const auto gather = [&](const auto& load) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = first_row + i * target.slot_rows;
-      if (from.count <= 0 || row >= source.values.rows || block >= source.scales.cols) continue;
-      scales[i] = load_element(source.scales,
-                               source.scales.index(batch, row / static_cast<int>(source.block_rows), block));
+      for (int i = 0; i < 4; ++i) {
+        const int row = first_row + i * target.slot_rows;
+        const int64_t index = source.scales.index(batch, row / static_cast<int>(source.block_rows), block);
+        if (row < rows) scales[i] = load(index);
+      }
+    };
+    // The pipeline waits for this kernel. Without a choice of dtype between them, the four loads overlap.
+    if (source.scales.dtype == DType::f32) {
+      gather([&](int64_t index) { return static_cast<const float*>(source.scales.data)[index]; });
+    } else {
+      gather([&](int64_t index) { return load_element({source.scales.data, DType::e8m0}, index); });
     }
     *reinterpret_cast<float4*>(target.data + (batch * target.runs + run) * target.slots + first_slot) = {
         scales[0], scales[1], scales[2], scales[3]};

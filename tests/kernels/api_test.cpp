@@ -1,9 +1,6 @@
-// The typed kernel API, on the emulator, and the parts of the Hopper kernels that are plain C++.
+// The typed kernel API, on the emulator.
 #include <gmock/gmock.h>
 
-#include <set>
-
-#include "gemm/tiling.h"
 #include "karat/kernels.h"
 
 namespace karat::kernels {
@@ -44,32 +41,6 @@ TEST(TypedApi, ErrorsNameTheOpTheRuleAndTheValue) {
   const QuantizeArgs quantize = {.x = matrix(DType::f32, 2, 3), .y = matrix(DType::e4m3, 2, 3)};
   EXPECT_THAT([&] { run(quantize); },
               ThrowsMessage<Error>(StrEq("quantize: scale must be f32 [1], got nothing")));
-}
-
-TEST(GemmTiling, VisitsEveryTileOnce) {
-  for (const int sms : {1, 2, 3, 132}) {
-    for (const int m : {1, 128, 129, 300, 2049, 5000}) {
-      for (const int n : {1, 192, 257, 2112}) {
-        const GemmTiling tiling = choose_gemm_tiling(m, n, sms);
-        EXPECT_LE(tiling.clusters * tiling.cluster_size, sms);
-        std::set<std::pair<int, int>> tiles;
-        for (int job = 0; job < tiling.jobs(); ++job) {
-          for (int rank = 0; rank < tiling.cluster_size; ++rank) {
-            const TilePlace tile = tiling.place(job, rank);
-            ASSERT_EQ(tile.col, tiling.place(job, 0).col) << "a cluster shares its tile of B";
-            ASSERT_TRUE(tile.row >= m || (tile.col < n && tiles.emplace(tile.row, tile.col).second));
-          }
-        }
-        EXPECT_EQ(std::ssize(tiles),
-                  (m + kGemmTileM - 1) / kGemmTileM * ((n + tiling.tile_n - 1) / tiling.tile_n));
-      }
-    }
-  }
-}
-
-TEST(GemmTiling, NarrowsTheTileToFillTheLastWave) {
-  EXPECT_EQ(choose_gemm_tiling(4096, 4096, 132).tile_n, 256);
-  EXPECT_EQ(choose_gemm_tiling(4096, 2112, 132).tile_n, 192);
 }
 
 }  // namespace

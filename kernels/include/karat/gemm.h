@@ -42,6 +42,10 @@ struct GemmArgs {
   static GemmArgs from(const Call& call);
 };
 
+/// Unlike the other ops, gemm works without a workspace: it takes the fastest kernel for which there is
+/// enough.
+void run(const GemmArgs& args, const Launch& launch = {});
+
 /// The same for FP8 or FP4 operands. A scale tensor has its operand's axes, with one element per block.
 struct ScaledGemmArgs {
   TensorView a, a_scale, b, b_scale, c, d;

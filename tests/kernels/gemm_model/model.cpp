@@ -106,12 +106,12 @@ void model_kernel(const Plan& plan) {
 
 const char* hopper_declines(const Product& product) { return declines(product); }
 
-size_t hopper_workspace_bytes(const Product& product, const Launch& launch, const Tuning& tuning) {
-  return make_plan(product, launch, h100_sms(launch), tuning).workspace_bytes;
+size_t hopper_workspace_bytes(const Product& product, const Launch& launch, Splitting splitting) {
+  return make_plan(product, launch, h100_sms(launch), splitting).workspace_bytes;
 }
 
-void run_hopper(const Product& product, const Launch& launch, const Tuning& tuning) {
-  const Plan plan = make_plan(product, launch, h100_sms(launch), tuning);
+void run_hopper(const Product& product, const Launch& launch, Splitting splitting) {
+  const Plan plan = make_plan(product, launch, h100_sms(launch), splitting);
   check_for_tma(plan.a);
   check_for_tma(plan.b);
   list_groups(plan, launch);

@@ -1,0 +1,115 @@
+// The plans of the Hopper products. gemm_model checks their results.
+#include <gmock/gmock.h>
+
+#include <set>
+
+#include "gemm/plan.h"
+
+namespace karat::kernels::pipeline {
+namespace {
+
+using ::testing::StrEq;
+using ::testing::ThrowsMessage;
+
+constexpr int kSms = 132;
+
+/// Plans never read a tensor.
+TensorView tensor(DType dtype, std::initializer_list<int64_t> shape) {
+  alignas(16) static const char kAligned[16] = {};
+  return TensorView::dense(kAligned, dtype, shape);
+}
+
+Plan dense_plan(int64_t m, int64_t n, int64_t k, int sms = kSms) {
+  const GemmArgs args = {
+      .a = tensor(DType::bf16, {m, k}), .b = tensor(DType::bf16, {n, k}), .d = tensor(DType::bf16, {m, n})};
+  return make_plan(lower(args), {}, sms);
+}
+
+TEST(GemmPlan, SumsEveryStepOfEveryTileOnce) {
+  for (const int sms : {1, 2, 3, kSms}) {
+    for (const int m : {1, 128, 129, 300, 2049, 5000}) {
+      for (const int n : {1, 192, 257, 2112}) {
+        const Schedule schedule = dense_plan(m, n, 4104, sms).schedule;
+        EXPECT_LE(schedule.clusters * schedule.cluster_size, sms);
+        const int panels = schedule.count_panels();
+        std::set<std::array<int, 3>> starts;
+        int steps = 0;
+        for (int index = 0; index < schedule.count_jobs(panels); ++index) {
+          for (int rank = 0; rank < schedule.cluster_size; ++rank) {
+            const Job job = schedule.job(index, rank, panels);
+            const Job upper = schedule.job(index, 0, panels);
+            ASSERT_TRUE(job.col == upper.col && job.term == upper.term && job.steps == upper.steps)
+                << "a cluster shares its loads of B";
+            if (job.row >= job.row_end) continue;
+            ASSERT_TRUE(starts.insert({job.row, job.col, job.term}).second);
+            steps += job.steps;
+          }
+        }
+        EXPECT_EQ(steps, (m + kTileM - 1) / kTileM * ((n + schedule.tile_n - 1) / schedule.tile_n) * 65);
+      }
+    }
+  }
+}
+
+TEST(GemmPlan, NarrowsTheTileToFillTheLastWave) {
+  EXPECT_EQ(dense_plan(4096, 4096, 4096).schedule.tile_n, 256);
+  EXPECT_EQ(dense_plan(4096, 2112, 7168).schedule.tile_n, 176);
+}
+
+TEST(GemmPlan, UsesWorkspaceOnlyForFewTilesOrOddPitches) {
+  EXPECT_EQ(dense_plan(4096, 4096, 4096).workspace_bytes, 0);
+  EXPECT_GT(dense_plan(16, 512, 16384).schedule.splits, 1);
+  EXPECT_EQ(dense_plan(4096, 4096, 4095).workspace_bytes, size_t{2} * 4096 * 4096 * 2);
+}
+
+TEST(GemmPlan, ReadsBf16GroupsAlongKInPlace) {
+  const GroupedGemmArgs args = {.a = tensor(DType::bf16, {1000, 256}),
+                                .b = tensor(DType::bf16, {1000, 512}),
+                                .d = tensor(DType::f32, {3, 256, 512}),
+                                .groups = tensor(DType::i32, {3}),
+                                .grouping = Grouping::k_contiguous,
+                                .layout = GemmLayout::tn};
+  EXPECT_EQ(make_plan(lower(args), {}, kSms).schedule.walk, Walk::shifted_groups);
+}
+
+TEST(GemmPlan, ClampsGroupSizesThatBreakTheRules) {
+  const std::vector<int32_t> sizes = {200, -5, INT32_MAX, 7};
+  const GroupedGemmArgs args = {.a = tensor(DType::bf16, {300, 8}),
+                                .b = tensor(DType::bf16, {4, 8, 8}),
+                                .d = tensor(DType::bf16, {300, 8}),
+                                .groups = TensorView::dense(sizes.data(), DType::i32, {4}),
+                                .grouping = Grouping::ragged};
+  std::vector<int64_t> workspace(make_plan(lower(args), {}, kSms).workspace_bytes / sizeof(int64_t));
+  const Launch launch = {.workspace = workspace.data()};
+  const Plan plan = make_plan(lower(args), launch, kSms);
+  list_groups(plan, launch);
+  std::vector<std::array<int, 3>> panels;
+  for (int i = 0; i < plan.schedule.count_panels(); ++i) {
+    const Panel& panel = plan.schedule.panels[i];
+    panels.push_back({panel.group, panel.row, panel.row_end});
+  }
+  EXPECT_EQ(panels, (std::vector<std::array<int, 3>>{{0, 0, 200}, {0, 128, 200}, {2, 200, 300}}));
+}
+
+TEST(GemmArguments, ErrorsNameTheRuleAndTheValue) {
+  ScaledGemmArgs scaled = {.a = tensor(DType::e4m3, {2, 130}),
+                           .a_scale = tensor(DType::f32, {2, 1}),
+                           .b = tensor(DType::e2m1, {6, 130}),
+                           .b_scale = tensor(DType::f32, {1, 2}),
+                           .d = tensor(DType::bf16, {2, 6})};
+  EXPECT_THAT([&] { scaled.check(); },
+              ThrowsMessage<Error>(StrEq("scaled_gemm: a_scale must be f32 or e8m0 [2,2], got f32 [2,1]")));
+  scaled.blocks.a_k = 0;
+  scaled.gaps = {.left = 3, .mid = 1, .right = 1};
+  EXPECT_THAT([&] { scaled.check(); },
+              ThrowsMessage<Error>(StrEq("scaled_gemm: head_left + head_right must divide n, got 4")));
+  const GroupedGemmArgs grouped = {.a = tensor(DType::f16, {5, 8}),
+                                   .b = tensor(DType::f16, {2, 3, 8}),
+                                   .d = tensor(DType::f16, {5, 3}),
+                                   .groups = tensor(DType::i32, {2})};
+  EXPECT_THAT([&] { grouped.check(); },
+              ThrowsMessage<Error>(StrEq("grouped_gemm: group_ids must be i32 [5], got i32 [2]")));
+}
+
+}  // namespace
+}  // namespace karat::kernels::pipeline
