@@ -11,7 +11,7 @@ __device__ inline void let_next_kernel_start() {
 #endif
 }
 
-/// A kernel that may start early calls this before it touches global memory.
+/// A kernel that may start early calls this before it touches what the one before it reads or writes.
 __device__ inline void wait_for_previous_kernel() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

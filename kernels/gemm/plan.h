@@ -102,10 +102,9 @@ struct Plan {
 
   [[nodiscard]] int run_terms() const { return method == Method::short_runs ? kShortRun : kStepBytes; }
   [[nodiscard]] bool has_tables() const { return schedule.panels != nullptr || schedule.groups != nullptr; }
+  [[nodiscard]] bool changes_operands() const { return has_tables() || a.is_staged || b.is_staged; }
   /// Whether a kernel runs before the pipeline.
-  [[nodiscard]] bool prepares() const {
-    return has_tables() || a.is_staged || b.is_staged || product.is_scaled;
-  }
+  [[nodiscard]] bool prepares() const { return changes_operands() || product.is_scaled; }
 };
 
 /// Why the pipeline cannot take the product, or null if it can.

@@ -9,9 +9,7 @@
 
 namespace karat::kernels::pipeline {
 
-struct NoScales {
-  __device__ void load(const Problem&, const Job&, sm90::Barrier&) {}
-};
+struct NoScales {};
 
 /// f16, bf16 and tf32: the tensor cores hold the whole sum.
 template <int kWidth>

@@ -1,7 +1,8 @@
 // The Hopper pipeline that every product shares: persistent blocks, each on 128-row tiles of d.
 //
 //   warpgroup 0     one thread takes jobs from the Schedule, and loads their steps by TMA into a ring of
-//   stages warpgroups 1-2  each multiplies 64 rows of the tile with wgmma, then stores them
+//                   stages; a second does the same for their scales
+//   warpgroups 1-2  each multiplies 64 rows of the tile with wgmma, then stores them
 //
 // The `Multiplier` (sm90_multipliers.cuh) says what a stage holds and what the consumers do with it.
 //
@@ -27,7 +28,8 @@ struct Problem {
   Output output;
   Stack squares;
   Schedule schedule;
-  int unloaded_bytes;  ///< of A's tile, if A has fewer rows than that
+  int unloaded_bytes;       ///< of A's tile, if A has fewer rows than that
+  bool waits_for_operands;  ///< the kernel before this one may be writing them, or the schedule's tables
 };
 
 template <class Multiplier>
@@ -80,6 +82,7 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
   const Schedule& schedule = problem.schedule;
   const bool has_partner = schedule.cluster_size == 2;
   const int rank = has_partner ? blockIdx.x % 2 : 0;
+  if (problem.waits_for_operands) wait_for_previous_kernel();
   const int panels = schedule.count_panels();
   sm90::RingPosition<Memory::kStages> ring;
   sm90::RingPosition<Memory::kJobs> slot;
@@ -96,7 +99,6 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
       full.arrive_expecting(Memory::kStageBytes - problem.unloaded_bytes);
       stage.b.load(problem.b, job, job.col, full, {has_partner, rank});
       stage.a.load(problem.a, job, job.row, full, {});
-      shared.scales[ring.stage].load(problem, job, full);
     }
   }
   wait_for_room();
@@ -106,6 +108,27 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
   for (int stage = 1; stage < Memory::kStages; ++stage) {
     ring.advance();
     wait_for_room();
+  }
+}
+
+/// Follows `produce` through the same jobs and stages. That counts these bytes in, so a stage cannot fill,
+/// nor the ring move on, without them. In a thread of its own, the wait for the scales does not hold up the
+/// operands.
+template <class Multiplier>
+__device__ __forceinline__ void produce_scales(const Problem& problem, Shared<Multiplier>& shared) {
+  const Schedule& schedule = problem.schedule;
+  const bool has_partner = schedule.cluster_size == 2;
+  const int rank = has_partner ? blockIdx.x % 2 : 0;
+  wait_for_previous_kernel();
+  const int panels = schedule.count_panels();
+  sm90::RingPosition<Shared<Multiplier>::kStages> ring;
+  for (int index = has_partner ? blockIdx.x / 2 : blockIdx.x; index < schedule.count_jobs(panels);
+       index += schedule.clusters) {
+    for (Job job = schedule.job(index, rank, panels); job.steps > 0;
+         --job.steps, schedule.advance(job), ring.advance()) {
+      shared.empty[ring.stage].wait(ring.parity ^ 1);
+      shared.scales[ring.stage].load(problem, job, shared.full[ring.stage]);
+    }
   }
 }
 
@@ -153,12 +176,14 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
   }
   let_next_kernel_start();
   sm90::publish_barriers();
-  wait_for_previous_kernel();
 
   const int warp = uniform(static_cast<int>(threadIdx.x) / kWarpSize);
   if (warp < 4) {
     sm90::give_up_registers<40>();
     if (warp == 0 && is_elected()) produce(problem, shared);
+    if constexpr (!std::is_empty_v<typename Multiplier::Scales>) {
+      if (warp == 1 && is_elected()) produce_scales(problem, shared);
+    }
   } else {
     sm90::take_registers<232>();
     consume(problem, shared, warp - 4);
@@ -177,7 +202,8 @@ void launch_pipeline(const Plan& plan, const Launch& launch) {
                            Output::of(plan),
                            plan.squares,
                            schedule,
-                           (kTileM - a_rows) * kStepBytes};
+                           (kTileM - a_rows) * kStepBytes,
+                           plan.changes_operands()};
   const auto cluster_size = static_cast<unsigned>(schedule.cluster_size);
   launch_overlapped(pipeline_kernel<Multiplier>,
                     {schedule.clusters * cluster_size, kPipelineThreads, sizeof(Shared<Multiplier>)},
