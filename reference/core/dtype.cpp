@@ -84,7 +84,7 @@ uint64_t encode(DType dtype, double x, Overflow overflow) {
   dtype = scalar_dtype(dtype);
   const Format& format = format_of(dtype);
   if (dtype > DType::f64 && dtype < DType::e8m0 && std::abs(x) <= format.largest)
-    return (std::signbit(x) ? sign_bit(format) : 0) | magnitude_code(format, std::abs(x));
+    return std::bit_cast<uint64_t>(x) >> 63 << (format.bits - 1) | magnitude_code(format, std::abs(x));
   const double value = round_to(dtype, x, overflow);
   if (is_integer(dtype))
     return static_cast<uint64_t>(static_cast<int64_t>(value)) & (UINT64_MAX >> (64 - format.bits));

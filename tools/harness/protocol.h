@@ -105,7 +105,7 @@ struct Request {
   int faulted_buffer;
   bool faulted_before;
   /// The bytes around the workspace after each run.
-  std::array<std::array<uint8_t, 2 * kGuardBytes>, kRuns> workspace_guards;
+  alignas(16) std::array<std::array<uint8_t, 2 * kGuardBytes>, kRuns> workspace_guards;
   std::array<float, 10> microseconds;
 };
 

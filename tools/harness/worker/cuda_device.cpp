@@ -1,8 +1,9 @@
 #include <array>
 #include <mutex>
+#include <optional>
 #include <utility>
 
-#include "tools/harness/worker/cuda_driver.h"
+#include "tools/harness/worker/cuda_copies.h"
 
 namespace karat::worker {
 namespace {
@@ -47,6 +48,7 @@ class CudaDevice final : public Device {
     driver_.retain_primary_context(&context_, ordinal);
     driver_.set_context(context_);
     driver_.create_stream(&stream_, cuda::kStreamNonBlocking);
+    copies_.emplace(driver_, stream_);
     for (cuda::Handle& event : events_) driver_.create_event(&event, 0);
     cuda::Handle module = nullptr;
     driver_.load_module(&module, kGatePtx);
@@ -90,16 +92,17 @@ class CudaDevice final : public Device {
     driver_.free_addresses(range.start - kUnmappedBytes, range.bytes + 2 * kUnmappedBytes);
   }
 
-  void pin(Range host) override { (void)driver_.pin_host_memory.attempt(host.start, host.bytes, 0); }
-  void unpin(Range host) override { (void)driver_.unpin_host_memory.attempt(host.start); }
+  void pin(Range host) override { copies_->pin(host); }
+  void unpin(Range host) override { copies_->unpin(host); }
 
   void* stream(uint64_t /*seed*/, std::atomic<uint64_t>& /*heartbeat*/) override { return stream_; }
   void upload(char* target, const char* source, int64_t bytes) override {
-    driver_.upload(target, source, bytes, stream_);
+    copies_->upload(target, source, bytes);
   }
   void download(char* target, const char* source, int64_t bytes) override {
-    driver_.download(target, source, bytes, stream_);
+    copies_->download(target, source, bytes);
   }
+  void flush_copies() override { copies_->flush(); }
   void fill(char* target, uint8_t value, int64_t bytes) override {
     driver_.fill(target, value, bytes, stream_);
   }
@@ -181,6 +184,7 @@ class CudaDevice final : public Device {
   int64_t hold_nanoseconds_;
   cuda::Handle context_ = nullptr;
   cuda::Handle stream_ = nullptr;
+  std::optional<cuda::Copies> copies_;
   std::array<cuda::Handle, 2> events_{};
   cuda::Handle gate_ = nullptr;
   void* gate_flag_ = nullptr;

@@ -108,6 +108,7 @@ struct Driver {
   Function<char*, size_t> unmap{"cuMemUnmap"};
   Function<char*, size_t, const Access*, size_t> set_access{"cuMemSetAccess"};
   Function<void*, size_t, unsigned> pin_host_memory{"cuMemHostRegister_v2"};
+  Function<char**, void*, unsigned> find_host_memory{"cuMemHostGetDevicePointer_v2"};
   Function<void*> unpin_host_memory{"cuMemHostUnregister"};
   Function<void**, size_t, unsigned> allocate_host_memory{"cuMemHostAlloc"};
 

@@ -48,6 +48,8 @@ class Device {
   virtual void* stream(uint64_t seed, std::atomic<uint64_t>& heartbeat) = 0;
   virtual void upload(char* target, const char* source, int64_t bytes) = 0;
   virtual void download(char* target, const char* source, int64_t bytes) = 0;
+  /// Uploads and downloads may join the stream only here.
+  virtual void flush_copies() {}
   virtual void fill(char* target, uint8_t value, int64_t bytes) = 0;
   virtual void copy(char* target, const char* source, int64_t bytes) = 0;
 

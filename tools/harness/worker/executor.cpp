@@ -133,8 +133,13 @@ void Executor::transfer(const Call& call, int run, Transfer direction) {
       }
     }
   }
+  transfer_workspace(call, run, is_upload);
+  device_.flush_copies();
+}
 
-  auto& guards = request.workspace_guards[run];
+/// Poisons the workspace with its guards, or fetches the guards.
+void Executor::transfer_workspace(const Call& call, int run, bool is_upload) {
+  auto& guards = request_.load()->workspace_guards[run];
   if (is_upload) guards.fill(protocol::kPoison[run]);
   if (call.call.workspace == nullptr) return;
   char* workspace = static_cast<char*>(call.call.workspace);

@@ -36,6 +36,7 @@ class Executor {
   void run_and_collect(const Call& call);
   enum class Transfer : uint8_t { upload, upload_other_inputs, download };
   void transfer(const Call& call, int run, Transfer direction);
+  void transfer_workspace(const Call& call, int run, bool is_upload);
   bool rehearse(const Call& call);
   void check(int run);
   void time();
