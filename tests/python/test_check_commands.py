@@ -91,7 +91,7 @@ def test_bench_times_our_own_kernel_on_the_case_after_vs(program, emulated):
     words = ["einsum g=2 m=3 n=4", "k=5", "vs", "gemm", "m=6 n=4 k=5"]
     program("bench", *emulated, *words, "add n=9", "--json", "report.json")
     versus, alone = report()["rows"]
-    assert (versus["peer"], versus["peer_case"]) == ("emulator/portable", "gemm m=6 n=4 k=5 values=normal:0")
+    assert (versus["peer"], versus["peer_case"]) == ("emulator/f32", "gemm m=6 n=4 k=5 values=normal:0")
     assert (alone["peer"], alone["peer_case"]) == ("copy", "")
     assert "a case starts with the name of an op" in program("bench", *emulated, "add n=9 vs", status=2)
 

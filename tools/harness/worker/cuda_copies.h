@@ -8,7 +8,7 @@
 
 namespace karat::worker::cuda {
 
-/// A small copy by the driver takes longer than most fuzzed kernels do, and a case has dozens of them. So
+/// The driver's copies run one after another, and a fuzzed case has dozens of small ones. So
 /// small, aligned copies of pinned memory wait for flush(), which does them all in one kernel.
 class Copies {
  public:
