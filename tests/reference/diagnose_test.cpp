@@ -72,6 +72,12 @@ TEST(Diagnose, NamesAGroup) {
               ElementsAre("the errors in lse lie in group 1 of cu_seqlens_q (tq 2 to 5)"));
 }
 
+TEST(Diagnose, NamesAnAllowanceOnlyIfTheCaseAsFoundPassesWithIt) {
+  const std::string allowance = "passes with --allow tf32";
+  EXPECT_THAT(merge_diagnoses({allowance}, {"d is zero"}), ElementsAre("before shrinking, d is zero"));
+  EXPECT_THAT(merge_diagnoses({allowance}, {allowance}), ElementsAre(allowance));
+}
+
 TEST(Diagnose, FindsAFactor) {
   EXPECT_THAT(diagnosis("gemm m=9 n=7 k=40 dtype=bf16", [](const Tensor& d, int64_t i) { return -d[i] / 2; }),
               ElementsAre("d is -0.5 times the expected result"));
