@@ -1,5 +1,7 @@
 #include "reference/core/param.h"
 
+#include <charconv>
+
 #include <fmt/format.h>
 
 #include "reference/core/case.h"
@@ -87,8 +89,15 @@ Value Param::parse(std::string_view text) const {
   switch (kind) {
     case Kind::dim:
     case Kind::integer: {
+      // A param that takes every 64-bit pattern, such as a seed, may also be written unsigned.
+      uint64_t bits = 0;
+      const char* end = text.data() + text.size();
+      if (lowest == -0x1p63 && std::from_chars(text.data(), end, bits) == std::from_chars_result{end, {}})
+        return static_cast<int64_t>(bits);
       const auto number = parse_integer(text);
-      if (!number) fail("{} must be a whole number of at most 63 bits, got '{}'", name, text);
+      if (!number)
+        fail("{} must be a whole number of at most {} bits, got '{}'", name, lowest == -0x1p63 ? 64 : 63,
+             text);
       check_range(*this, static_cast<double>(*number), text);
       return *number;
     }

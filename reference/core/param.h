@@ -17,7 +17,7 @@ struct Case;
 using Value = std::variant<int64_t, double, std::string>;
 using ValueList = std::vector<Value>;
 
-/// The largest dim. It keeps products of two dims, and so all shape arithmetic, far from overflow.
+/// The largest dim. An op that multiplies dims into one extent has to keep that product from overflowing.
 inline constexpr int64_t kLargestDim = int64_t{1} << 36;
 
 /// One dim or attribute. Its functions may read the params declared before it.

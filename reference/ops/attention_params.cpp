@@ -117,7 +117,7 @@ std::vector<Param> dropout_params() {
           .at_most(1 - 0x1p-24)
           .trying(mostly(0.0, 12, {0.1, 0.1, 0.5, 0.9})),
       param::choice("keep_source", {"philox", "tensor"}).trying(with_dropout({"philox", "philox", "tensor"})),
-      // A seed of 2^63 or more is written as the negative number with the same bits.
+      // A seed of 2^63 or more is kept as the negative number with the same bits.
       param::integer("seed", 0).at_least(-0x1p63).at_most(0x1p63).trying(
           with_dropout({0, 42, 0x123456789ABCDEF, -7})),
       param::integer("offset", 0).at_most(UINT32_MAX).trying(with_dropout({0, 7, int64_t{UINT32_MAX}}))};

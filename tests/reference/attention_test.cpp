@@ -145,6 +145,11 @@ Verdict verdict_of(const Flash& kernel, const Problem& problem) {
   return problem.verdict_on(kernel(problem));
 }
 
+TEST(Attention, TakesAnUnsignedSeed) {
+  EXPECT_EQ(parse_case("attention_fwd sq=1 d=1 seed=18446744073709551615")["seed"], -1);
+  EXPECT_THROW(parse_case("attention_fwd sq=1 d=1 seed=18446744073709551616"), Error);
+}
+
 TEST(Attention, PhiloxGivesItsKnownAnswers) {
   EXPECT_THAT(philox4x32_10({0, 0, 0, 0}, 0), ElementsAre(0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8));
   EXPECT_THAT(philox4x32_10({~0U, ~0U, ~0U, ~0U}, UINT64_MAX),
