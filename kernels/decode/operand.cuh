@@ -34,8 +34,9 @@ inline int64_t parts_per_sequence(int64_t sequences, int64_t longest, int64_t re
   constexpr int64_t kShortest = 256;
   constexpr double kTailWaves = 0.25;
   const auto time = [&](int64_t parts) {
+    const int64_t tokens = longest / parts + kStartTokens;
     return (static_cast<double>(ceil_div(sequences * parts, resident)) + kTailWaves) *
-           static_cast<double>(longest / parts + kStartTokens);
+           static_cast<double>(tokens);
   };
   int64_t best = 1;
   for (int64_t waves = 1; waves <= 8; ++waves) {

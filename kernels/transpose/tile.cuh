@@ -62,7 +62,7 @@ class Tile {
     Pack<kBytes> pack = {};
     const char* source = element<true>(line, first);
 #pragma unroll
-    for (int i = 0; i < kPackSize; ++i, source += kCols * kBytes) read_element(pack, i, source);
+    for (int i = 0; i < kPackSize; ++i, source += ptrdiff_t{kCols} * kBytes) read_element(pack, i, source);
     return pack;
   }
 

@@ -83,7 +83,7 @@ class TransposingBlock {
       if (is_whole) {
 #pragma unroll
         for (int u = 0; u < kUnroll; ++u)
-          loaded[u] = op_.load({corner.row + first + u * kRowsPerPass, corner.col + col, true});
+          loaded[u] = op_.load({corner.row + first + int64_t{u} * kRowsPerPass, corner.col + col, true});
       } else {
 #pragma unroll
         for (int u = 0; u < kUnroll; ++u) loaded[u] = op_.load(spot(first + u * kRowsPerPass));

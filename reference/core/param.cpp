@@ -1,8 +1,8 @@
 #include "reference/core/param.h"
 
-#include <charconv>
-
 #include <fmt/format.h>
+
+#include <charconv>
 
 #include "reference/core/case.h"
 #include "reference/core/error.h"

@@ -69,7 +69,7 @@ void Steering::survey() {
       blank_.traits.push_back(traits_[b].name);
       for (size_t a = 0; a < b; ++a) {
         const bool is_same_key = traits_[a].key == traits_[b].key;
-        blank_.pairs += is_same_key ? Coverage::kSameKey : Coverage::kNotYet;
+        blank_.pairs.push_back(is_same_key ? Coverage::kSameKey : Coverage::kNotYet);
         if (is_same_key) continue;
         waiting_.push_back({a, b});
         std::swap(waiting_.back(), waiting_[order.below(waiting_.size(), std::ssize(waiting_))]);
