@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <charconv>
-
 #include "reference/core/case.h"
 #include "reference/core/error.h"
 #include "reference/core/op.h"
@@ -90,10 +88,8 @@ Value Param::parse(std::string_view text) const {
     case Kind::dim:
     case Kind::integer: {
       // A param that takes every 64-bit pattern, such as a seed, may also be written unsigned.
-      uint64_t bits = 0;
-      const char* end = text.data() + text.size();
-      if (lowest == -0x1p63 && std::from_chars(text.data(), end, bits) == std::from_chars_result{end, {}})
-        return static_cast<int64_t>(bits);
+      if (const auto bits = parse_unsigned(text); bits && lowest == -0x1p63)
+        return static_cast<int64_t>(*bits);
       const auto number = parse_integer(text);
       if (!number)
         fail("{} must be a whole number of at most {} bits, got '{}'", name, lowest == -0x1p63 ? 64 : 63,

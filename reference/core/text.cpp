@@ -75,6 +75,7 @@ bool contains(const Names& names, std::string_view name) {
 }
 
 std::optional<int64_t> parse_integer(std::string_view text) { return parse_number<int64_t>(text); }
+std::optional<uint64_t> parse_unsigned(std::string_view text) { return parse_number<uint64_t>(text); }
 std::optional<double> parse_real(std::string_view text) { return parse_number<double>(text); }
 
 std::optional<bool> parse_flag(std::string_view text) {
