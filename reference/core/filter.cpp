@@ -240,8 +240,10 @@ Filter Filter::parse(std::string_view text, bool is_domain) {
       const bool admitted = std::get<int64_t>(setting_of(term, param::flag(term.key, false))) != 0;
       (term.key == "empty" ? filter.empty_ : filter.alias_) = admitted;
     } else if (term.key == "values") {
-      if (term.test != Term::Test::one_of) fail("where: expected values=CLASS,CLASS, got '{}'", term.text);
-      filter.value_classes_ = split(lowercase(join(term.operands, ",")), ",");
+      if (term.test != Term::Test::one_of && term.test != Term::Test::none_of)
+        fail("where: expected values=CLASS,CLASS or values!=CLASS,CLASS, got '{}'", term.text);
+      for (std::string& name : term.operands) name = lowercase(name);
+      filter.values_terms_.push_back(std::move(term));
     } else {
       filter.terms_.push_back(std::move(term));
     }
@@ -270,12 +272,7 @@ Filter Filter::operator&(const Filter& other) const {
       both.tensor_placements_[tensor] = strictest(placement(tensor), other.placement(tensor));
     }
   }
-  if (!both.value_classes_) {
-    both.value_classes_ = other.value_classes_;
-  } else if (other.value_classes_) {
-    std::erase_if(*both.value_classes_,
-                  [&](const auto& name) { return !contains(*other.value_classes_, name); });
-  }
+  both.values_terms_.insert(both.values_terms_.end(), other.values_terms_.begin(), other.values_terms_.end());
   both.absent_.insert(both.absent_.end(), other.absent_.begin(), other.absent_.end());
   both.empty_ = empty_ && other.empty_;
   both.alias_ = alias_ && other.alias_;
@@ -294,8 +291,10 @@ void Filter::check_keys(const std::vector<const Op*>& ops) const {
     std::copy_if(op->value_classes.begin(), op->value_classes.end(), std::back_inserter(known),
                  [](const std::string& name) { return !contains(all_value_classes(), name); });
   }
-  for (const std::string& name : value_classes_.value_or(Names{})) {
-    if (!contains(known, name)) fail("where: unknown value class '{}'; {}", name, suggest(name, known));
+  for (const Term& term : values_terms_) {
+    for (const std::string& name : term.operands) {
+      if (!contains(known, name)) fail("where: unknown value class '{}'; {}", name, suggest(name, known));
+    }
   }
 }
 
@@ -305,9 +304,13 @@ PlacementRule Filter::placement(std::string_view tensor) const {
 }
 
 Names Filter::value_classes(const Op& op) const {
-  Names classes = value_classes_.value_or(op.value_classes);
+  // A class that is asked for by name is drawn even if the op would not draw it.
+  const auto named = std::find_if(values_terms_.begin(), values_terms_.end(),
+                                  [](const Term& term) { return term.test == Term::Test::one_of; });
+  Names classes = named == values_terms_.end() ? op.value_classes : named->operands;
   std::erase_if(classes, [&](const auto& name) {
-    return !contains(all_value_classes(), name) && !contains(op.value_classes, name);
+    return values_objection(name) ||
+           (!contains(all_value_classes(), name) && !contains(op.value_classes, name));
   });
   return classes;
 }
@@ -319,10 +322,17 @@ std::optional<std::string> Filter::objection(const Case& c) const {
   for (const TensorSpec& spec : c.tensors()) {
     if (spec.optional && !admits_input(spec.name)) return spec.name + ".present=false";
     const std::string& values = c.values_of(spec.name).name;
-    if (value_classes_ && !spec.is_output() && values != kGivenValues && !contains(*value_classes_, values)) {
-      return "values=" + join(*value_classes_, ",");
+    if (!spec.is_output() && values != kGivenValues) {
+      if (auto broken = values_objection(values)) return broken;
     }
     if (auto broken = placement_objection(c, spec)) return broken;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> Filter::values_objection(const std::string& value_class) const {
+  for (const Term& term : values_terms_) {
+    if (contains(term.operands, value_class) != (term.test == Term::Test::one_of)) return term.text;
   }
   return std::nullopt;
 }

@@ -72,12 +72,13 @@ class Filter {
 
  private:
   static Filter parse(std::string_view text, bool is_domain);
+  [[nodiscard]] std::optional<std::string> values_objection(const std::string& value_class) const;
   [[nodiscard]] std::optional<std::string> placement_objection(const Case& c, const TensorSpec& spec) const;
 
   std::vector<Term> terms_;
   PlacementRule placement_;
   std::map<std::string, PlacementRule, std::less<>> tensor_placements_;
-  std::optional<Names> value_classes_;
+  std::vector<Term> values_terms_;  ///< `values=` and `values!=`
   bool empty_ = true;
   bool alias_ = true;
   Names absent_;

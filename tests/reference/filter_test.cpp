@@ -38,6 +38,17 @@ TEST(Filter, ValueClassesCoverEachInputButNotAUsersOwn) {
   EXPECT_EQ(Filter().value_classes(find_op("gemm")), common_value_classes());
 }
 
+TEST(Filter, ValueClassesMeetEveryTerm) {
+  EXPECT_EQ(objection("values!=special,HUGE", "add n=1 values=tiny"), "none");
+  EXPECT_EQ(objection("values!=special,HUGE", "add n=1 b.values=huge"), "values!=special,HUGE");
+  const Op& gemm = find_op("gemm");
+  Names all_but_special = common_value_classes();
+  std::erase(all_but_special, "special");
+  EXPECT_EQ(Filter::parse("values!=special").value_classes(gemm), all_but_special);
+  EXPECT_THAT(Filter::parse("values!=huge values=huge,codes").value_classes(gemm), ElementsAre("codes"));
+  EXPECT_THAT(Filter::parse("values=normal,tiny values=tiny,huge").value_classes(gemm), ElementsAre("tiny"));
+}
+
 TEST(Filter, TellsDensePaddedAndOtherStridesApart) {
   EXPECT_EQ(objection("strides=dense", "gemm m=3 n=4 k=4 a.strides=4,1"), "none");
   EXPECT_EQ(objection("strides=dense", "gemm m=3 n=4 k=4 a.strides=8,1"), "strides=dense (for a)");
@@ -105,7 +116,8 @@ TEST(Filter, BadTermsAreRefused) {
       {"align=12", "where: align must be a power of two, got 12"},
       {"align=8192", "where: align must be at most 4096, got 8192"},
       {"empty=maybe", "where: empty must be true or false, got 'maybe'"},
-      {"values!=tiny", "where: expected values=CLASS,CLASS, got 'values!=tiny'"},
+      {"values<tiny", "where: expected values=CLASS,CLASS or values!=CLASS,CLASS, got 'values<tiny'"},
+      {"values!=tiney", "where: unknown value class 'tiney'; did you mean 'tiny'?"},
       {"values=tiney", "where: unknown value class 'tiney'; did you mean 'tiny'?"},
       {"layuot=nn", "where: gemm has no dim or attribute 'layuot'; did you mean 'layout'?"},
       {"q.align=16", "where: gemm has no tensor 'q'"},
