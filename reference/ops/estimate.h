@@ -13,6 +13,7 @@ struct Estimate {
   /// Correct kernels may differ on it without limit.
   static Estimate unspecified() { return {kNaN, kInfinity}; }
   [[nodiscard]] bool is_unspecified() const { return std::isinf(bound); }
+  [[nodiscard]] double largest() const { return std::abs(value) + bound; }
 
   /// `expected` is bounded and has states.
   void store(Expectation& expected, int64_t i) const {
@@ -68,9 +69,7 @@ class Rounding {
   static bool is_zero(Estimate x) { return x.value == 0 && x.bound == 0; }
   /// Whether a kernel may have 0, or the other sign, which decides what infinity times it is.
   static bool may_vanish(Estimate x) { return x.bound > 0 && std::abs(x.value) <= x.bound; }
-  [[nodiscard]] bool may_overflow(Estimate x) const {
-    return x.bound > 0 && std::abs(x.value) + x.bound > largest;
-  }
+  [[nodiscard]] bool may_overflow(Estimate x) const { return x.bound > 0 && x.largest() > largest; }
 };
 
 }  // namespace karat

@@ -99,13 +99,14 @@ std::vector<NamedCase> rmsnorm_model_cases() {
        {"Qwen3 8B query heads, 2048 tokens", "rows=65536 cols=128 dtype=bf16"}});
 }
 
-std::vector<Inexact> norm_gains(const Case& c, const Tensor& gamma, const NormRounding& rounding) {
+std::vector<Estimate> norm_gains(const Case& c, const Tensor& gamma, const NormRounding& rounding) {
   const bool adds_one = c.flag("zero_centered_gamma");
   const bool is_rounded = c.flag("round_gamma");
-  std::vector<Inexact> gains(gamma.size());
+  std::vector<Estimate> gains(gamma.size());
   for (int64_t j = 0; j < gamma.size(); ++j) {
     // A kernel may also multiply by 1 and by gamma, and add the products.
-    gains[j] = adds_one ? Inexact{1 + gamma[j], rounding.step * (1 + std::abs(gamma[j]))} : Inexact{gamma[j]};
+    gains[j] =
+        adds_one ? Estimate{1 + gamma[j], rounding.step * (1 + std::abs(gamma[j]))} : Estimate{gamma[j]};
     if (is_rounded) gains[j] = {round_to(gamma.dtype(), gains[j].value)};
   }
   return gains;

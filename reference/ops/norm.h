@@ -23,14 +23,6 @@ Names norm_verify_cases();
 std::vector<NamedCase> layernorm_model_cases();
 std::vector<NamedCase> rmsnorm_model_cases();
 
-/// A number, and how far a kernel's copy of it may be off.
-struct Inexact {
-  double value = 0;
-  double error = 0;
-
-  [[nodiscard]] double largest() const { return std::abs(value) + error; }
-};
-
 /// The errors of a kernel's steps. Under narrow_intermediates each may be rounded to the dtype of x.
 struct NormRounding {
   NormRounding(const Case& c, const Model& model)
@@ -40,9 +32,9 @@ struct NormRounding {
         largest(Rounding(model, c.dtype("dtype")).largest) {}
 
   /// With `steps` roundings. An operand may have been flushed to zero.
-  [[nodiscard]] Inexact product(const Inexact& a, const Inexact& b, int steps = 1) const {
-    return {a.value * b.value, (a.error + underflow) * b.largest() +
-                                   std::abs(a.value) * (b.error + underflow) +
+  [[nodiscard]] Estimate product(const Estimate& a, const Estimate& b, int steps = 1) const {
+    return {a.value * b.value, (a.bound + underflow) * b.largest() +
+                                   std::abs(a.value) * (b.bound + underflow) +
                                    steps * step * a.largest() * b.largest() + underflow};
   }
 
@@ -53,7 +45,7 @@ struct NormRounding {
 };
 
 /// g of each column.
-std::vector<Inexact> norm_gains(const Case& c, const Tensor& gamma, const NormRounding& rounding);
+std::vector<Estimate> norm_gains(const Case& c, const Tensor& gamma, const NormRounding& rounding);
 
 struct RowMoments {
   double mean = 0;
@@ -68,9 +60,9 @@ struct RowMoments {
 };
 
 /// Element i is unspecified if it is not `is_specified`.
-inline void expect(Expectation& expected, int64_t i, const Inexact& result, bool is_specified) {
+inline void expect(Expectation& expected, int64_t i, const Estimate& result, bool is_specified) {
   expected.value[i] = is_specified ? result.value : kNaN;
-  expected.bound[i] = is_specified ? result.error : 0;
+  expected.bound[i] = is_specified ? result.bound : 0;
   expected.state[i] = is_specified ? State::checked : State::unspecified;
 }
 

@@ -14,12 +14,12 @@ namespace {
 /// A sum of inexact terms.
 struct Total {
   double value = 0;
-  double error = 0;
+  double bound = 0;
   double magnitude = 0;
 
-  void add(const Inexact& term) {
+  void add(const Estimate& term) {
     value += term.value;
-    error += term.error;
+    bound += term.bound;
     magnitude += term.largest();
   }
 };
@@ -51,8 +51,8 @@ class Backward {
     double largest_step = 0;
     double largest_x = 0;
     for (int64_t j = 0; j < cols_; ++j) {
-      const Inexact t = scaled_dy(row, j);
-      const Inexact tn = rounding_.product(t, normalised(row, j));
+      const Estimate t = scaled_dy(row, j);
+      const Estimate tn = rounding_.product(t, normalised(row, j));
       sum_t.add(t);
       sum_tn.add(tn);
       const double x = std::abs(x_[row * cols_ + j]);
@@ -66,24 +66,24 @@ class Backward {
         std::max(static_cast<double>(cols_), largest_x) * std::pow(std::max(rsigma_[row], 1.0), 3);
     const bool is_specified = is_row_valid && largest_step < rounding_.largest &&
                               !model_.may_overflow((sum_t.magnitude + sum_tn.magnitude) * factor);
-    const Inexact mean_t = mu_ != nullptr ? mean_of(sum_t) : Inexact{};
+    const Estimate mean_t = mu_ != nullptr ? mean_of(sum_t) : Estimate{};
     // PyTorch's CPU kernel takes mu out of the sum, as sum t * x - mu * sum t, and out of n * mean (t * n).
     // On a row with a large offset that loses as much as the forward pass's own mu may.
     const double offset = std::abs(mu(row)) * rsigma_[row];
-    sum_tn.error += 2 * rounding_.mean * offset * sum_t.magnitude;
+    sum_tn.bound += 2 * rounding_.mean * offset * sum_t.magnitude;
     // PyTorch's GPU kernel forms t * x before the factor rsigma, which magnifies that product's underflow.
-    sum_tn.error += static_cast<double>(cols_) * model_.underflow() * rsigma_[row];
-    const Inexact mean_tn = mean_of(sum_tn);
+    sum_tn.bound += static_cast<double>(cols_) * model_.underflow() * rsigma_[row];
+    const Estimate mean_tn = mean_of(sum_tn);
     const double from_offset = 2 * model_.unit() * offset * mean_tn.largest();
     for (int64_t j = 0; j < cols_; ++j) {
-      const Inexact along_n = rounding_.product(normalised(row, j), mean_tn);
+      const Estimate along_n = rounding_.product(normalised(row, j), mean_tn);
       Total terms;
       terms.add(scaled_dy(row, j));
-      terms.add({-mean_t.value, mean_t.error});
-      terms.add({-along_n.value, along_n.error + from_offset});
+      terms.add({-mean_t.value, mean_t.bound});
+      terms.add({-along_n.value, along_n.bound + from_offset});
       // Two subtractions, and the factors rsigma and cols may go into each term.
-      const Inexact result = rounding_.product(
-          {terms.value, terms.error + 5 * rounding_.step * terms.magnitude}, {rsigma_[row]});
+      const Estimate result = rounding_.product(
+          {terms.value, terms.bound + 5 * rounding_.step * terms.magnitude}, {rsigma_[row]});
       expect(dx, row * cols_ + j, result,
              is_specified && terms.magnitude * std::max(rsigma_[row], 1.0) < rounding_.largest);
     }
@@ -106,7 +106,7 @@ class Backward {
       }
     }
     const auto expect_sum = [&](Expectation& output, int64_t j, const Total& total, bool is_exact) {
-      const double error = total.error + column_sum_.bound * total.magnitude + column_sum_.underflow;
+      const double error = total.bound + column_sum_.bound * total.magnitude + column_sum_.underflow;
       expect(output, j, {total.value, is_exact ? 0 : error},
              are_rows_valid && !model_.may_overflow(total.magnitude));
     };
@@ -123,17 +123,17 @@ class Backward {
   [[nodiscard]] double mu(int64_t row) const { return mu_ != nullptr ? (*mu_)[row] : 0; }
 
   /// n, which a kernel may also form as x * rsigma - mu * rsigma.
-  [[nodiscard]] Inexact normalised(int64_t row, int64_t j) const {
+  [[nodiscard]] Estimate normalised(int64_t row, int64_t j) const {
     return rounding_.product({x_[row * cols_ + j] - mu(row), 2 * rounding_.step * std::abs(mu(row))},
                              {rsigma_[row]}, 3);
   }
-  [[nodiscard]] Inexact scaled_dy(int64_t row, int64_t j) const {
+  [[nodiscard]] Estimate scaled_dy(int64_t row, int64_t j) const {
     return rounding_.product({dy_[row * cols_ + j]}, gains_[j]);
   }
 
-  [[nodiscard]] Inexact mean_of(const Total& total) const {
+  [[nodiscard]] Estimate mean_of(const Total& total) const {
     const auto count = static_cast<double>(cols_);
-    return {total.value / count, (total.error + (rounding_.mean + rounding_.step) * total.magnitude) / count +
+    return {total.value / count, (total.bound + (rounding_.mean + rounding_.step) * total.magnitude) / count +
                                      rounding_.underflow};
   }
 
@@ -145,7 +145,7 @@ class Backward {
   const Tensor& x_;
   const Tensor* mu_;
   const Tensor& rsigma_;
-  std::vector<Inexact> gains_;
+  std::vector<Estimate> gains_;
   SumError column_sum_;
 };
 

@@ -11,8 +11,8 @@ namespace karat {
 namespace {
 
 struct Statistics {
-  Inexact mu;
-  Inexact rsigma;
+  Estimate mu;
+  Estimate rsigma;
   bool is_specified = false;
 };
 
@@ -37,11 +37,11 @@ class Forward {
     expect(rsigma_, row, rsigma, is_specified);
     for (int64_t j = 0; j < cols_; ++j) {
       const double deviation = x_[row * cols_ + j] - mu.value;
-      const Inexact n = rounding_.product({deviation, mu.error}, rsigma, 2);
-      const Inexact scaled = rounding_.product(n, gains_[j], 2);
+      const Estimate n = rounding_.product({deviation, mu.bound}, rsigma, 2);
+      const Estimate scaled = rounding_.product(n, gains_[j], 2);
       const double beta = centered_ ? (*beta_)[j] : 0;
       const double magnitude = scaled.largest() + std::abs(beta);
-      expect(y_, row * cols_ + j, {scaled.value + beta, scaled.error + rounding_.step * magnitude},
+      expect(y_, row * cols_ + j, {scaled.value + beta, scaled.bound + rounding_.step * magnitude},
              is_specified && std::max(magnitude, std::abs(deviation)) < rounding_.largest);
     }
   }
@@ -63,7 +63,7 @@ class Forward {
     const double largest = 1 / std::sqrt(lowest);
     const double rsigma_error = std::max(largest - rsigma, rsigma - 1 / std::sqrt(highest)) +
                                 (2 * model_.function() + 2 * rounding_.step) * largest + rounding_.underflow;
-    return {.mu = centered_ ? Inexact{moments.mean, d} : Inexact{},
+    return {.mu = centered_ ? Estimate{moments.mean, d} : Estimate{},
             .rsigma = {rsigma, rsigma_error},
             .is_specified = lowest >= 0x1p-126 && !model_.may_overflow(highest) &&
                             !model_.may_overflow(moments.mean_square * static_cast<double>(cols_))};
@@ -76,7 +76,7 @@ class Forward {
   double epsilon_;
   const Tensor& x_;
   const Tensor* beta_;
-  std::vector<Inexact> gains_;
+  std::vector<Estimate> gains_;
   Expectation& y_;
   Expectation* mu_;
   Expectation& rsigma_;
