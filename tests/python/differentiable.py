@@ -29,6 +29,10 @@ CALLS = [
 STEP = 2.0**-10
 
 
+def first(result):
+    return result[0] if isinstance(result, list) else result
+
+
 def on_a_grid(shape, seed):
     """Values to which a step can be added exactly in f32."""
     return (np.random.default_rng(seed).integers(-64, 64, shape) / 32).astype(np.float32)

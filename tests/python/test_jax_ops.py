@@ -7,16 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from differentiable import CALLS, assert_gradients, make_inputs, on_a_grid
+from differentiable import CALLS, assert_gradients, first, make_inputs, on_a_grid
 from package import karat, needs_golden_kernels
 
 from karat._binding import declarations
 
 pytestmark = needs_golden_kernels
-
-
-def first(result):
-    return result[0] if isinstance(result, list) else result
 
 
 def test_every_op_passes(program, monkeypatch):

@@ -191,3 +191,19 @@ def test_a_backward_may_underflow_before_it_applies_rsigma():
 
     report = karat.run("rmsnorm_bwd rows=894 cols=1 values=special:21972", as_pytorch_on_a_gpu)
     assert report.ok, report
+
+
+@pytest.mark.parametrize("check", [karat.fuzz, karat.verify])
+def test_a_known_failure_keeps_the_report_ok_until_it_passes(check, tmp_path):
+    def wrong_when_long(a, b, n):
+        return a + b if n < 65 else a - b
+
+    known = tmp_path / "known failures.txt"
+    known.write_text("add n=65; where n>=65\n")
+    options = {"where": "n<=4096 values!=special", "known_failures": known}
+    report = check("add", wrong_when_long, **options)
+    assert report.ok and report.known > 0 and report.failed == 0, report
+    mended = check("add", add, **options)
+    assert not mended.ok and mended.failed == 0 and "known failures.txt" in str(mended), mended
+    with pytest.raises(karat.Error, match="absent"):
+        check("add", add, known_failures=tmp_path / "absent.txt")

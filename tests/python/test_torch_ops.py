@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT
-from differentiable import CALLS, assert_gradients, make_inputs, on_a_grid
+from differentiable import CALLS, assert_gradients, first, make_inputs, on_a_grid
 from package import karat, needs_golden_kernels
 
 from karat._binding import declarations
@@ -30,10 +30,6 @@ def randn(*shape, dtype=torch.float32):
 
 def leaves(inputs):
     return {name: torch.tensor(each, device=DEVICE, requires_grad=True) for name, each in inputs.items()}
-
-
-def first(result):
-    return result[0] if isinstance(result, list) else result
 
 
 def test_every_op_passes_with_any_strides(program, monkeypatch):

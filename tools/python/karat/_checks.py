@@ -16,7 +16,7 @@ from karat._session import run_program
 from karat._signature import ByName, comma_list, name_of
 from karat._worker import Worker
 
-Folder = str | os.PathLike[str]
+PathName = str | os.PathLike[str]
 
 
 class Options(TypedDict, total=False):
@@ -32,7 +32,7 @@ class Options(TypedDict, total=False):
     tolerance: Names
     strict: bool
     fail_fast: bool
-    out: Folder
+    out: PathName
 
 
 def op(
@@ -153,18 +153,35 @@ def _check(command: list[str], op: str | Op, function: Callable[..., Any], optio
     )
 
 
+def _path_arguments(paths: Mapping[str, PathName | None]) -> list[str]:
+    return [f"--{flag}={os.fspath(path)}" for flag, path in paths.items() if path]
+
+
 def fuzz(
-    op: str | Op, function: Callable[..., Any], *, cases: int = 200, seed: int = 0, **options: Unpack[Options]
+    op: str | Op,
+    function: Callable[..., Any],
+    *,
+    cases: int = 200,
+    seed: int = 0,
+    known_failures: PathName | None = None,
+    **options: Unpack[Options],
 ) -> Report:
     """Checks `function` on generated cases and shrinks those that fail."""
-    return _check(["fuzz", f"--cases={cases}", f"--seed={seed}"], op, function, options)
+    paths = _path_arguments({"known-failures": known_failures})
+    return _check(["fuzz", f"--cases={cases}", f"--seed={seed}", *paths], op, function, options)
 
 
 def verify(
-    op: str | Op, function: Callable[..., Any], *, goldens: Folder | None = None, **options: Unpack[Options]
+    op: str | Op,
+    function: Callable[..., Any],
+    *,
+    goldens: PathName | None = None,
+    known_failures: PathName | None = None,
+    **options: Unpack[Options],
 ) -> Report:
     """Checks `function` on goldens (karat's own, or those in a folder), the corpus and a short fuzz."""
-    return _check(["verify", *([f"--dir={goldens}"] if goldens else [])], op, function, options)
+    paths = _path_arguments({"dir": goldens, "known-failures": known_failures})
+    return _check(["verify", *paths], op, function, options)
 
 
 def run(case: str, function: Callable[..., Any], **options: Unpack[Options]) -> Report:

@@ -24,6 +24,7 @@ class Report:
 
     passed: int
     failed: int
+    known: int
     unsupported: int
     failures: list[Failure]
     notes: list[str]
@@ -34,8 +35,9 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether at least one case passed and none failed."""
-        return self.passed > 0 and self.failed == 0
+        """Whether at least one case passed, none failed, and every known failure still fails."""
+        has_stale_entry = any(entry["stale"] for entry in self.json["known_failures"].values())
+        return self.passed > 0 and self.failed == 0 and not has_stale_entry
 
     def __bool__(self) -> bool:
         return self.ok
@@ -57,6 +59,7 @@ def read_report(json: dict[str, Any], text: str, replay: Callable[[str], str]) -
     return Report(
         passed=json["summary"]["passed"],
         failed=json["summary"]["failed"],
+        known=json["summary"]["known"],
         unsupported=json["summary"]["unsupported"],
         failures=[
             Failure(**{key: each[key] for key in Failure.__annotations__}) for each in json["failures"]
