@@ -36,3 +36,10 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   list(APPEND karat_cxx_options -Wno-restrict) # GCC 12 sees overlaps in std::string's operator+ (GCC bug 105329)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${karat_cxx_options}>")
+
+# The checker and its tests precompile these. ccache would not cache a file that uses a precompiled header.
+set(KARAT_COMMON_HEADERS <algorithm> <array> <cmath> <filesystem> <functional> <map> <memory> <mutex> <numeric>
+                         <optional> <set> <span> <string> <variant> <vector> <fmt/core.h>)
+if(CCACHE_PROGRAM)
+  set(CMAKE_DISABLE_PRECOMPILE_HEADERS ON)
+endif()

@@ -3,4 +3,5 @@ find_library(RAPIDCHECK_LIBRARY rapidcheck REQUIRED)
 
 add_library(karat_fuzz STATIC choices.cpp corpus.cpp draw.cpp generate.cpp placements.cpp shrink.cpp)
 target_include_directories(karat_fuzz SYSTEM PRIVATE ${RAPIDCHECK_INCLUDE_DIR})
+target_precompile_headers(karat_fuzz REUSE_FROM karat_reference)
 target_link_libraries(karat_fuzz PUBLIC karat_reference PRIVATE ${RAPIDCHECK_LIBRARY})

@@ -25,6 +25,7 @@ int main(void) { return H5Fopen(\"\", H5F_ACC_RDONLY, H5P_DEFAULT) < 0 || H5Pset
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(karat_golden STATIC ${sources})
 target_include_directories(karat_golden SYSTEM PRIVATE ${HDF5_C_INCLUDE_DIRS})
+target_precompile_headers(karat_golden REUSE_FROM karat_reference)
 target_link_libraries(karat_golden PUBLIC karat_reference PRIVATE nlohmann_json::nlohmann_json)
 if(KARAT_STATIC_HDF5)
   target_link_libraries(karat_golden PRIVATE ${archives})

@@ -5,7 +5,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp check/*.cpp ops/*.cpp)
 add_library(karat_reference STATIC ${sources})
 target_include_directories(karat_reference PUBLIC ${PROJECT_SOURCE_DIR})
-target_compile_definitions(karat_reference PRIVATE EIGEN_DONT_PARALLELIZE)
+target_precompile_headers(karat_reference PRIVATE ${KARAT_COMMON_HEADERS})
 target_link_libraries(karat_reference PUBLIC fmt::fmt OpenMP::OpenMP_CXX PRIVATE Eigen3::Eigen)
 
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/karat_version.h CONTENT

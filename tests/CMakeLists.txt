@@ -42,4 +42,11 @@ if(KARAT_HAVE_CUDA)
   include(package.cmake)
 endif()
 
+target_precompile_headers(golden_tests PRIVATE ${KARAT_COMMON_HEADERS} <gmock/gmock.h>)
+foreach(folder reference parsers fuzz runner harness mutants)
+  if(TARGET ${folder}_tests)
+    target_precompile_headers(${folder}_tests REUSE_FROM golden_tests)
+  endif()
+endforeach()
+
 include(python.cmake)

@@ -25,11 +25,13 @@ set_target_properties(karat_frameworks PROPERTIES CXX_VISIBILITY_PRESET hidden)
 file(GLOB harness_sources CONFIGURE_DEPENDS harness/*.cpp)
 add_library(karat_harness STATIC ${harness_sources})
 target_include_directories(karat_harness PUBLIC ${PROJECT_SOURCE_DIR}/kernels/include)
+target_precompile_headers(karat_harness REUSE_FROM karat_reference)
 target_link_libraries(karat_harness PUBLIC karat_reference)
 add_dependencies(karat_harness karat-worker karat_python)
 
 file(GLOB runner_sources CONFIGURE_DEPENDS runner/*.cpp)
 add_library(karat_runner STATIC ${runner_sources})
+target_precompile_headers(karat_runner REUSE_FROM karat_reference)
 target_link_libraries(karat_runner PUBLIC karat_harness karat_golden karat_fuzz PRIVATE nlohmann_json::nlohmann_json)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
@@ -39,7 +41,11 @@ target_link_libraries(karat PRIVATE karat_runner CLI11::CLI11)
 target_link_libraries(karat PRIVATE ${CMAKE_DL_LIBS})
 target_link_options(karat PRIVATE LINKER:--export-dynamic-symbol=_Z*5karat*)
 # These take long to optimise and no time to run.
-set_source_files_properties(cli/main.cpp runner/html.cpp runner/json.cpp runner/python_ops.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(cli/main.cpp runner/html.cpp runner/json.cpp runner/python_ops.cpp
+                            PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
+
+add_executable(karat-product-speed speed/product.cpp)
+target_link_libraries(karat-product-speed PRIVATE karat_reference)
 
 # The program finds its data beside itself.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/karat)

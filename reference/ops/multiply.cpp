@@ -1,4 +1,5 @@
 // The one file that instantiates Eigen's matrix product.
+#define EIGEN_DONT_PARALLELIZE
 #include <Eigen/Core>
 
 #include "reference/ops/product.h"
