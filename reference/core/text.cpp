@@ -50,7 +50,7 @@ Names split_words(std::string_view text) {
   std::string plain(text);
   for (const std::string_view blank : {"\xEF\xBB\xBF", "\xC2\xA0"}) {
     for (size_t at = plain.find(blank); at != std::string::npos; at = plain.find(blank, at)) {
-      plain.replace(at, blank.size(), " ");
+      std::fill_n(&plain[at], blank.size(), ' ');
     }
   }
   return split(plain, " \t\r\n");
