@@ -24,7 +24,6 @@ class Report:
 
     passed: int
     failed: int
-    known: int
     unsupported: int
     failures: list[Failure]
     notes: list[str]
@@ -32,6 +31,7 @@ class Report:
     never_returned: list[str]
     json: dict[str, Any]
     text: str
+    known: int = 0
 
     @property
     def ok(self) -> bool:
