@@ -7,7 +7,6 @@ using protocol::kGuardBytes;
 using protocol::Status;
 
 constexpr int64_t kWorkspaceAlignment = 256;
-constexpr int64_t kLargeBytes = int64_t{1} << 30;
 
 int64_t padded_workspace(size_t bytes) {
   return static_cast<int64_t>((bytes + kWorkspaceAlignment - 1) / kWorkspaceAlignment * kWorkspaceAlignment);
@@ -29,32 +28,9 @@ std::string roles_in(const protocol::Request& request) {
 
 }  // namespace
 
-Executor::~Executor() {
-  try {
-    for (const Range& range : slots_) {
-      if (range.start != nullptr) device_.unmap(range);
-    }
-  } catch (const DeviceError&) {
-    return;  // a faulted device gives nothing back
-  }
-}
-
 char* Executor::place(int slot, int64_t bytes, int run) {
-  Range& range = slots_[slot];
-  const auto fits = [&] {
-    const bool is_wasteful = range.bytes > kLargeBytes && std::min(range.bytes / 4, kLargeBytes) > bytes;
-    return range.start != nullptr && range.bytes >= bytes && !is_wasteful;
-  };
-  // One large mapping is passed from slot to slot, as now one tensor and now another has far offsets.
-  Range& spare = slots_.back();
-  if (!fits() &&
-      (bytes > kLargeBytes ? spare.bytes > range.bytes : range.bytes > kLargeBytes && device_.keeps_spare()))
-    std::swap(range, spare);
-  if (!fits()) {
-    if (range.start != nullptr) device_.unmap(range);
-    range = {};
-    range = device_.map(bytes);
-  }
+  const Range range = mappings_.take(slot, bytes);
+  runs_overlap_ |= 2 * bytes > range.bytes;
   return run == 0 ? range.start + range.bytes - bytes : range.start;
 }
 
@@ -62,6 +38,7 @@ char* Executor::place(int slot, int64_t bytes, int run) {
 void Executor::prepare(Call& call, int run) {
   protocol::Request& request = *request_;
   const karat_kernel& kernel = backend_.kernels[request.kernel];
+  mappings_.start_case();
   for (int b = 0; b < request.num_buffers; ++b)
     call.buffers[b] = place(b, request.images[b][run].extent, run);
   for (int p = 0; p < request.num_params; ++p) {
@@ -176,10 +153,14 @@ bool Executor::rehearse(const Call& call) {
 
 void Executor::check(int run) {
   Call call;
+  if (run == 0) runs_overlap_ = false;
   prepare(call, run);
+  mappings_.trim();
   const bool has_graph = run == 0 && request_.load()->replays && rehearse(call);
   // The second run, because the first may spend longer loading or compiling than the stream can be held.
   const bool is_late = run == 1 && request_.load()->inputs_arrive_late;
+  // The first run's download goes on meanwhile, unless a kernel on another stream could write into it.
+  if (is_late && runs_overlap_) device_.synchronize();
   if (is_late) device_.hold();
   transfer(call, run, Transfer::upload);
   if (!is_late) device_.synchronize();
@@ -187,7 +168,7 @@ void Executor::check(int run) {
   has_graph ? device_.launch_graph() : run_and_collect(call);
   is_late ? device_.release() : device_.synchronize();
   transfer(call, run, Transfer::download);
-  device_.synchronize();
+  if (run + 1 == request_.load()->runs) device_.synchronize();
   kernel_is_running_ = false;
 }
 
@@ -197,9 +178,9 @@ void Executor::time() {
   std::function<void()> work = [&] { run_kernel(call); };
   if (request.task == protocol::Task::time_copy) {
     const int64_t bytes = request.copy_bytes / 2;
-    work = [this, bytes, target = place(kCopySlot, bytes, 1), source = place(kCopySlot + 1, bytes, 1)] {
-      device_.copy(target, source, bytes);
-    };
+    char* target = place(Mappings::kCopySlot, bytes, 1);
+    const char* source = place(Mappings::kCopySlot + 1, bytes, 1);
+    work = [=, this] { device_.copy(target, source, bytes); };
   } else {
     prepare(call, 0);
   }
@@ -248,7 +229,7 @@ void Executor::report_fault(const char* address) {
   protocol::Request* request = request_;
   if (request == nullptr) return;
   for (int slot = 0; slot <= request->num_buffers; ++slot) {
-    const Range& range = slots_[slot];
+    const Range range = mappings_.of(slot);
     if (range.start != nullptr && address >= range.start - kUnmappedBytes &&
         address < range.start + range.bytes + kUnmappedBytes) {
       request->faulted_buffer = slot;

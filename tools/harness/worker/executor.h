@@ -1,7 +1,7 @@
 // Carries out one Request: places the buffers, calls the kernel and brings the buffers back.
 #pragma once
 
-#include "tools/harness/worker/device.h"
+#include "tools/harness/worker/mappings.h"
 #include "tools/harness/worker/serve.h"
 
 namespace karat::worker {
@@ -9,10 +9,7 @@ namespace karat::worker {
 class Executor {
  public:
   Executor(const karat_backend& backend, const PythonHooks* python, Device& device)
-      : backend_(backend), python_(python), device_(device) {}
-  Executor(const Executor&) = delete;
-  Executor& operator=(const Executor&) = delete;
-  ~Executor();
+      : backend_(backend), python_(python), device_(device), mappings_(device) {}
 
   /// `request` starts its lane. Sets its status; after a device fault the process is of no further use.
   void execute(protocol::Request& request);
@@ -46,10 +43,8 @@ class Executor {
   Device& device_;
   std::atomic<protocol::Request*> request_ = nullptr;
   std::atomic<bool> kernel_is_running_ = false;
-  /// One mapping per buffer, one for the workspace, two for a timed copy, and a spare; they are kept between
-  /// cases.
-  static constexpr int kCopySlot = protocol::kMaxTensors + 1;
-  std::array<Range, kCopySlot + 3> slots_;
+  Mappings mappings_;
+  bool runs_overlap_ = false;  ///< the two runs of the case may have bytes of a range in common
 };
 
 }  // namespace karat::worker
