@@ -14,6 +14,8 @@ namespace {
 /// Cases stay near these sizes, so that many run each second; one in 32 may be 16 times as large.
 constexpr double kElementBudget = 1 << 18;
 constexpr double kFlopBudget = 1 << 25;
+/// A case that stays over its budget by chance is cut to this many times as much.
+constexpr double kMostBudgets = 64;
 constexpr int64_t kRepeats = 8;
 
 /// One try at a case. It can fail where the filter and the op's rules together leave no value for a later
@@ -124,7 +126,8 @@ class Builder {
   /// Redraws dims smaller, the long one last. A filter that demands a large case gets one.
   void fit_budget() {
     const double allowed = schedule_.many_items || draw_.one_in(32) ? 16 : 1;
-    for (int round = 0; round < 48 && !dims_.empty() && share_of_budget() > allowed; ++round) {
+    for (int round = 0; round < 480 && !dims_.empty(); ++round) {
+      if (share_of_budget() <= (round < 48 ? allowed : kMostBudgets)) return;
       const Param& dim = *draw_.among(dims_);
       if ((&dim == long_dim_ && round < 24) || case_[dim.name] <= 1) continue;
       const std::optional<Value> size = draw_size(dim, case_[dim.name] / 2);

@@ -44,6 +44,16 @@ TEST(Generate, EveryOpGivesLinesThatReadBackAndCoverItsAttributes) {
   }
 }
 
+// With one long dim for both queries and keys, these would take teraflops or gigabytes after a few unlucky
+// draws.
+TEST(Generate, AnUnluckyCaseIsStillCutToSize) {
+  for (const auto& [op, index] : {std::pair{"attention_fwd", 17979}, std::pair{"attention_bwd", 14262}}) {
+    const Case c = generate_case(find_op(op), {}, 1, index).value();
+    EXPECT_LT(memory_needed(c), 1 << 30) << c.line();
+    EXPECT_LE(c.flops(), 0x1p31) << c.line();
+  }
+}
+
 TEST(Generate, ACaseDependsOnlyOnItsSeedAndNumber) {
   const std::vector<Case> cases = generate("gemm", {}, 50);
   EXPECT_EQ(generate_case(find_op("gemm"), {}, 1, 37), cases[37]);

@@ -37,6 +37,15 @@ def test_a_failure_is_shrunk_saved_and_replays(program, faulty):
     )
 
 
+def test_the_run_goes_on_after_a_case_over_the_memory_limit(program, emulated):
+    options = "--op", "add", "--cases", 200, "--memory-limit", "1MiB", "--json", "report.json"
+    assert "add: cases over --memory-limit were left out" in program("fuzz", *emulated, *options)
+    summary = report()["summary"]
+    assert summary["unsupported"] > 0
+    assert summary["passed"] + summary["unsupported"] == 200
+    assert "the limit is 1 MiB" in program("fuzz", *emulated, *options, "--where", "n>1000000", status=2)
+
+
 def test_the_run_goes_on_after_crashes(program, faulty):
     program("fuzz", *faulty, "--kernel", "traps", "--cases", 30, "--json", "report.json", status=1)
     summary = report()["summary"]

@@ -218,9 +218,20 @@ void Runner::add_failure(Task& task, KernelResult result) {
   listed.push_back(std::move(failure));
 }
 
+std::vector<KernelResult> Runner::check_task(Task& task) {
+  const std::vector<const KernelInfo*> kernels = kernels_of(*task.problem.c().op);
+  if (task.objection.empty()) return check_problem(backend_, task.problem, kernels, settings_.check);
+  std::vector<KernelResult> results;
+  results.reserve(kernels.size());
+  for (const KernelInfo* kernel : kernels)
+    results.push_back({.kernel = kernel, .verdict = Verdict::unsupported(task.objection)});
+  return results;
+}
+
 Runner::Outcome Runner::examine(Task& task, std::vector<KernelResult> results) {
   const Case& c = task.problem.c();
-  Outcome outcome = {.op = c.op->name, .dtype = main_dtype(c), .cover = std::move(task.cover)};
+  Outcome outcome = {
+      .op = c.op->name, .dtype = main_dtype(c), .cover = std::move(task.cover), .note = task.objection};
   for (KernelResult& result : results) {
     const auto entry = std::find_if(known_.begin(), known_.end(), [&](const KnownFailure& each) {
       return result.verdict.failed() && each.covers(c, result);
@@ -253,6 +264,7 @@ void Runner::count(const Outcome& outcome) {
   OpTally& tally = report_.ops[outcome.op];
   const Verdict verdict = combine(outcome.results);
   tally.add(verdict, verdict.failed() && !outcome.has_failed);
+  report_.add_note(outcome.note);
   if (outcome.cover) outcome.cover(tally.coverage, verdict.passed() || verdict.failed());
   for (size_t i = 0; i < outcome.results.size(); ++i) {
     const KernelResult& result = outcome.results[i];
@@ -294,9 +306,7 @@ void Runner::run(const TaskSource& source) {
 
   const auto check = [&](int64_t i) -> Completion {
     auto task = std::make_shared<Task>(source.make(i));
-    Problem& problem = task->problem;
-    auto outcome = std::make_shared<Outcome>(
-        examine(*task, check_problem(backend_, problem, kernels_of(*problem.c().op), settings_.check)));
+    auto outcome = std::make_shared<Outcome>(examine(*task, check_task(*task)));
     if (!outcome->has_failed && !settings_.verbose) task.reset();
     const auto complete = [this, task, outcome] {
       count(*outcome);

@@ -31,6 +31,8 @@ struct Task {
   Problem problem;
   /// A generated case is shrunk if it fails.
   bool is_generated = false;
+  /// Why no kernel is given the case, if there is a reason. It then has no inputs.
+  std::string objection;
   /// Shown with each verdict, such as the model that the shape comes from.
   std::string label;
   /// What follows `karat run` to replay it, where the case line alone does not.
@@ -91,9 +93,11 @@ class Runner {
     std::vector<const KnownFailure*> known;
     bool has_failed = false;
     std::function<void(Coverage&, bool)> cover;
+    std::string note;
   };
 
   /// On any thread.
+  std::vector<KernelResult> check_task(Task& task);
   Outcome examine(Task& task, std::vector<KernelResult> results);
   /// These run on one thread in the order of the cases, so a report does not depend on timing.
   void count(const Outcome& outcome);

@@ -23,12 +23,14 @@ std::vector<Filter> find_filters(Runner& runner, const Op& op) {
   for (const KernelInfo* kernel : runner.kernels_of(op)) {
     Filter filter = runner.generation_filter(*kernel);
     const Names& untried = (runner.settings().check.strict ? filter : kernel->domain).untried();
-    if (!generate_case(op, filter, 0, 0)) {
+    const std::optional<Case> sample = generate_case(op, filter, 0, 0);
+    if (!sample) {
       runner.report().add_note(
           fmt::format("{} / {} was not fuzzed: no case fits both --where and its domain '{}'", op.name,
                       kernel->name, kernel->where));
       continue;
     }
+    check_memory(*sample, runner.memory_limit_bytes());
     if (!untried.empty())
       runner.report().add_note(
           fmt::format("{} / {} was not tried on {}", op.name, kernel->name, join(untried)));
@@ -39,6 +41,11 @@ std::vector<Filter> find_filters(Runner& runner, const Op& op) {
 
 Task fuzz_task(const Runner& runner, Steering& steering, uint64_t number, bool keeps_coverage) {
   const Steering::Generated generated = steering.generate(number);
+  if (memory_needed(generated.c) > static_cast<double>(runner.memory_limit_bytes())) {
+    return {.problem = {generated.c, {}, {}},
+            .objection =
+                generated.c.op->name + ": cases over --memory-limit were left out, and count as unsupported"};
+  }
   Task task = {.problem = runner.make_problem(generated.c), .is_generated = true};
   if (!keeps_coverage) return task;
   task.cover = [&blank = steering.blank_coverage(), traits = steering.traits_of(generated.c),
