@@ -14,7 +14,9 @@ from pathlib import Path
 
 import torch
 
-CASES, LARGEST_DIM, PRODUCT_SIDE = 10_000, 256, 4096
+LARGEST_DIM, PRODUCT_SIDE = 256, 4096
+# karat's time includes its start, and so it gets more cases. PyTorch's loop is timed once it is warm.
+KARAT_CASES, TORCH_CASES, WARM_UP_CASES = 40_000, 5_000, 200
 
 Dims = dict[str, int]
 
@@ -54,7 +56,8 @@ def karat_rate(karat: Path, op: str, kernel: str, cases: list[Dims]) -> float:
 
 
 def torch_rate(check: Callable[..., None], cases: list[Dims]) -> float:
-    check(**cases[0])  # loads the libraries
+    for dims in cases[:WARM_UP_CASES]:  # loads the libraries
+        check(**dims)
     start = time.perf_counter()
     for dims in cases:
         check(**dims)
@@ -74,11 +77,12 @@ def print_product_rates(programs: Path) -> None:
 
 
 def print_case_rates(programs: Path) -> None:
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False  # or PyTorch fails its check
     draw = random.Random(0)
     for op, kernel, dims, check in LOOPS:
-        cases = [{name: draw.randint(1, LARGEST_DIM) for name in dims} for _ in range(CASES)]
+        cases = [{name: draw.randint(1, LARGEST_DIM) for name in dims} for _ in range(KARAT_CASES)]
         ours = karat_rate(programs / "karat", op, kernel, cases)
-        print_row(f"`{op}` in bf16, cases per second", ours, torch_rate(check, cases))
+        print_row(f"`{op}` in bf16, cases per second", ours, torch_rate(check, cases[:TORCH_CASES]))
 
 
 def main(folder: str = "build/bin") -> None:
