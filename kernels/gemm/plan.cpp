@@ -190,13 +190,13 @@ struct Load {
   int64_t n;
   int64_t steps;
   double least_step_cycles = 0;
+  int fixed_columns = 32;  ///< a narrower tile reloads A more often
 };
 
 /// A rough time in cycles. The constants fit an H100's times for 16 and 128 rows with n and k of 4096 to
 /// 16384.
 double cost_of(const Load& load, const Schedule& schedule, int sms) {
   constexpr double kCyclesPerColumn = 4;  // of a step
-  constexpr int kFixedColumns = 32;       // a narrower tile reloads A more often
   constexpr int kEpilogueSteps = 2;
   constexpr double kSmBytesPerCycle = 52;
   constexpr double kL2BytesPerCycle = 4000;
@@ -206,7 +206,7 @@ double cost_of(const Load& load, const Schedule& schedule, int sms) {
   const int64_t tiles = load.products * count_of(load.rows, schedule.panel_rows()) * schedule.tiles_across;
   const int64_t waves = count_of(tiles * schedule.splits, sms / schedule.cluster_size);
   const double step_bytes = real(std::min<int64_t>(load.rows, kTileM) + schedule.tile_n) * kStepBytes;
-  const double step = std::max({kCyclesPerColumn * (schedule.tile_n + kFixedColumns),
+  const double step = std::max({kCyclesPerColumn * (schedule.tile_n + load.fixed_columns),
                                 step_bytes / kSmBytesPerCycle, load.least_step_cycles});
   const double multiplying =
       step * real(waves) * real(count_of(load.steps, schedule.splits) + kEpilogueSteps);
@@ -228,6 +228,7 @@ Load load_of(const Product& p, const Schedule& schedule, const Launch& launch) {
   if (p.batching == Batching::k_splits || groups_terms(p)) load.steps = count_of(schedule.steps, p.g);
   if (groups_rows(p) && p.batching != Batching::m_masked) load.rows = count_of(p.m, p.g);
   if (groups_rows(p) && launch.expected_m > 0) load.rows = std::min<int64_t>(launch.expected_m, p.m);
+  if (p.is_scaled) load.fixed_columns = 48;  // and FP8 waits for each step's result
   // Its loop widens A and then multiplies, with no overlap. This is an estimate.
   if (p.batching == Batching::k_splits) load.least_step_cycles = 800;
   return load;

@@ -125,6 +125,7 @@ struct Schedule {
 
   /// Narrows a range to one of `parts`, of which the first ones are longer by one.
   __host__ __device__ static void deal(int& first, int& count, int part, int parts) {
+    if (parts == 1) return;
     const int each = count / parts;
     const int longer = count - each * parts;
     first += part * each + std::min(part, longer);

@@ -83,17 +83,27 @@ struct Promoted {
     float a[kRuns][kTileM + 4];  ///< from the multiple of 4 rows at or before the tile's first
     float b[kRuns][kBSlots];
 
-    __device__ void load(const Problem& problem, const Job& job, sm90::Barrier& full) {
-      const auto start = [&](const Input& input, int run) {
-        const int64_t line =
-            int64_t{input.batch_of(job)} * input.scales.runs + job.term / kStepBytes * kRuns + run;
+    struct Source {
+      const float* a;
+      const float* b;
+    };
+
+    /// Of the job's next step.
+    __device__ static Source locate(const Problem& problem, const Job& job) {
+      const auto start = [&](const Input& input) {
+        const int64_t line = int64_t{input.batch_of(job)} * input.scales.runs + job.term / kStepBytes * kRuns;
         return input.scales.data + line * input.scales.slots;
       };
-      const int b_slot = job.col / kWidth * kBSlots;
+      return {start(problem.a) + (job.row & ~3), start(problem.b) + job.col / kWidth * kBSlots};
+    }
+
+    /// Moves `source` on to the next step of its batch.
+    __device__ void load(const Problem& problem, Source& source, sm90::Barrier& full) {
 #pragma unroll 1
       for (int run = 0; run < kRuns; ++run) {
-        sm90::load_bytes(a[run], start(problem.a, run) + (job.row & ~3), sizeof a[run], full);
-        sm90::load_bytes(b[run], start(problem.b, run) + b_slot, sizeof b[run], full);
+        sm90::load_bytes(a[run], source.a, sizeof a[run], full);
+        sm90::load_bytes(b[run], source.b, sizeof b[run], full);
+        source = {source.a + problem.a.scales.slots, source.b + problem.b.scales.slots};
       }
     }
   };
@@ -110,26 +120,42 @@ struct Promoted {
     loop<e5m2, e5m2>(sums, row, steps, feed);
   }
 
+  /// The other warpgroup's wgmmas barely cover the additions. So all else, such as finding the next stage,
+  /// happens while this warpgroup's own are in flight.
   template <DType kTypeA, DType kTypeB>
   __device__ __forceinline__ static void loop(Sums& sums, int row, int steps, Feed<Promoted>& feed) {
     float partial[kPartN / 2];
+    Descriptors tiles = descriptors(feed);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, feed.ring.advance()) {
-      feed.wait();
-#pragma unroll 1
-      for (int run = 0; run < kRuns; ++run) {
-        const Scales& scales = feed.scales();
-        const float row_scales[2] = {scales.a[run][row], scales.a[run][row + 8]};
-        float block_scales[block_scales_per_tile(kWidth)];  // read before the stage is released
+    for (int step = 0; step < steps; ++step) {
+      const Scales& scales = feed.scales();
+      const int stage = feed.ring.stage;
+      bool is_next_full = false;
 #pragma unroll
-        for (int i = 0; i < block_scales_per_tile(kWidth); ++i) block_scales[i] = scales.b[run][i];
+      for (int run = 0; run < kRuns; ++run) {
+        float row_scales[2];
+        float block_scales[block_scales_per_tile(kWidth)];
 #pragma unroll
         for (int col = 0; col < kWidth; col += kPartN) {
-          multiply_run<kTypeA, kTypeB>(partial, feed, run, col);
+          start_run<kTypeA, kTypeB>(partial, tiles, run, col);
+          if (col == 0) {
+            row_scales[0] = scales.a[run][row];
+            row_scales[1] = scales.a[run][row + 8];
+#pragma unroll
+            for (int i = 0; i < block_scales_per_tile(kWidth); ++i) block_scales[i] = scales.b[run][i];
+          }
+          const bool ends_step = run + 1 == kRuns && col + kPartN == kWidth;
+          if (ends_step) {
+            feed.ring.advance();
+            tiles = descriptors(feed);
+            is_next_full = feed.is_full();
+          }
+          sm90::wgmma_wait<0>();
+          sm90::pin(partial);
           if constexpr (kPerColumn) {
             add_by_column(sums + col / 2, partial, row_scales, scales.b[run] + col);
           } else {
-            if (col + kPartN == kWidth) feed.release(feed.ring.stage);
+            if (ends_step) feed.release(stage);
             add_by_block(sums + col / 2, partial, row_scales,
                          block_scales + col / block_scale_columns(kWidth));
           }
@@ -138,28 +164,33 @@ struct Promoted {
       }
       if constexpr (kPerColumn) {
         __syncwarp();  // every lane has read its scales
-        feed.release(feed.ring.stage);
+        feed.release(stage);
       }
+      if (!is_next_full && step + 1 < steps) feed.wait();
     }
   }
 
-  template <DType kTypeA, DType kTypeB>
-  __device__ __forceinline__ static void multiply_run(float (&partial)[kPartN / 2],
+  struct Descriptors {
+    uint64_t a, b;
+  };
 
-                                                      const Feed<Promoted>& feed, int run, int col) {
+  __device__ static Descriptors descriptors(const Feed<Promoted>& feed) {
+    return {feed.tiles().a.descriptor(feed.warp / 4, 0), feed.tiles().b.descriptor(0, 0)};
+  }
+
+  template <DType kTypeA, DType kTypeB>
+  __device__ __forceinline__ static void start_run(float (&partial)[kPartN / 2], Descriptors tiles, int run,
+                                                   int col) {
     constexpr int kRunSlices = kSlices / kRuns;
     sm90::pin(partial);
     sm90::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kRunSlices; ++i) {
-      const int slice = run * kRunSlices + i;
-      sm90::wgmma<kTypeA, Major::k, Major::k, kTypeB>(partial,
-                                                      feed.tiles().a.descriptor(feed.warp / 4, slice),
-                                                      feed.tiles().b.descriptor(col / 64, slice), i);
+      const int byte = (run * kRunSlices + i) * kStepBytes / kSlices;
+      sm90::wgmma<kTypeA, Major::k, Major::k, kTypeB>(partial, sm90::moved(tiles.a, byte),
+                                                      sm90::moved(tiles.b, col * kStepBytes + byte), i);
     }
     sm90::wgmma_commit();
-    sm90::wgmma_wait<0>();
-    sm90::pin(partial);
   }
 
   __device__ __forceinline__ static void add_by_block(float* sums, const float (&partial)[kPartN / 2],

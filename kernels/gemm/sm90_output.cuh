@@ -76,6 +76,20 @@ class WarpOutput {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(start + byte));
   }
 
+  /// Whether TMA takes all of the warp's part of a tile as it is, which is the common case.
+  [[nodiscard]] __device__ bool is_plain(const Job& job, int tile_n) const {
+    return tile_n >= 64 && output_.c.stack.data == nullptr && output_.head_mid == 0 &&
+           job.row + (warp_ + 1) * kChunkRows <= job.row_end && job.col + tile_n <= output_.tma_cols;
+  }
+
+  /// `store` for such a tile. The tensor cores wait meanwhile, so this has no loops and few branches.
+  template <int kCount>
+  __device__ __forceinline__ void store_plain(float (&sums)[kCount], const Job& job) {
+    if (output_.d.stack.dtype == DType::bf16) return store_plain_as<DType::bf16>(sums, job);
+    if (output_.d.stack.dtype == DType::f16) return store_plain_as<DType::f16>(sums, job);
+    store_plain_as<DType::f32>(sums, job);
+  }
+
   template <int kCount>
   __device__ __forceinline__ void store(float (&sums)[kCount], const Job& job) {
     const int row = job.row + warp_ * kChunkRows;
@@ -107,7 +121,7 @@ class WarpOutput {
       __syncwarp();
       each_chunk(first, [&](const Chunk& chunk, char* buffer) {
         if (chunk.col >= tma_end) return copy_chunk<false>(output_.d, chunk, buffer);
-        if (lane() == 0)
+        if (sm90::is_elected())
           sm90::store_box(buffer, output_.d_map, {chunk.batch, row, output_.gapped(chunk.col)});
       });
       sm90::commit_stores();
@@ -125,6 +139,27 @@ class WarpOutput {
 
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
   [[nodiscard]] __device__ int element_bytes() const { return output_.d.stack.dtype == DType::f32 ? 4 : 2; }
+
+  template <DType kDType, int kCount>
+  __device__ __forceinline__ void store_plain_as(float (&sums)[kCount], const Job& job) const {
+    constexpr int kWidth = sm90::kSwizzleBytes / size_of(kDType);
+    sm90::wait_for_store_reads<0>();
+#pragma unroll
+    for (int chunk = 0; chunk < ceil_div(2 * kCount, kWidth) && 2 * kCount >= kWidth; ++chunk) {
+      const int first = min(chunk * kWidth, 2 * kCount - kWidth);  // the last may overlap the one before
+      char* buffer = buffers_ + chunk % kBuffers * kChunkBytes;
+      if (chunk >= kBuffers) sm90::wait_for_store_reads<kBuffers - 1>();
+      __syncwarp();
+#pragma unroll
+      for (int col = 0; col < kWidth; col += 16)
+        exchange_16_columns<false, kDType>(sums + (first + col) / 2, col, buffer);
+      sm90::fence_for_async_reads();
+      __syncwarp();
+      if (sm90::is_elected())
+        sm90::store_box(buffer, output_.d_map, {job.d_batch, job.row + warp_ * kChunkRows, job.col + first});
+      sm90::commit_stores();
+    }
+  }
 
   /// Adds the buffers to one round's accumulators, or writes those to the buffers. The round is named by a
   /// bit: a test of its number for equality would become a run-time index, and move the accumulators to local

@@ -65,6 +65,7 @@ struct Feed {
   sm90::RingPosition<Shared<Multiplier>::kStages> ring;
 
   __device__ void wait() const { shared.full[ring.stage].wait(ring.parity); }
+  [[nodiscard]] __device__ bool is_full() const { return shared.full[ring.stage].test(ring.parity); }
   [[nodiscard]] __device__ const auto& tiles() const { return shared.stages[ring.stage]; }
   [[nodiscard]] __device__ const auto& scales() const { return shared.scales[ring.stage]; }
   __device__ void release(int stage) const {
@@ -113,7 +114,7 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
 
 /// Follows `produce` through the same jobs and stages. That counts these bytes in, so a stage cannot fill,
 /// nor the ring move on, without them. In a thread of its own, the wait for the scales does not hold up the
-/// operands.
+/// operands. Its instructions compete with a consumer's, so it does little per step.
 template <class Multiplier>
 __device__ __forceinline__ void produce_scales(const Problem& problem, Shared<Multiplier>& shared) {
   const Schedule& schedule = problem.schedule;
@@ -124,24 +125,21 @@ __device__ __forceinline__ void produce_scales(const Problem& problem, Shared<Mu
   sm90::RingPosition<Shared<Multiplier>::kStages> ring;
   for (int index = has_partner ? blockIdx.x / 2 : blockIdx.x; index < schedule.count_jobs(panels);
        index += schedule.clusters) {
-    for (Job job = schedule.job(index, rank, panels); job.steps > 0;
-         --job.steps, schedule.advance(job), ring.advance()) {
-      shared.empty[ring.stage].wait(ring.parity ^ 1);
-      shared.scales[ring.stage].load(problem, job, shared.full[ring.stage]);
+    for (Job job = schedule.job(index, rank, panels); job.steps > 0;) {
+      auto source = Multiplier::Scales::locate(problem, job);
+#pragma unroll 1
+      do {
+        shared.empty[ring.stage].wait(ring.parity ^ 1);
+        shared.scales[ring.stage].load(problem, source, shared.full[ring.stage]);
+        schedule.advance(job);
+        ring.advance();
+      } while (--job.steps > 0 && job.term != 0);
     }
   }
 }
 
 /// The shuffle tells the compiler that the value is the same across the warp, so descriptors stay uniform.
 __device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
-
-/// True in one lane. After a test of threadIdx instead, the compiler wraps each TMA load in a loop over
-/// lanes.
-__device__ inline bool is_elected() {
-  int elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
-  return elected != 0;
-}
 
 template <class Multiplier>
 __device__ __forceinline__ void consume(const Problem& problem, Shared<Multiplier>& shared, int warp) {
@@ -153,13 +151,14 @@ __device__ __forceinline__ void consume(const Problem& problem, Shared<Multiplie
     const Job& job = shared.jobs[slot.stage];
     const int steps = uniform(job.steps);
     if (steps <= 0) break;
-    output.prefetch_addend(job, Multiplier::kTileN);
+    const Job tile = {.row = uniform(job.row),
+                      .row_end = uniform(job.row_end),
+                      .col = uniform(job.col),
+                      .d_batch = uniform(job.d_batch)};
+    output.prefetch_addend(tile, Multiplier::kTileN);
     float sums[Multiplier::kTileN / 2];
-    Multiplier::multiply(sums, problem, job, steps, feed);
-    output.store(sums, {.row = uniform(job.row),
-                        .row_end = uniform(job.row_end),
-                        .col = uniform(job.col),
-                        .d_batch = uniform(job.d_batch)});
+    Multiplier::multiply(sums, problem, tile, steps, feed);
+    output.is_plain(tile, Multiplier::kTileN) ? output.store_plain(sums, tile) : output.store(sums, tile);
   }
   output.finish();
 }
@@ -180,9 +179,9 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
   const int warp = uniform(static_cast<int>(threadIdx.x) / kWarpSize);
   if (warp < 4) {
     sm90::give_up_registers<40>();
-    if (warp == 0 && is_elected()) produce(problem, shared);
+    if (warp == 0 && sm90::is_elected()) produce(problem, shared);
     if constexpr (!std::is_empty_v<typename Multiplier::Scales>) {
-      if (warp == 1 && is_elected()) produce_scales(problem, shared);
+      if (warp == 1 && sm90::is_elected()) produce_scales(problem, shared);
     }
   } else {
     sm90::take_registers<232>();

@@ -46,6 +46,19 @@ class Barrier {
         : "memory");
   }
 
+  /// Whether `wait` would return at once. If so, it need not be called.
+  [[nodiscard]] __device__ bool test(uint32_t parity) {
+    uint32_t is_complete;
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+        "selp.b32 %0, 1, 0, done; }"
+        : "=r"(is_complete)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return is_complete != 0;
+  }
+
   [[nodiscard]] __device__ uint32_t address() const { return shared_address(&state_); }
   [[nodiscard]] __device__ uint64_t* state() { return &state_; }
 
@@ -88,10 +101,20 @@ struct RingPosition {
   }
 };
 
-/// Every thread of the cluster calls this between initialising barriers and first using any block's.
+/// Every thread of the cluster calls this between initialising barriers and first using any block's. It
+/// publishes nothing else to other blocks, which would take a slow fence.
 __device__ inline void publish_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
-                   : "memory");
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+  __syncthreads();
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+/// True in one lane of a whole warp, and always in the same. After a test of threadIdx instead, the compiler
+/// wraps each TMA instruction in a loop over lanes.
+__device__ inline bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
 }
 
 template <int kRegisters>

@@ -14,6 +14,11 @@ __device__ inline uint64_t tile_descriptor(uint32_t address, uint32_t box_bytes)
          kSwizzle128 << 62;
 }
 
+/// The descriptor of the same tile from `bytes` further on. No carry leaves its low half.
+__device__ inline uint64_t moved(uint64_t descriptor, int bytes) {
+  return (descriptor >> 32 << 32) | (static_cast<uint32_t>(descriptor) + bytes / 16);
+}
+
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
