@@ -175,6 +175,19 @@ class Product {
 /// karat calls `plan` before `run`, from one thread.
 cublasLtMatmulHeuristicResult_t planned;
 
+/// In elements, to the end of the last pitch.
+int64_t span_of(const TensorView& view) {
+  int64_t span = 0;
+  for (int axis = 0; axis < view.rank; ++axis) span = std::max(span, view.shape[axis] * view.strides[axis]);
+  return span;
+}
+
+/// Where d is c, some algorithms round the product to 16 bits and then add it to what is there.
+bool may_round_twice(const kernels::Call& call) {
+  const TensorView d = call.tensor("d");
+  return call.flag("accumulate") && call.tensor("c").data == d.data && size_of(d.dtype) == 2;
+}
+
 const char* declines(const kernels::Call& call) {
   // These are the pairings that cuBLASLt documents. Its heuristic also accepts tf32 with a 16-bit output, and
   // the algorithm then writes f32.
@@ -182,11 +195,12 @@ const char* declines(const kernels::Call& call) {
   const DType out_dtype = call.tensor("d").dtype;
   if (size_of(dtype) > 1 && out_dtype != DType::f32 && out_dtype != dtype)
     return "cuBLASLt writes f32 or the dtype of the operands";
-  // docs/ops/gemm.md has a case on which cuBLASLt faults.
+  // docs/ops/gemm.md has cases on which cuBLASLt faults.
   for (const char* name : {"a", "b", "c", "d"}) {
     const TensorView matrix = call.tensor(name);
-    if (size_of(dtype) == 1 && matrix.present() &&
-        matrix.shape[0] * matrix.strides[0] * size_of(matrix.dtype) > INT32_MAX)
+    if (!matrix.present()) continue;
+    if (span_of(matrix) > INT32_MAX) return "cuBLASLt can fault on a matrix that spans 2^31 elements";
+    if (size_of(dtype) == 1 && span_of(matrix) * size_of(matrix.dtype) > INT32_MAX)
       return "cuBLASLt's FP8 products can fault on a matrix that spans 2 GiB";
   }
   for (const char* name : {"a_scale", "b_scale"}) {
@@ -203,6 +217,8 @@ karat_status plan(const karat_kernel* self, const karat_call* raw, karat_plan* r
   const Product product(*self, call);
   if (!product.choose(planned))
     return karat_say(message, KARAT_UNSUPPORTED, "cuBLASLt has no algorithm for it");
+  if (may_round_twice(call))
+    result->allow = self->allow != nullptr ? "fp8_fast_accum,narrow_intermediates" : "narrow_intermediates";
   result->workspace_bytes = product.scale_bytes() + planned.workspaceSize;
   return KARAT_OK;
 }

@@ -12,7 +12,7 @@ from torch import Tensor
 import karat
 from karat.torch_backend import attention_composed
 from karat.torch_backend.attention_composed import AXES, Case, pack_gradients, unpack
-from karat.torch_backend.mapping import EVERY_PLACEMENT
+from karat.torch_backend.mapping import EVERY_PLACEMENT, known_failure
 
 Results = dict[str, Tensor]
 Pass = Callable[..., Results]
@@ -25,6 +25,7 @@ FUSED = (
     "lse_base=e"
 )
 TOP_LEFT = "format!=thd mask=none,causal window_left=-1 window_right=-1"
+LARGEST_GRID_SIDE = 65535
 
 
 def heads_first(case: Case, *tensors: Tensor) -> list[Tensor]:
@@ -77,6 +78,8 @@ class Flash:
             raise karat.Unsupported("FlashAttention-2 aligns masks at the bottom right")
         if has_window and case["sq"] > case["skv"]:
             raise karat.Unsupported("FlashAttention-2 takes a window of skv keys to be unbounded")
+        if max(case["b"], case["h"]) > LARGEST_GRID_SIDE:
+            known_failure("FlashAttention-2 cannot be launched with 65536 sequences or heads")
         right = 0 if is_causal else case["window_right"]
         lengths = case.get("cu_seqlens_q"), case.get("cu_seqlens_kv"), case["sq"], case["skv"]
         self.arguments = (*lengths, 0.0, is_causal and not has_window)
@@ -98,6 +101,9 @@ class Flash:
 
 def flash_forward(**case: Any) -> Results:
     flash = Flash(case)
+    is_decoding = flash.is_thd and case["sq"] == 1 and case["h"] > case["hk"]
+    if is_decoding and not case["b"] == case["tq"] == case["cu_seqlens_q"][-1]:
+        known_failure("with sq=1 and shared KV heads, FlashAttention-2 expects one query per sequence")
     o, lse, *_ = aten._flash_attention_forward(
         *flash.load(*unpack(case)), *flash.arguments, False, **flash.options
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import karat
 from karat.torch_backend.block_scale import decode_e2m1
-from karat.torch_backend.mapping import eager, known_failure
+from karat.torch_backend.mapping import Mapping, declare, eager, known_failure
 
 # The axes of a, b and d, by the letters of the dims.
 EXPRESSIONS = {
@@ -51,6 +51,17 @@ def multiply(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
         addmm(c, a, b, out=d)
 
 
+def second_rounding(dtype: str, out_dtype: str, accumulate: bool) -> str:
+    """Some of cuBLAS's kernels round the product to 16 bits, and then add it to what is in d."""
+    is_narrow = accumulate and dtype == out_dtype and dtype in ("f16", "bf16")
+    return "narrow_intermediates" if is_narrow and torch.cuda.is_available() else ""
+
+
+def eager_product(mapping: Mapping) -> Mapping:
+    declare(mapping, "eager", mapping, allow=second_rounding)
+    return mapping
+
+
 def codes_of(name: str, case: Case, last_extent: int) -> Tensor:
     codes: Tensor = case[name]
     if case[f"{name}_dtype"] != "e2m1":
@@ -82,7 +93,7 @@ def dense_operands(case: Case) -> tuple[Tensor, Tensor]:
     return operand("a", a_axes, "mk", case), operand("b", b_axes, "kn", case)
 
 
-@eager
+@eager_product
 def gemm(d: Tensor, **case: Any) -> None:
     multiply(*dense_operands(case), d, case.get("c"))
 
@@ -111,7 +122,7 @@ def contract(d: Tensor, case: Case) -> None:
     multiply(a, b, d.permute(order), None if c is None else c.permute(order))
 
 
-@eager
+@eager_product
 def einsum(d: Tensor, **case: Any) -> None:
     contract(d, case)
 
@@ -179,7 +190,7 @@ def grouped_mm(a: Tensor, b: Tensor, layout: str, **case: Any) -> Tensor:
     return torch._grouped_mm(a, b.mT if layout == "nt" else b, ends_of_groups(case))
 
 
-@eager
+@eager_product
 def grouped_gemm(d: Tensor, **case: Any) -> None:
     multiply_groups(d, case)
 

@@ -11,8 +11,10 @@ def matrices(tensor: Tensor, layout: str) -> Tensor:
 
 def getrf(a: Tensor, lu: Tensor, pivots: Tensor, info: Tensor, layout: str, **_: object) -> None:
     factors = torch.linalg.lu_factor_ex(matrices(a, layout))
-    if a.is_cuda and a.shape[1] != a.shape[2] and factors.info.any():
-        known_failure("on CUDA, a matrix that is not square is wrongly pivoted after a zero pivot")
+    has_tiny_pivot = (factors.LU.diagonal(dim1=1, dim2=2).abs() < torch.finfo(a.dtype).tiny).any()
+    is_one_square = len(a) == 1 and a.shape[1] == a.shape[2]
+    if a.is_cuda and not is_one_square and (has_tiny_pivot or factors.info.any()):
+        known_failure("on CUDA, batches and oblong matrices go wrong after a zero or subnormal pivot")
     fill((matrices(lu, layout), pivots, info), factors)
 
 

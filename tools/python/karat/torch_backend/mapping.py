@@ -33,7 +33,9 @@ def signature_with_fp8_outputs(mapping: Mapping) -> inspect.Signature:
     return inspect.Signature(sorted(parameters.values(), key=lambda parameter: parameter.kind))
 
 
-def declare(mapping: Mapping, name: str, run: Mapping, where: str = "", allow: str = "") -> None:
+def declare(
+    mapping: Mapping, name: str, run: Mapping, where: str = "", allow: str | Callable[..., str] = ""
+) -> None:
     def kernel(**arguments: Any) -> None:
         # The CPU's bf16 instructions, which oneDNN uses, flush subnormals. PyTorch's other CPU code does not.
         torch.backends.mkldnn.enabled = arguments.get("dtype") != "bf16"
