@@ -93,6 +93,7 @@ class Backward {
                        Expectation* dbeta) const {
     struct Column {
       Total dgamma, dbeta;
+      double largest_step = 0;  ///< dy times one factor of n, before the other
       bool has_only_integers = true;
     };
     std::vector<Column> columns(end - begin);
@@ -101,21 +102,24 @@ class Backward {
         const double dy = dy_[row * cols_ + j];
         Column& column = columns[j - begin];
         column.dgamma.add(rounding_.product({dy}, normalised(row, j)));
+        const double factor = std::max(std::abs(x_[row * cols_ + j] - mu(row)), rsigma_[row]);
+        column.largest_step = std::max(column.largest_step, std::abs(dy) * factor);
         column.dbeta.add({dy});
         column.has_only_integers = column.has_only_integers && dy == std::trunc(dy);
       }
     }
-    const auto expect_sum = [&](Expectation& output, int64_t j, const Total& total, bool is_exact) {
+    const auto expect_sum = [&](Expectation& output, int64_t j, const Total& total, bool is_exact,
+                                double largest_step) {
       const double error = total.bound + column_sum_.bound * total.magnitude + column_sum_.underflow;
       expect(output, j, {total.value, is_exact ? 0 : error},
-             are_rows_valid && !model_.may_overflow(total.magnitude));
+             are_rows_valid && !model_.may_overflow(total.magnitude) && !model_.may_overflow(largest_step));
     };
     for (int64_t j = begin; j < end; ++j) {
       const Column& column = columns[j - begin];
-      expect_sum(dgamma, j, column.dgamma, rows_ == 0);
+      expect_sum(dgamma, j, column.dgamma, rows_ == 0, column.largest_step);
       if (dbeta != nullptr)
         expect_sum(*dbeta, j, column.dbeta,
-                   column.has_only_integers && column.dbeta.magnitude <= column_sum_.exact_limit);
+                   column.has_only_integers && column.dbeta.magnitude <= column_sum_.exact_limit, 0);
     }
   }
 

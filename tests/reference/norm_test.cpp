@@ -214,6 +214,17 @@ TEST(Norm, LeavesOutARowWhereDyTimesXOverflowsBeforeASmallGain) {
   EXPECT_EQ(state("3e38"), State::unspecified);
 }
 
+TEST(Norm, LeavesOutAColumnWhereDyTimesOneFactorOfNOverflows) {
+  const auto state = [](const std::string& line) { return Problem(line).expected.at("dgamma").state_at(0); };
+  for (const std::string op : {"layernorm_bwd", "rmsnorm_bwd"}) {
+    for (const std::string x : {"4,-4", "0.25,-0.25"}) {
+      const std::string line = fmt::format("{} rows=1 cols=2 x.data={} dy.data=", op, x);
+      EXPECT_EQ(state(line + "5e37,1"), State::checked) << line;
+      EXPECT_EQ(state(line + "1e38,1"), State::unspecified) << line;
+    }
+  }
+}
+
 TEST(RowOps, CatchPlantedFaults) {
   EXPECT_FALSE(passes(layernorm_with(over_one_less, "rows=4 cols=768 dtype=bf16")));
   EXPECT_FALSE(passes(layernorm_with(padding_counted, "rows=4 cols=768 dtype=bf16 values=positive:0")));
