@@ -102,6 +102,7 @@ class Backward {
         const double dy = dy_[row * cols_ + j];
         Column& column = columns[j - begin];
         column.dgamma.add(rounding_.product({dy}, normalised(row, j)));
+        // PyTorch's GPU kernel overflows in dy * (x - mu), though a small rsigma would bring that back.
         const double factor = std::max(std::abs(x_[row * cols_ + j] - mu(row)), rsigma_[row]);
         column.largest_step = std::max(column.largest_step, std::abs(dy) * factor);
         column.dbeta.add({dy});
