@@ -26,7 +26,7 @@ install(DIRECTORY kernels/include/ reference/include/ tools/include/ DESTINATION
 
 # What karat/portable.cuh and karat/own_op.h include, under the paths that it has here.
 file(GLOB details CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} kernels/common/portable.cuh kernels/emulator/*.h
-     reference/core/*.h reference/check/tolerances.h reference/ops/common.h)
+     reference/core/*.h reference/check/tolerances.h reference/model/tolerances.h reference/ops/common.h)
 foreach(header ${details})
   cmake_path(GET header PARENT_PATH folder)
   string(REGEX REPLACE "^kernels/" "" folder ${folder})

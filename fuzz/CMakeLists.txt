@@ -1,7 +1,8 @@
 find_path(RAPIDCHECK_INCLUDE_DIR rapidcheck.h REQUIRED)
 find_library(RAPIDCHECK_LIBRARY rapidcheck REQUIRED)
 
-add_library(karat_fuzz STATIC choices.cpp corpus.cpp draw.cpp generate.cpp placements.cpp shrink.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(karat_fuzz STATIC ${sources})
 target_include_directories(karat_fuzz SYSTEM PRIVATE ${RAPIDCHECK_INCLUDE_DIR})
 target_precompile_headers(karat_fuzz REUSE_FROM karat_reference)
 target_link_libraries(karat_fuzz PUBLIC karat_reference PRIVATE ${RAPIDCHECK_LIBRARY})

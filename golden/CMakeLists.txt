@@ -22,7 +22,7 @@ check_c_source_compiles("#include <hdf5.h>
 int main(void) { return H5Fopen(\"\", H5F_ACC_RDONLY, H5P_DEFAULT) < 0 || H5Pset_deflate(H5P_DEFAULT, 1) < 0; }"
                         KARAT_STATIC_HDF5)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp files/*.cpp)
 add_library(karat_golden STATIC ${sources})
 target_include_directories(karat_golden SYSTEM PRIVATE ${HDF5_C_INCLUDE_DIRS})
 target_precompile_headers(karat_golden REUSE_FROM karat_reference)

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "reference/check/tolerances.h"
 #include "reference/core/op.h"
+#include "reference/model/tolerances.h"
 
 namespace karat {
 

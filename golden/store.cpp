@@ -3,9 +3,9 @@
 
 #include <karat_version.h>
 
-#include "golden/atomic_file.h"
-#include "golden/byte_stream.h"
-#include "golden/hdf5_file.h"
+#include "golden/files/atomic_file.h"
+#include "golden/files/byte_stream.h"
+#include "golden/files/hdf5_file.h"
 #include "reference/core/inputs.h"
 #include "reference/ops/catalogue.h"
 

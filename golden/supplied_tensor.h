@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "golden/stored_tensor.h"
+#include "golden/files/stored_tensor.h"
 #include "reference/core/op.h"
 
 namespace karat {

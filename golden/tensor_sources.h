@@ -1,8 +1,8 @@
 // The arguments of --inputs and --outputs, and which tensor of which file each of an op's names stands for.
 #pragma once
 
+#include "golden/files/tensor_file.h"
 #include "golden/supplied_tensor.h"
-#include "golden/tensor_file.h"
 
 namespace karat {
 

@@ -7,8 +7,8 @@
 #include <fstream>
 #include <iterator>
 
-#include "golden/atomic_file.h"
 #include "golden/difference.h"
+#include "golden/files/atomic_file.h"
 #include "reference/check/judge.h"
 #include "reference/core/inputs.h"
 #include "reference/core/placement.h"

@@ -29,7 +29,7 @@ target_precompile_headers(karat_harness REUSE_FROM karat_reference)
 target_link_libraries(karat_harness PUBLIC karat_reference)
 add_dependencies(karat_harness karat-worker karat_python)
 
-file(GLOB runner_sources CONFIGURE_DEPENDS runner/*.cpp)
+file(GLOB runner_sources CONFIGURE_DEPENDS runner/*.cpp report/*.cpp)
 add_library(karat_runner STATIC ${runner_sources})
 target_precompile_headers(karat_runner REUSE_FROM karat_reference)
 target_link_libraries(karat_runner PUBLIC karat_harness karat_golden karat_fuzz PRIVATE nlohmann_json::nlohmann_json)
@@ -41,7 +41,7 @@ target_link_libraries(karat PRIVATE karat_runner CLI11::CLI11)
 target_link_libraries(karat PRIVATE ${CMAKE_DL_LIBS})
 target_link_options(karat PRIVATE LINKER:--export-dynamic-symbol=_Z*5karat*)
 # These take long to optimise and no time to run.
-set_source_files_properties(cli/main.cpp runner/html.cpp runner/json.cpp runner/python_ops.cpp
+set_source_files_properties(cli/main.cpp report/html.cpp report/json.cpp runner/python_ops.cpp
                             PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 
 add_executable(karat-product-speed speed/product.cpp)

@@ -1,8 +1,8 @@
 // The exact and bound tests, element by element.
 #pragma once
 
-#include "reference/check/tolerances.h"
 #include "reference/core/expected.h"
+#include "reference/model/tolerances.h"
 
 namespace karat {
 

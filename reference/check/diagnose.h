@@ -2,9 +2,9 @@
 // first, and one that chance could have made true is left out.
 #pragma once
 
-#include "reference/check/tolerances.h"
 #include "reference/check/verdict.h"
 #include "reference/core/op.h"
+#include "reference/model/tolerances.h"
 
 namespace karat {
 

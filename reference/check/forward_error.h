@@ -1,8 +1,8 @@
 // The bound of a backward kernel that recomputes the forward results, as autograd does.
 #pragma once
 
-#include "reference/check/tolerances.h"
 #include "reference/core/op.h"
+#include "reference/model/tolerances.h"
 
 namespace karat {
 

@@ -1,9 +1,9 @@
 // From a case's inputs and a kernel's outputs to a verdict on the values.
 #pragma once
 
-#include "reference/check/tolerances.h"
 #include "reference/check/verdict.h"
 #include "reference/core/op.h"
+#include "reference/model/tolerances.h"
 
 namespace karat {
 

@@ -1,9 +1,9 @@
 // Small pieces that many op declarations share.
 #pragma once
 
-#include "reference/check/tolerances.h"
 #include "reference/core/inputs.h"
 #include "reference/core/op.h"
+#include "reference/model/tolerances.h"
 
 namespace karat {
 

@@ -1,8 +1,8 @@
 // A value with the most that a kernel's version of it may be off, and how products carry that on.
 #pragma once
 
-#include "reference/check/tolerances.h"
 #include "reference/core/expected.h"
+#include "reference/model/tolerances.h"
 
 namespace karat {
 

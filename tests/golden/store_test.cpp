@@ -4,8 +4,8 @@
 
 #include <thread>
 
-#include "golden/atomic_file.h"
-#include "golden/hdf5_file.h"
+#include "golden/files/atomic_file.h"
+#include "golden/files/hdf5_file.h"
 #include "reference/check/judge.h"
 #include "reference/core/inputs.h"
 #include "reference/core/placement.h"

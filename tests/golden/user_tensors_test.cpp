@@ -2,7 +2,7 @@
 // programs.
 #include "golden/user_tensors.h"
 
-#include "golden/tensor_file.h"
+#include "golden/files/tensor_file.h"
 #include "reference/check/judge.h"
 #include "reference/core/inputs.h"
 #include "reference/core/placement.h"

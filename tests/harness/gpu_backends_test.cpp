@@ -5,8 +5,8 @@
 #include <span>
 
 #include "karat/backend.h"
-#include "reference/check/tolerances.h"
 #include "reference/core/filter.h"
+#include "reference/model/tolerances.h"
 #include "reference/ops/catalogue.h"
 #include "tools/harness/paths.h"
 

@@ -1,6 +1,6 @@
 // Seeded property tests: every round is the same on every machine, and a failure prints its input.
-#include "golden/file_formats.h"
-#include "golden/zip_archive.h"
+#include "golden/files/file_formats.h"
+#include "golden/files/zip_archive.h"
 #include "reference/core/random.h"
 #include "tests/golden/scratch.h"
 #include "tests/parsers/properties.h"

@@ -4,7 +4,7 @@
 
 #include <stdexcept>
 
-#include "golden/tensor_file.h"
+#include "golden/files/tensor_file.h"
 #include "reference/core/filter.h"
 #include "reference/core/placement.h"
 #include "reference/ops/catalogue.h"

@@ -2,8 +2,8 @@
 #include <numeric>
 
 #include "reference/check/forward_error.h"
-#include "reference/ops/attention_case.h"
-#include "reference/ops/product.h"
+#include "reference/ops/attention/attention_case.h"
+#include "reference/ops/gemm/product.h"
 #include "tests/reference/support.h"
 
 namespace karat {

@@ -1,5 +1,5 @@
 // Results that follow from each op's definition alone.
-#include "reference/ops/fp8_output.h"
+#include "reference/ops/cast/fp8_output.h"
 #include "tests/reference/support.h"
 
 namespace karat {

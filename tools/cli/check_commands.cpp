@@ -1,5 +1,5 @@
 // verify, fuzz and run.
-#include "golden/atomic_file.h"
+#include "golden/files/atomic_file.h"
 #include "golden/store.h"
 #include "golden/user_tensors.h"
 #include "reference/ops/catalogue.h"

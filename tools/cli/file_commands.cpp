@@ -1,7 +1,7 @@
 // karat reference and karat compare: the reference's results to a file, and results from a file to a verdict.
+#include "golden/files/tensor_file.h"
 #include "golden/inference.h"
 #include "golden/nan_origins.h"
-#include "golden/tensor_file.h"
 #include "golden/user_tensors.h"
 #include "reference/check/diagnose.h"
 #include "reference/check/judge.h"
@@ -9,8 +9,8 @@
 #include "reference/ops/catalogue.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/session.h"
+#include "tools/report/heat_map.h"
 #include "tools/runner/groups.h"
-#include "tools/runner/heat_map.h"
 
 namespace karat {
 namespace {

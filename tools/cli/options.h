@@ -5,9 +5,9 @@
 #include <optional>
 #include <string>
 
-#include "reference/check/tolerances.h"
 #include "reference/core/op.h"
 #include "reference/core/placement.h"
+#include "reference/model/tolerances.h"
 
 namespace karat {
 

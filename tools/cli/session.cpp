@@ -2,7 +2,7 @@
 
 #include <omp.h>
 
-#include "golden/atomic_file.h"
+#include "golden/files/atomic_file.h"
 #include "tools/harness/python.h"
 
 namespace karat {

@@ -3,7 +3,7 @@
 
 #include <list>
 
-#include "reference/check/tolerances.h"
+#include "reference/model/tolerances.h"
 #include "tools/harness/staged_case.h"
 
 namespace karat {

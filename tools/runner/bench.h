@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "tools/runner/report.h"
+#include "tools/report/report.h"
 
 namespace karat {
 

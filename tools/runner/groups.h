@@ -2,7 +2,7 @@
 #pragma once
 
 #include "reference/core/case.h"
-#include "tools/runner/report.h"
+#include "tools/report/report.h"
 
 namespace karat {
 

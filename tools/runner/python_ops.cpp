@@ -6,8 +6,8 @@
 #include <set>
 
 #include "fuzz/generate.h"
-#include "reference/check/tolerances.h"
 #include "reference/core/inputs.h"
+#include "reference/model/tolerances.h"
 #include "reference/ops/catalogue.h"
 #include "tools/harness/child.h"
 #include "tools/harness/python.h"

@@ -8,8 +8,8 @@
 #include "golden/store.h"
 #include "reference/check/diagnose.h"
 #include "reference/check/judge.h"
+#include "tools/report/heat_map.h"
 #include "tools/runner/groups.h"
-#include "tools/runner/heat_map.h"
 #include "tools/runner/ordered_pool.h"
 #include "tools/runner/python_ops.h"
 

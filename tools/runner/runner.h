@@ -4,9 +4,9 @@
 #include <atomic>
 
 #include "tools/harness/check.h"
+#include "tools/report/report.h"
 #include "tools/runner/known_failures.h"
 #include "tools/runner/progress.h"
-#include "tools/runner/report.h"
 
 namespace karat {
 

@@ -2,8 +2,8 @@
 
 #include "fuzz/corpus.h"
 #include "fuzz/generate.h"
+#include "fuzz/steering.h"
 #include "golden/store.h"
-#include "tools/runner/steering.h"
 
 namespace karat {
 namespace {

@@ -1,5 +1,5 @@
 // Prints the seconds that the references' fp64 product takes at 4096^3, for scripts/checker_speed.py.
-#include "reference/ops/product.h"
+#include "reference/ops/gemm/product.h"
 
 #include <fmt/core.h>
 

@@ -1,0 +1,188 @@
+// The params of attention_fwd and attention_bwd, and the cases that they share.
+#include "reference/ops/attention/attention_case.h"
+
+namespace karat {
+namespace {
+
+/// Lengths and offsets are i32, and kernels add two of them.
+constexpr int64_t kMostTokens = int64_t{1} << 30;
+
+bool has_dropout(const Case& c) { return c.real("dropout") > 0; }
+
+/// `usual` so many times, then the others.
+ValueList mostly(const Value& usual, int times, const ValueList& others) {
+  ValueList values(times, usual);
+  values.insert(values.end(), others.begin(), others.end());
+  return values;
+}
+
+ValueList divisors_of_h(const Case& c) {
+  const int64_t h = c["h"];
+  if (c.is("packing", "qkv")) return {h};
+  ValueList divisors;
+  for (int64_t low = 1; low * low <= h; ++low) {
+    if (h % low == 0) divisors.insert(divisors.end(), {low, h / low});
+  }
+  std::sort(divisors.begin(), divisors.end());
+  return divisors;
+}
+
+/// Every size up to 256 and a few beyond, with the small and the usual ones most often.
+ValueList head_sizes() {
+  ValueList sizes = {257, 320, 576};
+  for (int64_t size = 1; size <= 256; ++size) sizes.emplace_back(size);
+  for (int times = 0; times < 24; ++times)
+    sizes.insert(sizes.end(), {1, 3, 8, 16, 32, 40, 64, 64, 64, 80, 96, 128, 128, 256});
+  return sizes;
+}
+
+Param slots(std::string name, const char* length) {
+  return param::dim(std::move(name))
+      .at_most(kMostTokens)
+      .only_with("format", {"thd"})
+      .by_default([length](const Case& c) -> Value {
+        if (std::string_view(length) == "skv" && c.is("packing", "qkv")) return c["tq"];
+        return std::min(c["b"] * c[length], kMostTokens);
+      });
+}
+
+std::vector<Param> shape_params() {
+  const auto size = [](const char* name) { return param::dim(name).at_most(kMostTokens); };
+  return {
+      param::choice("format", {"bshd", "sbhd", "thd", "bhsd"}),
+      param::choice("packing", {"separate", "kv", "qkv"}).trying(mostly("separate", 4, {"kv", "qkv"})),
+      size("b").by_default(1),
+      size("h").at_least(1).by_default(1),
+      size("hk").at_least(1).by_default_as("h").one_of(divisors_of_h),
+      size("sq"),
+      size("skv").by_default_as("sq").only_with("packing", {"separate", "kv"}),
+      size("d").at_least(1).trying(head_sizes()),
+      size("dvo").at_least(1).by_default_as("d").only_with("packing", {"separate"}).trying([](const Case& c) {
+        return mostly(c["d"], 20, {1, 8, 23, 64, 128, 200, 256, 300});
+      }),
+      slots("tq", "sq"),
+      slots("tkv", "skv")};
+}
+
+std::vector<Param> dtype_params(bool is_backward) {
+  using enum DType;
+  const std::vector<DType> all = {f16, bf16, f32, e4m3, e5m2};
+  const auto following = [&](const char* name, const std::function<Value(const Case&)>& usual) {
+    return param::dtype(name, all).by_default(usual).trying(
+        [usual](const Case& c) { return mostly(usual(c), 15, {"f16", "bf16", "f32", "e4m3", "e5m2"}); });
+  };
+  std::vector<Param> list = {
+      param::dtype("dtype", all)
+          .trying({"f16", "f16", "f16", "bf16", "bf16", "bf16", "f32", "f32", "e4m3", "e5m2"}),
+      following("out_dtype", [](const Case& c) { return c.value("dtype"); })};
+  if (is_backward) {
+    list.push_back(following("grad_dtype", [](const Case& c) -> Value {
+      return is_fp8(c.dtype("dtype")) ? "e5m2" : c.text("dtype");
+    }));
+  }
+  return list;
+}
+
+std::vector<Param> score_params() {
+  const auto default_scale = [](const Case& c) -> Value {
+    return rn_f32(1 / std::sqrt(static_cast<double>(c["d"])));
+  };
+  const auto window = [](const char* name, int times) {
+    return param::integer(name, -1).at_least(-1).trying(mostly(-1, times, {0, 1, 7, 31, 64, 100, 128, 500}));
+  };
+  const auto one_or = [](const char* dim) { return [dim](const Case& c) { return ValueList{1, c[dim]}; }; };
+  const Names biases = {"pre_scale", "post_scale"};
+  return {param::real("scale", 1).by_default(default_scale).trying([=](const Case& c) {
+            return mostly(default_scale(c), 25, {1.0, 0.25, 0.25, rn_f32(0.03), rn_f32(-0.1), 0.0});
+          }),
+          param::choice("mask", {"none", "padding", "causal", "padding_causal", "causal_bottom_right",
+                                 "padding_causal_bottom_right"}),
+          window("window_left", 20),
+          window("window_right", 40),
+          param::choice("window_align", {"top_left", "bottom_right"}).only_with("mask", {"none", "padding"}),
+          param::choice("bias_type", {"none", "pre_scale", "post_scale"})
+              .trying(mostly("none", 6, {"pre_scale", "post_scale"})),
+          param::integer("bias_b", 1).one_of(one_or("b")).only_with("bias_type", biases),
+          param::integer("bias_h", 1).by_default_as("h").one_of(one_or("h")).only_with("bias_type", biases),
+          param::flag("segments", false).trying(mostly(0, 5, {1}))};
+}
+
+std::vector<Param> dropout_params() {
+  const auto with_dropout = [](const ValueList& values) {
+    return [values](const Case& c) { return has_dropout(c) ? values : ValueList{values.front()}; };
+  };
+  return {
+      param::real("dropout", 0)
+          .at_least(0)
+          .at_most(1 - 0x1p-24)
+          .trying(mostly(0.0, 12, {0.1, 0.1, 0.5, 0.9})),
+      param::choice("keep_source", {"philox", "tensor"}).trying(with_dropout({"philox", "philox", "tensor"})),
+      // A seed of 2^63 or more is kept as the negative number with the same bits.
+      param::integer("seed", 0).at_least(-0x1p63).at_most(0x1p63).trying(
+          with_dropout({0, 42, 0x123456789ABCDEF, -7})),
+      param::integer("offset", 0).at_most(UINT32_MAX).trying(with_dropout({0, 7, int64_t{UINT32_MAX}}))};
+}
+
+}  // namespace
+
+std::vector<Param> attention_params(bool is_backward) {
+  std::vector<Param> list;
+  for (const auto& some : {shape_params(), dtype_params(is_backward), score_params(), dropout_params()})
+    list.insert(list.end(), some.begin(), some.end());
+  list.push_back(param::choice("lse_base", {"e", "2"}).trying({"e", "e", "e", "2"}));
+  list.push_back(
+      param::choice("empty_row", {"zero", "unspecified"}).trying(mostly("zero", 7, {"unspecified"})));
+  if (is_backward) list.push_back(param::flag("deterministic", false));
+  return list;
+}
+
+void check_attention_params(const Case& c) {
+  c.require(!c.is("packing", "qkv") || c["tkv"] == c["tq"], "packing=qkv needs tkv = tq = {}, got {}",
+            c["tq"], c["tkv"]);
+}
+
+Names attention_golden_cases() {
+  return {
+      "sq=0 skv=3 d=2",
+      "sq=2 skv=0 d=3 dtype=bf16",
+      "sq=9 skv=11 d=5 dvo=3 dtype=f32 scale=-0.5 values=outliers:1",
+      "b=2 h=4 hk=2 sq=3 skv=4 d=4 dtype=bf16 mask=causal q.offset=1 k.strides=64,16,8,1 values=normal:2",
+      "sq=3 skv=131 d=1 dvo=2 mask=causal_bottom_right lse_base=2 values=structured:3",
+      "sq=2 skv=3 d=64 dtype=bf16 format=bhsd values=integers:4",
+      "b=3 h=2 sq=4 d=2 format=sbhd packing=qkv mask=padding_causal values=special:5",
+      "b=3 sq=7 skv=5 d=3 format=bhsd packing=kv mask=padding_causal_bottom_right window_left=1 "
+      "empty_row=unspecified values=huge:6",
+      "b=3 h=2 hk=1 sq=5 skv=4 d=3 format=thd offsets_q.present=true offsets_kv.present=true window_left=2 "
+      "window_right=0 window_align=bottom_right bias_type=pre_scale bias_b=3 bias_h=1 values=normal:7",
+      "b=2 h=2 sq=5 skv=7 d=2 dtype=bf16 out_dtype=f32 mask=padding bias_type=post_scale segments=true "
+      "values=normal:9",
+      "b=2 h=2 sq=4 skv=9 d=2 dropout=0.25 seed=-42 offset=7 values=positive:10",
+      "h=2 sq=4 skv=6 d=4 dtype=e4m3 dropout=0.5 keep_source=tensor bias_type=post_scale values=normal:11",
+      "b=2 sq=4 d=4 dtype=e5m2 out_dtype=bf16 format=thd packing=qkv mask=causal values=tiny:13"};
+}
+
+Names attention_bench_cases() {
+  Names lines;
+  for (const std::string shape :
+       {"b=4 h=32 sq=4096 d=64", "b=4 h=16 sq=4096 d=128", "h=16 sq=16384 d=128", "b=4 h=8 sq=4096 d=256"}) {
+    lines.push_back(shape + " dtype=bf16");
+    lines.push_back(shape + " dtype=bf16 mask=causal");
+  }
+  return lines;
+}
+
+std::vector<NamedCase> attention_model_cases() {
+  return {{"Llama 3 8B, 8192 tokens", "h=32 hk=8 sq=8192 d=128 dtype=bf16 mask=causal"},
+          {"Llama 3.1 8B, one head at 128k tokens", "sq=131072 d=128 dtype=bf16 mask=causal"},
+          {"Llama 3 8B, packed documents",
+           "b=8 h=32 hk=8 sq=2048 tq=8192 tkv=8192 d=128 dtype=bf16 format=thd mask=padding_causal "
+           "values=normal:1"},
+          {"Llama 3 8B in FP8, 2048 tokens", "h=32 hk=8 sq=2048 d=128 dtype=e4m3 mask=causal"},
+          {"DeepSeek-V3, 16 heads at 4096 tokens", "h=16 sq=4096 d=192 dvo=128 dtype=bf16 mask=causal"},
+          {"Gemma 3 4B local layer", "h=8 hk=4 sq=2048 d=256 dtype=bf16 mask=causal window_left=1023"},
+          {"GPT-2 with dropout", "b=2 h=12 sq=1024 d=64 packing=qkv mask=causal dropout=0.1 seed=1"},
+          {"T5 base encoder",
+           "b=4 h=12 sq=512 d=64 dtype=bf16 mask=padding bias_type=post_scale values=normal:1"}};
+}
+
+}  // namespace karat

@@ -1,0 +1,214 @@
+// The JSON form of a report.
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "karat_version.h"
+#include "reference/core/error.h"
+#include "tools/report/report.h"
+
+namespace karat {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// Each list of fields serves both writing and reading.
+
+template <class T, class Field>
+void tally_fields(T& tally, const Field& field) {
+  field("passed", tally.passed);
+  field("failed", tally.failed);
+  field("unsupported", tally.unsupported);
+  field("known", tally.known);
+  field("weak", tally.weak);
+  field("sampled", tally.sampled);
+  field("bound_use", tally.bound_use);
+  field("noise_use", tally.noise_use);
+}
+
+template <class T, class Field>
+void failure_fields(T& failure, const Field& field) {
+  field("op", failure.op);
+  field("case", failure.case_line);
+  field("kernel", failure.kernel);
+  field("kind", failure.kind);
+  field("message", failure.message);
+  field("dtype", failure.dtype);
+  field("shrunk_from", failure.shrunk_from);
+  field("shrink_runs", failure.shrink_runs);
+  field("replay", failure.replay);
+  field("saved_as", failure.saved_as);
+  field("duplicates", failure.duplicates);
+  field("duplicate_of", failure.duplicate_of);
+}
+
+template <class T, class Field>
+void heat_map_fields(T& map, const Field& field) {
+  field("case", map.case_line);
+  field("tensor", map.tensor);
+  field("shape", map.shape);
+  field("sampled", map.sampled);
+  field("rows", map.rows);
+  field("cols", map.cols);
+  field("cell_rows", map.cell_rows);
+  field("cell_cols", map.cell_cols);
+  field("cells", map.cells);
+}
+
+template <class T, class Field>
+void known_fields(T& tally, const Field& field) {
+  field("place", tally.place);
+  field("covered", tally.covered);
+  field("stale", tally.is_stale);
+}
+
+template <class T, class Field>
+void row_fields(T& row, const Field& field) {
+  field("case", row.case_line);
+  field("kernel", row.kernel);
+  field("us", row.us);
+  field("peer", row.peer);
+  field("peer_case", row.peer_case_line);
+  field("peer_us", row.peer_us);
+  field("bytes", row.bytes);
+  field("flops", row.flops);
+}
+
+template <class T, class Field>
+void run_fields(T& report, const Field& field) {
+  field("backend", report.backend);
+  field("device", report.device);
+  field("versions", report.versions);
+  field("allowances", report.allowances);
+  field("tolerance_overrides", report.tolerance_overrides);
+  field("notes", report.notes);
+  field("campaign", report.campaign);
+  field("shard_index", report.shard_index);
+  field("shard_count", report.shard_count);
+  field("cases_done", report.cases_done);
+  field("seconds", report.seconds);
+  field("complete", report.complete);
+}
+
+auto writing_to(Json& json) {
+  return [&json](const char* name, const auto& value) { json[name] = value; };
+}
+
+auto reading_from(const Json& json) {
+  return [&json](const char* name, auto& value) { value = json.value(name, value); };
+}
+
+Json tally_json(const Tally& tally) {
+  Json json;
+  json["ran"] = tally.ran();
+  tally_fields(tally, writing_to(json));
+  return json;
+}
+
+Json coverage_json(const Coverage& coverage) {
+  constexpr size_t kListed = 50;
+  Json json;
+  json["reached"] = coverage.count(Coverage::kReached);
+  json["combinations"] = coverage.count(Coverage::kReached) + coverage.count(Coverage::kNotYet);
+  json["never_reached"] = coverage.list(Coverage::kNotYet, kListed);
+  json["no_case_found"] = coverage.list(Coverage::kNoCase, kListed);
+  json["traits"] = coverage.traits;
+  json["pairs"] = coverage.pairs;
+  return json;
+}
+
+Json op_json(const OpTally& tally) {
+  Json json = tally_json(tally);
+  json["kernels"] = Json::object();
+  for (const auto& [name, counts] : tally.kernels) {
+    Json& kernel = json["kernels"][name] = tally_json(counts);
+    kernel["dtypes"] = Json::object();
+    for (const auto& [dtype, part] : counts.dtypes) kernel["dtypes"][dtype] = tally_json(part);
+  }
+  if (!tally.coverage.traits.empty()) json["coverage"] = coverage_json(tally.coverage);
+  return json;
+}
+
+/// Reads each member of the object `key` into `targets`, by its name.
+template <class Targets, class Read>
+void read_members(const Json& json, const char* key, Targets& targets, const Read& read) {
+  const Json members = json.value(key, Json::object());
+  for (const auto& member : members.items()) read(targets[member.key()], member.value());
+}
+
+void read_op(OpTally& tally, const Json& json) {
+  const auto read_tally = [](Tally& counts, const Json& from) { tally_fields(counts, reading_from(from)); };
+  read_tally(tally, json);
+  read_members(json, "kernels", tally.kernels, [&](KernelTally& counts, const Json& kernel) {
+    read_tally(counts, kernel);
+    read_members(kernel, "dtypes", counts.dtypes, read_tally);
+  });
+  const Json coverage = json.value("coverage", Json::object());
+  reading_from(coverage)("traits", tally.coverage.traits);
+  reading_from(coverage)("pairs", tally.coverage.pairs);
+}
+
+}  // namespace
+
+std::string to_json(const Report& report) {
+  Json json = {{"format_version", kReportFormatVersion}, {"karat_version", KARAT_VERSION}};
+  run_fields(report, writing_to(json));
+  json["summary"] = tally_json(report.summary());
+  json["ops"] = Json::object();
+  for (const auto& [name, tally] : report.ops) json["ops"][name] = op_json(tally);
+  json["failures"] = Json::array();
+  for (const Failure& failure : report.failures) {
+    Json& entry = json["failures"].emplace_back();
+    failure_fields(failure, writing_to(entry));
+    entry["heat_maps"] = Json::array();
+    for (const HeatMap& map : failure.heat_maps)
+      heat_map_fields(map, writing_to(entry["heat_maps"].emplace_back()));
+  }
+  json["known_failures"] = Json::object();
+  for (const auto& [entry, tally] : report.known_failures)
+    known_fields(tally, writing_to(json["known_failures"][entry]));
+  json["rows"] = Json::array();
+  for (const BenchRow& row : report.rows) {
+    row_fields(row, writing_to(json["rows"].emplace_back()));
+    json["rows"].back()["ratio"] = row.ratio();
+  }
+  // A kernel's message need not be valid UTF-8.
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+Report read_report(const std::filesystem::path& file) {
+  std::ifstream stream(file);
+  if (!stream || is_directory(file)) fail("{}: cannot be read", file.string());
+  try {
+    const Json json = Json::parse(stream);
+    if (const int version = json.at("format_version"); version > kReportFormatVersion) {
+      fail("{}: its format version is {}, newer than the {} that this karat reads", file.string(), version,
+           kReportFormatVersion);
+    }
+    Report report;
+    run_fields(report, reading_from(json));
+    if (report.shard_index < 0 || report.shard_index >= report.shard_count || report.cases_done < 0)
+      fail("{}: damaged: it has done {} cases of shard {}/{}", file.string(), report.cases_done,
+           report.shard_index, report.shard_count);
+    for (const auto& op : json.at("ops").items()) {
+      OpTally& tally = report.ops[op.key()];
+      read_op(tally, op.value());
+      if (tally.coverage.pairs.size() != Coverage::index(0, tally.coverage.traits.size()))
+        fail("{}: damaged: the coverage of {} does not fit its traits", file.string(), op.key());
+    }
+    for (const Json& entry : json.at("failures")) {
+      Failure& failure = report.failures.emplace_back();
+      failure_fields(failure, reading_from(entry));
+      for (const Json& map : entry.value("heat_maps", Json::array()))
+        heat_map_fields(failure.heat_maps.emplace_back(), reading_from(map));
+    }
+    read_members(json, "known_failures", report.known_failures,
+                 [](KnownTally& tally, const Json& from) { known_fields(tally, reading_from(from)); });
+    for (const Json& row : json.value("rows", Json::array()))
+      row_fields(report.rows.emplace_back(), reading_from(row));
+    return report;
+  } catch (const Json::exception& error) {
+    fail("{}: damaged, or not a karat report: {}", file.string(), error.what());
+  }
+}
+
+}  // namespace karat
