@@ -68,6 +68,11 @@ Verdict judge(const Case& c, const Tensors& inputs, const Expected& expected, co
     verdict.compared += comparison.compared + (outputs.size() == expected.size() ? own_check : 0);
     verdict.elements += actual.size();
     verdict.sampled = verdict.sampled || expectation.is_sampled();
+    verdict.outputs.push_back({.name = name,
+                               .compared = comparison.compared + own_check,
+                               .elements = actual.size(),
+                               .sampled = expectation.is_sampled(),
+                               .weak = actual.size() > 0 && !comparison.rejects_zeros && own_check == 0});
     rejects_zeros = rejects_zeros || comparison.rejects_zeros || own_check > 0;
   }
   verdict.weak = verdict.elements > 0 && !rejects_zeros;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace karat {
 
@@ -27,6 +28,21 @@ inline std::string name_of(FailureKind kind) {
   return kNames[static_cast<size_t>(kind)];
 }
 
+/// How much a check saw of one output, and how sharply.
+struct OutputSummary {
+  std::string name;
+  /// Elements that were held to a limit or to the op's own check, and all of them.
+  int64_t compared = 0;
+  int64_t elements = 0;
+  /// The median limit of the compared elements, before the output's own rounding, over their RMS. 0 for an
+  /// exact output, and for one that only the op's own check judges.
+  double relative_limit = 0;
+  bool sampled = false;
+  /// Zeros would have passed in this output, though the right result is not all zeros or nothing was
+  /// compared.
+  bool weak = false;
+};
+
 /// The result of one kernel on one case.
 struct Verdict {
   enum class Status : uint8_t { pass, fail, unsupported };
@@ -45,8 +61,9 @@ struct Verdict {
   int64_t compared = 0;
   int64_t elements = 0;
   bool sampled = false;
-  /// An all-zero output would have passed too.
+  /// Some output is weak.
   bool weak = false;
+  std::vector<OutputSummary> outputs;
 
   static Verdict failure(FailureKind kind, std::string message) {
     return {.status = Status::fail, .kind = kind, .message = std::move(message)};
