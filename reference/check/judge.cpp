@@ -43,15 +43,6 @@ void judge_noise(Verdict& verdict, NoisePolicy policy, const std::string& name, 
 
 }  // namespace
 
-Expected compute_expected(const Case& c, const Tensors& inputs, const Model& model) {
-  Expected expected;
-  for (const TensorSpec& spec : c.tensors()) {
-    if (spec.is_output()) expected[spec.name] = {.dtype = spec.dtype, .shape = spec.shape};
-  }
-  c.op->reference(c, inputs, model, expected);
-  return expected;
-}
-
 Verdict judge(const Case& c, const Tensors& inputs, const Expected& expected, const Tensors& outputs,
               const Model& model) {
   Verdict verdict;

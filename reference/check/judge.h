@@ -2,13 +2,9 @@
 #pragma once
 
 #include "reference/check/verdict.h"
-#include "reference/core/op.h"
-#include "reference/model/tolerances.h"
+#include "reference/model/expect.h"
 
 namespace karat {
-
-/// Runs the op's reference.
-Expected compute_expected(const Case& c, const Tensors& inputs, const Model& model = {});
 
 /// Applies the exact, bound and noise tests to the outputs that `outputs` holds, then, if it holds them all,
 /// the op's own check. `model` is the one that `expected` was computed under.

@@ -28,20 +28,6 @@ Average average_over_rows(std::vector<double> rows) {
 
 }  // namespace
 
-NoisePolicy noise_policy(const Case& c) {
-  NoisePolicy policy = NoisePolicy::enforce;
-  for (const TensorSpec& spec : c.tensors()) {
-    if (spec.is_output() || is_integer(spec.dtype)) continue;
-    const std::string& name = c.values_of(spec.name).name;
-    if (name == kGivenValues || c.options_of(spec.name).data) {
-      policy = NoisePolicy::warn;
-    } else if (name != "normal" && name != "outliers") {
-      return NoisePolicy::off;
-    }
-  }
-  return policy;
-}
-
 Noise measure_noise(const Expectation& expected, const Tensor& actual) {
   if (expected.sigma.empty()) return {};
   const Format& format = format_of(scalar_dtype(expected.dtype));

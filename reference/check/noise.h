@@ -1,18 +1,9 @@
 // The noise test: it finds lost precision that stays inside a worst-case bound.
 #pragma once
 
-#include "reference/core/case.h"
-#include "reference/core/expected.h"
+#include "reference/model/expect.h"
 
 namespace karat {
-
-enum class NoisePolicy : uint8_t {
-  off,      ///< the inputs are not random enough for the model
-  warn,     ///< they are a user's, so the model may or may not fit
-  enforce,  ///< every input is of the normal or the outliers class
-};
-
-NoisePolicy noise_policy(const Case& c);
 
 /// Averages over rows of z: the error left after rounding and drift, over sigma, negative toward zero.
 struct Noise {

@@ -7,6 +7,10 @@
 
 namespace karat {
 
+/// What a family's header declares for Op::reference and for TensorSpec::make.
+using ReferenceFunction = void(const Case&, const Tensors& inputs, const Model&, Expected&);
+using MakeFunction = void(Tensor&, const Making&);
+
 inline const std::vector<DType> kFloatDTypes = {DType::f32, DType::f16, DType::bf16};
 inline const std::vector<DType> kFp8DTypes = {DType::e4m3, DType::e5m2};
 

@@ -1,4 +1,4 @@
-// One line per op. Each name is a function `Op declare_<name>()` in this folder.
+// One line per op. Each name is a function `Op declare_<name>()` in the declare*.cpp of its family.
 KARAT_OP(add)
 KARAT_OP(quantize)
 KARAT_OP(dequantize)

@@ -21,8 +21,6 @@ enum class Function : uint8_t { gelu, silu, qgelu, relu, srelu, gelu_erf };
 constexpr double kLargestActivated = 1e19;  ///< beyond it x^2 nears the end of f32
 constexpr double kSaturated = 0x1p-64;
 
-bool is_gated(const Case& c) { return contains(kGatedKinds, c.text("kind")); }
-
 Function function_of(const Case& c) {
   const Names& kinds = is_gated(c) ? kGatedKinds : kPlainKinds;
   return static_cast<Function>(std::find(kinds.begin(), kinds.end(), c.text("kind")) - kinds.begin());
@@ -126,9 +124,6 @@ class Activation {
   double lost_step_;  ///< a step this small may come out as 0, because exp(-t) overflows
 };
 
-/// Where x holds the activated input of element i of a [rows, cols] tensor.
-int64_t activated_index(int64_t i, int64_t cols, bool gated) { return gated ? i + i / cols * cols : i; }
-
 /// PyTorch's silu forms dy * p first. That may underflow, and `growth` then magnifies what it lost.
 Estimate with_early_underflow(Estimate result, double growth, const Rounding& math) {
   if (std::isfinite(result.value)) result.bound += std::min(std::abs(result.value), growth * math.underflow);
@@ -136,49 +131,6 @@ Estimate with_early_underflow(Estimate result, double growth, const Rounding& ma
 }
 
 }  // namespace
-
-Param kind_param() {
-  Names kinds = kPlainKinds;
-  kinds.insert(kinds.end(), kGatedKinds.begin(), kGatedKinds.end());
-  return param::choice("kind", kinds);
-}
-
-Param relu_nan_param() { return param::choice("relu_nan", {"zero", "propagate"}); }
-
-int64_t activation_width(const Case& c) { return c["cols"] * (is_gated(c) ? 2 : 1); }
-
-TensorSpecs activation_inputs(const Case& c, bool is_gradient) {
-  const DType dtype = c.dtype("dtype");
-  TensorSpecs specs = {input("x", dtype, {c["rows"], activation_width(c)})};
-  if (is_gradient) specs.insert(specs.begin(), input("dy", dtype, {c["rows"], c["cols"]}));
-  const int factors = (function_of(c) == Function::srelu ? 2 : 1) + (is_gated(c) ? 1 : 0);
-  const bool has_f16 = dtype == DType::f16 || c.dtype("out_dtype") == DType::f16;
-  const Magnitudes magnitudes = {.tiny_exponent = (has_f16 ? -15 : -126) / factors,
-                                 .huge_exponent = std::min((has_f16 ? 14 : 120) / factors, 60)};
-  for (TensorSpec& spec : specs) spec.magnitudes = magnitudes;
-  return specs;
-}
-
-double largest_activation_result(const Case& c, const Tensors& inputs) {
-  const Tensor& x = inputs.at("x");
-  const Tensor* dy = inputs.contains("dy") ? &inputs.at("dy") : nullptr;
-  const int64_t cols = c["cols"];
-  const bool gated = is_gated(c);
-  const bool is_squared = function_of(c) == Function::srelu;
-  double largest = 0;
-  // Each function is taken as |x| or x^2: inputs must not depend on the machine's exp.
-  const int64_t count = c["rows"] * cols;
-  for (int64_t i = 0; i < count; ++i) {
-    const int64_t at = activated_index(i, cols, gated);
-    const double slope = is_squared ? std::abs(x[at]) : 1;
-    const double value = slope * std::abs(x[at]);
-    const double g = gated ? std::abs(x[at + cols]) : 1;
-    const double size =
-        dy == nullptr ? value * g : std::abs((*dy)[i]) * std::max(slope * g, gated ? value : 0);
-    if (size < 0x1p127) largest = std::max(largest, size);
-  }
-  return largest;
-}
 
 void expect_activation(const Case& c, const Tensors& inputs, const Model& model, Expectation& r) {
   const Tensor& x = inputs.at("x");

@@ -8,8 +8,8 @@
 // dbias, and blocks of keys give dk and dv, so that either can be sampled.
 #include <mutex>
 
+#include "reference/ops/attention/attention.h"
 #include "reference/ops/attention/attention_results.h"
-#include "reference/ops/cast/fp8_output.h"
 
 namespace karat {
 namespace {
@@ -107,10 +107,6 @@ class PairTile {
   Dots delta_, dp_;
   std::vector<double> factors_;
 };
-
-DType ds_dtype(const Case& c) {
-  return is_fp8(c.dtype("dtype")) && is_fp8(c.dtype("grad_dtype")) ? c.dtype("grad_dtype") : c.dtype("dtype");
-}
 
 /// In 16 bits a kernel may round dS before or after `scale`; in FP8, ds_scale is meant for scale * dS.
 Narrowing ds_narrowing(const AttentionCase& problem) {
@@ -316,70 +312,10 @@ class Backward {
   std::mutex mutex_;
 };
 
-/// The most that scale * dS can be.
-double ds_limit(const AttentionCase& problem) {
-  return std::abs(problem.scale) * largest_ds(problem, Plan(problem, {}, 0).largest());
-}
-
-TensorSpecs tensors(const Case& c) {
-  TensorSpecs specs = attention_inputs(c);
-  for (TensorSpec& saved : saved_attention_inputs(c)) specs.push_back(std::move(saved));
-  TensorSpecs outputs;
-  const DType grad_dtype = c.dtype("grad_dtype");
-  for (const Part part : {Part::q, Part::k, Part::v}) {
-    const RowMap map = RowMap::of(c, part);
-    const std::string name = "d" + map.tensor;
-    if (std::any_of(outputs.begin(), outputs.end(),
-                    [&](const TensorSpec& spec) { return spec.name == name; }))
-      continue;
-    outputs.push_back(output(name, grad_dtype, map.shape));
-    if (!is_fp8(grad_dtype)) continue;
-    outputs.push_back(output(name + "_amax", DType::f32, {1}));
-    specs.push_back(scale_input(name + "_scale", [=](const AttentionCase& problem, const Random& random) {
-      const double through_ds = ds_limit(problem) * largest_real(problem, problem.k.tensor) / 16;
-      const double through_p = 2 * largest_real(problem, "dout");
-      return draw_fp8_scale(random, grad_dtype, name.ends_with('v') ? through_p : through_ds);
-    }));
-  }
-  const auto bias =
-      std::find_if(specs.begin(), specs.end(), [](const TensorSpec& spec) { return spec.name == "bias"; });
-  if (bias != specs.end()) outputs.push_back(output("dbias", bias->dtype, bias->shape));
-  if (is_fp8(c.dtype("dtype"))) {
-    specs.push_back(scale_input("ds_scale", [](const AttentionCase& problem, const Random& random) {
-      const double limit = ds_limit(problem);
-      return limit > 0 ? (0.5 + random.uniform(0) / 2) * format_of(ds_dtype(problem.c)).largest / limit : 1;
-    }));
-    outputs.push_back(output("ds_amax", DType::f32, {1}));
-  }
-  specs.insert(specs.end(), outputs.begin(), outputs.end());
-  return specs;
-}
-
 }  // namespace
 
-Op declare_attention_bwd() {
-  Names golden_cases = attention_golden_cases();
-  golden_cases.emplace_back(
-      "sq=5 skv=6 d=4 dtype=bf16 grad_dtype=e4m3 packing=kv deterministic=true values=normal:20");
-  return {
-      .name = "attention_bwd",
-      .summary = "Gradients of attention_fwd, from its saved o and lse",
-      .params = attention_params(true),
-      .check_params = check_attention_params,
-      .tensors = tensors,
-      .check_inputs = check_attention_inputs,
-      .reference = [](const Case& c, const Tensors& inputs, const Model& model,
-                      Expected& expected) { Backward(c, inputs, model, expected).run(); },
-      .flops =
-          [](const Case& c) { return 2 * visible_pairs(c) * static_cast<double>(3 * c["d"] + 2 * c["dvo"]); },
-      .golden_cases = golden_cases,
-      // The first has rows enough for the noise test to be sharp; the others have one long side.
-      .verify_cases = {"sq=256 skv=384 d=64 dtype=bf16 values=normal:2",
-                       "h=2 hk=1 sq=3 skv=2051 d=128 mask=causal_bottom_right values=outliers:3",
-                       "sq=4099 skv=5 d=64 dtype=bf16 mask=padding values=normal:5"},
-      .bench_cases = attention_bench_cases(),
-      .model_cases = attention_model_cases(),
-  };
+void attention_bwd_reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
+  Backward(c, inputs, model, expected).run();
 }
 
 }  // namespace karat

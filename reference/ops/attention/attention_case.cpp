@@ -3,7 +3,7 @@
 #include <numbers>
 #include <utility>
 
-#include "reference/check/noise.h"
+#include "reference/model/expect.h"
 
 namespace karat {
 namespace {

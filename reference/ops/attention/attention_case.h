@@ -1,4 +1,4 @@
-// What attention_fwd and attention_bwd share: their params, where each vector lies, and which pairs count.
+// What attention_fwd and attention_bwd share: where each vector lies, and which pairs count.
 // n is a sequence, a a query head, i a query and j a key; i and j count from the start of their sequence.
 #pragma once
 
@@ -7,14 +7,8 @@
 
 namespace karat {
 
-std::vector<Param> attention_params(bool is_backward);
-void check_attention_params(const Case& c);
 /// The pairs that mask and window leave visible, over all heads, if every sequence is full.
 double visible_pairs(const Case& c);
-
-Names attention_golden_cases();
-Names attention_bench_cases();
-std::vector<NamedCase> attention_model_cases();
 
 std::array<uint32_t, 4> philox4x32_10(std::array<uint32_t, 4> counter, uint64_t key);
 
@@ -103,15 +97,5 @@ class AttentionCase {
 
   Side queries_, keys_;
 };
-
-/// The inputs of both ops with their generators, in the order they are made.
-TensorSpecs attention_inputs(const Case& c);
-/// `o`, `lse` and `dout` as the backward takes them.
-TensorSpecs saved_attention_inputs(const Case& c);
-void check_attention_inputs(const Case& c, const Tensors& inputs);
-/// A [1] f32 input that `draw` makes from the inputs before it.
-TensorSpec scale_input(std::string name, std::function<double(const AttentionCase&, const Random&)> draw);
-/// The largest finite real value in the input `name`.
-double largest_real(const AttentionCase& problem, const std::string& name);
 
 }  // namespace karat

@@ -1,8 +1,8 @@
 // attention_fwd: o and lse of attention_core.h, for each sequence and query head.
 #include <mutex>
 
+#include "reference/ops/attention/attention.h"
 #include "reference/ops/attention/attention_results.h"
-#include "reference/ops/cast/fp8_output.h"
 
 namespace karat {
 namespace {
@@ -25,7 +25,9 @@ void bracket_lse(const AttentionCase& problem, const Plan& plan, Expectation& ls
   });
 }
 
-void reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
+}  // namespace
+
+void attention_fwd_reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
   const AttentionCase problem(c, inputs);
   const Plan plan(problem, model, 2);
   const std::vector<Block> blocks = plan.blocks(problem.o);
@@ -69,50 +71,6 @@ void reference(const Case& c, const Tensors& inputs, const Model& model, Expecte
   o.finish(problem, model, 1.5 * problem.kept_factor * plan.largest().v);
   if (expected.contains("p_amax"))
     p_amax.store(expected.at("p_amax"), plan.is_sampled() ? std::optional(1.01) : std::nullopt);
-}
-
-TensorSpecs tensors(const Case& c) {
-  TensorSpecs specs = attention_inputs(c);
-  const DType out_dtype = c.dtype("out_dtype");
-  if (is_fp8(out_dtype)) {
-    specs.push_back(scale_input("o_scale", [out_dtype](const AttentionCase& problem, const Random& random) {
-      return draw_fp8_scale(random, out_dtype, largest_real(problem, problem.v.tensor));
-    }));
-  }
-  specs.push_back(output("o", out_dtype, RowMap::of(c, Part::o).shape));
-  specs.push_back(output("lse", DType::f32, RowMap::of_lse(c).shape));
-  if (is_fp8(out_dtype)) specs.push_back(output("o_amax", DType::f32, {1}));
-  if (is_fp8(c.dtype("dtype"))) specs.push_back(output("p_amax", DType::f32, {1}));
-  return specs;
-}
-
-Names value_classes() {
-  Names classes = common_value_classes();
-  classes.emplace_back("far_scores");
-  return classes;
-}
-
-}  // namespace
-
-Op declare_attention_fwd() {
-  return {
-      .name = "attention_fwd",
-      .summary = "Softmax-weighted sums of values, with masks, bias, dropout and grouped heads",
-      .params = attention_params(false),
-      .check_params = check_attention_params,
-      .tensors = tensors,
-      .check_inputs = check_attention_inputs,
-      .reference = reference,
-      .flops = [](const Case& c) { return 2 * visible_pairs(c) * static_cast<double>(c["d"] + c["dvo"]); },
-      .value_classes = value_classes(),
-      .golden_cases = attention_golden_cases(),
-      // The first has rows enough for the noise test to be sharp; the others have one long side.
-      .verify_cases = {"sq=256 skv=1024 d=64 dtype=bf16 values=normal:2",
-                       "h=2 hk=1 sq=3 skv=4099 d=128 mask=causal_bottom_right values=outliers:3",
-                       "sq=4099 skv=5 d=64 dtype=bf16 mask=padding values=normal:5"},
-      .bench_cases = attention_bench_cases(),
-      .model_cases = attention_model_cases(),
-  };
 }
 
 }  // namespace karat

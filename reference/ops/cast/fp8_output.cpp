@@ -8,7 +8,6 @@
 namespace karat {
 namespace {
 
-bool has_fp8_output(const Case& c) { return is_fp8(c.dtype("out_dtype")); }
 Overflow overflow_of(const Case& c) { return c.flag("saturate") ? Overflow::saturate : Overflow::standard; }
 
 /// The interval in which `amax` lies.
@@ -62,50 +61,6 @@ void expect_scale_inv(const Tensors& inputs, const Model& model, Expected& expec
 }
 
 }  // namespace
-
-std::vector<Param> with_fp8_params(std::vector<Param> params) {
-  const Names fp8 = {"e4m3", "e5m2"};
-  params.push_back(param::flag("saturate", true).only_with("out_dtype", fp8));
-  params.push_back(param::choice("amax_nan", {"ignore", "propagate"}).only_with("out_dtype", fp8));
-  return params;
-}
-
-double draw_fp8_scale(const Random& random, DType fp8, double largest) {
-  if (!(largest > 0) || (random.below(0, 4) == 0 && largest > 0x1p-4 && largest < 0x1p20)) return 1;
-  const int fitting = exponent_of(format_of(fp8).largest) - exponent_of(largest);
-  const double power =
-      power_of_two(std::clamp(fitting + 2 - static_cast<int>(random.below(1, 6)), -125, 125));
-  return random.below(2, 2) == 0 ? power : rn_f32(power * (1 + random.uniform(3)));
-}
-
-TensorSpecs with_fp8_tensors(const Case& c, TensorSpecs specs, const LargestResult& largest_result) {
-  if (!has_fp8_output(c)) return specs;
-  TensorSpec scale = input("scale", DType::f32, {1});
-  scale.make = [largest_result](Tensor& tensor, const Making& making) {
-    tensor.set(0, draw_fp8_scale(making.random, making.c.dtype("out_dtype"), largest_result(making.earlier)));
-  };
-  TensorSpec amax_in = input("amax_in", DType::f32, {1});
-  amax_in.optional = true;
-  amax_in.make = [largest_result](Tensor& tensor,
-                                  const Making& making) {  // as often above this call's amax as below
-    tensor.set(0, 2 * making.random.uniform(0) * std::min(largest_result(making.earlier), 0x1p126));
-  };
-  const auto first_output =
-      std::find_if(specs.begin(), specs.end(), [](const auto& spec) { return spec.is_output(); });
-  specs.insert(first_output, {scale, amax_in});
-  specs.push_back(output("amax", DType::f32, {1}, {"amax_in"}));
-  specs.push_back(output("scale_inv", DType::f32, {1}));
-  return specs;
-}
-
-void check_fp8_inputs(const Case& c, const Tensors& inputs) {
-  if (!has_fp8_output(c)) return;
-  const double scale = inputs.at("scale")[0];
-  c.require(std::isfinite(scale) && scale > 0, "scale must be finite and above 0, got {}", scale);
-  if (!inputs.contains("amax_in")) return;
-  const double amax_in = inputs.at("amax_in")[0];
-  c.require(amax_in >= 0, "amax_in must be at least 0, got {}", amax_in);
-}
 
 void cast_exact(const Case& c, const Tensors& inputs, const Model& model, const Tensor& r,
                 const std::string& name, Expected& expected) {

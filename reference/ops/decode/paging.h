@@ -8,15 +8,9 @@
 
 namespace karat {
 
-/// The value class in which every sequence is as long as its table and its share of the pages allow.
-inline constexpr const char* kFullValues = "full";
-/// The one in which the whole batch is empty, or for one seed in four nearly all of it.
-inline constexpr const char* kIdleValues = "idle";
-
-/// One length per sequence or several, none above `limit`.
-TensorSpec paged_lengths(Shape shape, int64_t limit = INT32_MAX);
-/// Shuffled pages, shared where there are too few. Entries past a sequence's end are out of range or stale.
-TensorSpec block_tables(const Case& c);
+/// The tokens that `pages` pages hold, up to what an i32 can count.
+int64_t room_in(int64_t pages, int64_t page_size);
+std::vector<int64_t> longest_per_sequence(const Case& c, const Tensor& lengths);
 
 class Paging {
  public:

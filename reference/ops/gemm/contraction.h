@@ -16,12 +16,6 @@ inline Params operator+(Params first, const Params& second) {
   return first;
 }
 
-/// `dtype`, or the dtypes of codes and scales and the sizes of the blocks.
-Params operand_params(Form form, DType default_dtype,
-                      const std::function<Value(const Case&)>& default_block_n = {});
-/// The operands' dtype; f32 for tf32, and bf16 for codes.
-Value default_out_dtype(const Case& c);
-
 class Contraction {
  public:
   /// Such as "mgk", "gnk", "mgn". The last axis of `d` is n.
@@ -59,8 +53,5 @@ class Contraction {
   std::string d_axes_;
   int64_t d_rows_per_group_ = 0;
 };
-
-/// 2 * g * m * n * k, with g = 1 in an op that has none.
-double contraction_flops(const Case& c);
 
 }  // namespace karat

@@ -2,182 +2,19 @@
 // scaled_gemm: the same, where each element of A and B is an FP8 or FP4 code times the scale of its block.
 //
 // `layout` has one letter per operand: n stores A as [m,k] or B as [k,n], and t stores the transpose.
-#include "reference/ops/common.h"
-#include "reference/ops/gemm/contraction.h"
+#include "reference/ops/gemm/gemm.h"
 
 namespace karat {
-namespace {
 
-Contraction contraction(const Case& c) {
-  const std::string& layout = c.text("layout");
-  return {c, layout[0] == 'n' ? "mk" : "km", layout[1] == 't' ? "nk" : "kn", "mn"};
+void gemm_reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
+  expect_products(gemm_axes(c).products(inputs), model, expected.at("d"));
 }
 
-Params params(Form form) {
-  return Params{param::dim("m"), param::dim("n"), param::dim("k")} + operand_params(form, DType::f32) +
-         Params{param::dtype("out_dtype", kFloatDTypes).by_default(default_out_dtype),
-                param::choice("layout", {"nt", "nn", "tn", "tt"}), param::flag("accumulate", false)};
-}
-
-/// The gapped output: each head of `left + right` columns gets `mid` untouched ones between its parts.
-struct Heads {
-  int64_t left, mid, right;
-
-  explicit Heads(const Case& c) : left(c["head_left"]), mid(c["head_mid"]), right(c["head_right"]) {}
-  [[nodiscard]] int64_t width() const { return left + right; }
-  [[nodiscard]] int64_t output_columns(int64_t n) const { return width() > 0 ? n + n / width() * mid : n; }
-  [[nodiscard]] int64_t column(int64_t j) const {
-    return width() > 0 ? j + mid * ((j + right) / width()) : j;
-  }
-};
-
-Params head_params() {
-  const auto left = [](const Case& c) {
-    ValueList sizes(8, 0);
-    for (const int64_t size :
-         {c["n"] / 2, c["n"] / 4, std::min<int64_t>(c["n"], 64), std::min<int64_t>(c["n"], 1)})
-      sizes.emplace_back(size);
-    return sizes;
-  };
-  const auto mid = [](const Case& c) {
-    return c["head_left"] > 0 ? ValueList{64, 8, 3, 0} : ValueList{0, 0, 0, 0, 0, 0, 0, 0, 0, 2};
-  };
-  const auto right = [](const Case& c) {
-    const int64_t n = c["n"];
-    if (c["head_left"] + c["head_mid"] == 0) return ValueList{0};
-    ValueList sizes;
-    for (const int64_t width : Indices{1, 2, 3, 4, 8, 16, 64, 128, 256, n / 3, n / 2, n}) {
-      if (width > 0 && width >= c["head_left"] && n % width == 0) sizes.emplace_back(width - c["head_left"]);
-    }
-    return sizes.empty() ? ValueList{1} : sizes;
-  };
-  constexpr double kLargestGap = 1 << 24;  // keeps the width of d far from overflow
-  return {param::integer("head_left", 0).trying(left).only_with("accumulate", {"false"}),
-          param::integer("head_mid", 0).at_most(kLargestGap).trying(mid).only_with("accumulate", {"false"}),
-          param::integer("head_right", 0).trying(right).only_with("accumulate", {"false"})};
-}
-
-void check_heads(const Case& c) {
-  const Heads heads(c);
-  c.require(heads.width() > 0 ? c["n"] % heads.width() == 0 : heads.mid == 0,
-            "head_left + head_right must divide n={}, got {} + {}", c["n"], heads.left, heads.right);
-}
-
-TensorSpecs scaled_tensors(const Case& c) {
-  TensorSpecs specs = contraction(c).tensors();
-  specs.back().shape.back() = Heads(c).output_columns(c["n"]);
-  return specs;
-}
-
-void reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
-  expect_products(contraction(c).products(inputs), model, expected.at("d"));
-}
-
-void scaled_reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
-  Products products = contraction(c).products(inputs);
-  const Heads heads(c);
+void scaled_gemm_reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
+  Products products = gemm_axes(c).products(inputs);
+  const GappedHeads heads(c);
   for (int64_t& column : products.columns) column = heads.column(column);
   expect_products(std::move(products), model, expected.at("d"));
-}
-
-/// Six large products, and three with few rows, each followed by `words(m)`.
-Names bench_shapes(const std::function<std::string(int64_t)>& words) {
-  const std::vector<Shape> shapes = {{4096, 4096, 4096},  {8192, 8192, 8192}, {4096, 7168, 16384},
-                                     {4096, 24576, 1536}, {4096, 2112, 7168}, {4096, 7168, 2048},
-                                     {128, 7168, 16384},  {128, 4096, 7168},  {16, 7168, 16384}};
-  Names lines;
-  for (const Shape& shape : shapes)
-    lines.push_back(fmt::format("m={} n={} k={} {}", shape[0], shape[1], shape[2], words(shape[0])));
-  return lines;
-}
-
-Names gemm_bench_cases() {
-  Names lines = bench_shapes([](int64_t) { return "dtype=bf16"; });
-  for (const char* words :
-       {"dtype=bf16 layout=nn", "dtype=bf16 layout=tn", "dtype=bf16 layout=tt", "dtype=tf32", "dtype=f32"})
-    lines.push_back(std::string("m=4096 n=4096 k=4096 ") + words);
-  return lines;
-}
-
-}  // namespace
-
-Op declare_gemm() {
-  return {
-      .name = "gemm",
-      .summary = "Dense matrix product with an optional addend",
-      .params = params(Form::plain),
-      .tensors = [](const Case& c) { return contraction(c).tensors(); },
-      .reference = reference,
-      .flops = contraction_flops,
-      .golden_cases =
-          {"m=0 n=4 k=3", "m=3 n=5 k=0 accumulate=true values=normal:1", "m=2 n=8 k=0 dtype=bf16",
-           "m=1 n=1 k=65 dtype=bf16 values=integers:3", "m=17 n=19 k=131 values=normal:2",
-           "m=9 n=33 k=40 dtype=tf32 layout=nn values=outliers:3",
-           "m=24 n=40 k=200 dtype=bf16 values=normal:4",
-           "m=130 n=8 k=72 dtype=bf16 layout=nn values=integers:5",
-           "m=16 n=24 k=77 dtype=f16 out_dtype=f32 layout=tn accumulate=true d.alias=c values=positive:6",
-           "m=8 n=13 k=64 dtype=f16 layout=tt accumulate=true values=huge:7",
-           "m=7 n=9 k=21 dtype=bf16 out_dtype=f16 layout=tn a.offset=1 b.strides=1,23 d.strides=16,1 "
-           "values=tiny:8",
-           "m=11 n=16 k=8 dtype=bf16 values=special:9"},
-      // The first has rows enough for the noise test to be sharp; the others find a lost term deep in k.
-      .verify_cases = {"m=256 n=64 k=4096 dtype=bf16 values=normal:1",
-                       "m=3 n=5 k=65544 dtype=f16 out_dtype=f32 values=integers:2",
-                       "m=8 n=8 k=32768 dtype=bf16 out_dtype=f32 layout=tn values=positive:3"},
-      .bench_cases = gemm_bench_cases(),
-      .model_cases = {{"Llama 3 8B QKV projection, 2048 tokens", "m=2048 n=6144 k=4096 dtype=bf16"},
-                      {"Llama 3 8B MLP down projection, decoding 16",
-                       "m=16 n=4096 k=14336 dtype=bf16 values=outliers:0"},
-                      {"Llama 3 8B output weight gradient",
-                       "m=4096 n=4096 k=2048 dtype=bf16 out_dtype=f32 layout=tn accumulate=true d.alias=c"},
-                      {"DeepSeek-V3 Q and KV down projection, 4096 tokens",
-                       "m=4096 n=2112 k=7168 dtype=bf16"},
-                      {"DeepSeek-V3 router, 4096 tokens", "m=4096 n=256 k=7168 dtype=bf16 out_dtype=f32"},
-                      {"DeepSeek-V3 expert input gradient", "m=1000 n=7168 k=2048 dtype=bf16 layout=nn"},
-                      {"GPT-2 MLP, 1024 tokens", "m=1024 n=3072 k=768 layout=nn"},
-                      {"GPT-2 logits, 512 tokens", "m=512 n=50257 k=768 dtype=f16"}},
-  };
-}
-
-Op declare_scaled_gemm() {
-  return {
-      .name = "scaled_gemm",
-      .summary = "Product of FP8 or FP4 matrices with one scale per block",
-      .params = params(Form::scaled) + head_params(),
-      .check_params = check_heads,
-      .tensors = scaled_tensors,
-      .reference = scaled_reference,
-      .flops = contraction_flops,
-      .golden_cases =
-          {"m=3 n=5 k=0 accumulate=true values=normal:1", "m=9 n=16 k=300 values=normal:2",
-           "m=2 n=144 k=144 values=integers:3",
-           "m=7 n=12 k=256 b_block_n=1 out_dtype=f32 layout=tn accumulate=true d.alias=c values=positive:4",
-           "m=5 n=9 k=161 b_dtype=e2m1 b_block_n=1 b_block_k=32 scale_dtype=e8m0 layout=nn values=outliers:5",
-           "m=6 n=16 k=48 a_dtype=e5m2 a_block_m=0 a_block_k=0 b_block_n=0 b_block_k=0 out_dtype=f16 "
-           "values=huge:6",
-           "m=7 n=9 k=21 a_dtype=e2m1 b_dtype=e5m2 a_block_m=3 a_block_k=5 b_block_n=4 b_block_k=8 layout=tt "
-           "a.offset=2 b.strides=1,11 values=special:7",
-           "m=4 n=24 k=32 head_left=8 head_mid=3 head_right=4 values=tiny:8"},
-      // The first has rows enough for the noise test. Fast accumulation fails it in the second, and the bound
-      // in the third.
-      .verify_cases = {"m=256 n=64 k=1024 out_dtype=f32 values=normal:1",
-                       "m=128 n=16 k=16384 a_block_m=0 a_block_k=0 b_block_n=0 b_block_k=0 out_dtype=f32",
-                       "m=8 n=16 k=16384 a_block_m=0 a_block_k=0 b_block_n=0 b_block_k=0 values=positive:2",
-                       "m=3 n=5 k=65552 out_dtype=f32 values=integers:3",
-                       "m=130 n=512 k=144 head_left=128 head_mid=64 head_right=128 values=integers:4"},
-      // cuBLASLt reads the scales of `a` with m running fastest, so it is spared a transposition.
-      .bench_cases = bench_shapes([](int64_t m) { return fmt::format("a_scale.strides=1,{}", m); }),
-      .model_cases = {{"DeepSeek-V3 Q and KV down projection, 4096 tokens", "m=4096 n=2112 k=7168"},
-                      {"DeepSeek-V3 output projection, decoding 16", "m=16 n=7168 k=16384 values=outliers:0"},
-                      {"DeepSeek-V3 KV up projection around the rotary part, 512 tokens",
-                       "m=512 n=32768 k=512 head_left=128 head_mid=64 head_right=128"},
-                      {"DeepSeek-V3 weight gradient, 4096 tokens",
-                       "m=2112 n=7168 k=4096 b_block_n=1 out_dtype=f32 accumulate=true d.alias=c"},
-                      {"Llama 3 8B QKV projection with one scale per tensor",
-                       "m=2048 n=6144 k=4096 a_block_m=0 a_block_k=0 b_block_n=0 b_block_k=0"},
-                      {"MXFP4 weights, 1024 tokens",
-                       "m=1024 n=4096 k=7168 b_dtype=e2m1 b_block_n=1 b_block_k=32 scale_dtype=e8m0"}},
-  };
 }
 
 }  // namespace karat

@@ -1,17 +1,14 @@
-// The index input of the grouped products: what it means, whether it is valid, and how to make one.
+// The index input of the grouped products: what it means, and whether it is valid.
 #pragma once
 
 #include "reference/ops/gemm/product.h"
 
 namespace karat {
 
-/// The value class that makes groups of equal size, which fill every row.
-inline constexpr const char* kBalanced = "balanced";
-
 inline bool groups_along_k(const Case& c) { return c.is("grouping", "k_contiguous"); }
 
 /// `group_ids`, `group_ends` or `group_sizes`.
-TensorSpec group_index(const Case& c);
+const char* group_index_name(const Case& c);
 /// Throws unless the index input obeys its grouping's rules.
 void check_groups(const Case& c, const Tensors& inputs);
 

@@ -1,7 +1,7 @@
 // sinusoidal_positions:   y[t,j] = sin or cos of t * w,   w = first * (last / first)^-share
 //
 // A kernel may form w and the angle in f32, so the error is absolute and grows with the angle.
-#include "reference/ops/common.h"
+#include "reference/ops/layout/layout.h"
 
 namespace karat {
 namespace {
@@ -32,7 +32,10 @@ Column column_at(const Case& c, const Model& model, int64_t j) {
               argument * (2 * model.function() + 4 * model.unit()) + 2 * model.function() + 4 * model.unit()};
 }
 
-void reference(const Case& c, const Tensors& /*inputs*/, const Model& model, Expected& expected) {
+}  // namespace
+
+void sinusoidal_positions_reference(const Case& c, const Tensors& /*inputs*/, const Model& model,
+                                    Expected& expected) {
   Expectation& y = expected.at("y");
   y.make_bounded();
   y.add_states();
@@ -53,36 +56,6 @@ void reference(const Case& c, const Tensors& /*inputs*/, const Model& model, Exp
     if (column.frequency == 0) y.bound[i] = 0;
     if (angle_error > 1 || model.may_overflow(column.frequency)) y.state[i] = State::unspecified;
   });
-}
-
-}  // namespace
-
-Op declare_sinusoidal_positions() {
-  constexpr double kSmallestScale = 0x1p-149;
-  return {
-      .name = "sinusoidal_positions",
-      .summary = "The fixed table of sine and cosine position embeddings",
-      .params =
-          {param::dim("len").by_default(2048), param::dim("dim"),
-           param::choice("variant", {"interleaved", "split"}),
-           param::real("min_scale", 1).at_least(kSmallestScale).trying({1.0, 1.0, 0.01, 2.5}),
-           param::real("max_scale", 10000).at_least(kSmallestScale).trying({1e4, 1e4, 5e5, 1.0, 0.5, 1e30}),
-           param::dtype("out_dtype", kFloatDTypes)},
-      .tensors =
-          [](const Case& c) { return TensorSpecs{output("y", c.dtype("out_dtype"), {c["len"], c["dim"]})}; },
-      .reference = reference,
-      .value_classes = {"normal"},
-      .golden_cases = {"len=0 dim=8", "len=20 dim=64",
-                       "len=33 dim=7 out_dtype=bf16 max_scale=500000 y.offset=1",
-                       "len=17 dim=32 variant=split min_scale=2.5 out_dtype=f16",
-                       "len=9 dim=13 variant=split y.strides=1,9",
-                       "len=2048 dim=2 variant=split min_scale=0.5"},
-      .verify_cases = {"dim=64", "len=131072 dim=4 variant=split", "len=3 dim=40 y.strides=1073741832,1"},
-      .bench_cases = {"len=16384 dim=4096"},
-      .model_cases = {{"Transformer base", "dim=512"},
-                      {"Transformer big, WMT", "len=256 dim=1024 variant=split"},
-                      {"Whisper large encoder", "len=1500 dim=1280 variant=split out_dtype=f16"}},
-  };
 }
 
 }  // namespace karat

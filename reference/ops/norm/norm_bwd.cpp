@@ -6,7 +6,7 @@
 // mu and rsigma are taken as given. dx cancels, so its bound follows the sizes of its terms.
 #include <atomic>
 
-#include "reference/ops/norm/norm.h"
+#include "reference/ops/norm/norm_errors.h"
 
 namespace karat {
 namespace {
@@ -154,7 +154,9 @@ class Backward {
   SumError column_sum_;
 };
 
-void reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
+}  // namespace
+
+void norm_bwd_reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
   const Backward backward(c, inputs, model);
   Expectation& dx = bounded_output(expected, "dx");
   std::atomic<bool> are_rows_valid = true;
@@ -168,74 +170,6 @@ void reference(const Case& c, const Tensors& inputs, const Model& model, Expecte
   parallel_ranges(c["cols"], c["rows"], [&](int64_t begin, int64_t end) {
     backward.compute_columns(begin, end, are_rows_valid, dgamma, dbeta);
   });
-}
-
-/// A statistic that the forward pass would have saved.
-template <class Statistic>
-TensorSpec saved(const Case& c, std::string name, Statistic statistic) {
-  TensorSpec spec = input(std::move(name), DType::f32, {c["rows"]});
-  spec.make = [statistic](Tensor& tensor, const Making& making) {
-    const Tensor& x = making.earlier.at("x");
-    parallel_for(tensor.size(), x.shape()[1],
-                 [&](int64_t row) { tensor.set(row, statistic(RowMoments(x, row))); });
-  };
-  return spec;
-}
-
-TensorSpecs tensors(const Case& c) {
-  const bool centered = is_layernorm(c);
-  const Shape shape = {c["rows"], c["cols"]};
-  TensorSpecs specs = {input("dy", c.dtype("out_dtype"), shape), norm_x(c)};
-  specs[0].make = [](Tensor& dy, const Making& making) {
-    fill_norm_rows(dy, making, {.tiny_exponent = -20, .huge_exponent = 8});
-  };
-  if (centered) specs.push_back(saved(c, "mu", [](const RowMoments& row) { return row.mean; }));
-  specs.push_back(saved(c, "rsigma", [centered](const RowMoments& row) {
-    return 1 / std::sqrt(row.spread(centered) + kDefaultEpsilon);
-  }));
-  specs.push_back(norm_weight(c, "gamma"));
-  specs.push_back(output("dx", c.dtype("dtype"), shape));
-  specs.push_back(output("dgamma", c.dtype("weight_dtype"), {c["cols"]}));
-  if (centered) specs.push_back(output("dbeta", c.dtype("weight_dtype"), {c["cols"]}));
-  return specs;
-}
-
-void check_inputs(const Case& c, const Tensors& inputs) {
-  const Tensor& rsigma = inputs.at("rsigma");
-  for (int64_t row = 0; row < rsigma.size(); ++row) {
-    if (rsigma[row] < 0)
-      c.reject(fmt::format("rsigma is a reciprocal root and cannot be negative, got rsigma[{}] = {}", row,
-                           rsigma[row]));
-  }
-}
-
-Op declare(std::string name, std::string summary, std::vector<NamedCase> model_cases) {
-  Names verify_cases = norm_verify_cases();
-  verify_cases.emplace_back(
-      "rows=3 cols=40 dtype=bf16 dy.strides=1073745920,1 dx.strides=1073745920,1 values=normal:9");
-  return {
-      .name = std::move(name),
-      .summary = std::move(summary),
-      .params = norm_params(kFloatDTypes),
-      .tensors = tensors,
-      .check_inputs = check_inputs,
-      .reference = reference,
-      .golden_cases = norm_golden_cases(),
-      .verify_cases = verify_cases,
-      .bench_cases = row_bench_cases({"dtype=bf16"}),
-      .model_cases = std::move(model_cases),
-  };
-}
-
-}  // namespace
-
-Op declare_layernorm_bwd() {
-  return declare("layernorm_bwd", "Gradients of layernorm_fwd, from its saved statistics",
-                 layernorm_model_cases());
-}
-
-Op declare_rmsnorm_bwd() {
-  return declare("rmsnorm_bwd", "Gradients of rmsnorm_fwd, from its saved statistic", rmsnorm_model_cases());
 }
 
 }  // namespace karat

@@ -5,7 +5,7 @@
 // A kernel's mean is off by some d in proportion to mean |x|. That reaches y directly, and the variance as
 // d^2 (two passes) or 2 d sigma (running or merged moments). mean x^2 - mu^2 is off by d * mu, and fails.
 #include "reference/ops/cast/fp8_output.h"
-#include "reference/ops/norm/norm.h"
+#include "reference/ops/norm/norm_errors.h"
 
 namespace karat {
 namespace {
@@ -82,67 +82,12 @@ class Forward {
   Expectation& rsigma_;
 };
 
-void reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
+}  // namespace
+
+void norm_fwd_reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
   const Forward forward(c, inputs, model, expected);
   parallel_for(c["rows"], c["cols"], [&](int64_t row) { forward.compute(row); });
   cast_bounded(c, inputs, model, "y", expected);
-}
-
-TensorSpecs tensors(const Case& c) {
-  TensorSpecs specs = {norm_x(c), norm_weight(c, "gamma")};
-  if (is_layernorm(c)) specs.push_back(norm_weight(c, "beta"));
-  specs.push_back(output("y", c.dtype("out_dtype"), {c["rows"], c["cols"]}));
-  if (is_layernorm(c)) specs.push_back(output("mu", DType::f32, {c["rows"]}));
-  specs.push_back(output("rsigma", DType::f32, {c["rows"]}));
-  const double one = c.flag("zero_centered_gamma") ? 1 : 0;
-  return with_fp8_tensors(c, specs, [one](const Tensors& inputs) {
-    const double beta = inputs.contains("beta") ? inputs.at("beta").largest_finite() : 0;
-    return 2 * (one + inputs.at("gamma").largest_finite()) + beta;
-  });
-}
-
-Names joined(Names lines, const Names& more) {
-  lines.insert(lines.end(), more.begin(), more.end());
-  return lines;
-}
-
-Op declare(std::string name, std::string summary, std::vector<NamedCase> model_cases) {
-  std::vector<Param> params = norm_params({DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2});
-  params.push_back(
-      param::real("epsilon", kDefaultEpsilon).at_least(0).trying({1e-6, 1e-6, 1e-5, 1e-12, 0.25, 0.0}));
-  model_cases.push_back(
-      {"FP8 training, 2048 tokens", "rows=2048 cols=8192 dtype=bf16 out_dtype=e4m3 amax_in.present=true"});
-  return {
-      .name = std::move(name),
-      .summary = std::move(summary),
-      .params = with_fp8_params(params),
-      .tensors = tensors,
-      .check_inputs = check_fp8_inputs,
-      .reference = reference,
-      .golden_cases =
-          joined(norm_golden_cases(), {"rows=3 cols=4 epsilon=0 x.data=1,2,3,4,0,0,0,0,5,5,5,5",
-                                       "rows=4 cols=45 dtype=bf16 out_dtype=e4m3 amax_in.present=true "
-                                       "amax.alias=amax_in values=normal:11",
-                                       "rows=3 cols=32 out_dtype=e5m2 epsilon=0.25 saturate=false "
-                                       "amax_nan=propagate y.offset=1 values=outliers:12"}),
-      .verify_cases = joined(norm_verify_cases(),
-                             {"rows=5 cols=32768 dtype=bf16 out_dtype=e4m3 sm_margin=1000 values=normal:9",
-                              "rows=3 cols=40 dtype=bf16 y.strides=1073745920,1 values=normal:10"}),
-      .bench_cases = row_bench_cases({"dtype=bf16", "dtype=bf16 out_dtype=e4m3"}),
-      .model_cases = std::move(model_cases),
-  };
-}
-
-}  // namespace
-
-Op declare_layernorm_fwd() {
-  return declare("layernorm_fwd", "Centre and scale each row, then apply a gain and an offset",
-                 layernorm_model_cases());
-}
-
-Op declare_rmsnorm_fwd() {
-  return declare("rmsnorm_fwd", "Divide each row by its root mean square, then apply a gain",
-                 rmsnorm_model_cases());
 }
 
 }  // namespace karat

@@ -2,8 +2,7 @@
 //                          y = exp(z - m) / sum of the visible exp(z - m), and exactly 0 where hidden
 //
 // A kernel forms z and z - m in f32, and their absolute errors become relative errors of y.
-#include "reference/ops/common.h"
-#include "reference/ops/softmax/softmax_lines.h"
+#include "reference/ops/softmax/softmax.h"
 
 namespace karat {
 namespace {
@@ -133,7 +132,9 @@ class LineReference {
   int64_t start_ = 0;
 };
 
-void reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
+}  // namespace
+
+void softmax_fwd_reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
   Expectation& y = expected.at("y");
   y.make_bounded();
   y.add_states();
@@ -146,8 +147,8 @@ void reference(const Case& c, const Tensors& inputs, const Model& model, Expecte
 
 /// On large scores the bound is wide, since it lets each score be rounded. Rounded scores still give a line
 /// that sums to 1, whereas exp(z - (m + log sum)) loses the sum's low bits in m and does not.
-std::optional<std::string> check_sums(const Case& c, const Tensors& inputs, const Tensors& outputs,
-                                      const Model& model) {
+std::optional<std::string> check_softmax_sums(const Case& c, const Tensors& inputs, const Tensors& outputs,
+                                              const Model& model) {
   // Below this size of m, that loss is under a quarter of kSlack.
   constexpr double kLargeScore = 0x1p10;
   constexpr double kSlack = 0x1p-12;
@@ -180,79 +181,6 @@ std::optional<std::string> check_sums(const Case& c, const Tensors& inputs, cons
     }
   }
   return std::nullopt;
-}
-
-/// Random bytes of some density, or a hidden prefix or suffix per row; some rows are hidden whole.
-void make_mask(Tensor& mask, const Making& making) {
-  const int64_t cols = mask.shape().back();
-  const Random rows = making.random.fork("rows");
-  const int64_t pattern = making.random.fork("pattern").below(0, 5);
-  parallel_for(mask.size(), [&](int64_t i) {
-    const int64_t edge = rows.below(2 * (i / cols), cols + 1);
-    const bool in_pattern =
-        pattern < 3 ? making.random.below(i, 10) < 1 + 4 * pattern : (i % cols < edge) == (pattern == 3);
-    mask.set_code(i, in_pattern || rows.below(2 * (i / cols) + 1, 8) == 1 ? 1 : 0);
-  });
-}
-
-TensorSpecs tensors(const Case& c) {
-  TensorSpecs specs = {input("x", c.dtype("dtype"), softmax_shape(c))};
-  specs[0].magnitudes.huge_exponent = 16;  // f32 resolves scores to within 1 up to about 2^21
-  if (c.is("mask", "tensor")) {
-    specs.push_back(input("mask_tensor", DType::u8, {c["mask_b"], c["mask_h"], c["rows"], c["cols"]}));
-    specs.back().make = make_mask;
-  }
-  specs.push_back(output("y", c.dtype("dtype"), softmax_shape(c)));
-  return specs;
-}
-
-std::vector<Param> params() {
-  const auto one_or = [](const char* dim) { return [dim](const Case& c) { return ValueList{1, c[dim]}; }; };
-  std::vector<Param> list = softmax_params();
-  list.push_back(param::integer("mask_b", 1).one_of(one_or("b")).only_with("mask", {"tensor"}));
-  list.push_back(param::integer("mask_h", 1).one_of(one_or("h")).only_with("mask", {"tensor"}));
-  list.push_back(param::choice("mask_fill", {"exclude", "minus_10000"}).only_with("mask", {"tensor"}));
-  list.push_back(param::choice("empty_row", {"zero", "uniform", "unspecified"}));
-  return list;
-}
-
-}  // namespace
-
-Op declare_softmax_fwd() {
-  return {
-      .name = "softmax_fwd",
-      .summary = "Scaled, masked softmax along one axis",
-      .params = params(),
-      .tensors = tensors,
-      .reference = reference,
-      .check_outputs = check_sums,
-      .golden_cases =
-          {"rows=0 cols=5", "rows=3 cols=1 values=normal:1", "rows=4 cols=517 values=outliers:2",
-           "rows=5 cols=130 dtype=bf16 scale=0.125 x.strides=680,680,136,1 y.offset=1 values=normal:3",
-           "rows=1 cols=2049 dtype=f16 values=structured:4", "rows=6 cols=40 values=offset:5",
-           "rows=8 cols=33 dtype=bf16 scale=-1.5 values=special:6",
-           "b=2 h=3 rows=5 cols=7 axis=1 scale=3 values=normal:7",
-           "b=4 h=2 rows=3 cols=5 axis=-4 mask=causal values=normal:8",
-           "h=2 rows=17 cols=17 dtype=f16 mask=causal values=normal:9",
-           "rows=12 cols=7 mask=causal_bottom_right empty_row=uniform values=normal:10",
-           "rows=9 cols=4 axis=-2 mask=causal_bottom_right empty_row=unspecified values=huge:11",
-           "b=2 h=2 rows=9 cols=21 dtype=bf16 mask=tensor mask_b=2 values=normal:12",
-           "b=2 h=3 rows=8 cols=6 mask=tensor mask_h=3 mask_fill=minus_10000 values=huge:13",
-           "rows=2 cols=3 mask=tensor mask_fill=minus_10000 "
-           "x.data=-9999,5,-10002,-10000,-10001,7 mask_tensor.data=0,1,0,0,0,1"},
-      .verify_cases = {"rows=3 cols=32768 dtype=bf16 values=normal:1",
-                       "rows=2 cols=131075 mask=tensor values=outliers:2",
-                       "rows=70001 cols=3 dtype=f16 values=normal:3"},
-      .bench_cases = row_bench_cases({"dtype=bf16"}),
-      .model_cases = {{"Llama 3 8B attention scores, 1024 tokens",
-                       "h=32 rows=1024 cols=1024 dtype=bf16 scale=0.08838835 mask=causal"},
-                      {"Llama 3 sampling, 64 sequences", "rows=64 cols=128256 values=outliers:0"},
-                      {"DeepSeek-V3 decode scores, 8192 keys",
-                       "b=4 h=128 rows=2 cols=8192 dtype=bf16 scale=0.07216878 mask=causal_bottom_right"},
-                      {"GPT-2 padded attention scores",
-                       "b=4 h=12 rows=512 cols=512 dtype=f16 scale=0.125 mask=tensor mask_b=4"},
-                      {"GPT-2 sampling, 256 positions", "rows=256 cols=50257 values=outliers:0"}},
-  };
 }
 
 }  // namespace karat

@@ -1,22 +1,6 @@
-#include "reference/ops/softmax/softmax_lines.h"
-
-#include "reference/ops/common.h"
+#include "reference/ops/softmax/softmax.h"
 
 namespace karat {
-
-std::vector<Param> softmax_params() {
-  return {param::dim("b").by_default(1),
-          param::dim("h").by_default(1),
-          param::dim("rows"),
-          param::dim("cols"),
-          param::dtype("dtype", kFloatDTypes),
-          param::real("scale", 1).trying({1.0, 1.0, 0.125, 0.08838834764831845, 3.0, 0.0, -1.5}),
-          param::integer("axis", -1)
-              .at_least(-4)
-              .at_most(3)
-              .trying({-1, -1, -1, -1, -1, -1, -1, 3, -2, -3, -4, 2, 1, 0}),
-          param::choice("mask", {"none", "tensor", "causal", "causal_bottom_right"})};
-}
 
 SoftmaxLines::SoftmaxLines(const Case& c, const Tensors& inputs)
     : shape_(softmax_shape(c)),

@@ -1,12 +1,10 @@
 // The lines of a [b, h, rows, cols] tensor along `axis`, and which of their elements a mask leaves visible.
 #pragma once
 
-#include "reference/core/op.h"
+#include "reference/ops/common.h"
 
 namespace karat {
 
-/// b, h, rows, cols, dtype, scale, axis and mask.
-std::vector<Param> softmax_params();
 inline Shape softmax_shape(const Case& c) { return {c["b"], c["h"], c["rows"], c["cols"]}; }
 
 class SoftmaxLines {
@@ -37,5 +35,15 @@ class SoftmaxLines {
   const Tensor* mask_ = nullptr;
   std::optional<int64_t> diagonal_;  ///< of a causal mask: j <= i + diagonal is visible
 };
+
+inline bool is_visible(const SoftmaxLines& lines, int64_t index) {
+  return lines.visibility(index) == SoftmaxLines::Visibility::visible;
+}
+
+MakeFunction make_softmax_mask, make_softmax_y;
+
+ReferenceFunction softmax_fwd_reference, softmax_bwd_reference;
+std::optional<std::string> check_softmax_sums(const Case& c, const Tensors& inputs, const Tensors& outputs,
+                                              const Model& model);
 
 }  // namespace karat

@@ -2,7 +2,9 @@
 #include <atomic>
 #include <numeric>
 
+#include "reference/ops/attention/attention.h"
 #include "reference/ops/attention/attention_results.h"
+#include "reference/ops/cast/cast.h"
 
 namespace karat {
 namespace {
@@ -144,6 +146,26 @@ Magnitudes magnitudes_of(const Case& c, Part part) {
   const bool has_f16 = c.is("dtype", "f16") || c.is("out_dtype", "f16");
   if (!is_backward(c)) return {.huge_exponent = has_f16 ? 14 : 100};
   return {.tiny_exponent = -30, .huge_exponent = has_f16 || c.is("grad_dtype", "f16") ? 4 : 40};
+}
+
+/// A [1] f32 input that `draw` makes from the inputs before it.
+TensorSpec scale_input(std::string name, std::function<double(const AttentionCase&, const Random&)> draw) {
+  TensorSpec spec = input(std::move(name), DType::f32, {1});
+  spec.make = [draw = std::move(draw)](Tensor& scale, const Making& making) {
+    scale.set(0, std::clamp(draw(AttentionCase(making.c, making.earlier), making.random), 0x1p-120, 0x1p120));
+  };
+  return spec;
+}
+
+/// The largest finite real value in the input `name`.
+double largest_real(const AttentionCase& problem, const std::string& name) {
+  return problem.inputs.at(name).largest_finite() * problem.factor(name + "_scale_inv");
+}
+
+/// The most that scale * dS can be.
+double ds_limit(const AttentionCase& problem) {
+  const Norms norms = Plan(problem, {}, 0).largest();
+  return std::abs(problem.scale) * (1.01 * norms.dout * (problem.kept_factor * norms.v + norms.o));
 }
 
 /// Brings the real values near 1, whatever the class.
@@ -292,18 +314,6 @@ void make_saved(Tensor& saved, const Making& making, bool is_lse) {
 
 }  // namespace
 
-TensorSpec scale_input(std::string name, std::function<double(const AttentionCase&, const Random&)> draw) {
-  TensorSpec spec = input(std::move(name), DType::f32, {1});
-  spec.make = [draw = std::move(draw)](Tensor& scale, const Making& making) {
-    scale.set(0, std::clamp(draw(AttentionCase(making.c, making.earlier), making.random), 0x1p-120, 0x1p120));
-  };
-  return spec;
-}
-
-double largest_real(const AttentionCase& problem, const std::string& name) {
-  return problem.inputs.at(name).largest_finite() * problem.factor(name + "_scale_inv");
-}
-
 TensorSpecs attention_inputs(const Case& c) {
   using enum Part;
   const DType dtype = c.dtype("dtype");
@@ -351,20 +361,26 @@ TensorSpecs saved_attention_inputs(const Case& c) {
   return specs;
 }
 
-void check_attention_inputs(const Case& c, const Tensors& inputs) {
-  const AttentionCase lengths_and_offsets(c, inputs);
-  for (const auto& [name, tensor] : inputs) {
-    if (name.find("_scale") == std::string::npos) continue;
-    c.require(std::isfinite(tensor[0]) && tensor[0] > 0, "{} must be finite and above 0, got {}", name,
-              tensor[0]);
-  }
-  if (!inputs.contains("keep_mask")) return;
-  const Tensor& mask = inputs.at("keep_mask");
-  const uint8_t* wrong =
-      std::find_if(mask.data(), mask.data() + mask.size(), [](uint8_t keep) { return keep > 1; });
-  if (const int64_t at = wrong - mask.data(); at < mask.size())
-    c.require(false, "keep_mask must hold 0 or 1, got {} at {}", mask[at],
-              format_shape(unravel(at, mask.shape())));
+TensorSpec o_scale_input() {
+  return scale_input("o_scale", [](const AttentionCase& problem, const Random& random) {
+    return draw_fp8_scale(random, problem.c.dtype("out_dtype"), largest_real(problem, problem.v.tensor));
+  });
+}
+
+TensorSpec gradient_scale_input(const std::string& name) {
+  return scale_input(name + "_scale", [name](const AttentionCase& problem, const Random& random) {
+    const double through_ds = ds_limit(problem) * largest_real(problem, problem.k.tensor) / 16;
+    const double through_p = 2 * largest_real(problem, "dout");
+    return draw_fp8_scale(random, problem.c.dtype("grad_dtype"),
+                          name.ends_with('v') ? through_p : through_ds);
+  });
+}
+
+TensorSpec ds_scale_input() {
+  return scale_input("ds_scale", [](const AttentionCase& problem, const Random& random) {
+    const double limit = ds_limit(problem);
+    return limit > 0 ? (0.5 + random.uniform(0) / 2) * format_of(ds_dtype(problem.c)).largest / limit : 1;
+  });
 }
 
 }  // namespace karat

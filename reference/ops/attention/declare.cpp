@@ -1,5 +1,5 @@
-// The params of attention_fwd and attention_bwd, and the cases that they share.
-#include "reference/ops/attention/attention_case.h"
+// The params, tensors and cases of attention_fwd and attention_bwd.
+#include "reference/ops/attention/attention.h"
 
 namespace karat {
 namespace {
@@ -123,8 +123,6 @@ std::vector<Param> dropout_params() {
       param::integer("offset", 0).at_most(UINT32_MAX).trying(with_dropout({0, 7, int64_t{UINT32_MAX}}))};
 }
 
-}  // namespace
-
 std::vector<Param> attention_params(bool is_backward) {
   std::vector<Param> list;
   for (const auto& some : {shape_params(), dtype_params(is_backward), score_params(), dropout_params()})
@@ -139,6 +137,66 @@ std::vector<Param> attention_params(bool is_backward) {
 void check_attention_params(const Case& c) {
   c.require(!c.is("packing", "qkv") || c["tkv"] == c["tq"], "packing=qkv needs tkv = tq = {}, got {}",
             c["tq"], c["tkv"]);
+}
+
+void check_attention_inputs(const Case& c, const Tensors& inputs) {
+  const AttentionCase lengths_and_offsets(c, inputs);
+  for (const auto& [name, tensor] : inputs) {
+    if (name.find("_scale") == std::string::npos) continue;
+    c.require(std::isfinite(tensor[0]) && tensor[0] > 0, "{} must be finite and above 0, got {}", name,
+              tensor[0]);
+  }
+  if (!inputs.contains("keep_mask")) return;
+  const Tensor& mask = inputs.at("keep_mask");
+  const uint8_t* wrong =
+      std::find_if(mask.data(), mask.data() + mask.size(), [](uint8_t keep) { return keep > 1; });
+  if (const int64_t at = wrong - mask.data(); at < mask.size())
+    c.require(false, "keep_mask must hold 0 or 1, got {} at {}", mask[at],
+              format_shape(unravel(at, mask.shape())));
+}
+
+TensorSpecs forward_tensors(const Case& c) {
+  TensorSpecs specs = attention_inputs(c);
+  const DType out_dtype = c.dtype("out_dtype");
+  if (is_fp8(out_dtype)) specs.push_back(o_scale_input());
+  specs.push_back(output("o", out_dtype, RowMap::of(c, Part::o).shape));
+  specs.push_back(output("lse", DType::f32, RowMap::of_lse(c).shape));
+  if (is_fp8(out_dtype)) specs.push_back(output("o_amax", DType::f32, {1}));
+  if (is_fp8(c.dtype("dtype"))) specs.push_back(output("p_amax", DType::f32, {1}));
+  return specs;
+}
+
+TensorSpecs backward_tensors(const Case& c) {
+  TensorSpecs specs = attention_inputs(c);
+  for (TensorSpec& saved : saved_attention_inputs(c)) specs.push_back(std::move(saved));
+  TensorSpecs outputs;
+  const DType grad_dtype = c.dtype("grad_dtype");
+  for (const Part part : {Part::q, Part::k, Part::v}) {
+    const RowMap map = RowMap::of(c, part);
+    const std::string name = "d" + map.tensor;
+    if (std::any_of(outputs.begin(), outputs.end(),
+                    [&](const TensorSpec& spec) { return spec.name == name; }))
+      continue;
+    outputs.push_back(output(name, grad_dtype, map.shape));
+    if (!is_fp8(grad_dtype)) continue;
+    outputs.push_back(output(name + "_amax", DType::f32, {1}));
+    specs.push_back(gradient_scale_input(name));
+  }
+  const auto bias =
+      std::find_if(specs.begin(), specs.end(), [](const TensorSpec& spec) { return spec.name == "bias"; });
+  if (bias != specs.end()) outputs.push_back(output("dbias", bias->dtype, bias->shape));
+  if (is_fp8(c.dtype("dtype"))) {
+    specs.push_back(ds_scale_input());
+    outputs.push_back(output("ds_amax", DType::f32, {1}));
+  }
+  specs.insert(specs.end(), outputs.begin(), outputs.end());
+  return specs;
+}
+
+Names value_classes() {
+  Names classes = common_value_classes();
+  classes.emplace_back("far_scores");
+  return classes;
 }
 
 Names attention_golden_cases() {
@@ -183,6 +241,53 @@ std::vector<NamedCase> attention_model_cases() {
           {"GPT-2 with dropout", "b=2 h=12 sq=1024 d=64 packing=qkv mask=causal dropout=0.1 seed=1"},
           {"T5 base encoder",
            "b=4 h=12 sq=512 d=64 dtype=bf16 mask=padding bias_type=post_scale values=normal:1"}};
+}
+
+}  // namespace
+
+Op declare_attention_fwd() {
+  return {
+      .name = "attention_fwd",
+      .summary = "Softmax-weighted sums of values, with masks, bias, dropout and grouped heads",
+      .params = attention_params(false),
+      .check_params = check_attention_params,
+      .tensors = forward_tensors,
+      .check_inputs = check_attention_inputs,
+      .reference = attention_fwd_reference,
+      .flops = [](const Case& c) { return 2 * visible_pairs(c) * static_cast<double>(c["d"] + c["dvo"]); },
+      .value_classes = value_classes(),
+      .golden_cases = attention_golden_cases(),
+      // The first has rows enough for the noise test to be sharp; the others have one long side.
+      .verify_cases = {"sq=256 skv=1024 d=64 dtype=bf16 values=normal:2",
+                       "h=2 hk=1 sq=3 skv=4099 d=128 mask=causal_bottom_right values=outliers:3",
+                       "sq=4099 skv=5 d=64 dtype=bf16 mask=padding values=normal:5"},
+      .bench_cases = attention_bench_cases(),
+      .model_cases = attention_model_cases(),
+  };
+}
+
+Op declare_attention_bwd() {
+  Names golden_cases = attention_golden_cases();
+  golden_cases.emplace_back(
+      "sq=5 skv=6 d=4 dtype=bf16 grad_dtype=e4m3 packing=kv deterministic=true values=normal:20");
+  return {
+      .name = "attention_bwd",
+      .summary = "Gradients of attention_fwd, from its saved o and lse",
+      .params = attention_params(true),
+      .check_params = check_attention_params,
+      .tensors = backward_tensors,
+      .check_inputs = check_attention_inputs,
+      .reference = attention_bwd_reference,
+      .flops =
+          [](const Case& c) { return 2 * visible_pairs(c) * static_cast<double>(3 * c["d"] + 2 * c["dvo"]); },
+      .golden_cases = golden_cases,
+      // The first has rows enough for the noise test to be sharp; the others have one long side.
+      .verify_cases = {"sq=256 skv=384 d=64 dtype=bf16 values=normal:2",
+                       "h=2 hk=1 sq=3 skv=2051 d=128 mask=causal_bottom_right values=outliers:3",
+                       "sq=4099 skv=5 d=64 dtype=bf16 mask=padding values=normal:5"},
+      .bench_cases = attention_bench_cases(),
+      .model_cases = attention_model_cases(),
+  };
 }
 
 }  // namespace karat

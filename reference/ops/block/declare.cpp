@@ -1,0 +1,241 @@
+// The params, tensors and cases of block_quantize, block_dequantize and scale_layout.
+#include "reference/ops/block/block.h"
+
+namespace karat {
+namespace {
+
+const std::vector<DType> kCodeDTypes = {DType::e4m3, DType::e5m2, DType::e2m1};
+
+TensorSpecs quantize_tensors(const Case& c) {
+  const Shape shape = {c["m"], c["n"]};
+  return {input("x", c.dtype("dtype"), shape), output("q", c.dtype("out_dtype"), shape),
+          output("scale", c.dtype("scale_dtype"), ScaleBlocks(c).shape())};
+}
+
+TensorSpecs dequantize_tensors(const Case& c) {
+  const Shape shape = {c["m"], c["n"]};
+  TensorSpec scale = input("scale", c.dtype("scale_dtype"), ScaleBlocks(c).shape());
+  scale.make = make_block_scales;
+  return {input("q", c.dtype("dtype"), shape), scale, output("x", c.dtype("out_dtype"), shape)};
+}
+
+Param block_m_param() {
+  return param::integer("block_m", 1).trying({1, 1, 1, 1, 128, 128, 0, 3, 8, 32, 200});
+}
+Param block_n_param() {
+  return param::integer("block_n", 128).trying({128, 128, 128, 32, 32, 1, 1, 0, 3, 8, 16, 20, 256, 512});
+}
+
+std::vector<Param> quantize_params() {
+  return {param::dim("m"),
+          param::dim("n"),
+          param::dtype("dtype", {DType::bf16, DType::f32, DType::f16}),
+          param::dtype("out_dtype", kCodeDTypes),
+          block_m_param(),
+          block_n_param(),
+          param::choice("scale_rule", {"amax", "pow2_up", "mx"}),
+          param::dtype("scale_dtype", {DType::f32, DType::e8m0}).only_with("scale_rule", {"pow2_up", "mx"}),
+          param::real("amax_floor", 1e-4).at_least(0x1p-100).trying({1e-4, 1e-4, 0x1p-100, 1e-12, 1.5}),
+          param::choice("tie", {"even", "zero"})};
+}
+
+/// Every 16-bit input, under every rule and into every format. A high floor fixes the scale, so that the
+/// inputs sweep the output's subnormals too.
+Names quantize_verify_cases() {
+  Names lines = {"m=3 n=300 x.strides=1073741832,1 q.strides=1073741840,1 values=normal:1",
+                 "m=300 n=1031 block_m=128 x.offset=1 values=outliers:2",
+                 "m=300 n=1024 block_m=128 block_n=1 values=structured:3"};
+  for (const char* dtype : {"f16", "bf16"}) {
+    for (const char* out_dtype : {"e4m3", "e5m2", "e2m1"}) {
+      for (const char* form :
+           {"", "scale_rule=pow2_up amax_floor=400", "scale_rule=pow2_up amax_floor=5 tie=zero",
+            "block_n=32 scale_rule=mx scale_dtype=e8m0"}) {
+        lines.push_back(
+            fmt::format("m=256 n=256 dtype={} out_dtype={} {} values=codes:0", dtype, out_dtype, form));
+      }
+    }
+  }
+  return lines;
+}
+
+/// Every code under every e8m0 scale, into every dtype.
+Names dequantize_verify_cases() {
+  Names lines = {"m=3 n=300 q.strides=1073741832,1 x.strides=1073741840,1 values=normal:1"};
+  for (const DType dtype : kCodeDTypes) {
+    for (const DType out_dtype : kFloatDTypes) {
+      lines.push_back(
+          fmt::format("m=256 n=256 dtype={} out_dtype={} block_n=0 scale_dtype=e8m0 values=codes:0",
+                      name_of(dtype), name_of(out_dtype)));
+    }
+  }
+  return lines;
+}
+
+/// The default blocks at three shapes and an odd width, then the other common blocks.
+Names bench_cases(std::string_view common, std::string_view mx) {
+  Names lines;
+  for (const char* line : {"m=16384 n=4096", "m=2048 n=32768", "m=262144 n=256", "m=16384 n=4095",
+                           "m=16384 n=4096 block_m=128", "m=16384 n=4096 block_m=128 block_n=1"}) {
+    lines.push_back(fmt::format("{} {}", line, common));
+  }
+  lines.push_back(fmt::format("m=16384 n=4096 block_n=32 scale_dtype=e8m0 {} {}", common, mx));
+  return lines;
+}
+
+void check_layout_params(const Case& c) {
+  if (!is_k_grouped(c)) return;
+  c.require(c["k"] <= INT32_MAX, "group sizes are i32, so k must be at most {}, got {}", INT32_MAX, c["k"]);
+  for (const GroupRows& rows : {kScaleRows, kOutRows}) {
+    c.require(c[rows.key] >= rows.fewest(c), "{} must be at least {} for k={}, got {}", rows.key,
+              rows.fewest(c), c["k"], c[rows.key]);
+  }
+}
+
+TensorSpecs layout_tensors(const Case& c) {
+  const int64_t kb = ceil_div(c["k"], c["block_k"]);
+  const int64_t mn4 = round_up(c["mn"], 4);
+  TensorSpec scale = input("scale", DType::f32, {c["g"], ceil_div(c["mn"], c["block_mn"]), kb});
+  if (!has_packed_scales(c)) return {scale, output("out", DType::f32, {c["g"], kb, mn4})};
+  scale.make = make_powers_of_two;
+  if (!is_k_grouped(c))
+    return {scale, output("out", DType::i32, {c["g"], ceil_div(kb, kScalesPerWord), mn4})};
+  scale.shape = {c["scale_rows"], c["mn"]};
+  TensorSpec group_sizes = input("group_sizes", DType::i32, {c["g"]});
+  group_sizes.make = make_k_group_sizes;
+  return {scale, group_sizes, output("out", DType::i32, {c["out_rows"], mn4})};
+}
+
+/// The rows that the groups take.
+int64_t used_rows(const Case& c, const Tensor& sizes, const GroupRows& rows) {
+  const int64_t k_per_row = rows.k_per_row(c);
+  int64_t used = 0;
+  for (int64_t e = 0; e < sizes.size(); ++e) used += ceil_div(static_cast<int64_t>(sizes[e]), k_per_row);
+  return used;
+}
+
+void check_group_sizes(const Case& c, const Tensor& sizes) {
+  int64_t total = 0;
+  for (int64_t e = 0; e < sizes.size(); ++e) {
+    c.require(sizes[e] >= 0, "group sizes must be at least 0, got group_sizes[{}] = {}", e, sizes[e]);
+    total += static_cast<int64_t>(sizes[e]);
+  }
+  c.require(total == c["k"], "group_sizes must sum to k={}, got {}", c["k"], total);
+  for (const GroupRows& rows : {kScaleRows, kOutRows}) {
+    const int64_t used = used_rows(c, sizes, rows);
+    c.require(c[rows.key] >= used, "{} must be at least {} for these groups, got {}", rows.key, used,
+              c[rows.key]);
+  }
+}
+
+void check_layout_inputs(const Case& c, const Tensors& inputs) {
+  if (!has_packed_scales(c)) return;
+  const Tensor& scale = inputs.at("scale");
+  int64_t used = scale.size();
+  if (is_k_grouped(c)) {
+    check_group_sizes(c, inputs.at("group_sizes"));
+    used = used_rows(c, inputs.at("group_sizes"), kScaleRows) * c["mn"];
+  }
+  for (int64_t i = 0; i < used; ++i) {
+    const double value = scale[i];
+    if (value >= 0x1p-126 && value <= 0x1p127 && value == power_of_two(exponent_of(value))) continue;
+    c.require(false, "packed scales must be positive normal powers of two, got scale{} = {}",
+              format_shape(unravel(i, scale.shape())), value);
+  }
+}
+
+}  // namespace
+
+Op declare_block_quantize() {
+  return {
+      .name = "block_quantize",
+      .summary = "Narrow to FP8 or FP4 with one scale per block",
+      .params = quantize_params(),
+      .tensors = quantize_tensors,
+      .reference = block_quantize_reference,
+      .value_classes = all_value_classes(),
+      .golden_cases =
+          {"m=0 n=8 block_m=0", "m=5 n=300 values=normal:1",
+           "m=130 n=17 block_m=128 scale_rule=pow2_up x.strides=24,1 q.offset=3 values=outliers:2",
+           "m=131 n=10 dtype=f16 out_dtype=e5m2 block_m=128 block_n=1 values=huge:3",
+           "m=9 n=160 dtype=f32 block_n=32 scale_rule=mx scale_dtype=e8m0 values=tiny:4",
+           "m=12 n=97 out_dtype=e2m1 block_n=32 scale_rule=mx scale_dtype=e8m0 values=normal:5",
+           "m=8 n=128 out_dtype=e2m1 block_n=32 scale_rule=pow2_up tie=zero q.offset=2 values=normal:6",
+           "m=31 n=41 dtype=f32 out_dtype=e2m1 block_m=2 block_n=3 x.strides=1,31 values=special:7",
+           "m=6 n=70 block_m=0 block_n=0 scale_rule=pow2_up scale_dtype=e8m0 tie=zero values=normal:8",
+           "m=24 n=50 dtype=f16 block_n=8 amax_floor=1.5 values=structured:9",
+           "m=4 n=2 dtype=f32 block_n=0 scale_rule=pow2_up x.data=448,17,448.00003,-19,500,-0,0,0"},
+      .verify_cases = quantize_verify_cases(),
+      .bench_cases = bench_cases("dtype=bf16", "scale_rule=mx"),
+      .model_cases = {{"DeepSeek-V3 activation, 4096 tokens", "m=4096 n=7168 values=outliers:0"},
+                      {"DeepSeek-V3 expert weight", "m=2048 n=7168 block_m=128"},
+                      {"DeepSeek-V3 activation for the weight gradient",
+                       "m=4096 n=2048 block_m=128 block_n=1"},
+                      {"Llama 3 8B attention weight in MXFP4",
+                       "m=6144 n=4096 out_dtype=e2m1 block_n=32 scale_rule=mx scale_dtype=e8m0"},
+                      {"GPT-2 activation, one scale per token", "m=1024 n=768 dtype=f32 block_n=0"}},
+  };
+}
+
+Op declare_block_dequantize() {
+  return {
+      .name = "block_dequantize",
+      .summary = "Widen FP8 or FP4 and apply one scale per block",
+      .params = {param::dim("m"), param::dim("n"), param::dtype("dtype", kCodeDTypes),
+                 param::dtype("out_dtype", kFloatDTypes), block_m_param(), block_n_param(),
+                 param::dtype("scale_dtype", {DType::f32, DType::e8m0})},
+      .tensors = dequantize_tensors,
+      .reference = block_dequantize_reference,
+      .value_classes = all_value_classes(),
+      .golden_cases = {"m=4 n=0", "m=5 n=300 values=normal:1",
+                       "m=130 n=17 out_dtype=bf16 block_m=128 q.offset=1 x.strides=24,1 values=outliers:2",
+                       "m=131 n=10 dtype=e5m2 out_dtype=f16 block_m=128 block_n=1 values=huge:3",
+                       "m=256 n=16 dtype=e2m1 block_n=32 scale_dtype=e8m0 values=codes:0",
+                       "m=7 n=97 dtype=e2m1 out_dtype=bf16 block_n=32 x.offset=3 values=tiny:5",
+                       "m=16 n=16 block_m=0 block_n=0 scale.data=0.3 values=codes:0",
+                       "m=11 n=23 dtype=e5m2 block_m=2 block_n=3 scale.strides=1,6 values=special:7"},
+      .verify_cases = dequantize_verify_cases(),
+      .bench_cases = bench_cases("out_dtype=bf16", ""),
+      .model_cases = {{"DeepSeek-V3 expert weight", "m=2048 n=7168 out_dtype=bf16 block_m=128"},
+                      {"DeepSeek-V3 activation, 4096 tokens", "m=4096 n=7168 out_dtype=bf16"},
+                      {"Llama 3 8B attention weight in MXFP4",
+                       "m=6144 n=4096 dtype=e2m1 out_dtype=bf16 block_n=32 scale_dtype=e8m0"}},
+  };
+}
+
+Op declare_scale_layout() {
+  return {
+      .name = "scale_layout",
+      .summary = "Rearrange block scales into the order that a TMA-fed kernel reads",
+      .params = {param::dim("g").at_least(1).by_default(1), param::dim("mn"), param::dim("k"),
+                 param::choice("format", {"mn_major", "packed_ue8m0", kGroupedFormat}),
+                 param::integer("block_mn", 1)
+                     .at_least(1)
+                     .trying({1, 1, 3, 128})
+                     .only_with("format", {"mn_major", "packed_ue8m0"}),
+                 param::integer("block_k", 128).at_least(1).trying({128, 32, 1, 5}), kScaleRows.declare(),
+                 kOutRows.declare()},
+      .check_params = check_layout_params,
+      .tensors = layout_tensors,
+      .check_inputs = check_layout_inputs,
+      .reference = scale_layout_reference,
+      .value_classes = {"normal", "special", "codes"},
+      .golden_cases = {"mn=5 k=0", "g=2 mn=37 k=1200 values=normal:1",
+                       "mn=130 k=300 block_mn=128 block_k=32 scale.strides=20,1,2 values=special:2",
+                       "g=3 mn=33 k=1100 format=packed_ue8m0 values=normal:3",
+                       "mn=20 k=520 format=packed_ue8m0 block_mn=8 block_k=32 out.offset=1 values=normal:4",
+                       "g=4 mn=10 k=1410 format=packed_ue8m0_k_grouped group_sizes.data=640,0,1,769",
+                       "g=5 mn=40 k=300 format=packed_ue8m0_k_grouped block_k=8 scale_rows=38 out_rows=10"},
+      .verify_cases = {"g=2 mn=4097 k=7296 values=normal:1",
+                       "mn=4097 k=7296 format=packed_ue8m0 values=normal:2",
+                       "g=72 mn=512 k=27648 format=packed_ue8m0_k_grouped values=normal:3",
+                       "g=3 mn=9 k=700 scale.strides=1073741832,6,1 out.strides=1073741840,12,1"},
+      .bench_cases = {"g=32 mn=8192 k=7168"},
+      .model_cases = {{"DeepSeek-V3 activation scales, 4096 tokens", "mn=4096 k=7168"},
+                      {"DeepSeek-V3 weight scales of 8 experts",
+                       "g=8 mn=4096 k=7168 format=packed_ue8m0 block_mn=128"},
+                      {"DeepSeek-V3 gradient scales of 16 experts",
+                       "g=16 mn=7168 k=32768 format=packed_ue8m0_k_grouped"}},
+  };
+}
+
+}  // namespace karat

@@ -1,0 +1,41 @@
+// The inputs of the block-scaled formats that a value class alone does not make.
+#include "reference/ops/block/block.h"
+
+namespace karat {
+
+/// Neighbouring blocks differ widely. The tiny and huge classes push products past the ends of the output.
+void make_block_scales(Tensor& scale, const Making& making) {
+  const std::string& name = making.values.name;
+  if (name == "special" || name == "codes") return fill_from_class(scale, making);
+  const Format& in = format_of(making.c.dtype("dtype"));
+  const Format& out = format_of(making.c.dtype("out_dtype"));
+  int centre = 0;
+  if (name == "tiny") centre = out.min_exponent - in.min_exponent;
+  if (name == "huge") centre = exponent_of(out.largest) - exponent_of(in.largest) - 4;
+  parallel_for(scale.size(), [&](int64_t i) {
+    const double power = power_of_two(centre + static_cast<int>(making.random.below(2 * i, 13)) - 6);
+    scale.set(i, power * (1 + making.random.uniform(2 * i + 1)), Overflow::saturate);
+  });
+}
+
+/// Cuts k at random places; at whole rows if the tensors lack room for just any cut.
+void make_k_group_sizes(Tensor& sizes, const Making& making) {
+  const Case& c = making.c;
+  const bool has_room = c["scale_rows"] >= kScaleRows.most(c) && c["out_rows"] >= kOutRows.most(c);
+  const int64_t step = has_room ? 1 : kOutRows.k_per_row(c);
+  std::vector<int64_t> ends(sizes.size(), c["k"]);
+  for (int64_t e = 1; e < sizes.size(); ++e) {
+    const bool repeats = making.random.below(2 * e, 5) == 0;
+    ends[e] = repeats ? ends[e - 1] : making.random.below(2 * e + 1, c["k"] / step + 1) * step;
+  }
+  std::sort(ends.begin(), ends.end());
+  for (int64_t e = 0; e < sizes.size(); ++e) sizes.set_code(e, ends[e] - (e > 0 ? ends[e - 1] : 0));
+}
+
+void make_powers_of_two(Tensor& scale, const Making& making) {
+  parallel_for(scale.size(), [&](int64_t i) {
+    scale.set(i, power_of_two(static_cast<int>(making.random.below(i, 254)) - 126));
+  });
+}
+
+}  // namespace karat

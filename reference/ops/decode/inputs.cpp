@@ -1,0 +1,219 @@
+// The inputs of the decoding ops that a value class alone does not make.
+#include <numeric>
+
+#include "reference/ops/decode/decode.h"
+
+namespace karat {
+namespace {
+
+/// Sequences take up to twice their share of the pages, so the work follows the size of the cache.
+void make_lengths(Tensor& lengths, const Making& making, int64_t limit) {
+  if (lengths.size() == 0) return;
+  const Case& c = making.c;
+  const int64_t page_size = c["page_size"];
+  const bool is_full = making.values.name == kFullValues;
+  const int64_t share = ceil_div(c["pages"] * (is_full ? 1 : 2), c["batch"]);
+  const int64_t longest = std::min(limit, room_in(std::min({c["max_pages"], c["pages"], share}), page_size));
+  const Random idle = making.random.fork("idle");
+  for (int64_t i = 0; i < lengths.size(); ++i) {
+    if (making.values.name == kIdleValues && (making.values.seed % 4 != 3 || idle.below(i, 8) > 0)) continue;
+    const int64_t any = 1 + making.random.below(3 * i, std::max<int64_t>(longest, 1));
+    const int64_t nudge = making.random.below(3 * i + 1, 3);
+    const std::array<int64_t, 12> kinds = {nudge,
+                                           longest,
+                                           longest,
+                                           round_up(any, page_size) + nudge - 1,
+                                           round_up(any, 64) + nudge - 1,
+                                           any,
+                                           any,
+                                           any,
+                                           any,
+                                           any,
+                                           any,
+                                           any};
+    const int64_t length = is_full ? longest : kinds[making.random.below(3 * i + 2, kinds.size())];
+    lengths.set(i, static_cast<double>(std::min(length, longest)));
+  }
+}
+
+void make_tables(Tensor& tables, const Making& making) {
+  const Case& c = making.c;
+  const int64_t pages = c["pages"];
+  const int64_t max_pages = c["max_pages"];
+  std::vector<int64_t> order(std::min<int64_t>(pages, INT32_MAX));
+  std::iota(order.begin(), order.end(), 0);
+  const Random shuffle = making.random.fork("shuffle");
+  for (int64_t i = 1; i < std::ssize(order); ++i) std::swap(order[i], order[shuffle.below(i, i + 1)]);
+  const std::vector<int64_t> lengths = longest_per_sequence(c, making.earlier.at("lengths"));
+  size_t taken = 0;
+  for (int64_t b = 0; b < std::ssize(lengths); ++b) {
+    const int64_t used = pages > 0 ? ceil_div(lengths[b], c["page_size"]) : 0;
+    for (int64_t column = 0, i = b * max_pages; column < max_pages; ++column, ++i) {
+      const std::array<int64_t, 6> unused = {-1, -1, 0, pages, INT32_MAX, INT32_MIN};
+      const int64_t page =
+          column < used ? order[taken++ % order.size()] : unused[making.random.below(i, unused.size())];
+      tables.set(i, static_cast<double>(page));
+    }
+  }
+}
+
+/// Larger q and K would leave the scores too uncertain to check.
+constexpr Magnitudes kScoreMagnitudes = {.tiny_exponent = -20, .huge_exponent = 2};
+constexpr Magnitudes kValueMagnitudes = {.huge_exponent = 100};
+
+/// Sets what no sequence uses to NaN, or in i8 to its lowest value.
+void spoil_unused(Tensor& tensor, const Making& making, int64_t width) {
+  if (tensor.size() == 0) return;
+  const Paging paging(making.c, making.earlier);
+  const int64_t places = making.c["pages"] * making.c["page_size"];
+  const uint64_t code = encode(tensor.dtype(), is_integer(tensor.dtype()) ? -kInfinity : kNaN);
+  parallel_for(tensor.size() / width, width, [&](int64_t row) {
+    if (paging.is_used(row % places)) return;
+    for (int64_t i = row * width; i < (row + 1) * width; ++i) tensor.set_code(i, code);
+  });
+}
+
+/// One NaN or extreme value spoils every head of its sequence, so `special` keeps those to one page.
+void fill_pages(Tensor& tensor, const Making& making, const Magnitudes& magnitudes) {
+  fill_from_class(tensor, making, magnitudes);
+  if (making.values.name != "special" || tensor.size() == 0) return;
+  const int64_t pages = tensor.shape()[0] * tensor.shape()[1];
+  const int64_t wild_page = making.random.fork("wild").below(0, pages);
+  const double limit = 64 * power_of_two(magnitudes.huge_exponent.value_or(0));
+  parallel_for(tensor.size(), [&](int64_t i) {
+    if (i / (tensor.size() / pages) != wild_page && !(std::abs(tensor[i]) <= limit)) tensor.set(i, 1);
+  });
+}
+
+/// Of weights and of scales, whose product has to stay in the range of f32.
+constexpr Magnitudes kFactorMagnitudes = {.tiny_exponent = -58, .huge_exponent = 45};
+
+/// The class of k_end decides both ends. Random windows may be empty, reversed, or reach past n.
+Span draw_window(const Case& c, int64_t row) {
+  const Values& values = c.values_of("k_end");
+  const Random random = Random(values.seed).fork("windows");
+  const int64_t n = c["n"];
+  const int64_t longest = c["max_seqlen_k"] > 0 ? c["max_seqlen_k"] : n;
+  if (values.name == kFullValues) return {0, n};
+  if (values.name == kCausalValues) {
+    const int64_t end = std::max<int64_t>(row + n - c["m"] + 1, 0);
+    return {std::max<int64_t>(end - longest, 0), end};
+  }
+  const int64_t a = random.below(3 * row, n + 1);
+  const int64_t b = random.below(3 * row + 1, n + 1);
+  const auto [low, high] = std::minmax(a, b);
+  const std::array<Span, 10> kinds = {{{0, n},
+                                       {0, n},
+                                       {0, high},
+                                       {0, high},
+                                       {low / 4, high},
+                                       {low, high},
+                                       {low, n + 1 + a},
+                                       {low / 2, INT32_MAX},
+                                       {a, b},
+                                       {n + b % 2, n + a}}};
+  return kinds[random.below(3 * row + 2, kinds.size())];
+}
+
+}  // namespace
+
+TensorSpec paged_lengths(Shape shape, int64_t limit) {
+  TensorSpec spec = input("lengths", DType::i32, std::move(shape));
+  spec.make = [limit](Tensor& lengths, const Making& making) { make_lengths(lengths, making, limit); };
+  return spec;
+}
+
+TensorSpec block_tables(const Case& c) {
+  TensorSpec spec = input("block_tables", DType::i32, {c["batch"], c["max_pages"]});
+  spec.make = make_tables;
+  return spec;
+}
+
+TensorSpec paged_queries(const Case& c) {
+  TensorSpec q = input("q", c.dtype("dtype"), {c["batch"], c["heads"], c["head_dim"]});
+  q.magnitudes = kScoreMagnitudes;
+  return q;
+}
+
+void make_key_pages(Tensor& keys, const Making& making) {
+  fill_pages(keys, making, kScoreMagnitudes);
+  spoil_unused(keys, making, making.c["head_dim"]);
+}
+
+void make_value_pages(Tensor& values, const Making& making) {
+  const int64_t width = making.c["head_dim"];
+  fill_pages(values, making, kValueMagnitudes);
+  if (making.values.name == kSparseValues) {
+    parallel_for(values.size(), [&](int64_t i) {
+      if (i % width != i / width % width) values.set_code(i, 0);
+    });
+  }
+  spoil_unused(values, making, width);
+}
+
+/// Neighbouring tokens differ by up to 12 times. They bring i8 codes, which lie around 32, back to about 1.
+TensorSpec token_scales(const Case& c, const std::string& side) {
+  TensorSpec spec = input(side + "_scale", DType::f32, {c["kv_heads"], c["pages"], c["page_size"]});
+  spec.make = [largest = c.is(side + "_dtype", "i8") ? -5 : 0](Tensor& scales, const Making& making) {
+    if (making.values.name == "special") {
+      fill_pages(scales, making, {});
+    } else {
+      parallel_for(scales.size(), [&](int64_t i) {
+        const int exponent = largest - static_cast<int>(making.random.below(2 * i, 3));
+        scales.set(i, (0.5 + making.random.uniform(2 * i + 1)) * power_of_two(exponent));
+      });
+    }
+    spoil_unused(scales, making, 1);
+  };
+  return spec;
+}
+
+void make_indexer_scales(Tensor& scales, const Making& making) {
+  fill_from_class(scales, making, kFactorMagnitudes);
+  parallel_for(scales.size(), [&](int64_t i) { scales.set(i, std::abs(scales[i])); });
+}
+
+TensorSpec indexer_weights(const Case& c, int64_t rows) {
+  TensorSpec spec = input("weights", DType::f32, {rows, c["heads"]});
+  spec.magnitudes = kFactorMagnitudes;
+  return spec;
+}
+
+void make_window_starts(Tensor& starts, const Making& making) {
+  for (int64_t i = 0; i < starts.size(); ++i)
+    starts.set(i, static_cast<double>(draw_window(making.c, i).begin));
+}
+
+void make_window_ends(Tensor& ends, const Making& making) {
+  const Case& c = making.c;
+  for (int64_t i = 0; i < ends.size(); ++i) {
+    const int64_t end = draw_window(c, i).end;
+    const int64_t last = static_cast<int64_t>(making.earlier.at("k_start")[i]) + c["max_seqlen_k"];
+    ends.set(i, static_cast<double>(c["max_seqlen_k"] > 0 && std::min(end, c["n"]) > last ? last : end));
+  }
+}
+
+/// Unused slots are all ones, which is NaN both in e4m3 and in f32.
+void make_indexer_cache(Tensor& cache, const Making& making) {
+  const Case& c = making.c;
+  const IndexerCacheLayout layout(c);
+  const Paging paging(c, making.earlier, c["max_len"]);
+  const int64_t places = c["pages"] * layout.page_size;
+  Tensor values(DType::e4m3, {places, layout.head_dim});
+  Tensor scales(DType::f32, {places});
+  fill_from_class(values, making);
+  make_indexer_scales(scales, {c, making.values, making.random.fork("scales"), making.earlier});
+  parallel_for(places, layout.head_dim, [&](int64_t place) {
+    const auto put = [&](int64_t offset, const Tensor& source, int64_t bytes) {
+      if (paging.is_used(place)) {
+        std::copy_n(source.data() + place * bytes, bytes, cache.data() + offset);
+      } else {
+        std::fill_n(cache.data() + offset, bytes, 0xFF);
+      }
+    };
+    put(layout.values_at(place), values, layout.head_dim);
+    put(layout.scale_at(place), scales, 4);
+  });
+}
+
+}  // namespace karat

@@ -1,0 +1,24 @@
+// The inputs of the sequence moves that a value class alone does not make.
+#include "reference/ops/layout/layout.h"
+
+namespace karat {
+
+/// Empty and full sequences are common.
+void make_flip_lengths(Tensor& lengths, const Making& making) {
+  const int64_t len = making.c["len"];
+  for (int64_t b = 0; b < lengths.size(); ++b) {
+    const int64_t kind = making.random.below(2 * b, 6);
+    lengths.set(b, static_cast<double>(kind < 2 ? kind * len : making.random.below(2 * b + 1, len + 1)));
+  }
+}
+
+/// Short runs of a few ids, in no order and with 0 among them.
+void make_shift_segment_ids(Tensor& ids, const Making& making) {
+  int64_t id = 0;
+  for (int64_t i = 0; i < ids.size(); ++i) {
+    if (making.random.below(2 * i, 4) == 0) id = making.random.below(2 * i + 1, 5) - 1;
+    ids.set(i, static_cast<double>(id));
+  }
+}
+
+}  // namespace karat

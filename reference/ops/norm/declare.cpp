@@ -1,0 +1,174 @@
+// The params, tensors and cases of the four norm ops.
+#include "reference/ops/cast/cast.h"
+#include "reference/ops/norm/norm.h"
+
+namespace karat {
+namespace {
+
+std::vector<NamedCase> with_extreme_shapes(std::vector<NamedCase> cases) {
+  cases.push_back({"Rows of a million elements", "rows=5 cols=1048583 values=outliers:0"});
+  cases.push_back({"Millions of short rows", "rows=3000001 cols=6 dtype=bf16 values=structured:1"});
+  return cases;
+}
+
+std::vector<Param> norm_params(const std::vector<DType>& out_dtypes) {
+  return {param::dim("rows"),
+          param::dim("cols").at_least(1),
+          param::dtype("dtype", kFloatDTypes),
+          param::dtype("weight_dtype", kFloatDTypes).by_default_as("dtype"),
+          param::dtype("out_dtype", out_dtypes).by_default_as("dtype"),
+          param::flag("zero_centered_gamma", false),
+          param::flag("round_gamma", false).only_with("zero_centered_gamma", {"true"}),
+          param::integer("sm_margin", 0).at_least(0).trying({0, 0, 0, 0, 1, 8, 1000})};
+}
+
+Names norm_golden_cases() {
+  return {
+      "rows=0 cols=5",
+      "rows=3 cols=1 values=normal:1",
+      "rows=3 cols=257 values=positive:2",
+      "rows=12 cols=6 values=offset:3",
+      "rows=9 cols=7 dtype=bf16 values=offset:4",
+      "rows=4 cols=72 dtype=bf16 weight_dtype=f32 x.strides=80,1 x.offset=3 values=outliers:5",
+      "rows=5 cols=33 weight_dtype=f16 out_dtype=f16 zero_centered_gamma=true sm_margin=2 values=integers:6",
+      "rows=3 cols=40 dtype=bf16 out_dtype=f32 zero_centered_gamma=true round_gamma=true values=tiny:7",
+      "rows=8 cols=19 dtype=f16 x.strides=1,8 values=structured:8",
+      "rows=12 cols=11 values=special:9",
+      "rows=4 cols=24 dtype=bf16 values=huge:10"};
+}
+
+Names norm_verify_cases() {
+  return {"rows=19 cols=4096 dtype=bf16 values=normal:1",
+          "rows=70 cols=2051 dtype=f16 values=structured:2",
+          "rows=7 cols=32768 dtype=bf16 sm_margin=1000 values=outliers:3",
+          "rows=5 cols=20001 sm_margin=1000 values=positive:4",
+          "rows=2 cols=131075 dtype=bf16 x.offset=1 values=normal:5",
+          "rows=70001 cols=3 dtype=f16 values=integers:6",
+          "rows=1500 cols=16 values=offset:7",
+          "rows=3 cols=40 dtype=bf16 x.strides=1073745920,1 values=normal:8"};
+}
+
+std::vector<NamedCase> layernorm_model_cases() {
+  return with_extreme_shapes(
+      {{"GPT-2, 8192 tokens", "rows=8192 cols=768 values=outliers:0"},
+       {"GPT-3 175B, 1024 tokens", "rows=1024 cols=12288 dtype=f16"},
+       {"Nemotron-4 340B, 512 tokens", "rows=512 cols=18432 dtype=bf16 zero_centered_gamma=true"}});
+}
+
+std::vector<NamedCase> rmsnorm_model_cases() {
+  return with_extreme_shapes(
+      {{"Llama 3 8B, 4096 tokens", "rows=4096 cols=4096 dtype=bf16 values=outliers:0"},
+       {"DeepSeek-V3, 2048 tokens", "rows=2048 cols=7168 dtype=bf16 weight_dtype=f32"},
+       {"Gemma 2 9B, 2048 tokens", "rows=2048 cols=3584 dtype=bf16 zero_centered_gamma=true"},
+       {"Qwen3 8B query heads, 2048 tokens", "rows=65536 cols=128 dtype=bf16"}});
+}
+
+TensorSpecs forward_tensors(const Case& c) {
+  TensorSpecs specs = {norm_x(c), norm_weight(c, "gamma")};
+  if (is_layernorm(c)) specs.push_back(norm_weight(c, "beta"));
+  specs.push_back(output("y", c.dtype("out_dtype"), {c["rows"], c["cols"]}));
+  if (is_layernorm(c)) specs.push_back(output("mu", DType::f32, {c["rows"]}));
+  specs.push_back(output("rsigma", DType::f32, {c["rows"]}));
+  const double one = c.flag("zero_centered_gamma") ? 1 : 0;
+  return with_fp8_tensors(c, specs, [one](const Tensors& inputs) {
+    const double beta = inputs.contains("beta") ? inputs.at("beta").largest_finite() : 0;
+    return 2 * (one + inputs.at("gamma").largest_finite()) + beta;
+  });
+}
+
+Names joined(Names lines, const Names& more) {
+  lines.insert(lines.end(), more.begin(), more.end());
+  return lines;
+}
+
+Op declare_forward(std::string name, std::string summary, std::vector<NamedCase> model_cases) {
+  std::vector<Param> params = norm_params({DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2});
+  params.push_back(
+      param::real("epsilon", kDefaultEpsilon).at_least(0).trying({1e-6, 1e-6, 1e-5, 1e-12, 0.25, 0.0}));
+  model_cases.push_back(
+      {"FP8 training, 2048 tokens", "rows=2048 cols=8192 dtype=bf16 out_dtype=e4m3 amax_in.present=true"});
+  return {
+      .name = std::move(name),
+      .summary = std::move(summary),
+      .params = with_fp8_params(params),
+      .tensors = forward_tensors,
+      .check_inputs = check_fp8_inputs,
+      .reference = norm_fwd_reference,
+      .golden_cases =
+          joined(norm_golden_cases(), {"rows=3 cols=4 epsilon=0 x.data=1,2,3,4,0,0,0,0,5,5,5,5",
+                                       "rows=4 cols=45 dtype=bf16 out_dtype=e4m3 amax_in.present=true "
+                                       "amax.alias=amax_in values=normal:11",
+                                       "rows=3 cols=32 out_dtype=e5m2 epsilon=0.25 saturate=false "
+                                       "amax_nan=propagate y.offset=1 values=outliers:12"}),
+      .verify_cases = joined(norm_verify_cases(),
+                             {"rows=5 cols=32768 dtype=bf16 out_dtype=e4m3 sm_margin=1000 values=normal:9",
+                              "rows=3 cols=40 dtype=bf16 y.strides=1073745920,1 values=normal:10"}),
+      .bench_cases = row_bench_cases({"dtype=bf16", "dtype=bf16 out_dtype=e4m3"}),
+      .model_cases = std::move(model_cases),
+  };
+}
+
+TensorSpecs backward_tensors(const Case& c) {
+  const bool centered = is_layernorm(c);
+  const Shape shape = {c["rows"], c["cols"]};
+  TensorSpecs specs = {input("dy", c.dtype("out_dtype"), shape), norm_x(c)};
+  specs[0].make = make_norm_dy;
+  if (centered) specs.emplace_back(input("mu", DType::f32, {c["rows"]})).make = make_mu;
+  specs.emplace_back(input("rsigma", DType::f32, {c["rows"]})).make = make_rsigma;
+  specs.push_back(norm_weight(c, "gamma"));
+  specs.push_back(output("dx", c.dtype("dtype"), shape));
+  specs.push_back(output("dgamma", c.dtype("weight_dtype"), {c["cols"]}));
+  if (centered) specs.push_back(output("dbeta", c.dtype("weight_dtype"), {c["cols"]}));
+  return specs;
+}
+
+void check_rsigma(const Case& c, const Tensors& inputs) {
+  const Tensor& rsigma = inputs.at("rsigma");
+  for (int64_t row = 0; row < rsigma.size(); ++row) {
+    if (rsigma[row] < 0)
+      c.reject(fmt::format("rsigma is a reciprocal root and cannot be negative, got rsigma[{}] = {}", row,
+                           rsigma[row]));
+  }
+}
+
+Op declare_backward(std::string name, std::string summary, std::vector<NamedCase> model_cases) {
+  Names verify_cases = norm_verify_cases();
+  verify_cases.emplace_back(
+      "rows=3 cols=40 dtype=bf16 dy.strides=1073745920,1 dx.strides=1073745920,1 values=normal:9");
+  return {
+      .name = std::move(name),
+      .summary = std::move(summary),
+      .params = norm_params(kFloatDTypes),
+      .tensors = backward_tensors,
+      .check_inputs = check_rsigma,
+      .reference = norm_bwd_reference,
+      .golden_cases = norm_golden_cases(),
+      .verify_cases = verify_cases,
+      .bench_cases = row_bench_cases({"dtype=bf16"}),
+      .model_cases = std::move(model_cases),
+  };
+}
+
+}  // namespace
+
+Op declare_layernorm_fwd() {
+  return declare_forward("layernorm_fwd", "Centre and scale each row, then apply a gain and an offset",
+                         layernorm_model_cases());
+}
+
+Op declare_rmsnorm_fwd() {
+  return declare_forward("rmsnorm_fwd", "Divide each row by its root mean square, then apply a gain",
+                         rmsnorm_model_cases());
+}
+
+Op declare_layernorm_bwd() {
+  return declare_backward("layernorm_bwd", "Gradients of layernorm_fwd, from its saved statistics",
+                          layernorm_model_cases());
+}
+
+Op declare_rmsnorm_bwd() {
+  return declare_backward("rmsnorm_bwd", "Gradients of rmsnorm_fwd, from its saved statistic",
+                          rmsnorm_model_cases());
+}
+
+}  // namespace karat

@@ -1,0 +1,68 @@
+// The inputs of the norms that a value class alone does not make.
+#include "reference/ops/norm/norm.h"
+
+namespace karat {
+namespace {
+
+/// Even the cube of rsigma then stays within f32.
+constexpr int kLargestExponent = 30;
+/// From about 2^16, the error that an f32 mean may have exceeds a unit spread, and any result would pass.
+constexpr int kLargestOffsetExponent = 14;
+
+/// From the case's class. A special value spoils its row, so every other row gets none and has to survive.
+void fill_norm_rows(Tensor& matrix, const Making& making, const Magnitudes& magnitudes) {
+  fill_from_class(matrix, making, magnitudes);
+  if (making.values.name != "special") return;
+  const int64_t cols = matrix.shape()[1];
+  parallel_for(matrix.size(), [&](int64_t i) {
+    if ((i / cols + making.values.seed) % 2 == 0) matrix.set(i, making.random.normal(i));
+  });
+}
+
+void make_x(Tensor& x, const Making& making) {
+  const int huge = making.values.name == "offset" ? kLargestOffsetExponent : kLargestExponent;
+  fill_norm_rows(x, making, {.tiny_exponent = -kLargestExponent, .huge_exponent = huge});
+}
+
+/// A statistic that the forward pass would have saved.
+template <class Statistic>
+void make_saved(Tensor& tensor, const Making& making, Statistic statistic) {
+  const Tensor& x = making.earlier.at("x");
+  parallel_for(tensor.size(), x.shape()[1],
+               [&](int64_t row) { tensor.set(row, statistic(RowMoments(x, row))); });
+}
+
+}  // namespace
+
+TensorSpec norm_x(const Case& c) {
+  TensorSpec x = input("x", c.dtype("dtype"), {c["rows"], c["cols"]});
+  x.make = make_x;
+  return x;
+}
+
+TensorSpec norm_weight(const Case& c, std::string name) {
+  TensorSpec weight = input(std::move(name), c.dtype("weight_dtype"), {c["cols"]});
+  // One infinite weight spoils every row's gradient, and the amax of an FP8 output.
+  weight.make = [](Tensor& tensor, const Making& making) {
+    Making finite = making;
+    if (making.values.name == "special") finite.values.name = "outliers";
+    fill_from_class(tensor, finite, {.tiny_exponent = -10, .huge_exponent = 6});
+  };
+  return weight;
+}
+
+void make_norm_dy(Tensor& dy, const Making& making) {
+  fill_norm_rows(dy, making, {.tiny_exponent = -20, .huge_exponent = 8});
+}
+
+void make_mu(Tensor& mu, const Making& making) {
+  make_saved(mu, making, [](const RowMoments& row) { return row.mean; });
+}
+
+void make_rsigma(Tensor& rsigma, const Making& making) {
+  make_saved(rsigma, making, [centered = is_layernorm(making.c)](const RowMoments& row) {
+    return 1 / std::sqrt(row.spread(centered) + kDefaultEpsilon);
+  });
+}
+
+}  // namespace karat

@@ -1,0 +1,35 @@
+// The inputs of softmax that a value class alone does not make.
+#include "reference/model/expect.h"
+#include "reference/ops/catalogue.h"
+#include "reference/ops/softmax/softmax.h"
+
+namespace karat {
+
+/// Random bytes of some density, or a hidden prefix or suffix per row; some rows are hidden whole.
+void make_softmax_mask(Tensor& mask, const Making& making) {
+  const int64_t cols = mask.shape().back();
+  const Random rows = making.random.fork("rows");
+  const int64_t pattern = making.random.fork("pattern").below(0, 5);
+  parallel_for(mask.size(), [&](int64_t i) {
+    const int64_t edge = rows.below(2 * (i / cols), cols + 1);
+    const bool in_pattern =
+        pattern < 3 ? making.random.below(i, 10) < 1 + 4 * pattern : (i % cols < edge) == (pattern == 3);
+    mask.set_code(i, in_pattern || rows.below(2 * (i / cols) + 1, 8) == 1 ? 1 : 0);
+  });
+}
+
+/// The forward reference's result. In the `special` class, what a causal mask hides is NaN.
+void make_softmax_y(Tensor& y, const Making& making) {
+  // Huge logits give one-hot lines, whose gradient is 0.
+  const Values values = {making.values.name == "huge" ? "normal" : making.values.name, making.values.seed};
+  const Case forward = complete({.op = &find_op("softmax_fwd"), .params = making.c.params, .values = values});
+  const Expected expected = compute_expected(forward, make_inputs(forward));
+  const Array<double>& probabilities = expected.at("y").value;
+  const SoftmaxLines lines(making.c, {});
+  const bool spoils_hidden = values.name == "special";
+  parallel_for(y.size(), [&](int64_t i) {
+    y.set(i, spoils_hidden && !is_visible(lines, i) ? kNaN : probabilities[i]);
+  });
+}
+
+}  // namespace karat
