@@ -200,8 +200,10 @@ ExitStatus compare_command(const Options& options) {
   const Expected expected = compute_expected(bound.c, bound.inputs, model);
   const Verdict verdict = judge(bound.c, bound.inputs, expected, bound.outputs, model);
   Names lines = split(verdict.message, "\n");
-  for (std::string& line : explain(verdict, partial_case(options), bound, expected, model))
-    lines.push_back(std::move(line));
+  if (verdict.passed() || !options.no_diagnosis) {
+    for (std::string& line : explain(verdict, partial_case(options), bound, expected, model))
+      lines.push_back(std::move(line));
+  }
   if (verdict.passed() && verdict.compared == 0)
     fail("nothing could be compared in '{}': {}", bound.c.line(), join(lines, "; "));
 

@@ -274,6 +274,8 @@ class CommandLine {
     option(compare, "--outputs", "FILE", "The results to judge, named like --inputs",
            append_to(options_.outputs));
     add_model(compare);
+    compare->add_flag("--no-diagnosis", options_.no_diagnosis,
+                      "Do not look for the cause of a failure, which takes many more references");
     add_reports(compare);
 
     CLI::App& golden = *app_.add_subcommand("golden", "Maintain the stored goldens")->require_subcommand(1);

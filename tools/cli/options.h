@@ -35,6 +35,7 @@ struct Options {
   Names inputs;
   Names outputs;
   std::filesystem::path out;
+  bool no_diagnosis = false;
 
   std::string backend;  ///< empty for the default
   std::string device;
