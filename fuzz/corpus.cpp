@@ -1,17 +1,39 @@
 #include "fuzz/corpus.h"
 
-#include <fstream>
 #include <set>
+#include <sstream>
 
+#include "fuzz/text_file.h"
 #include "reference/ops/catalogue.h"
 
 namespace karat {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kLargestFileBytes = size_t{64} << 20;
+
+/// Links are followed, but no folder is read twice.
+void read_folder(const fs::path& dir, std::set<fs::path>& seen, Corpus& corpus) {
+  if (!seen.insert(canonical(dir)).second) return;
+  for (const fs::path& file : std::set<fs::path>(fs::directory_iterator(dir), {})) {
+    const std::string extension = lowercase(file.extension().string());
+    if (file.filename().string().starts_with('.')) continue;
+    if (is_directory(file)) {
+      read_folder(file, seen, corpus);
+    } else if (extension == ".h5" || extension == ".hdf5") {
+      corpus.saved_failures.push_back(file);
+    } else if (extension == ".txt") {
+      for_each_line(file, [&](const std::string& line, int) { corpus.cases.push_back(parse_case(line)); });
+    }
+  }
+}
+
+}  // namespace
 
 void for_each_line(const std::filesystem::path& file,
                    const std::function<void(const std::string&, int)>& read) {
-  std::ifstream stream(file, std::ios::binary);
-  if (!stream || is_directory(file)) fail("{}: cannot be read", file.string());
-  std::string text(std::istreambuf_iterator<char>(stream), {});
+  std::string text = read_text_file(file, kLargestFileBytes);
   if (text.find('\0') != std::string::npos)
     fail("{}: a file of cases is UTF-8 text, got UTF-16 or binary data", file.string());
   if (text.find('\n') == std::string::npos) std::replace(text.begin(), text.end(), '\r', '\n');
@@ -29,14 +51,9 @@ void for_each_line(const std::filesystem::path& file,
 
 Corpus read_corpus(const std::filesystem::path& dir) {
   if (!is_directory(dir)) fail("{}: no such corpus folder", dir.string());
-  const std::set<std::filesystem::path> files(std::filesystem::directory_iterator(dir), {});
+  std::set<fs::path> seen = {weakly_canonical(dir / "known")};
   Corpus corpus;
-  for (const std::filesystem::path& file : files) {
-    if (file.filename().string().starts_with('.')) continue;
-    if (lowercase(file.extension().string()) == ".h5") corpus.saved_failures.push_back(file);
-    if (lowercase(file.extension().string()) == ".txt")
-      for_each_line(file, [&](const std::string& line, int) { corpus.cases.push_back(parse_case(line)); });
-  }
+  read_folder(dir, seen, corpus);
   return corpus;
 }
 

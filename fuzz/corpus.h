@@ -19,7 +19,8 @@ struct Corpus {
 void for_each_line(const std::filesystem::path& file,
                    const std::function<void(const std::string&, int)>& read);
 
-/// Throws an Error that names the file and line of a bad case.
+/// Reads sub-folders too, apart from `known`, which holds known failures. Throws an Error that names the file
+/// and line of a bad case.
 Corpus read_corpus(const std::filesystem::path& dir);
 
 }  // namespace karat

@@ -26,6 +26,12 @@ target_compile_definitions(parsers_tests PRIVATE KARAT_DOCS="${PROJECT_SOURCE_DI
 karat_unit_tests(fuzz karat_fuzz)
 karat_unit_tests(runner karat_runner)
 
+# Where tests put this folder on LD_LIBRARY_PATH, the machine seems to have a GPU.
+add_library(stand_in_driver MODULE harness/stand_in_driver.c)
+set_target_properties(stand_in_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1
+                                                 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/stand_in)
+karat_backend_library(stand_in_backend harness/stand_in_backend.c)
+
 if(KARAT_HAVE_CUDA)
   add_subdirectory(harness/emulated)
   karat_backend_library(faulty_cuda harness/faulty_kernels.cu)

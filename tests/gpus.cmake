@@ -2,15 +2,18 @@
 # spreads the tests that ask for one over all of them. ctest's --resource-spec-file overrides it.
 set(tests_per_gpu 4)
 
-execute_process(COMMAND nvidia-smi --query-gpu=index --format=csv,noheader
+execute_process(COMMAND nvidia-smi --query-gpu=index,compute_mode --format=csv,noheader
                 OUTPUT_VARIABLE listing RESULT_VARIABLE status ERROR_QUIET)
 if(NOT status EQUAL 0)
   return()
 endif()
-if(DEFINED ENV{CUDA_VISIBLE_DEVICES})
-  set(listing "$ENV{CUDA_VISIBLE_DEVICES}")
+if(listing MATCHES Exclusive)
+  set(tests_per_gpu 1) # in that compute mode a second process cannot open the GPU
 endif()
-string(REGEX MATCHALL "[^,\n]+" gpus "${listing}")
+string(REGEX MATCHALL "[^\n]+" gpus "${listing}")
+if(DEFINED ENV{CUDA_VISIBLE_DEVICES})
+  string(REGEX MATCHALL "[^,]+" gpus "$ENV{CUDA_VISIBLE_DEVICES}")
+endif()
 
 set(entries)
 foreach(gpu ${gpus})

@@ -10,6 +10,9 @@ target_include_directories(karat_serve PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SO
 target_link_libraries(karat_serve PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 add_executable(karat-worker harness/worker/main.cpp)
 target_link_libraries(karat-worker PRIVATE karat_serve)
+math(EXPR cuda_version "0${CUDAToolkit_VERSION_MAJOR} * 1000 + 0${CUDAToolkit_VERSION_MINOR} * 10")
+list(JOIN KARAT_CUDA_ARCHITECTURES , architectures)
+target_compile_definitions(karat-worker PRIVATE KARAT_CUDA_VERSION=${cuda_version} KARAT_ARCHITECTURES="${architectures}")
 # The same worker, for a Python process to load.
 add_library(karat_python MODULE python/bridge.cpp)
 target_link_libraries(karat_python PRIVATE karat_serve)

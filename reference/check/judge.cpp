@@ -63,7 +63,8 @@ Verdict judge(const Case& c, const Tensors& inputs, const Expected& expected, co
                                .compared = comparison.compared + own_check,
                                .elements = actual.size(),
                                .sampled = expectation.is_sampled(),
-                               .weak = actual.size() > 0 && !comparison.rejects_zeros && own_check == 0});
+                               .weak = actual.size() > 0 && !comparison.rejects_zeros && own_check == 0,
+                               .exact = expectation.kind != Expectation::Kind::bounded && own_check == 0});
     rejects_zeros = rejects_zeros || comparison.rejects_zeros || own_check > 0;
   }
   verdict.weak = verdict.elements > 0 && !rejects_zeros;

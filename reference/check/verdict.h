@@ -41,6 +41,8 @@ struct OutputSummary {
   /// Zeros would have passed in this output, though the right result is not all zeros or nothing was
   /// compared.
   bool weak = false;
+  /// It had to match bit for bit.
+  bool exact = false;
 };
 
 /// The result of one kernel on one case.

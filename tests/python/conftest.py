@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -7,6 +8,16 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+
+
+def read_report(path="report.json"):
+    return json.loads(Path(path).read_text())
+
+
+def write_kernels(source):
+    """Returns the options that load the kernels."""
+    Path("kernels.py").write_text("import os, time, karat, numpy as np\n" + source)
+    return "--backend", "kernels.py", "--jobs", 1
 
 
 class Program:

@@ -1,6 +1,5 @@
 """verify, fuzz, run, bench and report, on the emulator and on kernels with planted faults."""
 
-import json
 import os
 import pty
 import shlex
@@ -9,15 +8,12 @@ import xml.etree.ElementTree as ET
 from pathlib import Path
 
 import pytest
+from conftest import read_report as report
 
 
 @pytest.fixture
 def emulated(faulty):
     return "--backend", "emulator"
-
-
-def report(path="report.json"):
-    return json.loads(Path(path).read_text())
 
 
 def test_a_failure_is_shrunk_saved_and_replays(program, faulty):

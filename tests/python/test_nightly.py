@@ -12,14 +12,11 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+from conftest import read_report as report
 
 ROOT = Path(__file__).resolve().parents[2]
 # The faulty `add` kernels misbehave for n > 32.
 SMALL = "--where", "n<=1100"
-
-
-def report(path="report.json"):
-    return json.loads(Path(path).read_text())
 
 
 @pytest.fixture
@@ -203,7 +200,7 @@ def test_the_slurm_script_runs_the_shard_of_its_task(program, faulty):
     ("visible", "used"), [({}, {"0", "1", "2"}), ({"CUDA_VISIBLE_DEVICES": "2,0"}, {"0", "1"})]
 )
 def test_ctest_spreads_over_the_visible_gpus(program, faulty, tmp_path, visible, used):
-    Path("nvidia-smi").write_text("#!/bin/sh\nprintf '0\\n1\\n2\\n'\n")
+    Path("nvidia-smi").write_text("#!/bin/sh\nprintf '%s, Default\\n' 0 1 2\n")
     Path("nvidia-smi").chmod(0o755)
     # A backend on the CPU refuses a GPU's number, and so shows which it was given.
     lines = [f'include("{ROOT}/tests/gpus.cmake")']

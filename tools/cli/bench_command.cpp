@@ -1,8 +1,8 @@
 #include "reference/ops/catalogue.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/session.h"
+#include "tools/harness/signals.h"
 #include "tools/runner/bench.h"
-#include "tools/runner/suites.h"
 
 namespace karat {
 namespace {
@@ -36,9 +36,9 @@ std::vector<Benchmark> parse_benchmarks(const Names& arguments) {
   return benchmarks;
 }
 
-std::vector<Benchmark> default_benchmarks(Runner& runner, const Ops& ops) {
+std::vector<Benchmark> default_benchmarks(Runner& runner, const Options& options) {
   std::vector<Benchmark> benchmarks;
-  for (const Op* op : covered_ops(runner, ops)) {
+  for (const Op* op : enlist_ops(runner, options, options.ops)) {
     for (const std::string& line : op->bench_cases)
       benchmarks.push_back(Benchmark::parse(op->name + " " + line));
   }
@@ -86,7 +86,8 @@ void print_means(const std::vector<BenchRow>& rows) {
     ++count;
   }
   for (const auto& [name, log] : logs)
-    fmt::print("{:>6.2f}  geometric mean of {} for {}\n", std::exp(log.first / log.second), log.second, name);
+    print_result(fmt::format("{:>6.2f}  geometric mean of {} for {}\n", std::exp(log.first / log.second),
+                             log.second, name));
 }
 
 }  // namespace
@@ -100,7 +101,8 @@ ExitStatus bench_command(const Options& options) {
   const RunSettings settings = run_settings(options);
   Backend backend(backend_options(options, 1));
   Runner runner(backend, with_replay_options(settings, options, backend));
-  if (benchmarks.empty()) benchmarks = default_benchmarks(runner, options.ops);
+  for (const Benchmark& each : benchmarks) require_one_of(runner, each.c.op->name, {each.c.op});
+  if (benchmarks.empty()) benchmarks = default_benchmarks(runner, options);
 
   std::map<std::string, Peer> peers;
   for (const Benchmark& each : benchmarks) {
@@ -108,13 +110,12 @@ ExitStatus bench_command(const Options& options) {
     if (name != "copy") peers.try_emplace(name, name, options);
   }
 
-  Runner::stop_on_signals();
   runner.progress().print(fmt::format("{:>6}{:>11}{:>11}{:>15}  {:<14} {:<16} case\n", "ratio", "us",
                                       "peer us", "rate", "kernel", "peer"));
   std::vector<BenchRow> rows;
   Report& report = runner.report();
   for (const Benchmark& each : benchmarks) {
-    if (Runner::was_interrupted() || (options.fail_fast && report.summary().failed > 0)) break;
+    if (was_interrupted() || (options.fail_fast && report.summary().failed > 0)) break;
     const auto peer = peers.find(peer_name(each, options, backend));
     for (const BenchRow& row :
          bench_case(each.c, runner, peer != peers.end() ? &peer->second.runner : nullptr,

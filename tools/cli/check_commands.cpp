@@ -1,12 +1,12 @@
 // verify, fuzz and run.
-#include "golden/files/atomic_file.h"
 #include "golden/store.h"
 #include "golden/user_tensors.h"
 #include "reference/ops/catalogue.h"
+#include "tools/cli/checkpoint.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/session.h"
 #include "tools/harness/paths.h"
-#include "tools/runner/suites.h"
+#include "tools/harness/signals.h"
 
 namespace karat {
 namespace {
@@ -47,25 +47,6 @@ void expect_known_failures(Runner& runner, std::vector<KnownFailure> entries, co
   runner.expect(std::move(entries), ops);
 }
 
-/// Keeps the report in --out up to date, and with --resume starts from what it holds.
-void keep_checkpoints(const Options& options, Report& report, TaskSource& source) {
-  const auto file =
-      options.out / (options.shard_count == 1
-                         ? "report.json"
-                         : fmt::format("report-{}-of-{}.json", options.shard_index, options.shard_count));
-  source.checkpoint = [file, &report] { write_atomically(file, to_json(report)); };
-  if (!options.resume || !exists(file)) return;
-  Report earlier = read_report(file);
-  if (earlier.campaign != report.campaign) {
-    fail("--resume needs the options of the run in {}, which were: {}; got: {}", file.string(),
-         earlier.campaign, report.campaign);
-  }
-  report = std::move(earlier);
-  std::erase(report.notes, kInterruptedNote);
-  source.first = report.cases_done;
-  source.seconds -= report.seconds;
-}
-
 TaskSource task_from_files(const Options& options, const Runner& runner, BoundCase bound) {
   std::string arguments = shell_quote(bound.c.line());
   for (const std::string& input : options.inputs) arguments += " --inputs " + shell_quote(input);
@@ -82,7 +63,7 @@ ExitStatus verify_command(const Options& options) {
   std::vector<KnownFailure> known = read_all_known_failures(options.known_failures);
   Backend backend(backend_options(options, options.suite == "models" ? 1 : 0));
   Runner runner(backend, with_replay_options(settings, options, backend));
-  const Ops ops = covered_ops(runner, options.ops);
+  const Ops ops = enlist_ops(runner, options, options.ops);
   const auto includes = [&](const char* suite) {
     return options.suite == suite || options.suite == "default";
   };
@@ -99,7 +80,6 @@ ExitStatus verify_command(const Options& options) {
   if (options.suite == "models") sources.push_back(model_tasks(runner, ops));
 
   expect_known_failures(runner, std::move(known), ops);
-  Runner::stop_on_signals();
   for (const TaskSource& source : sources) runner.run(source);
   return finish(options, runner.report());
 }
@@ -107,6 +87,8 @@ ExitStatus verify_command(const Options& options) {
 ExitStatus fuzz_command(const Options& options) {
   if (options.resume && options.out.empty()) fail("--resume needs the --out folder of the run to continue");
   const RunSettings settings = run_settings(options);
+  std::optional<Checkpoint> checkpoint;
+  if (!options.out.empty()) checkpoint.emplace(options);
   std::vector<KnownFailure> known = read_all_known_failures(options.known_failures);
   Backend backend(backend_options(options));
   Runner runner(backend, with_replay_options(settings, options, backend));
@@ -124,14 +106,14 @@ ExitStatus fuzz_command(const Options& options) {
   report.campaign = describe_campaign(options, runner, ops);
   report.shard_index = options.shard_index;
   report.shard_count = options.shard_count;
-  if (!options.out.empty()) keep_checkpoints(options, report, source);
+  if (checkpoint) checkpoint->keep(runner, source);
+  enlist_ops(runner, options, options.ops);  // after a resumed report has replaced the new one
 
   expect_known_failures(runner, std::move(known), ops);
-  Runner::stop_on_signals();
   report.complete = false;
   runner.run(source);
-  report.complete = !Runner::was_interrupted() && !backend.is_lost();
-  if (source.checkpoint) source.checkpoint();
+  report.complete = !was_interrupted() && !backend.is_lost() && report.error.empty();
+  if (checkpoint) checkpoint->finish(report);
   return finish(options, report);
 }
 
@@ -156,9 +138,11 @@ ExitStatus run_command(const Options& options) {
   Runner runner(backend, with_replay_options(settings, options, backend));
   if (!bound) {
     runner.run(stored_tasks(runner, {options.arguments.begin(), options.arguments.end()}, options.ops));
+    for (const auto& entry : runner.report().ops)
+      require_one_of(runner, entry.first, {&find_op(entry.first)});
     return finish(options, runner.report());
   }
-  covered_ops(runner, {bound->c.op});
+  enlist_ops(runner, options, {bound->c.op});
   for (const std::string& note : bound->notes) runner.report().add_note(note);
   runner.progress().print(bound->c.line() + "\n");
   runner.run(options.inputs.empty() ? listed_tasks(runner, {bound->c})

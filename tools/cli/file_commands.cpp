@@ -8,14 +8,13 @@
 #include "reference/core/inputs.h"
 #include "reference/ops/catalogue.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/session.h"
+#include "tools/cli/report_files.h"
 #include "tools/report/heat_map.h"
 #include "tools/runner/groups.h"
+#include "tools/runner/progress.h"
 
 namespace karat {
 namespace {
-
-namespace fs = std::filesystem;
 
 Case partial_case(const Options& options) { return parse_partial_case(join(options.arguments, " ")); }
 
@@ -51,34 +50,21 @@ std::string describe_result(const std::string& name, const Tensor& tensor, const
                      is_integer(tensor.dtype()) ? "" : ", which hold NaN");
 }
 
-/// Writing over a file that the inputs come from would lose them.
-void check_not_an_input(const fs::path& out, const Names& sources) {
-  for (const std::string& source : sources) {
-    const std::string location = source.substr(source.find('=') + 1);
-    for (const std::string& file : {source, location, location.substr(0, location.rfind(':'))}) {
-      std::error_code ignored;
-      if (fs::equivalent(out, file, ignored)) fail("--out {} would overwrite the inputs", out.string());
-    }
+/// How much was compared of each output and how tightly, and what was left out and why.
+Names describe_outputs(const Verdict& verdict, const Expected& expected, const Tensors& outputs) {
+  Names lines;
+  for (const OutputSummary& output : verdict.outputs) {
+    lines.push_back(describe_output(output) + (output.sampled ? "; the reference was sampled"
+                                               : output.compared < output.elements
+                                                   ? "; the op fixes no result for the rest on these inputs"
+                                                   : ""));
   }
-}
-
-/// "compared 990 of 1000 elements (99%) of y; ...", and what was left out and why.
-std::string describe_share(const Verdict& verdict, const Expected& expected, const Tensors& outputs) {
-  Names given;
   Names absent;
-  for (const auto& entry : expected) (outputs.contains(entry.first) ? given : absent).push_back(entry.first);
-  // Rounded down, so that 100% means all.
-  const double percent = std::floor(1e4 * static_cast<double>(verdict.compared) /
-                                    static_cast<double>(std::max<int64_t>(verdict.elements, 1))) /
-                         100;
-  std::string line = fmt::format("compared {} of {} elements ({}%) of {}", verdict.compared, verdict.elements,
-                                 percent, join(given));
-  if (verdict.sampled) {
-    line += "; the reference was sampled, and the rest was scanned for NaN and infinity";
-  } else if (verdict.compared < verdict.elements) {
-    line += "; the op fixes no result for the rest on these inputs";
+  for (const auto& entry : expected) {
+    if (!outputs.contains(entry.first)) absent.push_back(entry.first);
   }
-  return absent.empty() ? line : fmt::format("{}; not supplied: {}", line, join(absent));
+  if (!absent.empty()) lines.push_back("not supplied: " + join(absent));
+  return lines;
 }
 
 /// A result that was rounded to a narrow dtype and then widened fails as the wide one.
@@ -134,9 +120,11 @@ Names explain(const Verdict& verdict, const Case& partial, const BoundCase& boun
     if (auto hint = suggest_narrow_dtype(bound.outputs)) lines.push_back(*hint);
   } else if (verdict.compared > 0) {
     lines.push_back(fmt::format("the worst element used {:.3g} of its bound", verdict.bound_use));
-    if (verdict.weak) lines.emplace_back("an all-zero output would pass too, so this proves little");
   }
-  lines.push_back(describe_share(verdict, expected, bound.outputs));
+  for (std::string& line : describe_outputs(verdict, expected, bound.outputs))
+    lines.push_back(std::move(line));
+  if (std::string warning = describe_weak_outputs(verdict); !warning.empty())
+    lines.push_back(std::move(warning));
   if (!model.allowances.empty()) lines.push_back("allowances: " + join(model.allowances.names()));
   if (!model.tolerances.overrides().empty())
     lines.push_back("tolerances overridden: " + join(model.tolerances.overrides(), " "));
@@ -152,8 +140,7 @@ Report report_of(const Options& options, const BoundCase& bound, const Expected&
                 .notes = bound.notes};
   OpTally& tally = report.ops[bound.c.op->name];
   tally.add(verdict);
-  tally.kernels[results].add(verdict);
-  tally.kernels[results].dtypes[main_dtype(bound.c)].add(verdict);
+  tally.kernels[results].count(verdict, main_dtype(bound.c));
   if (verdict.passed()) {
     for (const std::string& line : lines) report.add_note(line);
   } else {
@@ -174,7 +161,7 @@ Report report_of(const Options& options, const BoundCase& bound, const Expected&
 ExitStatus reference_command(const Options& options) {
   if (options.out.empty()) fail("reference needs --out FILE, ending in .h5, .npz or .safetensors");
   check_tensor_file_name(options.out);
-  check_not_an_input(options.out, options.inputs);
+  check_not_an_input("--out", options.out, options);
   BoundCase bound = bind_arguments(options);
   Tensors written;
   Names lines;
@@ -204,13 +191,15 @@ ExitStatus compare_command(const Options& options) {
     for (std::string& line : explain(verdict, partial_case(options), bound, expected, model))
       lines.push_back(std::move(line));
   }
-  if (verdict.passed() && verdict.compared == 0)
-    fail("nothing could be compared in '{}': {}", bound.c.line(), join(lines, "; "));
-
-  fmt::print("{}  {}{}\n      {}\n", verdict.passed() ? "PASS" : "FAIL", bound.c.line(),
-             verdict.passed() ? "" : "   " + name_of(verdict.kind), join(lines, "\n      "));
-  write_reports(options, report_of(options, bound, expected, verdict, lines));
-  return verdict.passed() ? kAllPassed : kCheckFailed;
+  Report report = report_of(options, bound, expected, verdict, lines);
+  if (verdict.passed() && verdict.compared == 0) {
+    report.complete = false;
+    report.error = fmt::format("nothing could be compared in '{}': {}", bound.c.line(), join(lines, "; "));
+  } else {
+    print_result(fmt::format("{}  {}{}\n      {}\n", verdict.passed() ? "PASS" : "FAIL", bound.c.line(),
+                             verdict.passed() ? "" : "   " + name_of(verdict.kind), join(lines, "\n      ")));
+  }
+  return conclude(options, report);
 }
 
 }  // namespace karat

@@ -1,13 +1,11 @@
-// list, tolerances, env and report.
-#include <fnmatch.h>
-
-#include <set>
+// list, tolerances and env.
 #include <thread>
 
 #include "karat_version.h"
 #include "reference/core/probe.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/session.h"
+#include "tools/harness/machine.h"
 
 namespace karat {
 namespace {
@@ -73,50 +71,6 @@ std::string power(double x) {
   return fraction == 0.5 ? fmt::format("2^{}", exponent - 1) : fmt::format("{:.4g}", x);
 }
 
-/// The files named, and in each folder named the reports that fuzz runs keep there.
-Names find_reports(const Names& arguments) {
-  Names files;
-  for (const std::string& argument : arguments) {
-    if (!std::filesystem::is_directory(argument)) {
-      files.push_back(argument);
-      continue;
-    }
-    std::set<std::string> found;
-    for (const auto& entry : std::filesystem::directory_iterator(argument)) {
-      if (fnmatch("report-*-of-*.json", entry.path().filename().c_str(), 0) == 0) found.insert(entry.path());
-    }
-    if (found.empty()) found.insert(std::filesystem::path(argument) / "report.json");
-    files.insert(files.end(), found.begin(), found.end());
-  }
-  return files;
-}
-
-/// Names the shards that the reports' campaigns have and that are missing or unfinished. Throws Error for one
-/// given twice.
-void check_shards(const std::vector<Report>& reports, Report& merged) {
-  std::map<std::pair<std::string, int64_t>, std::map<int64_t, bool>> campaigns;
-  for (const Report& report : reports) {
-    if (report.campaign.empty() ||
-        campaigns[{report.campaign, report.shard_count}].emplace(report.shard_index, report.complete).second)
-      continue;
-    fail("shard {}/{} of one fuzz run is given twice", report.shard_index, report.shard_count);
-  }
-  for (const auto& [campaign, is_complete] : campaigns) {
-    const std::string which = campaigns.size() > 1 ? " of the run with " + campaign.first : "";
-    Names missing;
-    Names unfinished;
-    for (int64_t index = 0; index < campaign.second && missing.size() < 100; ++index) {
-      const auto found = is_complete.find(index);
-      if (found != is_complete.end() && found->second) continue;
-      (found == is_complete.end() ? missing : unfinished)
-          .push_back(fmt::format("{}/{}", index, campaign.second));
-    }
-    if (!missing.empty()) merged.add_note("missing shards: " + join(missing) + which);
-    if (!unfinished.empty()) merged.add_note("unfinished shards: " + join(unfinished) + which);
-    merged.complete = merged.complete && missing.empty();
-  }
-}
-
 }  // namespace
 
 ExitStatus list_command(const Options& options) {
@@ -153,6 +107,7 @@ ExitStatus tolerances_command(const Options& options) {
 ExitStatus env_command(const Options& options) {
   fmt::print("{:<10}{}\n{:<10}{}\n{:<10}{}\n{:<10}{}\n", "karat", KARAT_VERSION, "compiler", __VERSION__,
              "cores", std::thread::hardware_concurrency(), "goldens", options.golden_dir.string());
+  std::optional<MachineError> fault;
   for (const std::string& name :
        options.backend.empty() ? Names{"cuda", "vendor", "emulator"} : Names{options.backend}) {
     BackendOptions wanted = backend_options(options, 1);
@@ -160,24 +115,16 @@ ExitStatus env_command(const Options& options) {
     try {
       const Backend backend(wanted);
       fmt::print("{:<9} {}; {}\n", name, backend.device_name(), backend.versions());
+    } catch (const MachineError& error) {
+      fmt::print("{:<9} unusable\n", name);
+      if (!fault) fault = error;
     } catch (const Error& error) {
       if (!options.backend.empty()) throw;
       fmt::print("{:<9} absent: {}\n", name, error.what());
     }
   }
+  if (fault) throw MachineError(*fault);
   return kAllPassed;
-}
-
-ExitStatus report_command(const Options& options) {
-  std::vector<Report> reports;
-  Report merged;
-  for (const std::string& file : find_reports(options.arguments))
-    merged.merge(reports.emplace_back(read_report(file)));
-  check_shards(reports, merged);
-  for (const Failure& failure : merged.failures) {
-    if (!failure.is_duplicate()) fmt::print("{}", format_failure(failure));
-  }
-  return finish(options, merged);
 }
 
 }  // namespace karat

@@ -1,13 +1,16 @@
 // Parses the command line into Options and calls one command.
-#include <unistd.h>
-
 #include <CLI/CLI.hpp>
+#include <csignal>
 
 #include "karat_version.h"
 #include "reference/ops/catalogue.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/own_ops.h"
+#include "tools/cli/quantities.h"
+#include "tools/cli/report_files.h"
+#include "tools/cli/session.h"
 #include "tools/harness/paths.h"
+#include "tools/harness/signals.h"
 #include "tools/harness/worker_process.h"
 #include "tools/runner/python_ops.h"
 
@@ -16,50 +19,6 @@ namespace {
 
 /// Products of more multiply-adds than this are checked on a sample: about a second of reference on one core.
 constexpr double kSamplingThreshold = 0x1p33;
-
-/// Reads "10m" or "16GiB", given what each suffix multiplies by.
-double parse_quantity(const std::string& option, const std::string& text,
-                      const std::map<std::string, double>& units, double largest, const char* example) {
-  const size_t split_at = text.find_last_of("0123456789.") + 1;
-  const auto unit = units.find(lowercase(join(split_words(text.substr(split_at)), "")));
-  const double quantity =
-      unit == units.end() ? kNaN : parse_real(text.substr(0, split_at)).value_or(kNaN) * unit->second;
-  if (!(quantity > 0 && quantity <= largest))
-    fail("{} must be a positive amount such as {}, got '{}'", option, example, text);
-  return quantity;
-}
-
-double parse_seconds(const std::string& option, const std::string& text) {
-  return parse_quantity(option, text,
-                        {{"", 1}, {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}, {"d", 86400}},
-                        1e9, "30s, 10m or 8h");
-}
-
-int64_t parse_bytes(const std::string& text) {
-  std::map<std::string, double> units = {{"", 1}, {"b", 1}};
-  double size = 1;
-  for (const std::string prefix : {"k", "m", "g", "t"})
-    units[prefix] = units[prefix + "b"] = units[prefix + "ib"] = size *= 1024;
-  return static_cast<int64_t>(
-      parse_quantity("--memory-limit", text, units, size, "512MiB or 64GiB, up to 1TiB"));
-}
-
-int64_t parse_count(const char* option, const std::string& text, int64_t lowest, int64_t highest) {
-  const auto count = parse_integer(text);
-  if (!count || *count < lowest || *count > highest)
-    fail("{} must be a whole number from {} to {}, got '{}'", option, lowest, highest, text);
-  return *count;
-}
-
-/// Says at once, not after a long run, that a result could not be written.
-void check_writable(const std::filesystem::path& file, const std::filesystem::path& out) {
-  const std::filesystem::path folder = absolute(file).parent_path();
-  const bool will_be_made =
-      !out.empty() && weakly_canonical(folder / "") == weakly_canonical(absolute(out) / "");
-  if (is_directory(file)) fail("cannot write {}: it is a folder", file.string());
-  if (!will_be_made && access(folder.c_str(), W_OK) != 0)
-    fail("cannot write {}: {}", file.string(), std::strerror(errno));
-}
 
 /// The GPU that ctest has given to a test with the resource group `gpus:1`, as "id:3,slots:1".
 std::string device_from_ctest() {
@@ -90,7 +49,7 @@ class CommandLine {
     options_.corpus_dir = install_root() / "share/karat/corpus";
     app_.set_version_flag("--version", "karat " KARAT_VERSION);
     app_.footer(
-        "Exit status: 0 all passed, 1 a check failed, 2 bad usage or input or nothing ran, 77 no GPU.");
+        "Exit status: 0 all passed, 1 a check failed, 2 bad input or not all was checked, 77 no GPU.");
     declare_checks();
     declare_file_commands();
     declare_information();
@@ -103,13 +62,20 @@ class CommandLine {
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? kAllPassed : kBadUsage;
     }
-    if (options_.device.empty()) options_.device = device_from_ctest();
-    load_all_own_ops(options_);
-    options_.ops = select_ops(globs_);
-    for (const auto& file : {options_.json, options_.junit, options_.html}) {
-      if (!file.empty()) check_writable(file, options_.out);
+    options_.device = parse_device(options_.device.empty() ? device_from_ctest() : options_.device);
+    check_report_files(options_);
+    const CLI::App& chosen = *app_.get_subcommands().front();
+    // What writes reports outlives a closed pipe, and what runs kernels outlives Ctrl-C.
+    if (chosen.get_option_no_throw("--json") != nullptr) std::signal(SIGPIPE, SIG_IGN);
+    if (chosen.get_option_no_throw("--kernel") != nullptr) stop_on_signals();
+    try {
+      load_all_own_ops(options_);
+      options_.ops = select_ops(options_.op_globs);
+      return chosen_(options_);
+    } catch (const Interrupted&) {
+      Report nothing = {.backend = options_.backend};
+      return finish(options_, nothing);
     }
-    return chosen_(options_);
   }
 
  private:
@@ -154,7 +120,8 @@ class CommandLine {
     app->add_option(name, options_.arguments, help)->required(required);
   }
   void add_op(CLI::App* app) {
-    option(app, "--op", "GLOB", "Only these ops, such as gemm or 'soft*,add'", append_to(globs_, ","));
+    option(app, "--op", "GLOB", "Only these ops, such as gemm or 'soft*,add'",
+           append_to(options_.op_globs, ","));
   }
   void add_dir(CLI::App* app) { store(app, "--dir", "DIR", "The folder of goldens", options_.golden_dir); }
   void add_inputs(CLI::App* app) {
@@ -165,7 +132,9 @@ class CommandLine {
 
   void add_memory_limit(CLI::App* app) {
     option(app, "--memory-limit", "SIZE", "Refuse a case that needs more memory (default 16GiB)",
-           [this](const std::string& text) { options_.memory_limit_bytes = parse_bytes(text); });
+           [this](const std::string& text) {
+             options_.memory_limit_bytes = parse_bytes("--memory-limit", text);
+           });
   }
 
   void add_model(CLI::App* app) {
@@ -187,14 +156,14 @@ class CommandLine {
     store(app, "--backend", "B",
           "cuda, emulator, vendor, torch, LIB.so or FILE.py (default: cuda with a GPU, else emulator)",
           options_.backend);
-    store(app, "--device", "N|cpu", "Which GPU", options_.device);
+    store(app, "--device", "N|cpu", "Which GPU, such as 0 or cuda:0", options_.device);
   }
 
   CLI::App* check_command(const char* name, const char* help, Command function) {
     CLI::App* app = command(app_, name, help, function);
     add_op(app);
     add_backend(app);
-    option(app, "--kernel", "GLOB", "Only the kernels of these names", append_to(options_.kernels, ","));
+    option(app, "--kernel", "GLOB", "Only the kernels of these names", append_to(options_.kernels));
     add_model(app);
     option(app, "--timeout", "S", "Seconds without progress that count as a hang (default 30)",
            [this](const std::string& text) { options_.timeout_seconds = parse_seconds("--timeout", text); });
@@ -310,7 +279,6 @@ class CommandLine {
 
   CLI::App app_{"karat tells you whether a GPU kernel is right, and where it is wrong.", "karat"};
   Options options_;
-  Names globs_;
   Command chosen_ = nullptr;
 };
 
@@ -325,12 +293,13 @@ int complain(const char* message, ExitStatus status) {
 
 int main(int argc, char** argv) {
   karat::reuse_freed_memory();
+  std::signal(SIGXFSZ, SIG_IGN);  // the write then fails with a message
   try {
     return karat::CommandLine().run(argc, argv);
   } catch (const karat::NoGpuError& error) {
     return karat::complain(error.what(), karat::kNoGpu);
   } catch (const std::bad_alloc&) {
-    return karat::complain("out of memory; try a smaller case or fewer --jobs", karat::kBadUsage);
+    return karat::complain(karat::kOutOfHostMemory, karat::kBadUsage);
   } catch (const std::exception& error) {
     return karat::complain(error.what(), karat::kBadUsage);
   }

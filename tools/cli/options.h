@@ -23,7 +23,8 @@ struct Options {
   Names arguments;
   /// The libraries that --own-ops names.
   Names own_ops;
-  /// The ops that --op selects; all of them without it.
+  /// The words of --op, and the ops that they select; all of them without it.
+  Names op_globs;
   std::vector<const Op*> ops;
   /// --allow and --tolerance.
   Model model;
@@ -38,7 +39,7 @@ struct Options {
   bool no_diagnosis = false;
 
   std::string backend;  ///< empty for the default
-  std::string device;
+  std::string device;   ///< a GPU's number, "cpu", or empty
   Names kernels;
   std::string peer;
   double timeout_seconds = 30;

@@ -2,8 +2,10 @@
 
 #include <omp.h>
 
-#include "golden/files/atomic_file.h"
+#include "reference/ops/catalogue.h"
+#include "tools/cli/report_files.h"
 #include "tools/harness/python.h"
+#include "tools/harness/signals.h"
 
 namespace karat {
 
@@ -50,27 +52,30 @@ RunSettings with_replay_options(RunSettings settings, const Options& options, co
   return settings;
 }
 
-void write_reports(const Options& options, const Report& report) {
-  if (!options.json.empty()) write_atomically(options.json, to_json(report));
-  if (!options.junit.empty()) write_atomically(options.junit, to_junit(report));
-  if (!options.html.empty()) write_atomically(options.html, to_html(report));
+void require_one_of(Runner& runner, const std::string& request, const Ops& ops) {
+  Names& titles = runner.report().required[request] = {};
+  for (const Op* op : ops) {
+    for (const KernelInfo* kernel : runner.kernels_of(*op))
+      titles.push_back(kernel_title(op->name, kernel->name));
+  }
+}
+
+Ops enlist_ops(Runner& runner, const Options& options, const Ops& ops) {
+  Ops covered = covered_ops(runner, ops);
+  runner.enlist(covered);
+  for (const std::string& glob : options.op_globs) {
+    Ops named = select_ops({glob});
+    std::erase_if(named, [&](const Op* op) { return std::find(ops.begin(), ops.end(), op) == ops.end(); });
+    if (!named.empty()) require_one_of(runner, "--op " + shell_quote(glob), named);
+  }
+  return covered;
 }
 
 ExitStatus finish(const Options& options, Report& report) {
-  if (Runner::was_interrupted()) {
-    report.add_note(kInterruptedNote);
-    report.complete = false;
-  }
-  fmt::print("{}", format_summary(report));
-  write_reports(options, report);
-  const Tally total = report.summary();
-  if (report.has_failed()) return kCheckFailed;
-  if (Runner::was_interrupted()) fail("interrupted before every case had run");
-  if (!report.complete) fail("not every case has run; the notes say why");
-  if (total.ran() == 0)
-    fail("nothing ran: {}",
-         total.unsupported > 0 ? "no kernel supports any of the cases" : "no case fits the selection");
-  return kAllPassed;
+  if (was_interrupted()) report.add_note(kInterruptedNote);
+  if (was_interrupted() || !report.error.empty()) report.complete = false;
+  print_result(format_summary(report));
+  return conclude(options, report);
 }
 
 }  // namespace karat

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "tools/cli/options.h"
-#include "tools/runner/runner.h"
+#include "tools/runner/suites.h"
 
 namespace karat {
 
@@ -15,10 +15,14 @@ RunSettings run_settings(const Options& options);
 /// Once the backend is known: the options that a replay command has to repeat.
 RunSettings with_replay_options(RunSettings settings, const Options& options, const Backend& backend);
 
-/// Writes the files that --json, --junit and --html name.
-void write_reports(const Options& options, const Report& report);
-/// Prints the summary, writes the reports, and gives the exit status. Throws Error if nothing ran, or not
-/// everything.
+/// Those of `ops` that the runner has a kernel for. From then on the report accounts for each of their
+/// kernels, and for each op and kernel that the command line names. Throws Error if there is none.
+Ops enlist_ops(Runner& runner, const Options& options, const Ops& ops);
+/// The run cannot pass unless a kernel of one of `ops` is checked.
+void require_one_of(Runner& runner, const std::string& request, const Ops& ops);
+
+/// Prints the summary, writes the reports, and gives the exit status. Throws Error if nothing failed but not
+/// everything was checked.
 ExitStatus finish(const Options& options, Report& report);
 
 }  // namespace karat

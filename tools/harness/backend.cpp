@@ -29,16 +29,9 @@ std::filesystem::path find_file(const std::string& name) {
   fail("unknown backend '{}'; {}, or the path of a library or a Python file", name, suggest(name, kBuiltIn));
 }
 
-int parse_device(const std::string& device) {
-  if (device.empty() || device == "cpu") return 0;
-  const int64_t ordinal = parse_integer(device).value_or(-1);
-  if (ordinal < 0 || ordinal > 1024) fail("--device must be a GPU's number or cpu, got '{}'", device);
-  return static_cast<int>(ordinal);
-}
-
 Names worker_command(const std::string& name, const std::string& device) {
   if (python_host().is_worker()) return {};
-  const std::string ordinal = std::to_string(parse_device(device));
+  const std::string ordinal = device.empty() || device == "cpu" ? "0" : device;
   if (is_python_backend(name)) return python_command({"kernels", find_file(name), device});
   return {install_root() / "bin" / "karat-worker", find_file(name), ordinal};
 }
@@ -58,8 +51,9 @@ Backend::Backend(const BackendOptions& options)
                                                               MAP_SHARED | MAP_NORESERVE, memory_file_, 0)
                                                        : MAP_FAILED;
     if (memory == MAP_FAILED) {
-      fail("cannot reserve {} of address space ({}); lower --memory-limit or --jobs",
-           format_bytes(static_cast<double>(bytes)), std::strerror(errno));
+      const int cause = errno;
+      fail("cannot reserve {} of shared memory ({}); lower --memory-limit or --jobs, or raise `ulimit {}`",
+           format_bytes(static_cast<double>(bytes)), std::strerror(cause), cause == EFBIG ? "-f" : "-v");
     }
     memory_ = static_cast<uint8_t*>(memory);
     for (int lane = options.lanes - 1; lane >= 0; --lane) free_lanes_.push_back(lane);
@@ -116,7 +110,8 @@ void Backend::read_description(const Names& fields) {
   device_name_ = fields.at(2);
   note_ = fields.at(3);
   versions_ = fields.at(4);
-  for (size_t at = 5; at + 4 < fields.size(); at += 5) {
+  files_ = split(fields.at(5), "\n");
+  for (size_t at = 6; at + 4 < fields.size(); at += 5) {
     KernelInfo kernel = {.index = static_cast<int>(kernels_.size()),
                          .op = &find_op(fields[at]),
                          .name = fields[at + 1],

@@ -10,6 +10,9 @@
 
 namespace karat {
 
+/// How the verdict starts on a case that is unsupported through no fault of the kernel.
+inline constexpr const char* kTooLittleMemory = "the device has too little memory: ";
+
 struct BackendOptions {
   /// cuda, emulator, vendor, torch, or the path of a library or a Python file. Empty: cuda where there is a
   /// GPU, else the emulator.
@@ -41,7 +44,7 @@ struct KernelInfo {
 
 class Backend {
  public:
-  /// Throws Error, or NoGpuError.
+  /// Throws Error, NoGpuError or MachineError.
   explicit Backend(const BackendOptions& options);
   Backend(const Backend&) = delete;
   Backend& operator=(const Backend&) = delete;
@@ -52,6 +55,8 @@ class Backend {
   [[nodiscard]] const std::string& device_name() const { return device_name_; }
   [[nodiscard]] const std::string& note() const { return note_; }
   [[nodiscard]] const std::string& versions() const { return versions_; }
+  /// What the kernels were loaded from, apart from the system's libraries and installed packages.
+  [[nodiscard]] const Names& files() const { return files_; }
   [[nodiscard]] const std::vector<KernelInfo>& kernels() const { return kernels_; }
   /// Whether its worker has ended and cannot be started again.
   [[nodiscard]] bool is_lost() const { return workers_[0]->is_lost(); }
@@ -94,6 +99,7 @@ class Backend {
   std::string device_name_;
   std::string note_;
   std::string versions_;
+  Names files_;
   std::vector<KernelInfo> kernels_;
 
   /// The start of a lane, which stays in memory between cases and is pinned as far as it has been used.

@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstring>
 
 #include "reference/core/error.h"
@@ -43,11 +44,22 @@ Child spawn_child(Names command, int memory_file) {
   // A kernel's prints stay out of results.
   posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
 
+  // Ctrl-C, `timeout` and batch systems signal every process of a job. The child holds them off until it has
+  // come to ignore them.
+  sigset_t stops;
+  sigemptyset(&stops);
+  for (const int signal : {SIGINT, SIGTERM}) sigaddset(&stops, signal);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setsigmask(&attributes, &stops);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
+
   std::vector<char*> arguments;
   for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
   pid_t pid = -1;
-  const int status = posix_spawnp(&pid, command[0].c_str(), &actions, nullptr, arguments.data(), environ);
+  const int status = posix_spawnp(&pid, command[0].c_str(), &actions, &attributes, arguments.data(), environ);
+  posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   for (const int file : to_close) close(file);
   if (status != 0) {

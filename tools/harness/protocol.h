@@ -18,10 +18,11 @@ inline constexpr int kSocket = 3;
 inline constexpr int kMemory = 4;
 
 /// On start, the worker sends a byte count and then these fields, each ended by a zero byte: kReady, device
-/// kind, device name, note, versions, and per kernel op, name, where, overwrites and arguments
-/// (worker/serve.h). Or kNoGpu or kBroken and a message.
+/// kind, device name, note, versions, files, and per kernel op, name, where, overwrites and arguments
+/// (worker/serve.h). Or kNoGpu, kUnfitMachine or kBroken, and a message.
 inline constexpr const char* kReady = "ready";
 inline constexpr const char* kNoGpu = "no gpu";
+inline constexpr const char* kUnfitMachine = "unfit machine";
 inline constexpr const char* kBroken = "broken";
 
 inline constexpr int kMaxParams = 48;

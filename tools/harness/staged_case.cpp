@@ -135,7 +135,7 @@ std::optional<Verdict> StagedCase::send(protocol::Task task, int kernel) {
     case protocol::Status::declined:
       return Verdict::unsupported(message);
     case protocol::Status::out_of_memory:
-      return Verdict::unsupported("the device has too little memory: " + message);
+      return Verdict::unsupported(kTooLittleMemory + message);
     case protocol::Status::illegal_address:
       return Verdict::failure(FailureKind::out_of_bounds, "touched unmapped memory: " + message);
     case protocol::Status::kernel_error:

@@ -10,7 +10,9 @@
 #include <cstring>
 
 #include "tools/harness/child.h"
+#include "tools/harness/machine.h"
 #include "tools/harness/python.h"
+#include "tools/harness/signals.h"
 
 namespace karat {
 namespace {
@@ -20,11 +22,6 @@ constexpr double kHostPatience = 20;
 
 double seconds_now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
-bool is_readable(int socket, int milliseconds) {
-  pollfd watched = {.fd = socket, .events = POLLIN};
-  return poll(&watched, 1, milliseconds) > 0;
 }
 
 Names split_fields(std::string_view text) {
@@ -51,12 +48,26 @@ void WorkerProcess::spawn() {
   socket_ = child.socket;
 }
 
-Names WorkerProcess::start() {
+bool WorkerProcess::has_news(int milliseconds) const {
+  pollfd watched = {.fd = socket_, .events = POLLIN};
+  if (poll(&watched, 1, milliseconds) > 0) return true;
+  siginfo_t end = {};
+  if (pid_ < 0 || waitid(P_PID, pid_, &end, WEXITED | WNOHANG | WNOWAIT) != 0 || end.si_pid == 0)
+    return false;
+  shutdown(socket_, SHUT_RD);  // a child of the worker still holds the other end
+  return true;
+}
+
+Names WorkerProcess::start(bool is_first) {
   spawn();
   const std::string& backend = settings_.backend;
   const double deadline = seconds_now() + kHostPatience * std::max(settings_.timeout_seconds, 3.0);
-  while (!is_readable(socket_, 100)) {
+  while (!has_news(100)) {
     if (seconds_now() > deadline) fail("backend {}: loading it hung, and the worker {}", backend, stop(true));
+    if (is_first && was_interrupted()) {
+      stop(true);
+      throw Interrupted();
+    }
   }
   int64_t size = 0;
   std::string text;
@@ -67,13 +78,15 @@ Names WorkerProcess::start() {
   if (fields.at(0) == protocol::kReady) return fields;
   stop(true);
   if (fields[0] == protocol::kNoGpu) throw NoGpuError(fields.at(1));
+  if (fields[0] == protocol::kUnfitMachine || is_machine_fault(fields.at(1)))
+    throw MachineError(fields.at(1));
   fail("backend {}: {}", backend, fields.at(1));
 }
 
 bool WorkerProcess::answers_in_time(const protocol::Request& request) const {
   const double started = seconds_now();
   double last_beat = started;
-  for (uint64_t heartbeat = request.heartbeat; !is_readable(socket_, 50);) {
+  for (uint64_t heartbeat = request.heartbeat; !has_news(50);) {
     const double now = seconds_now();
     if (const uint64_t latest = request.heartbeat; latest != heartbeat) {
       heartbeat = latest;
@@ -93,7 +106,7 @@ void WorkerProcess::send_request(int64_t lane_offset) const {
 std::optional<Verdict> WorkerProcess::execute(protocol::Request& request, int64_t lane_offset) {
   std::unique_lock lock(mutex_);
   // If it died while idle, that is not this case's doing.
-  if (queue_.empty() && pid_ >= 0 && is_readable(socket_, 0)) stop(true);
+  if (queue_.empty() && pid_ >= 0 && has_news(0)) stop(true);
   request.faulted_buffer = -1;
   queue_.push_back(lane_offset);
   if (socket_ >= 0) send_request(lane_offset);
@@ -117,7 +130,7 @@ std::optional<Verdict> WorkerProcess::await_answer(const protocol::Request& requ
                                                    std::unique_lock<std::mutex>& lock) {
   if (is_lost_) return Verdict::unsupported("an earlier case left the process unfit to go on");
   if (socket_ < 0) {
-    start();
+    start(false);
     for (const int64_t lane_offset : queue_) send_request(lane_offset);
   }
   lock.unlock();
@@ -138,6 +151,8 @@ std::optional<Verdict> WorkerProcess::await_answer(const protocol::Request& requ
   const bool is_mild = request.status == kernel_error || request.status == out_of_memory;
   if (request.status != done && request.status != declined && !(is_mild && settings_.outlives_errors))
     stop(true);
+  if (request.status != done && request.status != declined && is_machine_fault(request.message.text))
+    throw MachineError(request.message.text);
   return std::nullopt;
 }
 
@@ -153,7 +168,9 @@ std::string WorkerProcess::stop(bool by_force) {
   pid_ = -1;
   if (!WIFSIGNALED(status)) return fmt::format("exited with status {}", WEXITSTATUS(status));
   return fmt::format("died of signal {} ({}){}", WTERMSIG(status), strsignal(WTERMSIG(status)),
-                     WTERMSIG(status) == SIGILL ? ", which in the emulator means a misaligned access" : "");
+                     WTERMSIG(status) == SIGILL    ? ", which in the emulator means a misaligned access"
+                     : WTERMSIG(status) == SIGKILL ? ", as when the machine runs out of memory"
+                                                   : "");
 }
 
 }  // namespace karat

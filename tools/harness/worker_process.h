@@ -41,16 +41,20 @@ class WorkerProcess {
   WorkerProcess& operator=(const WorkerProcess&) = delete;
   ~WorkerProcess();
 
-  /// Returns the fields that describe the backend (protocol.h). Throws Error or NoGpuError.
-  Names start();
+  /// Returns the fields that describe the backend (protocol.h). Throws Error, NoGpuError or
+  /// MachineError. Only the first start of a run can be Interrupted.
+  Names start(bool is_first = true);
 
   /// Has the request at `lane_offset` carried out. Returns a verdict if the process died or hung over it.
+  /// Throws MachineError.
   std::optional<Verdict> execute(protocol::Request& request, int64_t lane_offset);
   /// Whether it has ended and cannot be started again.
   [[nodiscard]] bool is_lost() const { return is_lost_; }
 
  private:
   void spawn();
+  /// Whether the worker has sent something or has ended, so that reading the socket does not wait.
+  [[nodiscard]] bool has_news(int milliseconds) const;
   void send_request(int64_t lane_offset) const;
   /// For the request at the head of the queue.
   std::optional<Verdict> await_answer(const protocol::Request& request, std::unique_lock<std::mutex>& lock);

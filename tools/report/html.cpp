@@ -22,7 +22,7 @@ p, ul { margin: .4em 0 }
 small, figcaption, th, .quiet { color: #5b6675 }
 .badge { color: #fff; background: #1a7f45; border-radius: .25em; padding: .1em .5em; margin-right: .3em }
 .badge.failed { color: #fff; background: #b3261e } .badge.incomplete { background: #8a6100 }
-.failed { color: #b3261e; font-weight: 600 }
+.failed { color: #b3261e; font-weight: 600 } .warning { color: #8a6100 }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2em .8em; border-bottom: 1px solid #e3e7ec; text-align: right; white-space: nowrap }
@@ -59,9 +59,11 @@ std::string section(const char* title, const char* explanation, const std::strin
 
 std::string heading(const Report& report) {
   const Tally total = report.summary();
-  const auto [style, word] = report.has_failed()                    ? std::pair("failed", "FAIL")
-                             : !report.complete || total.ran() == 0 ? std::pair("incomplete", "INCOMPLETE")
-                                                                    : std::pair("passed", "PASS");
+  const Names unchecked = report.unchecked();
+  const bool is_whole = report.complete && total.ran() > 0 && unchecked.empty();
+  const auto [style, word] = report.has_failed() ? std::pair("failed", "FAIL")
+                             : is_whole          ? std::pair("passed", "PASS")
+                                                 : std::pair("incomplete", "INCOMPLETE");
   std::string html = fmt::format(
       "<h1><span class=\"badge {}\">{}</span> {}</h1>\n<p class=quiet>karat: {}{}{}, {:.1f} s. {}\n", style,
       word, format_counts(total), escape(join(split(report.backend, "\n"))),
@@ -70,6 +72,11 @@ std::string heading(const Report& report) {
   for (const auto& [entry, tally] : report.known_failures) {
     if (tally.is_stale) html += fmt::format("<p class=failed>{}\n", escape(format_stale_entry(entry, tally)));
   }
+  if (!report.error.empty()) html += fmt::format("<p class=failed>{}\n", escape(report.error));
+  for (const std::string& line : unchecked)
+    html += fmt::format("<p class=failed>Not checked: {}\n", escape(line));
+  for (const std::string& line : all_warnings(report))
+    html += fmt::format("<p class=warning>Warning: {}\n", escape(line));
   return html;
 }
 
@@ -89,6 +96,35 @@ std::string by_kernel(const Report& report) {
                  "passing case used.",
                  "<th class=left>Op<th class=left>Kernel<th>Ran<th>Passed<th>Failed<th>Known<th>Unsupported"
                  "<th>Bound used<th>Noise used",
+                 rows);
+}
+
+std::string output_cells(const OutputTally& output) {
+  const auto limit = [&](double value) {
+    return value > 0 ? fmt::format("{:.1e}", value) : output.exact == output.cases ? "exact" : "";
+  };
+  return fmt::format("<td>{}<td>{}{}<td>{}<td>{}<td>{}<td{}>{}", output.cases,
+                     escape(format_share(output.share_compared())), bar(output.share_compared()),
+                     limit(output.median_limit()), limit(output.largest_limit), output.sampled,
+                     output.weak > 0 ? " class=warning" : "", output.weak);
+}
+
+std::string by_output(const Report& report) {
+  std::string rows;
+  for (const auto& [op, op_tally] : report.ops) {
+    for (const auto& [kernel, tally] : op_tally.kernels) {
+      for (const auto& [name, output] : tally.outputs) {
+        if (output.cases == 0) continue;
+        rows += fmt::format("<tr><td class=left>{}<td class=left>{}<td class=left>{}{}\n", escape(op),
+                            escape(kernel), escape(name), output_cells(output));
+      }
+    }
+  }
+  return section("By output",
+                 "A case's limit is the median error that it allows, before the output's own rounding, over "
+                 "the RMS of the right result.",
+                 "<th class=left>Op<th class=left>Kernel<th class=left>Output<th>Cases<th>Elements compared"
+                 "<th>Median limit<th>Largest limit<th>Sampled<th>Zeros would pass",
                  rows);
 }
 
@@ -246,7 +282,7 @@ std::string notes(const Report& report) {
 
 std::string to_html(const Report& report) {
   return kHead + heading(report) + failures(report) + benchmarks(report) + by_kernel(report) +
-         by_dtype(report) + coverage(report) + notes(report) + "</html>\n";
+         by_output(report) + by_dtype(report) + coverage(report) + notes(report) + "</html>\n";
 }
 
 }  // namespace karat

@@ -1,7 +1,7 @@
 // The JSON form of a report.
-#include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "fuzz/text_file.h"
 #include "karat_version.h"
 #include "reference/core/error.h"
 #include "tools/report/report.h"
@@ -10,6 +10,9 @@ namespace karat {
 namespace {
 
 using Json = nlohmann::ordered_json;
+
+constexpr size_t kLargestFileBytes = size_t{256} << 20;
+constexpr int kDeepestNesting = 32;
 
 // Each list of fields serves both writing and reading.
 
@@ -26,6 +29,17 @@ void tally_fields(T& tally, const Field& field) {
 }
 
 template <class T, class Field>
+void output_fields(T& output, const Field& field) {
+  field("cases", output.cases);
+  field("compared", output.compared);
+  field("elements", output.elements);
+  field("exact", output.exact);
+  field("sampled", output.sampled);
+  field("weak", output.weak);
+  field("largest_limit", output.largest_limit);
+}
+
+template <class T, class Field>
 void failure_fields(T& failure, const Field& field) {
   field("op", failure.op);
   field("case", failure.case_line);
@@ -39,6 +53,7 @@ void failure_fields(T& failure, const Field& field) {
   field("saved_as", failure.saved_as);
   field("duplicates", failure.duplicates);
   field("duplicate_of", failure.duplicate_of);
+  field("unfinished", failure.is_unfinished);
 }
 
 template <class T, class Field>
@@ -82,11 +97,15 @@ void run_fields(T& report, const Field& field) {
   field("tolerance_overrides", report.tolerance_overrides);
   field("notes", report.notes);
   field("campaign", report.campaign);
+  field("fingerprint", report.fingerprint);
   field("shard_index", report.shard_index);
   field("shard_count", report.shard_count);
   field("cases_done", report.cases_done);
   field("seconds", report.seconds);
   field("complete", report.complete);
+  field("error", report.error);
+  field("merged", report.is_merged);
+  field("required", report.required);
 }
 
 auto writing_to(Json& json) {
@@ -101,6 +120,14 @@ Json tally_json(const Tally& tally) {
   Json json;
   json["ran"] = tally.ran();
   tally_fields(tally, writing_to(json));
+  return json;
+}
+
+Json output_json(const OutputTally& output) {
+  Json json = {{"share_compared", output.share_compared()}, {"median_limit", output.median_limit()}};
+  output_fields(output, writing_to(json));
+  json["limits"] = Json::object();
+  for (const auto& [exponent, count] : output.limits) json["limits"][std::to_string(exponent)] = count;
   return json;
 }
 
@@ -123,6 +150,8 @@ Json op_json(const OpTally& tally) {
     Json& kernel = json["kernels"][name] = tally_json(counts);
     kernel["dtypes"] = Json::object();
     for (const auto& [dtype, part] : counts.dtypes) kernel["dtypes"][dtype] = tally_json(part);
+    kernel["outputs"] = Json::object();
+    for (const auto& [output, part] : counts.outputs) kernel["outputs"][output] = output_json(part);
   }
   if (!tally.coverage.traits.empty()) json["coverage"] = coverage_json(tally.coverage);
   return json;
@@ -135,12 +164,19 @@ void read_members(const Json& json, const char* key, Targets& targets, const Rea
   for (const auto& member : members.items()) read(targets[member.key()], member.value());
 }
 
+void read_output(OutputTally& output, const Json& json) {
+  output_fields(output, reading_from(json));
+  for (const auto& bin : json.at("limits").items())
+    output.limits[Json::parse(bin.key()).get<int>()] = bin.value();
+}
+
 void read_op(OpTally& tally, const Json& json) {
   const auto read_tally = [](Tally& counts, const Json& from) { tally_fields(counts, reading_from(from)); };
   read_tally(tally, json);
   read_members(json, "kernels", tally.kernels, [&](KernelTally& counts, const Json& kernel) {
     read_tally(counts, kernel);
     read_members(kernel, "dtypes", counts.dtypes, read_tally);
+    read_members(kernel, "outputs", counts.outputs, read_output);
   });
   const Json coverage = json.value("coverage", Json::object());
   reading_from(coverage)("traits", tally.coverage.traits);
@@ -153,6 +189,8 @@ std::string to_json(const Report& report) {
   Json json = {{"format_version", kReportFormatVersion}, {"karat_version", KARAT_VERSION}};
   run_fields(report, writing_to(json));
   json["summary"] = tally_json(report.summary());
+  json["warnings"] = all_warnings(report);
+  json["unchecked"] = report.unchecked();
   json["ops"] = Json::object();
   for (const auto& [name, tally] : report.ops) json["ops"][name] = op_json(tally);
   json["failures"] = Json::array();
@@ -176,16 +214,21 @@ std::string to_json(const Report& report) {
 }
 
 Report read_report(const std::filesystem::path& file) {
-  std::ifstream stream(file);
-  if (!stream || is_directory(file)) fail("{}: cannot be read", file.string());
+  const std::string text = read_text_file(file, kLargestFileBytes);
+  const auto check_depth = [&](int depth, Json::parse_event_t, Json&) {
+    if (depth > kDeepestNesting)
+      fail("{}: not a karat report: it nests deeper than {} levels", file.string(), kDeepestNesting);
+    return true;
+  };
   try {
-    const Json json = Json::parse(stream);
+    const Json json = Json::parse(text, check_depth);
     if (const int version = json.at("format_version"); version > kReportFormatVersion) {
       fail("{}: its format version is {}, newer than the {} that this karat reads", file.string(), version,
            kReportFormatVersion);
     }
     Report report;
     run_fields(report, reading_from(json));
+    if (!json.contains("merged")) report.is_merged = report.campaign.empty();
     if (report.shard_index < 0 || report.shard_index >= report.shard_count || report.cases_done < 0)
       fail("{}: damaged: it has done {} cases of shard {}/{}", file.string(), report.cases_done,
            report.shard_index, report.shard_count);

@@ -16,8 +16,9 @@ std::string indent(const std::string& lines) {
 std::string format_table(const Report& report) {
   std::vector<std::pair<std::string, Tally>> rows;
   for (const auto& [op, tally] : report.ops) {
+    if (tally.ran() + tally.unsupported == 0) continue;
     const bool has_one_kernel = tally.kernels.size() == 1;
-    rows.emplace_back(has_one_kernel ? op + " / " + tally.kernels.begin()->first : op, tally);
+    rows.emplace_back(has_one_kernel ? kernel_title(op, tally.kernels.begin()->first) : op, tally);
     for (const auto& [kernel, counts] : tally.kernels) {
       if (!has_one_kernel) rows.emplace_back("  " + kernel, counts);
     }
@@ -36,6 +37,29 @@ std::string format_table(const Report& report) {
                         tally.noise_use);
   }
   return text;
+}
+
+/// One line for each op, with its kernels together.
+std::string format_outputs_table(const Report& report) {
+  std::string rows;
+  for (const auto& [op, op_tally] : report.ops) {
+    OutputTallies outputs;
+    for (const auto& [kernel, tally] : op_tally.kernels) {
+      for (const auto& [name, output] : tally.outputs) outputs[name] += output;
+    }
+    if (const std::string line = format_outputs(outputs); !line.empty())
+      rows += fmt::format("  {:<21} {}\n", op, line);
+  }
+  return rows.empty() ? "" : "share compared of each output, and its median limit over its RMS:\n" + rows;
+}
+
+/// The first few of `items`, and how many more there are.
+std::string join_some(Names items) {
+  constexpr size_t kShown = 5;
+  if (items.size() <= kShown) return join(items);
+  const size_t more = items.size() - kShown;
+  items.resize(kShown);
+  return fmt::format("{} and {} more", join(items), more);
 }
 
 /// Empty unless it is a fuzz run.
@@ -69,7 +93,7 @@ std::string changed_words(const std::string& original, const std::string& shrunk
 void Tally::add(const Verdict& verdict, bool is_known) {
   ++(verdict.passed() ? passed : is_known ? known : verdict.failed() ? failed : unsupported);
   if (!verdict.passed()) return;
-  weak += verdict.weak ? 1 : 0;
+  weak += std::ranges::any_of(verdict.outputs, &OutputSummary::weak) ? 1 : 0;
   sampled += verdict.sampled ? 1 : 0;
   bound_use = std::max(bound_use, verdict.bound_use);
   noise_use = std::max(noise_use, verdict.noise_use);
@@ -85,6 +109,12 @@ Tally& Tally::operator+=(const Tally& other) {
   bound_use = std::max(bound_use, other.bound_use);
   noise_use = std::max(noise_use, other.noise_use);
   return *this;
+}
+
+void KernelTally::count(const Verdict& verdict, const std::string& dtype, bool is_known) {
+  add(verdict, is_known);
+  dtypes[dtype].add(verdict, is_known);
+  for (const OutputSummary& output : verdict.outputs) outputs[output.name].add(output, verdict.passed());
 }
 
 Tally Report::summary() const {
@@ -113,6 +143,12 @@ void Report::merge(const Report& other) {
   unite(backend, other.backend);
   unite(device, other.device);
   unite(versions, other.versions);
+  unite(error, other.error);
+  for (const auto& [request, titles] : other.required) {
+    for (Names& mine = required[request]; const std::string& title : titles) {
+      if (!contains(mine, title)) mine.push_back(title);
+    }
+  }
   for (const auto list : {&Report::allowances, &Report::tolerance_overrides, &Report::notes}) {
     std::copy_if((other.*list).begin(), (other.*list).end(), std::back_inserter(this->*list),
                  [&](const std::string& item) { return !contains(this->*list, item); });
@@ -124,6 +160,7 @@ void Report::merge(const Report& other) {
       KernelTally& mine = ops[name].kernels[kernel];
       mine += counts;
       for (const auto& [dtype, part] : counts.dtypes) mine.dtypes[dtype] += part;
+      for (const auto& [output, part] : counts.outputs) mine.outputs[output] += part;
     }
   }
   merge_failures(failures, other.failures);
@@ -163,9 +200,14 @@ Names all_notes(const Report& report) {
   if (!report.tolerance_overrides.empty())
     notes.push_back("tolerances overridden: " + join(report.tolerance_overrides, " "));
   if (total.sampled > 0) notes.push_back(fmt::format("{} passed on a sampled reference", total.sampled));
-  if (total.weak > 0)
-    notes.push_back(
-        fmt::format("{} of the passes prove little, as an all-zero output would pass too", total.weak));
+  Names skipped;
+  for (const auto& [op, op_tally] : report.ops) {
+    for (const auto& [kernel, tally] : op_tally.kernels) {
+      if (!tally.why_unchecked().empty()) skipped.push_back(kernel_title(op, kernel));
+    }
+  }
+  if (!skipped.empty())
+    notes.push_back("skipped, with no case run or nothing compared: " + join_some(skipped));
   if (std::string coverage = describe_coverage(report); !coverage.empty())
     notes.push_back(std::move(coverage));
   for (const auto& [entry, tally] : report.known_failures) {
@@ -175,9 +217,32 @@ Names all_notes(const Report& report) {
   return notes;
 }
 
+Names all_warnings(const Report& report) {
+  std::multimap<double, std::string, std::greater<>> by_share;
+  for (const auto& [op, op_tally] : report.ops) {
+    for (const auto& [kernel, tally] : op_tally.kernels) {
+      for (const auto& [name, output] : tally.outputs) {
+        if (output.weak == 0) continue;
+        by_share.emplace(
+            static_cast<double>(output.weak) / static_cast<double>(output.cases),
+            fmt::format("{} of {} ({} of {})", name, kernel_title(op, kernel), output.weak, output.cases));
+      }
+    }
+  }
+  Names outputs;
+  for (const auto& entry : by_share) outputs.push_back(entry.second);
+  const int64_t weak = report.summary().weak;
+  if (weak == 0 && outputs.empty()) return {};
+  return {fmt::format("{} of the passes prove little, as an all-zero output would pass too{}{}",
+                      weak > 0 ? std::to_string(weak) : "some", outputs.empty() ? "" : ": ",
+                      join_some(outputs))};
+}
+
 std::string format_summary(const Report& report) {
-  std::string text = format_table(report);
+  std::string text = format_table(report) + format_outputs_table(report);
   for (const std::string& note : all_notes(report)) text += fmt::format("note: {}\n", note);
+  for (const std::string& warning : all_warnings(report)) text += fmt::format("warning: {}\n", warning);
+  for (const std::string& line : report.unchecked()) text += fmt::format("NOT CHECKED  {}\n", line);
   for (const Failure& failure : report.failures) {
     if (failure.duplicates == 0) continue;
     text += fmt::format("group: {} {} failures of {} like {}\n", failure.duplicates + 1, failure.kind,

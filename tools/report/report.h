@@ -5,7 +5,7 @@
 #include <map>
 
 #include "fuzz/coverage.h"
-#include "reference/check/verdict.h"
+#include "tools/report/output_tally.h"
 
 namespace karat {
 
@@ -17,7 +17,7 @@ struct Tally {
   int64_t unsupported = 0;
   /// Failed, but as a known failure.
   int64_t known = 0;
-  /// Of the passed: an all-zero output would have passed too; the reference was sampled.
+  /// Of the passed: zeros in some output would have passed too; the reference was sampled.
   int64_t weak = 0;
   int64_t sampled = 0;
   /// The largest shares of the bound and of the noise limit that a pass used.
@@ -33,6 +33,11 @@ struct Tally {
 struct KernelTally : Tally {
   /// By each case's main dtype.
   std::map<std::string, Tally> dtypes;
+  OutputTallies outputs;
+
+  void count(const Verdict& verdict, const std::string& dtype, bool is_known = false);
+  /// Empty if it failed a case, or passed with something compared.
+  [[nodiscard]] std::string why_unchecked() const;
 };
 
 /// A case fails if any kernel fails it, and passes if at least one kernel ran and none failed.
@@ -78,6 +83,8 @@ struct Failure {
   std::string duplicate_of;
   /// Of the case as it was found, then as it was shrunk.
   std::vector<HeatMap> heat_maps;
+  /// An interruption cut its shrinking short. A resumed run shrinks it again.
+  bool is_unfinished = false;
 
   [[nodiscard]] bool is_of_same_kind(const Failure& other) const {
     return op == other.op && kernel == other.kernel && kind == other.kind;
@@ -125,6 +132,8 @@ struct Report {
 
   /// Of a fuzz run: what decides its cases, which shard it is, and how many of its cases are done.
   std::string campaign;
+  /// Of the backend's contents, in a checkpoint.
+  std::string fingerprint;
   int64_t shard_index = 0;
   int64_t shard_count = 1;
   int64_t cases_done = 0;
@@ -132,6 +141,12 @@ struct Report {
   /// False for a run that is under way or was cut short, and for a merge that lacks a shard or has such a
   /// run.
   bool complete = true;
+  /// What ended the run early, if it was neither a signal nor a kernel.
+  std::string error;
+  /// Made by `karat report`, and so not the only record of a run.
+  bool is_merged = false;
+  /// What was asked for, such as "--op gemm", and the titles of the kernels of which one has to be checked.
+  std::map<std::string, Names> required;
 
   std::map<std::string, OpTally> ops;
   std::vector<Failure> failures;
@@ -142,10 +157,15 @@ struct Report {
   [[nodiscard]] Tally summary() const;
   /// Whether a case failed, or a known failure no longer does.
   [[nodiscard]] bool has_failed() const;
+  /// What was asked for and not checked, with the reason. Any keeps the run from passing.
+  [[nodiscard]] Names unchecked() const;
   void add_note(const std::string& note);
   /// Adds the counts and failures of another run.
   void merge(const Report& other);
 };
+
+/// "gemm / my_gemm".
+std::string kernel_title(const std::string& op, const std::string& kernel);
 
 /// For the terminal.
 std::string format_failure(const Failure& failure);
@@ -154,6 +174,8 @@ std::string format_summary(const Report& report);
 std::string format_counts(const Tally& tally);
 std::string format_stale_entry(const std::string& entry, const KnownTally& tally);
 Names all_notes(const Report& report);
+/// Where zeros would have passed.
+Names all_warnings(const Report& report);
 
 std::string to_json(const Report& report);
 std::string to_junit(const Report& report);

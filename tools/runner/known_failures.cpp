@@ -23,7 +23,7 @@ void read_clause(KnownFailure& entry, const std::string& name, const std::string
   if (!contains(clauses, name)) fail("unknown clause '{}'; {}", name, suggest(name, clauses));
   if (text.empty() != (name == "may-pass"))
     fail("the clause {} takes {} value, got '{}'", name, text.empty() ? "a" : "no", text);
-  if (name == "kernel") entry.kernels = split(text, ", ");
+  if (name == "kernel") entry.kernels = {text};
   if (name == "kind") entry.kinds = split(text, ", ");
   if (name == "where") entry.where = entry.where.value_or(Filter()) & Filter::parse(text);
   if (name == "device") entry.device = text;

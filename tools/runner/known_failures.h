@@ -14,7 +14,8 @@ struct KnownFailure {
   std::string place;
 
   Case example;
-  /// Globs and names. Where one is empty, it is what the example fails.
+  /// Where one is empty, it is what the example fails. `kernels` is the whole clause until the backend is
+  /// known, and then its kernel_globs.
   Names kernels;
   Names kinds;
   /// Without it, the entry covers the cases that have all that the example has.

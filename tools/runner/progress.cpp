@@ -6,6 +6,16 @@
 
 namespace karat {
 
+void print_result(const std::string& text) {
+  std::fwrite(text.data(), 1, text.size(), stdout);
+  std::fflush(stdout);
+}
+
+void print_message(const std::string& text) {
+  std::fflush(stdout);
+  std::fwrite(text.data(), 1, text.size(), stderr);
+}
+
 Progress::Progress() : is_terminal_(isatty(STDERR_FILENO) != 0) {}
 
 double Progress::seconds() const {
@@ -18,19 +28,17 @@ void Progress::update(const std::string& status) {
   if (now - last_shown_ < (is_terminal_ ? 0.1 : log_interval)) return;
   last_shown_ = now;
   const std::string line = fmt::format("[{:.0f} s] {}", now, status);
-  if (!is_terminal_) return fmt::print(stderr, "{}\n", line);
+  if (!is_terminal_) return print_message(line + "\n");
   winsize window = {};
   ioctl(STDERR_FILENO, TIOCGWINSZ, &window);
-  fmt::print(
-      stderr, "\r{}\x1b[K",
-      line.substr(0, window.ws_col > 0 ? window.ws_col - 1 : 79));  // a wrapped line cannot be rewritten
+  // A wrapped line cannot be rewritten.
+  print_message(fmt::format("\r{}\x1b[K", line.substr(0, window.ws_col > 0 ? window.ws_col - 1 : 79)));
   is_showing_ = true;
 }
 
 void Progress::print(const std::string& text) {
   clear();
-  fmt::print("{}", text);
-  std::fflush(stdout);
+  print_result(text);
 }
 
 void Progress::clear() {

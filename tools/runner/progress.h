@@ -7,6 +7,11 @@
 
 namespace karat {
 
+/// To standard output and standard error. A closed pipe or a full disk there is no error, as the reports have
+/// still to be written.
+void print_result(const std::string& text);
+void print_message(const std::string& text);
+
 class Progress {
  public:
   Progress();

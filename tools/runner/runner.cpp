@@ -1,14 +1,6 @@
 #include "tools/runner/runner.h"
 
-#include <fnmatch.h>
-
-#include <csignal>
-
-#include "fuzz/shrink.h"
-#include "golden/store.h"
-#include "reference/check/diagnose.h"
-#include "reference/check/judge.h"
-#include "tools/report/heat_map.h"
+#include "tools/harness/signals.h"
 #include "tools/runner/groups.h"
 #include "tools/runner/ordered_pool.h"
 #include "tools/runner/python_ops.h"
@@ -16,17 +8,7 @@
 namespace karat {
 namespace {
 
-/// Of a kernel's duplicate failures of one kind, this many are listed in the report and the rest only
-/// counted.
-constexpr int kListedPerKind = 100;
-constexpr double kShrinkSeconds = 15;
 constexpr double kCheckpointSeconds = 2;
-
-volatile std::sig_atomic_t interrupted = 0;
-
-bool matches(const std::string& glob, const KernelInfo& kernel) {
-  return fnmatch(glob.c_str(), kernel.name.c_str(), 0) == 0;
-}
 
 std::string describe_pass_or_skip(const Task& task, const KernelResult& result) {
   const Verdict& verdict = result.verdict;
@@ -34,18 +16,12 @@ std::string describe_pass_or_skip(const Task& task, const KernelResult& result) 
   if (!verdict.passed())
     return fmt::format("SKIP  {} / {}   {}unsupported: {}\n", result.kernel->op->name, result.kernel->name,
                        label, verdict.message);
-  return fmt::format("PASS  {} / {}   {}{} of {} elements compared{}, {:.2f} of the bound used\n{}",
-                     result.kernel->op->name, result.kernel->name, label, verdict.compared, verdict.elements,
-                     verdict.sampled ? " (sampled)" : "", verdict.bound_use,
-                     verdict.message.empty() ? "" : "      " + verdict.message + "\n");
-}
-
-void add_heat_map(Failure& failure, Problem& problem, const KernelResult& result) {
-  if (result.outputs.empty()) return;
-  const Model model = problem.model(result.allowances);
-  const Expected& expected = problem.expected(model, result.kernel->ignored_inputs);
-  if (auto map = make_heat_map(problem.c(), expected, result.outputs, model))
-    failure.heat_maps.push_back(std::move(*map));
+  Names lines = {fmt::format("PASS  {} / {}   {}{} of {} elements compared{}, {:.2f} of the bound used",
+                             result.kernel->op->name, result.kernel->name, label, verdict.compared,
+                             verdict.elements, verdict.sampled ? " (sampled)" : "", verdict.bound_use)};
+  for (const OutputSummary& output : verdict.outputs) lines.push_back(describe_output(output));
+  for (const std::string& line : split(verdict.message, "\n")) lines.push_back(line);
+  return join(lines, "\n      ") + "\n";
 }
 
 /// Folds the kernels' verdicts into the case's.
@@ -58,6 +34,7 @@ Verdict combine(const std::vector<KernelResult>& results) {
     const Verdict before = std::exchange(combined, verdict);
     combined.bound_use = std::max(before.bound_use, verdict.bound_use);
     combined.noise_use = std::max(before.noise_use, verdict.noise_use);
+    combined.outputs.insert(combined.outputs.end(), before.outputs.begin(), before.outputs.end());
   }
   return combined;
 }
@@ -67,44 +44,38 @@ Verdict combine(const std::vector<KernelResult>& results) {
 Runner::Runner(Backend& backend, RunSettings settings)
     : backend_(backend),
       settings_(std::move(settings)),
+      choice_(backend, settings_.kernels),
       report_{.backend = backend.name(),
               .device = backend.device_name(),
               .versions = backend.versions(),
               .allowances = settings_.model.allowances.names(),
               .tolerance_overrides = settings_.model.tolerances.overrides()} {
   report_.add_note(backend.note());
-  Names names;
-  for (const KernelInfo& kernel : backend.kernels()) {
-    if (!contains(names, kernel.name)) names.push_back(kernel.name);
-  }
-  for (const std::string& glob : settings_.kernels) {
-    const auto& kernels = backend.kernels();
-    if (std::none_of(kernels.begin(), kernels.end(),
-                     [&](const KernelInfo& kernel) { return matches(glob, kernel); })) {
-      fail("no kernel of backend {} matches '{}'; {}", backend.name(), glob, suggest(glob, names));
-    }
-  }
 }
-
-void Runner::stop_on_signals() {
-  struct sigaction action = {};
-  action.sa_handler = [](int) { interrupted = 1; };
-  action.sa_flags = SA_RESETHAND | SA_RESTART;
-  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
-}
-
-bool Runner::was_interrupted() { return interrupted != 0; }
 
 std::vector<const KernelInfo*> Runner::kernels_of(const Op& op) const {
   std::vector<const KernelInfo*> selected;
-  const Names& globs = settings_.kernels;
   for (const KernelInfo& kernel : backend_.kernels()) {
-    const bool is_selected = globs.empty() || std::any_of(globs.begin(), globs.end(), [&](const auto& glob) {
-                               return matches(glob, kernel);
-                             });
-    if (kernel.op == &op && is_selected) selected.push_back(&kernel);
+    if (kernel.op == &op && choice_.has(kernel)) selected.push_back(&kernel);
   }
   return selected;
+}
+
+void Runner::enlist(const std::vector<const Op*>& ops) {
+  for (const auto& [word, kernels] : choice_.by_word()) {
+    Names& titles = report_.required["--kernel " + shell_quote(word)] = {};
+    for (const KernelInfo* kernel : kernels) {
+      if (std::find(ops.begin(), ops.end(), kernel->op) != ops.end())
+        titles.push_back(kernel_title(kernel->op->name, kernel->name));
+    }
+  }
+  for (const Op* op : ops) {
+    for (const KernelInfo* kernel : kernels_of(*op)) {
+      report_.ops[op->name].kernels.try_emplace(kernel->name);
+      const std::string title = kernel_title(op->name, kernel->name);
+      if (settings_.check.strict) report_.required[title] = {title};
+    }
+  }
 }
 
 Filter Runner::generation_filter(const KernelInfo& kernel) const {
@@ -119,6 +90,8 @@ Problem Runner::make_problem(const Case& c) const {
 void Runner::expect(std::vector<KnownFailure> entries, const std::vector<const Op*>& ops) {
   for (auto& [text, tally] : report_.known_failures) tally.is_stale = false;  // of a run that is resumed
   for (KnownFailure& entry : entries) {
+    if (was_interrupted()) return;
+    entry.kernels = kernel_globs(backend_, join(entry.kernels, ","), ", ");
     std::vector<const KernelInfo*> kernels = kernels_of(*entry.example.op);
     std::erase_if(kernels, [&](const KernelInfo* kernel) { return !entry.may_name(*kernel); });
     if (kernels.empty() || std::find(ops.begin(), ops.end(), entry.example.op) == ops.end() ||
@@ -142,80 +115,6 @@ void Runner::expect(std::vector<KnownFailure> entries, const std::vector<const O
     }
     known_.push_back(std::move(entry));
   }
-}
-
-std::string Runner::save(const Problem& problem, const KernelResult& result) const {
-  const Case& c = problem.c();
-  const uint64_t hash = Random(0).fork(c.line()).fork(result.kernel->name).bits(0);
-  const auto file = settings_.out_dir /
-                    fmt::format("{}-{}-{:08x}.h5", c.op->name, name_of(result.verdict.kind), hash >> 32);
-  const SavedFailure failure = {backend_.name(), result.kernel->name, name_of(result.verdict.kind),
-                                result.verdict.message, result.outputs};
-  const Model model = {.sampling_threshold = settings_.model.sampling_threshold};
-  write_goldens(file, {{c, problem.inputs(), compute_expected(c, problem.inputs(), model), failure}});
-  return file;
-}
-
-void Runner::fill_in(Failure& failure, const Task& task, const Case& c, const Verdict& verdict) const {
-  failure.case_line = c.line();
-  failure.message = task.label.empty() ? verdict.message : task.label + ": " + verdict.message;
-  failure.replay =
-      fmt::format("karat run {} {}", settings_.replay_options,
-                  task.replay_arguments.empty() ? shell_quote(failure.case_line) : task.replay_arguments);
-}
-
-void Runner::explain(Task& task, KernelResult result, bool can_shrink, Failure& failure) {
-  const Case& found = task.problem.c();
-  const Names as_found = diagnose(task.problem, result);
-  add_heat_map(failure, task.problem, result);
-  std::optional<Problem> smaller;
-  if (can_shrink) {
-    const auto fails_alike = [&](const Case& c) {
-      if (was_interrupted() || memory_needed(c) > static_cast<double>(backend_.memory_limit_bytes()))
-        return false;
-      Problem problem = make_problem(c);
-      KernelResult retry =
-          std::move(check_problem(backend_, problem, {result.kernel}, settings_.check).front());
-      if (!retry.verdict.failed() || retry.verdict.kind != result.verdict.kind) return false;
-      smaller = std::move(problem);
-      result = std::move(retry);
-      return true;
-    };
-    failure.shrink_runs =
-        shrink_case(found, generation_filter(*result.kernel), fails_alike, kShrinkSeconds).runs;
-  }
-  if (smaller) {
-    failure.shrunk_from = found.line();
-    add_heat_map(failure, *smaller, result);
-  }
-
-  const Problem& problem = smaller ? *smaller : task.problem;
-  for (const std::string& line : smaller ? merge_diagnoses(diagnose(problem, result), as_found) : as_found)
-    result.verdict.message += "\n" + line;
-  fill_in(failure, task, problem.c(), result.verdict);
-  if (!settings_.out_dir.empty()) failure.saved_as = save(problem, result);
-}
-
-void Runner::add_failure(Task& task, KernelResult result) {
-  const Case& c = task.problem.c();
-  std::vector<Failure>& listed = report_.failures;
-  Failure failure = {.op = c.op->name,
-                     .kernel = result.kernel->name,
-                     .kind = name_of(result.verdict.kind),
-                     .dtype = main_dtype(c)};
-  const bool can_shrink = task.is_generated && !result.verdict.noise_only && !was_interrupted();
-  if (Failure* group = settings_.verbose ? nullptr : find_group(listed, failure, c, can_shrink)) {
-    ++group->duplicates;
-    const auto is_alike = [&](const Failure& other) { return other.is_of_same_kind(failure); };
-    if (std::count_if(listed.begin(), listed.end(), is_alike) >= kListedPerKind) return;
-    failure.duplicate_of = group->case_line;
-    fill_in(failure, task, c, result.verdict);
-  } else {
-    explain(task, std::move(result), can_shrink, failure);
-    progress_.print(format_failure(failure));
-    has_new_group_ = true;
-  }
-  listed.push_back(std::move(failure));
 }
 
 std::vector<KernelResult> Runner::check_task(Task& task) {
@@ -254,6 +153,11 @@ void Runner::note_gaps(const KernelResult& result) {
       report_.add_note(fmt::format("{} / {}: {}: {}", kernel.op->name, kernel.name, what, join(names)));
   };
   if (!settings_.check.strict) add("attributes never varied", kernel.never_varied);
+  if (result.verdict.message.starts_with(kTooLittleMemory)) {
+    const std::string title = kernel_title(kernel.op->name, kernel.name);
+    report_.add_note(title + ": cases that the device had too little memory for count as unsupported");
+    report_.required[title] = {title};
+  }
   add("outputs never returned, and so not checked", result.omitted);
   if (has_estimated_bound(*kernel.op))
     report_.add_note(kernel.op->name +
@@ -269,9 +173,7 @@ void Runner::count(const Outcome& outcome) {
   for (size_t i = 0; i < outcome.results.size(); ++i) {
     const KernelResult& result = outcome.results[i];
     const KnownFailure* known = outcome.known[i];
-    KernelTally& counts = tally.kernels[result.kernel->name];
-    counts.add(result.verdict, known != nullptr);
-    counts.dtypes[outcome.dtype].add(result.verdict, known != nullptr);
+    tally.kernels[result.kernel->name].count(result.verdict, outcome.dtype, known != nullptr);
     if (known != nullptr) ++report_.known_failures[known->text].covered;
     note_gaps(result);
     for (const std::string& allowance : result.allowances.names()) {
@@ -299,6 +201,20 @@ void Runner::record(Task& task, std::vector<KernelResult> results) {
 }
 
 void Runner::run(const TaskSource& source) {
+  if (!report_.error.empty()) return;
+  try {
+    for (Failure& failure : report_.failures) {
+      if (failure.is_unfinished) finish_shrinking(failure);
+    }
+    run_cases(source);
+  } catch (const std::bad_alloc&) {
+    report_.error = kOutOfHostMemory;
+  } catch (const std::exception& error) {
+    report_.error = error.what();
+  }
+}
+
+void Runner::run_cases(const TaskSource& source) {
   const double started = progress_.seconds();
   const double seconds_before = report_.seconds;
   double last_checkpoint = started;
@@ -309,9 +225,10 @@ void Runner::run(const TaskSource& source) {
     auto outcome = std::make_shared<Outcome>(examine(*task, check_task(*task)));
     if (!outcome->has_failed && !settings_.verbose) task.reset();
     const auto complete = [this, task, outcome] {
+      if (has_unfinished_failure_) return;
       count(*outcome);
-      if (task) describe(*task, *outcome);
       ++report_.cases_done;
+      if (task) describe(*task, *outcome);
     };
     return {complete, task != nullptr};
   };

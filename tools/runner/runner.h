@@ -5,15 +5,18 @@
 
 #include "tools/harness/check.h"
 #include "tools/report/report.h"
+#include "tools/runner/kernel_choice.h"
 #include "tools/runner/known_failures.h"
 #include "tools/runner/progress.h"
 
 namespace karat {
 
+inline constexpr const char* kOutOfHostMemory = "out of memory; try a smaller case or fewer --jobs";
+
 struct RunSettings {
   Model model;
   CheckOptions check;
-  /// Globs; empty for every kernel.
+  /// The arguments of --kernel; empty for every kernel.
   Names kernels;
   /// The user's --where. Under --strict it is also the kernels' domain.
   Filter where;
@@ -62,7 +65,10 @@ class Runner {
   /// Tries the case of each entry that is for one of `ops` and for this device, and from then on counts the
   /// failures that they cover as known.
   void expect(std::vector<KnownFailure> entries, const std::vector<const Op*>& ops);
+  /// An error ends the run and goes into the report, so that what was found before it is kept.
   void run(const TaskSource& source);
+  /// Makes the report account for the selected kernels of `ops`, whether or not they come to run.
+  void enlist(const std::vector<const Op*>& ops);
   /// Counts one case and reports its failures.
   void record(Task& task, std::vector<KernelResult> results);
 
@@ -78,10 +84,6 @@ class Runner {
   [[nodiscard]] int64_t memory_limit_bytes() const { return backend_.memory_limit_bytes(); }
   [[nodiscard]] Report& report() { return report_; }
   [[nodiscard]] Progress& progress() { return progress_; }
-
-  /// Makes Ctrl-C and SIGTERM end runs after the cases in flight; a second one ends the program.
-  static void stop_on_signals();
-  [[nodiscard]] static bool was_interrupted();
 
  private:
   /// What is kept of a case until its turn comes to be counted.
@@ -104,16 +106,21 @@ class Runner {
   void describe(Task& task, Outcome& outcome);
   void add_failure(Task& task, KernelResult result);
   void explain(Task& task, KernelResult result, bool can_shrink, Failure& failure);
+  void finish_shrinking(Failure& failure);
+  void run_cases(const TaskSource& source);
   void fill_in(Failure& failure, const Task& task, const Case& c, const Verdict& verdict) const;
-  std::string save(const Problem& problem, const KernelResult& result) const;
+  std::string save(const Problem& problem, const KernelResult& result);
   void note_gaps(const KernelResult& result);
 
   Backend& backend_;
   RunSettings settings_;
+  KernelChoice choice_;
   Report report_;
   Progress progress_;
   std::atomic<bool> has_failed_ = false;
   bool has_new_group_ = false;
+  /// Later cases are then left to a resumed run, as their groups depend on how that failure shrinks.
+  bool has_unfinished_failure_ = false;
   std::vector<KnownFailure> known_;
 };
 

@@ -21,8 +21,15 @@ class CpuDevice final : public Device, karat_emulated_stream {
   Range map(int64_t bytes) override {
     constexpr int64_t kGranule = 1 << 20;
     bytes = (bytes / kGranule + 1) * kGranule;
-    void* reserved = mmap(nullptr, bytes + 2 * kUnmappedBytes, PROT_NONE,
-                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    const auto reserve = [&] {
+      return mmap(nullptr, bytes + 2 * kUnmappedBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
+                  -1, 0);
+    };
+    void* reserved = reserve();
+    if (reserved == MAP_FAILED) {
+      retire({}, 0);
+      reserved = reserve();
+    }
     char* start = static_cast<char*>(reserved) + kUnmappedBytes;
     if (reserved == MAP_FAILED || mprotect(start, bytes, PROT_READ | PROT_WRITE) != 0) {
       throw DeviceError(protocol::Status::out_of_memory, "cannot map " + std::to_string(bytes) + " bytes");
@@ -34,14 +41,8 @@ class CpuDevice final : public Device, karat_emulated_stream {
   /// reads as zeros and does not end the process.
   void unmap(Range range) override {
     constexpr size_t kKeptRanges = 512;
-    static std::mutex mutex;
-    static std::deque<Range> kept;
-    const std::scoped_lock lock(mutex);
     madvise(range.start, range.bytes, MADV_DONTNEED);
-    kept.push_back(range);
-    if (kept.size() <= kKeptRanges) return;
-    munmap(kept.front().start - kUnmappedBytes, kept.front().bytes + 2 * kUnmappedBytes);
-    kept.pop_front();
+    retire(range, kKeptRanges);
   }
 
   void* stream(uint64_t run_seed, std::atomic<uint64_t>& heartbeat) override {
@@ -75,6 +76,16 @@ class CpuDevice final : public Device, karat_emulated_stream {
   }
 
  private:
+  /// Adds any `range` to those that are out of use, and gives back the addresses of all but the last `count`.
+  static void retire(Range range, size_t count) {
+    static std::mutex mutex;
+    static std::deque<Range> kept;
+    const std::scoped_lock lock(mutex);
+    if (range.start != nullptr) kept.push_back(range);
+    for (; kept.size() > count; kept.pop_front())
+      munmap(kept.front().start - kUnmappedBytes, kept.front().bytes + 2 * kUnmappedBytes);
+  }
+
   static void wait_for_inputs(karat_emulated_stream* stream) {
     auto& self = *static_cast<CpuDevice*>(stream);
     self.synchronize();

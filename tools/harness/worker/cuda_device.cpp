@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "tools/harness/worker/cuda_copies.h"
+#include "tools/harness/worker/gpu.h"
 
 namespace karat::worker {
 namespace {
@@ -36,15 +37,6 @@ class CudaDevice final : public Device {
  public:
   CudaDevice(int ordinal, int hold_milliseconds)
       : ordinal_(ordinal), hold_nanoseconds_(int64_t{1000000} * hold_milliseconds) {
-    int count = 0;
-    if (const int status = driver_.init.attempt(0);
-        status != 0 || driver_.device_count.attempt(&count) != 0 || count == 0) {
-      throw NoGpu("the NVIDIA driver finds no GPU (CUDA error " + std::to_string(status) + ")");
-    }
-    if (ordinal >= count) {
-      throw std::runtime_error("--device must be below " + std::to_string(count) +
-                               ", the number of GPUs, got " + std::to_string(ordinal));
-    }
     driver_.retain_primary_context(&context_, ordinal);
     driver_.set_context(context_);
     driver_.create_stream(&stream_, cuda::kStreamNonBlocking);
@@ -57,16 +49,7 @@ class CudaDevice final : public Device {
     open_gate();
   }
 
-  [[nodiscard]] std::string name() const override {
-    std::array<char, 256> model{};
-    int version = 0;
-    driver_.device_name(model.data(), model.size(), ordinal_);
-    driver_.version(&version);
-    return std::string(model.data()) + " (compute capability " +
-           std::to_string(attribute(cuda::kAttributeCapabilityMajor)) + "." +
-           std::to_string(attribute(cuda::kAttributeCapabilityMinor)) + ", driver for CUDA " +
-           std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10) + ")";
-  }
+  [[nodiscard]] std::string name() const override { return find_gpu(ordinal_).describe(); }
 
   [[nodiscard]] int ordinal() const override { return ordinal_; }
 
@@ -197,7 +180,17 @@ class CudaDevice final : public Device {
 }  // namespace
 
 std::unique_ptr<Device> make_cuda_device(int ordinal, int hold_milliseconds) {
-  return std::make_unique<CudaDevice>(ordinal, hold_milliseconds);
+  const Gpu gpu = find_gpu(ordinal);
+  const char* step = "cannot be opened";
+  try {
+    auto device = std::make_unique<CudaDevice>(ordinal, hold_milliseconds);
+    step =
+        "cannot map virtual memory, which the guards need; a virtual GPU has to have unified memory enabled";
+    device->unmap(device->map(1));
+    return device;
+  } catch (const DeviceError& error) {
+    throw UnfitMachine(gpu.describe() + gpu.describe_mode() + " " + step + ": " + error.what());
+  }
 }
 
 }  // namespace karat::worker

@@ -14,9 +14,12 @@ namespace karat::worker::cuda {
 using Handle = void*;
 
 inline constexpr int kOutOfMemory = 2;
+inline constexpr int kStubLibrary = 34;
+inline constexpr int kNoDevice = 100;
 inline constexpr int kNotReady = 600;
 inline constexpr int kIllegalAddress = 700;
 
+inline constexpr int kAttributeComputeMode = 20;
 inline constexpr int kAttributeL2Bytes = 38;
 inline constexpr int kAttributeCapabilityMajor = 75;
 inline constexpr int kAttributeCapabilityMinor = 76;
@@ -44,9 +47,13 @@ struct Access {
 
 inline void* find_symbol(const char* name) {
   static void* const kLibrary = dlopen("libcuda.so.1", RTLD_NOW);
-  if (kLibrary == nullptr) throw NoGpu("no NVIDIA driver is installed (libcuda.so.1)");
+  static const std::string kCause = kLibrary == nullptr ? dlerror() : "";
+  if (kCause.starts_with("libcuda.so.1: cannot open shared object file"))
+    throw NoGpu("no NVIDIA driver is installed (libcuda.so.1)");
+  if (kLibrary == nullptr) throw UnfitMachine("the NVIDIA driver does not load: " + kCause);
   void* symbol = dlsym(kLibrary, name);
-  if (symbol == nullptr) throw NoGpu(std::string("the NVIDIA driver is too old: it lacks ") + name);
+  if (symbol == nullptr)
+    throw UnfitMachine(std::string("the NVIDIA driver is too old, so update it: it lacks ") + name);
   return symbol;
 }
 
@@ -57,8 +64,9 @@ class Function {
 
   [[nodiscard]] int attempt(Args... args) const { return function_(args...); }
 
-  void operator()(Args... args) const {
-    const int status = attempt(args...);
+  void operator()(Args... args) const { check(attempt(args...)); }
+
+  static void check(int status) {
     if (status == 0) return;
     const char* text = "unknown error";
     (void)Function<int, const char**>("cuGetErrorString").attempt(status, &text);
@@ -75,9 +83,7 @@ class Function {
 };
 
 struct Driver {
-  Function<unsigned> init{"cuInit"};
   Function<int*> version{"cuDriverGetVersion"};
-  Function<int*> device_count{"cuDeviceGetCount"};
   Function<char*, int, int> device_name{"cuDeviceGetName"};
   Function<int*, int, int> device_attribute{"cuDeviceGetAttribute"};
   Function<Handle*, int> retain_primary_context{"cuDevicePrimaryCtxRetain"};

@@ -1,6 +1,9 @@
 // What the worker needs from a GPU, or from the CPU standing in for one.
 #pragma once
 
+#include <sys/resource.h>
+
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <stdexcept>
@@ -10,8 +13,18 @@
 
 namespace karat::worker {
 
-/// The address space left unmapped on both sides of a buffer: enough for an index that wrapped at 2^31.
-inline constexpr int64_t kUnmappedBytes = int64_t{8} << 30;
+inline constexpr int64_t kWidestUnmappedBytes = int64_t{8} << 30;
+
+/// The address space left unmapped on both sides of a buffer: enough for an index that wrapped at 2^31, or
+/// under `ulimit -v` a small part of the limit, in whole pages of a GPU.
+inline const int64_t kUnmappedBytes = [] {
+  constexpr rlim_t kPageBytes = 2 << 20;
+  rlimit limit = {};
+  getrlimit(RLIMIT_AS, &limit);
+  const rlim_t pages =
+      std::clamp<rlim_t>(limit.rlim_cur / 1024 / kPageBytes, 1, kWidestUnmappedBytes / kPageBytes);
+  return static_cast<int64_t>(pages * kPageBytes);
+}();
 
 class DeviceError : public std::runtime_error {
  public:
@@ -21,6 +34,12 @@ class DeviceError : public std::runtime_error {
 };
 
 class NoGpu : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// There is a driver or a GPU, but it cannot be used.
+class UnfitMachine : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
@@ -73,7 +92,7 @@ class Device {
 };
 
 std::unique_ptr<Device> make_cpu_device(bool has_stream);
-/// A held stream goes on by itself after `hold_milliseconds`. Throws NoGpu if there is no driver or no GPU.
+/// A held stream goes on by itself after `hold_milliseconds`. Throws NoGpu or UnfitMachine.
 std::unique_ptr<Device> make_cuda_device(int ordinal, int hold_milliseconds);
 
 }  // namespace karat::worker

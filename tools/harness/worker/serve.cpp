@@ -1,5 +1,6 @@
 #include "tools/harness/worker/serve.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -7,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <condition_variable>
 #include <csignal>
 #include <cstdio>
 #include <map>
@@ -31,10 +33,16 @@ void send_fields(int socket, const std::vector<std::string>& fields) {
 }
 
 std::vector<std::string> describe(const karat_backend& backend, const PythonHooks* python,
-                                  const Device& device) {
+                                  const Device& device, const char* files) {
   const auto text = [](const char* optional) { return std::string(optional != nullptr ? optional : ""); };
-  std::vector<std::string> fields = {protocol::kReady, std::to_string(backend.device), device.name(),
-                                     text(backend.note), text(backend.versions)};
+  std::string note = text(backend.note);
+  if (kUnmappedBytes < kWidestUnmappedBytes) {
+    note += (note.empty() ? "" : "; ") + ("under `ulimit -v`, only " + std::to_string(kUnmappedBytes >> 20) +
+                                          " MiB are unmapped on each side of a buffer");
+  }
+  std::vector<std::string> fields = {protocol::kReady,       std::to_string(backend.device),
+                                     device.name(),          note,
+                                     text(backend.versions), text(files)};
   for (int k = 0; k < backend.num_kernels; ++k) {
     const karat_kernel& kernel = backend.kernels[k];
     fields.insert(fields.end(), {kernel.op, kernel.name, text(kernel.where), text(kernel.overwrites),
@@ -80,7 +88,9 @@ class Lanes {
     struct stat status = {};
     fstat(file, &status);
     void* start = mmap(nullptr, status.st_size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, file, 0);
-    if (start == MAP_FAILED) throw std::runtime_error("cannot map the memory that it shares with karat");
+    if (start == MAP_FAILED)
+      throw std::runtime_error(
+          "cannot map the memory that it shares with karat; lower --memory-limit or --jobs");
     memory_ = {static_cast<char*>(start), status.st_size};
   }
   Lanes(const Lanes&) = delete;
@@ -107,16 +117,23 @@ class Lanes {
   std::map<char*, int64_t> pinned_;
 };
 
-/// Keeps the heartbeat going until the checker leaves. A worker that then stays, in a hung kernel, is ended.
-void watch(const std::stop_token& stop, Executor& executor, const Connection& connection) {
-  pollfd checker = {.fd = connection.socket, .events = POLLRDHUP};
-  while (!stop.stop_requested() && poll(&checker, 1, 50) <= 0) executor.report_progress();
-  if (!connection.is_own_process) return;
-  // An idle worker leaves by itself, which lets profilers and sanitizers write their reports.
-  std::thread([] {
-    sleep(2);
-    _exit(1);
-  }).detach();
+void keep_heartbeat(const std::stop_token& stop, Executor& executor) {
+  std::mutex mutex;
+  std::condition_variable_any stopped;
+  for (std::unique_lock lock(mutex);
+       !stopped.wait_for(lock, stop, std::chrono::milliseconds(50), [&] { return stop.stop_requested(); });)
+    executor.report_progress();
+}
+
+std::atomic<bool> is_serving = false;
+
+/// Ends a worker that is loading, or is in a hung kernel, when the checker leaves.
+void follow_checker() {
+  pollfd checker = {.fd = protocol::kSocket, .events = POLLRDHUP};
+  TEMP_FAILURE_RETRY(poll(&checker, 1, -1));
+  if (is_serving)
+    sleep(2);  // an idle worker leaves by itself, which lets profilers and sanitizers write their reports
+  _exit(1);
 }
 
 void serve_on(Device& device, const karat_backend& backend, const PythonHooks* python,
@@ -125,8 +142,9 @@ void serve_on(Device& device, const karat_backend& backend, const PythonHooks* p
   Lanes lanes(connection.memory_file, device);
   Executor executor(backend, python, device);
   const FaultReporter reporter(executor);
-  const std::jthread watcher(watch, std::ref(executor), std::cref(connection));
-  send_fields(socket, describe(backend, python, device));
+  const std::jthread heart(keep_heartbeat, std::ref(executor));
+  is_serving = true;
+  send_fields(socket, describe(backend, python, device, connection.files));
   for (int64_t offset = 0;
        TEMP_FAILURE_RETRY(recv(socket, &offset, sizeof offset, MSG_WAITALL)) == sizeof offset;) {
     executor.execute(lanes.request_at(offset));
@@ -141,8 +159,16 @@ void become_worker() {
   const rlimit no_core_files = {0, 0};
   setrlimit(RLIMIT_CORE, &no_core_files);
   // Ctrl-C, `timeout` and batch systems signal every process of a job, which must not look like a kernel's
-  // crash.
-  for (const int stop : {SIGINT, SIGTERM}) std::signal(stop, SIG_IGN);
+  // crash. Nor must a print to a closed pipe or a full log.
+  sigset_t ignored;
+  sigemptyset(&ignored);
+  for (const int signal : {SIGINT, SIGTERM, SIGPIPE, SIGXFSZ}) {
+    std::signal(signal, SIG_IGN);
+    sigaddset(&ignored, signal);
+  }
+  pthread_sigmask(SIG_UNBLOCK, &ignored, nullptr);
+  for (const int file : {protocol::kSocket, protocol::kMemory}) fcntl(file, F_SETFD, FD_CLOEXEC);
+  std::thread(follow_checker).detach();
 }
 
 bool serve(const karat_backend& backend, const PythonHooks* python, const Connection& connection) {
@@ -153,16 +179,21 @@ bool serve(const karat_backend& backend, const PythonHooks* python, const Connec
                             : make_cpu_device(backend.device == KARAT_DEVICE_EMULATED);
     serve_on(*device, backend, python, connection);
     return true;
-  } catch (const NoGpu& error) {
-    refuse(connection.socket, protocol::kNoGpu, error.what());
   } catch (const std::exception& error) {
-    refuse(connection.socket, protocol::kBroken, error.what());
+    refuse(connection.socket, error);
   }
   return false;
 }
 
 void refuse(int socket, const std::string& reason, const std::string& message) {
   send_fields(socket, {reason, message});
+}
+
+void refuse(int socket, const std::exception& error) {
+  const char* reason = dynamic_cast<const NoGpu*>(&error) != nullptr          ? protocol::kNoGpu
+                       : dynamic_cast<const UnfitMachine*>(&error) != nullptr ? protocol::kUnfitMachine
+                                                                              : protocol::kBroken;
+  refuse(socket, reason, error.what());
 }
 
 }  // namespace karat::worker

@@ -22,15 +22,17 @@ struct Connection {
   int socket = protocol::kSocket;
   int memory_file = protocol::kMemory;
   int ordinal = 0;
-  /// False in a user's own Python process, which has to outlive the checker.
-  bool is_own_process = true;
+  /// What the kernels were loaded from, one path a line.
+  const char* files = "";
 };
 
-/// Sets up a process that exists only to serve.
+/// Sets up a process that exists only to serve, and ends it when the checker has gone.
 void become_worker();
 /// Carries out requests until the checker closes the socket. Returns false if it had to refuse.
 bool serve(const karat_backend& backend, const PythonHooks* python, const Connection& connection);
-/// Tells the checker why there is no backend; `reason` is protocol::kNoGpu or protocol::kBroken.
+/// Tells the checker why there is no backend; `reason` is one of protocol.h.
 void refuse(int socket, const std::string& reason, const std::string& message);
+/// The same, with the reason that goes with the error's type.
+void refuse(int socket, const std::exception& error);
 
 }  // namespace karat::worker

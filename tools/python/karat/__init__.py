@@ -8,7 +8,7 @@ from karat._errors import Error, NoGpuError, Unsupported
 from karat._kernel import kernel
 from karat._op import Op, Tensor
 from karat._plan import Plan, plan, versions
-from karat._report import Failure, Report
+from karat._report import Failure, Output, Report
 from karat._tensors import assert_correct, reference
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "NoGpuError",
     "Op",
     "Options",
+    "Output",
     "Plan",
     "Report",
     "Tensor",

@@ -11,6 +11,7 @@ ABI_VERSION = 1
 OK, UNSUPPORTED, ERROR = range(3)
 DEVICE_CUDA, DEVICE_CPU = range(2)
 SOCKET, MEMORY_FILE = 3, 4
+_STUB_LIBRARY, _NO_DEVICE = 34, 100  # CUDA errors
 
 
 class DLTensor(Structure):
@@ -108,7 +109,7 @@ class Connection(Structure):
         ("socket", c_int),
         ("memory_file", c_int),
         ("ordinal", c_int),
-        ("is_own_process", ctypes.c_bool),
+        ("files", c_char_p),
     )
 
 
@@ -128,13 +129,22 @@ def capsule(tensor: DLTensor) -> object:
 
 
 @functools.cache
-def cuda_driver() -> ctypes.CDLL | None:
-    """The NVIDIA driver, if it finds a GPU."""
+def _start_driver() -> tuple[ctypes.CDLL | None, int]:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return None
-    return driver if driver.cuInit(0) == 0 else None
+        return None, _NO_DEVICE
+    return driver, driver.cuInit(0)
+
+
+def cuda_driver() -> ctypes.CDLL | None:
+    """The NVIDIA driver, if it finds a GPU."""
+    driver, status = _start_driver()
+    return driver if status == 0 else None
+
+
+def is_driver_broken() -> bool:
+    return _start_driver()[1] not in (0, _STUB_LIBRARY, _NO_DEVICE)
 
 
 def call_driver(name: str, *arguments: object) -> None:

@@ -143,6 +143,8 @@ def _check(command: list[str], op: str | Op, function: Callable[..., Any], optio
         if not file.exists():
             outcome.raise_unless_ran()
         written = json.loads(file.read_text())
+    if written["error"]:
+        outcome.raise_unless_ran()
     kept = "".join(
         f", {key}={value!r}"
         for key, value in options.items()

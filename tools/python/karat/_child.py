@@ -2,11 +2,12 @@
 
 import importlib
 import importlib.util
+import io
 import os
-import signal
 import socket
 import sys
 from pathlib import Path
+from typing import Any
 
 from karat import _abi
 from karat._errors import Error, NoGpuError, describe
@@ -14,6 +15,16 @@ from karat._kernel import declared_kernels
 from karat._op import declared_ops
 from karat._references import send, serve_references
 from karat._worker import Worker
+
+
+class _Console(io.FileIO):
+    """A kernel's print must not fail its case because the pipe is closed or the log is full."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
 
 
 def _import(source: str, device: str) -> None:
@@ -35,7 +46,6 @@ def _import(source: str, device: str) -> None:
 
 
 def _serve_kernels(source: str, device: str) -> None:
-    _abi.library().karat_become_worker()
     try:
         _import(source, device)
         if not declared_kernels:
@@ -45,7 +55,7 @@ def _serve_kernels(source: str, device: str) -> None:
         lacks_gpu = isinstance(error, NoGpuError)
         _abi.library().karat_refuse(_abi.SOCKET, lacks_gpu, describe(error).encode(errors="replace"))
         return
-    worker.serve(_abi.SOCKET, _abi.MEMORY_FILE, is_own_process=True)
+    worker.serve(_abi.SOCKET, _abi.MEMORY_FILE)
 
 
 def _serve_ops(source: str, device: str) -> None:
@@ -54,11 +64,14 @@ def _serve_ops(source: str, device: str) -> None:
             _import(source, device)
         except (Exception, SystemExit) as error:
             return send(connection, {"error": describe(error)})
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the program finishes the cases in flight
         serve_references(connection, declared_ops.values())
 
 
 def main(root: str, role: str, source: str, device: str) -> None:
     os.environ["KARAT"] = f"{root}/bin/karat"
-    os.set_inheritable(_abi.SOCKET, False)  # a compiler's process that kept it open would hide a crash
+    _abi.library().karat_become_worker()
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(_Console(file, "w", closefd=False), errors="backslashreplace", write_through=True)
+        for file in (1, 2)
+    )
     (_serve_ops if role == "ops" else _serve_kernels)(source, device)

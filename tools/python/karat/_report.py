@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -16,6 +16,23 @@ class Failure:
     kernel: str
     shrunk_from: str
     saved_as: str
+
+
+@dataclass(frozen=True)
+class Output:
+    """How much was seen of one output, over `cases` cases, and how sharply.
+
+    A case's limit is the median error that it allows, before the output's own rounding, over the RMS of the
+    right result; 0 for an exact output. `weak` counts the passes in which zeros would have passed too.
+    """
+
+    cases: int
+    compared: int
+    elements: int
+    share_compared: float
+    median_limit: float
+    largest_limit: float
+    weak: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,12 +49,15 @@ class Report:
     json: dict[str, Any]
     text: str
     known: int = 0
+    outputs: dict[str, Output] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        """Whether at least one case passed, none failed, and every known failure still fails."""
+        """Whether the run was whole, something was compared, nothing failed and no known failure passed."""
         has_stale_entry = any(entry["stale"] for entry in self.json["known_failures"].values())
-        return self.passed > 0 and self.failed == 0 and not has_stale_entry
+        is_whole = self.json["complete"] and not self.json.get("unchecked")
+        return is_whole and self.passed > 0 and self.failed == 0 and not has_stale_entry
 
     def __bool__(self) -> bool:
         return self.ok
@@ -55,7 +75,9 @@ def read_report(json: dict[str, Any], text: str, replay: Callable[[str], str]) -
     """`replay` writes the Python call that repeats a case, in place of the program's shell command."""
     for failure in json["failures"]:
         command, failure["replay"] = failure["replay"], replay(failure["case"])
-        text = text.replace(f"{command}\n", f"{failure['replay']}\n")
+        if command:
+            text = text.replace(f"{command}\n", f"{failure['replay']}\n")
+    kernels = [kernel for op in json["ops"].values() for kernel in op["kernels"].values()]
     return Report(
         passed=json["summary"]["passed"],
         failed=json["summary"]["failed"],
@@ -69,4 +91,10 @@ def read_report(json: dict[str, Any], text: str, replay: Callable[[str], str]) -
         never_returned=_listed(json["notes"], "outputs never returned"),
         json=json,
         text=text.rstrip(),
+        outputs={
+            name: Output(**{key: each[key] for key in Output.__annotations__})
+            for kernel in kernels
+            for name, each in kernel["outputs"].items()
+        },
+        warnings=json["warnings"],
     )

@@ -33,7 +33,7 @@ class Outcome:
 def _serve(worker: Worker, connection: socket.socket, memory_file: int) -> None:
     with connection, open(memory_file, "rb"):
         if connection.recv(1):  # the program has given the memory file its size
-            worker.serve(connection.fileno(), memory_file, is_own_process=False)
+            worker.serve(connection.fileno(), memory_file)
 
 
 def _start_worker(worker: Worker, handed_over: contextlib.ExitStack) -> tuple[threading.Thread, list[int]]:

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from karat._dtypes import Array, to_numpy
 from karat._errors import Error
 from karat._kernel import Names
 from karat._op import Op, declared_ops
+from karat._report import Report, read_report
 from karat._session import Outcome, run_program
 
 # The dtypes that a .npy file cannot name.
@@ -101,15 +103,23 @@ def assert_correct(
     *,
     allow: Names = "",
     tolerance: Names = "",
-) -> None:
-    """Raises an AssertionError that names the worst element, unless `outputs` are right for `inputs`."""
+) -> Report:
+    """Raises an AssertionError that names the worst element, unless `outputs` are right for `inputs`.
+
+    The error and the report both give the share compared and the limit of each output. It warns if zeros
+    would have passed too, or if a result is within its limit but noisier than it should be.
+    """
     __tracebackhide__ = True
     with tempfile.TemporaryDirectory() as folder:
         command = _Command("compare", case, folder)
         command.add("--inputs", inputs)
         command.add("--outputs", {command.in_place.get(name, name): each for name, each in outputs.items()})
-        outcome = command.run(*model_arguments(allow, tolerance))
+        outcome = command.run(f"--json={folder}/report.json", *model_arguments(allow, tolerance))
+        written = json.loads(Path(folder, "report.json").read_text())
+    text = outcome.output.rstrip() + ("\n      the bound is estimated" if command.own_op else "")
     if outcome.status != 0:
-        raise AssertionError(
-            outcome.output.rstrip() + ("\n      the bound is estimated" if command.own_op else "")
-        )
+        raise AssertionError(text)
+    said = [note.removeprefix("warning: ") for note in written["notes"] if note.startswith("warning: ")]
+    for warning in said:
+        warnings.warn(f"karat: {command.arguments[1]}: {warning}", stacklevel=2)
+    return read_report(written | {"warnings": said}, text, str)

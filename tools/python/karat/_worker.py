@@ -1,14 +1,17 @@
 """Python functions as a backend, served by the same worker code as a library's kernels."""
 
 import ctypes
-import difflib
+import os
 import platform
+import re
 import sys
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 from karat import _abi
 from karat._arrays import Buffer, load_framework
+from karat._binding import declarations
 from karat._errors import Error, NoGpuError, Unsupported, describe
 from karat._kernel import Kernel
 from karat._signature import ByName, by_output_name, comma_list
@@ -19,6 +22,11 @@ _JAX_NOTE = "JAX has streams of its own, so stream order is not checked and its 
 def _value_of(param: _abi.Param, kind: str) -> int | float | bool | str:
     values = {"d": param.integer, "i": param.integer, "r": param.real, "f": param.integer != 0}
     return values.get(kind, param.text.decode())  # type: ignore[no-any-return]
+
+
+def _all_outputs(op: str) -> Sequence[str]:
+    """Also those that only some cases have. An own op has none of that kind."""
+    return declarations()[op].outputs if op in declarations() else ()
 
 
 def _status_of(message: _abi.Message, step: Callable[[], None]) -> int:
@@ -42,7 +50,10 @@ class Worker:
         self._functions = [ByName(kernel.function) for kernel in kernels]
         self._arguments = [kernel.arguments().encode() for kernel in kernels]
         self._frameworks = {kernel.arrays: load_framework(kernel.arrays) for kernel in kernels}
-        self._gpu = self._choose_gpu(device)
+        self._note = ""
+        self._gpu = self._choose_gpu(device.lower())
+        if self._gpu is not None and "jax" in self._frameworks:
+            self._note = _JAX_NOTE
         for framework in self._frameworks.values():
             framework.gpu = self._gpu
 
@@ -59,20 +70,24 @@ class Worker:
         self._result: Any = None
 
     def _choose_gpu(self, device: str) -> int | None:
-        if device == "cpu":
+        if device in ("cpu", "cpu:0"):
             return None
-        if device and not device.isdecimal():
-            raise Error(f"device must be a GPU's number or cpu, got {device!r}")
+        named = re.fullmatch(r"(?:cuda|gpu)?|(?:cuda:|gpu:)?(\d+)", device)
+        if not named:
+            raise Error(f"device must be a GPU's number, cuda:N or cpu, got {device!r}")
         blind = [name for name, framework in self._frameworks.items() if not framework.sees_gpu()]
-        if not blind:
-            return int(device or 0)
-        if not device:
-            return None
-        if "numpy" in blind:
+        # A framework sees no GPU behind a broken driver either. Opening it then reports the driver's error.
+        if not blind or ("numpy" not in blind and _abi.is_driver_broken()):
+            return int(named[1] or 0)
+        if "numpy" in blind and device:
             raise Error(f'arrays="numpy" runs on the CPU, got device {device}')
-        raise NoGpuError(f"{blind[0]} sees none")
+        if device:
+            raise NoGpuError(f"{blind[0]} sees none")
+        if "numpy" not in blind and _abi.cuda_driver() is not None:
+            self._note = f"this machine has a GPU, but {blind[0]} sees none, so the kernels ran on the CPU"
+        return None
 
-    def serve(self, socket: int, memory_file: int, is_own_process: bool) -> None:
+    def serve(self, socket: int, memory_file: int) -> None:
         """Returns when the karat program closes the socket."""
         run = _abi.RunFunction(lambda _, call, message: _status_of(message[0], lambda: self._run(call[0])))
         table = (_abi.Kernel * len(self._kernels))()
@@ -92,7 +107,7 @@ class Worker:
             device=_abi.DEVICE_CPU if self._gpu is None else _abi.DEVICE_CUDA,
             kernels=table,
             num_kernels=len(table),
-            note=_JAX_NOTE.encode() if self._gpu is not None and "jax" in self._frameworks else None,
+            note=self._note.encode(),
             versions=self._versions().encode(),
         )
         hooks = _abi.Hooks(
@@ -102,8 +117,22 @@ class Worker:
                 lambda omitted, message: _status_of(message[0], lambda: self._collect(omitted[0]))
             ),
         )
-        connection = _abi.Connection(socket, memory_file, self._gpu or 0, is_own_process)
+        connection = _abi.Connection(socket, memory_file, self._gpu or 0, self._source_files())
         _abi.library().karat_serve(*map(ctypes.byref, (backend, hooks, connection)))
+
+    def _source_files(self) -> bytes:
+        """The kernels' own files, and every loaded module that is neither installed nor karat's."""
+        installed = (os.path.dirname(os.__file__) + "/", os.path.dirname(__file__) + "/_")
+        own = {getattr(kernel.function, "__module__", None) for kernel in self._kernels}
+        files = []
+        for name, module in list(sys.modules.items()):
+            # Through vars, since some modules make up any attribute that is asked for.
+            file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+            if isinstance(file, str) and (
+                name in own or not (file.startswith(installed) or "-packages/" in file)
+            ):
+                files.append(os.fsencode(file))
+        return b"\n".join(files)
 
     def _versions(self) -> str:
         names = [name for name in (*self._frameworks, "triton") if name in sys.modules]
@@ -167,11 +196,15 @@ class Worker:
                 )
         missing = [name for name in self._outputs if name not in results and name not in filled]
         unknown = [str(name) for name in results if name not in self._outputs]
-        is_misspelt = any(difflib.get_close_matches(name, missing, cutoff=0.75) for name in unknown)
-        if is_misspelt or len(missing) == len(self._outputs):
+        if len(missing) == len(self._outputs):
             raise Error(
                 f"{kernel.name} must return or fill an output ({', '.join(self._outputs)}), "
                 f"got {', '.join(unknown) or None}"
+            )
+        if missing and (strays := [name for name in unknown if name not in _all_outputs(kernel.op_name)]):
+            raise Error(
+                f"{kernel.name} returned {', '.join(map(repr, strays))}, which is no output of "
+                f"{kernel.op_name}, and left out {', '.join(missing)}"
             )
         for name, buffer in self._outputs.items():
             if name in results:
