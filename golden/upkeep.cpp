@@ -86,9 +86,14 @@ Review review_goldens(const fs::path& dir, const Op& op, int64_t memory_limit_by
   for (const Golden& old : stored.goldens) {
     if (old.added) review.goldens.push_back(added_golden(old.c, old.inputs, memory_limit_bytes));
   }
-  review.findings = stored.problems.empty() ? differences(stored.goldens, review.goldens) : stored.problems;
-  if (!review.findings.empty())
-    review.status = stored.problems.empty() ? Review::Status::stale : Review::Status::damaged;
+  const auto note = [&](Review::Status status, Names findings) {
+    if (review.status != Review::Status::current || findings.empty()) return;
+    review.status = status;
+    review.findings = std::move(findings);
+  };
+  note(Review::Status::damaged, stored.problems);
+  note(Review::Status::stale, differences(stored.goldens, review.goldens, Compared::results));
+  note(Review::Status::other_limits, differences(stored.goldens, review.goldens));
 
   // A case that counts as unchanged keeps its bits, also in a file that changes.
   for (Golden& golden : review.goldens) {

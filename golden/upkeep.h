@@ -6,10 +6,16 @@
 namespace karat {
 
 struct Review {
-  enum class Status : uint8_t { current, stale, damaged, missing };
+  enum class Status : uint8_t {
+    current,
+    other_limits,  ///< its results are current, and its limits are those of another pass rule
+    stale,
+    damaged,
+    missing,
+  };
 
   Status status = Status::current;
-  /// What is wrong, a line each.
+  /// What is wrong, or else which limits differ, a line each.
   Names findings;
   /// What the file should hold: the op's golden_cases, then the added cases that can be read.
   std::vector<Golden> goldens;

@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 import pytest
 from golden_files import GOLDEN_DIR, read_goldens
+from package import needs_golden_kernels
 
 FILE = Path("goldens/gemm.h5")
 ADDED = "gemm m=2 n=3 k=5 values=normal:99"
@@ -63,7 +64,6 @@ def test_last_bits_count_as_unchanged(golden):
     ("dataset", "message"),
     [
         ("expected/d/value", ": d differs in 323 of 323"),
-        ("expected/d/bound", "the bound of d differs"),
         ("inputs/a", "the input a differs"),
     ],
 )
@@ -77,6 +77,49 @@ def test_a_stale_file_fails_until_regenerated(golden, dataset, message):
     assert "updated" in golden("regen")
     golden("check")
     golden("diff", GOLDEN_DIR / FILE.name, FILE)
+
+
+def test_other_limits_are_not_stale_and_regen_updates_them(golden):
+    golden("regen")
+    edit("expected/d/bound", lambda bound: bound * 100)
+    assert "only its limits differ" in golden("check")
+    assert "the bound of d differs" in golden("diff", status=1)
+    assert "updated" in golden("regen")
+    assert "limits" not in golden("check")
+    golden("diff")
+
+
+OFF_BY = """
+import karat
+
+@karat.kernel("gemm", vary_all=True)
+def gemm(a, b, **_):
+    return a @ b.T + {}
+"""
+
+
+def test_a_golden_gives_its_values_and_todays_rule_their_limits(golden, program):
+    def verify(error, status):
+        Path("kernel.py").write_text(OFF_BY.format(error))
+        options = "--suite", "goldens", "--dir", FILE.parent, "--where", "m=17 n=19 k=131"
+        return program("verify", "--backend", "kernel.py", *options, status=status)
+
+    edit("expected/d/bound", np.zeros_like)
+    verify(0, status=0)
+    edit("expected/d/bound", np.ones_like)
+    assert "wrong_value" in verify(0.5, status=1)
+    edit("expected/d/value", lambda value: value + 0.5)
+    assert "wrong_value" in verify(0, status=1)
+
+
+@needs_golden_kernels
+def test_released_goldens_verify_and_are_not_stale(program):
+    shutil.copytree(Path(__file__).parent / "released/goldens", "goldens")
+    options = "--dir", "goldens", "--op", ",".join(file.stem for file in Path("goldens").iterdir())
+    program("verify", "--suite", "goldens", "--backend", "emulator", *options)
+    program("golden", "check", *options)
+    program("golden", "regen", *options)
+    program("golden", "diff", *options)
 
 
 def test_added_cases_outlive_regeneration(golden, program):

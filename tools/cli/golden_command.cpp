@@ -28,16 +28,19 @@ void print_entry(std::string_view state, const fs::path& file, const Names& line
   std::fflush(stdout);
 }
 
-/// Prints each op's review, under the word for its status. Returns how many files are not current.
-int review_all(const Options& options, decltype(review_goldens)& review_one,
-               const std::array<std::string_view, 4>& words) {
+/// Prints each op's review, under the word for its status. Returns how many files are not current; a file
+/// that differs only in its limits is current unless those are `compared`.
+int review_all(const Options& options, decltype(review_goldens)& review_one, Compared compared,
+               const std::array<std::string_view, 5>& words) {
   require_no_arguments(options);
   int count = 0;
   for (const Op* op : options.ops) {
     const Review review = review_one(options.golden_dir, *op, options.memory_limit_bytes);
+    const bool is_excused = review.status == Review::Status::other_limits && compared == Compared::results;
     print_entry(words[static_cast<size_t>(review.status)], golden_file(options.golden_dir, *op),
-                review.findings);
-    count += review.status == Review::Status::current ? 0 : 1;
+                is_excused ? Names{"only its limits differ, which checks do not use; regen updates them"}
+                           : review.findings);
+    count += review.status == Review::Status::current || is_excused ? 0 : 1;
   }
   return count;
 }
@@ -89,14 +92,15 @@ bool names_a_file(const std::string& argument) {
 }  // namespace
 
 ExitStatus golden_regen_command(const Options& options) {
-  const int written =
-      review_all(options, regenerate_goldens, {"unchanged", "updated", "repaired", "created"});
+  const int written = review_all(options, regenerate_goldens, Compared::results_and_limits,
+                                 {"unchanged", "updated", "updated", "repaired", "created"});
   fmt::print("{} of {} golden files written\n", written, options.ops.size());
   return kAllPassed;
 }
 
 ExitStatus golden_check_command(const Options& options) {
-  const int failed = review_all(options, review_goldens, {"ok", "stale", "damaged", "missing"});
+  const int failed =
+      review_all(options, review_goldens, Compared::results, {"ok", "ok", "stale", "damaged", "missing"});
   if (failed == 0) {
     fmt::print("{0} of {0} golden files are current\n", options.ops.size());
     return kAllPassed;
@@ -111,7 +115,8 @@ ExitStatus golden_diff_command(const Options& options) {
   if (options.arguments.size() == 2) return diff_files(options);
   if (!options.arguments.empty())
     fail("golden diff takes two files or folders, or none; got {}", options.arguments.size());
-  const int changed = review_all(options, review_goldens, {"same", "differs", "damaged", "missing"});
+  const int changed = review_all(options, review_goldens, Compared::results_and_limits,
+                                 {"same", "differs", "differs", "damaged", "missing"});
   fmt::print("karat golden regen would write {} of {} golden files\n", changed, options.ops.size());
   return changed == 0 ? kAllPassed : kCheckFailed;
 }

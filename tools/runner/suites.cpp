@@ -3,7 +3,8 @@
 #include "fuzz/corpus.h"
 #include "fuzz/generate.h"
 #include "fuzz/steering.h"
-#include "golden/store.h"
+#include "golden/difference.h"
+#include "reference/check/judge.h"
 
 namespace karat {
 namespace {
@@ -79,17 +80,24 @@ Ops covered_ops(Runner& runner, const Ops& ops) {
 
 TaskSource stored_tasks(const Runner& runner, const std::vector<std::filesystem::path>& files,
                         const Ops& ops) {
-  auto tasks = std::make_shared<std::vector<Task>>();
+  auto stored = std::make_shared<std::vector<std::pair<Golden, std::string>>>();
   for (const std::filesystem::path& file : files) {
     for (Golden& golden : read_goldens(file, runner.memory_limit_bytes())) {
       if (!is_selected(runner, ops, golden.c)) continue;
       const bool needs_file = golden.c.line().find(kGivenValues) != std::string::npos;
-      tasks->push_back({.problem = {golden.c, runner.settings().model, std::move(golden.inputs),
-                                    std::move(golden.expected)},
-                        .replay_arguments = needs_file ? shell_quote(file.string()) : ""});
+      stored->emplace_back(std::move(golden), needs_file ? shell_quote(file.string()) : "");
     }
   }
-  return {.count = std::ssize(*tasks), .make = [tasks](int64_t i) { return std::move((*tasks)[i]); }};
+  return {.count = std::ssize(*stored), .make = [&runner, stored](int64_t i) {
+            auto [golden, replay_arguments] = std::move((*stored)[i]);
+            const Model& model = runner.settings().model;
+            std::optional<Expected> expected;
+            if (model.is_default())
+              expected =
+                  with_stored_results(compute_expected(golden.c, golden.inputs, model), golden.expected);
+            return Task{.problem = {golden.c, model, std::move(golden.inputs), std::move(expected)},
+                        .replay_arguments = replay_arguments};
+          }};
 }
 
 TaskSource listed_tasks(const Runner& runner, const std::vector<Case>& cases, const Names& labels) {
