@@ -47,6 +47,8 @@ Verdict judge(const Case& c, const Tensors& inputs, const Expected& expected, co
               const Model& model) {
   Verdict verdict;
   bool rejects_zeros = false;
+  // The catalogue's checks take any outputs; a user's may count on all of them.
+  const bool runs_own_check = !c.op->is_own || outputs.size() == expected.size();
   for (const auto& [name, actual] : outputs) {
     const Expectation& expectation = expectation_for(c, expected, name, actual);
     const Comparison comparison = compare(expectation, actual, model.tolerances[expectation.dtype]);
@@ -54,9 +56,10 @@ Verdict judge(const Case& c, const Tensors& inputs, const Expected& expected, co
       add_failure(verdict, FailureKind::wrong_value,
                   describe(comparison, name, expectation, actual, model.tolerances[expectation.dtype]));
     }
-    const auto own_check = std::count(expectation.state.begin(), expectation.state.end(), State::written);
+    const auto own_check =
+        runs_own_check ? std::count(expectation.state.begin(), expectation.state.end(), State::written) : 0;
     verdict.bound_use = std::max(verdict.bound_use, comparison.worst_use);
-    verdict.compared += comparison.compared + (outputs.size() == expected.size() ? own_check : 0);
+    verdict.compared += comparison.compared + own_check;
     verdict.elements += actual.size();
     verdict.sampled = verdict.sampled || expectation.is_sampled();
     verdict.outputs.push_back({.name = name,
@@ -70,7 +73,7 @@ Verdict judge(const Case& c, const Tensors& inputs, const Expected& expected, co
   verdict.weak = verdict.elements > 0 && !rejects_zeros;
   if (verdict.failed()) return verdict;
 
-  if (c.op->check_outputs && outputs.size() == expected.size()) {
+  if (c.op->check_outputs && runs_own_check) {
     if (const auto wrong = c.op->check_outputs(c, inputs, outputs, model)) {
       add_failure(verdict, FailureKind::wrong_value, *wrong);
       return verdict;

@@ -218,7 +218,7 @@ TEST(Judge, RefusesOutputsThatDoNotFit) {
   EXPECT_EQ(error({{"z", Tensor(f32, {4})}}), "add: this case has no output 'z'");
 }
 
-TEST(Judge, RunsAnOpsOwnCheckOnceItHasEveryOutput) {
+TEST(Judge, RunsTheCheckOfAUsersOpOnlyWithEveryOutput) {
   Problem problem("quantize rows=1 cols=2");
   Op op = *problem.c.op;
   op.check_outputs = [](const Case&, const Tensors&, const Tensors&, const Model&) {
@@ -228,6 +228,8 @@ TEST(Judge, RunsAnOpsOwnCheckOnceItHasEveryOutput) {
   Tensors outputs = problem.ideal();
   EXPECT_EQ(problem.verdict_on(outputs).message, "the residual is large");
   outputs.erase("amax");
+  EXPECT_EQ(problem.verdict_on(outputs).message, "the residual is large");
+  op.is_own = true;
   EXPECT_TRUE(passes(problem.verdict_on(outputs)));
 }
 

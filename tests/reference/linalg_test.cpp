@@ -91,7 +91,8 @@ TEST(Geqrf, RejectsValidFactorizationsByOtherConventions) {
 TEST(Geqrf, RejectsAConjugatedTauAndAReflectorThatIsNotUnitary) {
   EXPECT_THAT(message_with(Problem("geqrf m=20 n=20 dtype=c64"), "tau", 1, std::negate()),
               HasSubstr("|R - Q^H A|"));
-  EXPECT_THAT(finding_on(Problem("geqrf m=2 n=1 a.data=0,0"), {{"tau", {1.5}}}), HasSubstr("|I - Q^H Q|"));
+  EXPECT_THAT(finding_on(Problem("geqrf m=2 n=1 a.data=0,0"), {{"tau", {1.5}}}),
+              HasSubstr("reflector 0 is not unitary"));
 }
 
 TEST(Factorizations, FindOneWrongElementOfTheLastMatrixAtAnyScale) {
@@ -103,6 +104,35 @@ TEST(Factorizations, FindOneWrongElementOfTheLastMatrixAtAnyScale) {
                   HasSubstr("1 of 3 matrices wrong; in matrix 2"))
           << problem.c.line();
       EXPECT_THAT(message_with(problem, factors, last, becoming(kNaN)), HasSubstr("in matrix 2"));
+    }
+  }
+}
+
+TEST(Factorizations, AreJudgedOnTheirFactorsAlone) {
+  for (const auto& [op, factors] : {std::pair{"getrf", "lu"}, {"geqrf", "qr"}}) {
+    for (const char* rest :
+         {"m=40 n=30", "m=30 n=40 dtype=c64", "m=40 n=40 dtype=c128 values=rank_deficient:1"}) {
+      const Problem problem(fmt::format("{} {}", op, rest));
+      Tensors outputs = {{factors, problem.ideal().at(factors)}};
+      EXPECT_TRUE(passes(problem.verdict_on(outputs))) << problem.c.line();
+      Tensor& tensor = outputs.at(factors);
+      const int64_t top_right = tensor.size() - tensor.size() / problem.c["n"];
+      tensor.set(top_right, tensor[top_right] + 0.01);
+      EXPECT_THAT(problem.verdict_on(outputs).message, HasSubstr("expected at most"));
+    }
+  }
+}
+
+TEST(Factorizations, LeaveOpenOnlyWhatANaNReaches) {
+  for (const auto& [op, factors] : {std::pair{"getrf", "lu"}, {"geqrf", "qr"}}) {
+    // By the column with the NaN: a column that it reaches, and one that it spares.
+    for (const auto& [with_nan, reached, spared] : {std::array{20, 39, 19}, {35, 35, 36}}) {
+      Problem problem(fmt::format("{} m=30 n=40", op));
+      problem.inputs.at("a").set(30 * with_nan + 7, kNaN);
+      problem.expected = compute_expected(problem.c, problem.inputs);
+      const auto add_one = [](double x) { return x + 1; };
+      EXPECT_EQ(message_with(problem, factors, 30 * reached + 3, add_one), "");
+      EXPECT_THAT(message_with(problem, factors, 30 * spared + 3, add_one), HasSubstr("in column"));
     }
   }
 }

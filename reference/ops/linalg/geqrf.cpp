@@ -1,200 +1,229 @@
-// geqrf: A = Q * R by Householder reflections, by LAPACK's conventions.
+// geqrf: A = Q R by Householder reflections, by LAPACK's conventions. Step j takes alpha = A[j,j], and
+//
+//   beta = -sign(re(alpha)) |A[j:,j]|     tau = (beta - alpha) / beta     v = (1, A[j+1:,j] / (alpha - beta))
+//   R[j,j] = beta                         A[j:,j+1:] -= conj(tau) v (v^H A[j:,j+1:])
 #include "reference/ops/linalg/factorization.h"
 
-namespace karat {
+namespace karat::linalg {
 namespace {
 
-/// The 2-norm of column j from row `first` down. The squares of any f64 fit in a long double.
+using Eigen::numext::conj;
+
+/// The v that is packed in column j.
 template <class T>
-double column_norm(const Matrix<T>& a, int64_t first, int64_t j) {
-  long double sum = 0;
-  for (int64_t i = first; i < a.rows(); ++i) {
-    const long double re = std::real(a(i, j));
-    const long double im = std::imag(a(i, j));
-    sum += re * re + im * im;
-  }
-  return static_cast<double>(std::sqrt(sum));
+Vector<T> reflector(const Matrix<T>& qr, int64_t j) {
+  Vector<T> v = qr.col(j).tail(qr.rows() - j);
+  v[0] = 1;
+  return v;
 }
 
-/// Multiplies the columns of `x` from `first` on by I - tau * v * v^H, where v is packed in column j of `qr`.
+/// Multiplies the last rows of the columns from `first` on by (I - tau v v^H)^H.
 template <class T>
-void reflect(Matrix<T>& x, int64_t first, const Matrix<T>& qr, int64_t j, T tau) {
-  // A serial sum down a tall matrix would add more error than an f64 kernel is allowed.
-  constexpr int64_t kRun = 256;
-  const int64_t count = x.cols() - first;
-  std::vector<T> sums(x.row(j) + first, x.row(j) + x.cols());
-  std::vector<T> run(count);
-  for (int64_t start = j + 1; start < x.rows(); start += kRun) {
-    std::fill(run.begin(), run.end(), T{});
-    for (int64_t i = start; i < std::min(start + kRun, x.rows()); ++i)
-      add_multiple(run.data(), conjugate(qr(i, j)), x.row(i) + first, count);
-    add_multiple(sums.data(), T{1}, run.data(), count);
+void reflect(Matrix<T>& a, int64_t first, const Vector<T>& v, T tau) {
+  for (int64_t j = first; j < a.cols(); ++j) {
+    auto x = a.col(j).tail(v.size());
+    x -= (conj(tau) * v.dot(x)) * v;
   }
-  for (int64_t i = j; i < x.rows(); ++i)
-    add_multiple(x.row(i) + first, i == j ? -tau : -tau * qr(i, j), sums.data(), count);
 }
 
-template <class T>
-class Householder {
- public:
-  Householder(Matrix<T> a, const Arithmetic& arithmetic)
-      : qr(std::move(a)), taus(qr.steps()), arithmetic_(arithmetic) {
-    for (int64_t j = 0; j < qr.cols(); ++j) largest_norm_ = std::max(largest_norm_, column_norm(qr, 0, j));
-    for (int64_t j = 0; j < qr.steps(); ++j) clear_column(j);
-  }
-
-  Matrix<T> qr;
-  std::vector<T> taus;
-  /// Whether every correct kernel picks the same signs and skips the same steps.
+/// How far a correct kernel's results may be from the reference's, while it has to pick the same signs and
+/// skip the same steps.
+struct ForwardError {
+  Precision precision;
+  double largest_norm = 0;  ///< of A's columns
   bool is_certain = true;
-  /// If so: how far its R may be off, and its vectors and taus.
-  double r_error = 0;
-  double reflector_error = 0;
+  double r = 0;          ///< also of the 2-norm of every column that is still being updated
+  double reflector = 0;  ///< of v and tau
 
- private:
-  void clear_column(int64_t j) {
-    const T alpha = qr(j, j);
-    const double below = column_norm(qr, j + 1, j);
-    const double norm = column_norm(qr, j, j);
-    if (is_certain) bound_step(j, below, norm);
-    if (below == 0 && std::imag(alpha) == 0) return;
-    // A subnormal beta would have too few digits to make the reflector unitary.
-    const double scale = norm < 0x1p-900 ? 0x1p200 : 1;
-    for (int64_t i = j; i < qr.rows(); ++i) qr(i, j) *= scale;
-    const double beta = -std::copysign(column_norm(qr, j, j), std::real(alpha));
-    const T difference = qr(j, j) - beta;
-    taus[j] = -difference / beta;
-    for (int64_t i = j + 1; i < qr.rows(); ++i) qr(i, j) /= difference;
-    qr(j, j) = beta / scale;
-    reflect(qr, j + 1, qr, j, conjugate(taus[j]));
-  }
-
-  /// `r_error` bounds the 2-norm of the error in every column that is still being updated.
-  void bound_step(int64_t j, double below, double norm) {
-    const Complex alpha = qr(j, j);
-    const auto length = static_cast<double>(qr.rows() - j);
-    const double doubt = r_error + length * arithmetic_.rounding(norm);
+  /// Before the step on a column of `length` elements: `alpha`, and others of the norm `below`.
+  template <class T>
+  void add_step(int64_t length, T alpha, double below) {
     const bool always_skips =
-        below == 0 && alpha.imag() == 0 && (r_error == 0 || (length == 1 && std::is_same_v<T, double>));
-    if (always_skips) return;
-    is_certain = doubt < kFirstOrderLimit * norm && std::abs(alpha.real()) > 2 * doubt &&
-                 std::max(below, std::abs(alpha.imag())) > 2 * doubt;
+        below == 0 && std::imag(alpha) == 0 && (r == 0 || (length == 1 && !kIsComplex<T>));
+    if (!is_certain || always_skips) return;
+    const double beta = std::hypot(std::abs(alpha), below);
+    const double error = r + static_cast<double>(length) * precision.rounding(beta);
+    is_certain = error < kFirstOrderLimit * beta && std::abs(std::real(alpha)) > 2 * error &&
+                 std::max(below, std::abs(std::imag(alpha))) > 2 * error;
     // A relative change in the column moves tau, v and the whole reflector by at most about six times as
     // much.
-    const double turn = 6 * doubt / norm;
-    reflector_error = std::max(reflector_error, turn);
-    r_error += turn * largest_norm_ + length * arithmetic_.rounding(largest_norm_);
+    const double turn = 6 * error / beta;
+    reflector = std::max(reflector, turn);
+    r += turn * largest_norm + static_cast<double>(length) * precision.rounding(largest_norm);
   }
-
-  Arithmetic arithmetic_;
-  double largest_norm_ = 0;
 };
 
-void reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
+/// Leaves R and the reflectors in `a`, and returns tau.
+template <class T>
+Vector<T> factor(Matrix<T>& a, ForwardError& error) {
+  Vector<T> tau = Vector<T>::Zero(std::min(a.rows(), a.cols()));
+  for (int64_t j = 0; j < tau.size(); ++j) {
+    auto x = a.col(j).tail(a.rows() - j);
+    const double below = norm(x.tail(x.size() - 1));
+    error.add_step(x.size(), x[0], below);
+    if (below == 0 && std::imag(x[0]) == 0) continue;
+
+    // A subnormal beta would have too few digits to make the reflector unitary.
+    const double scale = std::max(below, std::abs(x[0])) < 0x1p-900 ? 0x1p200 : 1;
+    x *= scale;
+    const T alpha = x[0];
+    const double beta = -std::copysign(norm(x), std::real(alpha));
+    tau[j] = (beta - alpha) / beta;
+    for (T& each : x) each /= alpha - beta;  // Eigen's own complex division can overflow
+    x[0] = beta / scale;
+    reflect(a, j + 1, reflector(a, j), tau[j]);
+  }
+  return tau;
+}
+
+/// How many roundings a sum over the elements of x comes to. Terms that are within one ulp of the total of
+/// each other are rounded alike, and such groups add up at random. So this is the root of the length if all
+/// elements differ in size, and the length if none do.
+template <class Values>
+double net_roundings(const Values& x, const Precision& precision) {
+  const double whole = norm(x);
+  if (!std::isfinite(whole)) return 0;
+  std::vector<double> ulps;
+  for (const Complex value : x) {
+    for (const double part : {value.real(), value.imag()}) {
+      if (part != 0) ulps.push_back(std::floor((part / whole) * (part / whole) / (2 * precision.unit)));
+    }
+  }
+  std::sort(ulps.begin(), ulps.end());
+  double squares = 0;
+  for (auto group = ulps.begin(); group != ulps.end();) {
+    const auto end = std::upper_bound(group, ulps.end(), *group);
+    squares += static_cast<double>((end - group) * (end - group));
+    group = end;
+  }
+  return std::sqrt(squares);
+}
+
+/// The relative error that `steps` reflections leave in a column of m elements. Each has two sums, which may
+/// be serial, and rounds every element.
+template <class T>
+double reflection_error(int64_t steps, int64_t m, double roundings, const Precision& precision) {
+  const double at_random = 3 * std::sqrt(static_cast<double>(m)) + 4 * std::sqrt(static_cast<double>(steps));
+  return precision.unit * (2 * roundings + (kIsComplex<T> ? 1.5 : 1) * (24 + at_random));
+}
+
+Finding check_tau(Complex tau, int64_t j, const Precision& precision) {
+  const double slack = 16 * precision.unit;
+  if (tau == 0.0 || (tau.real() >= 1 - slack && std::abs(tau - 1.0) <= 1 + slack)) return std::nullopt;
+  return fmt::format("tau[{}] = {:.9g}{:+.9g}i, expected 0, or re(tau) >= 1 and |tau - 1| <= 1", j,
+                     tau.real(), tau.imag());
+}
+
+/// Q is unitary if each H = I - tau v v^H is, and H^H H - I = (|tau|^2 |v|^2 - 2 re(tau)) v v^H.
+template <class T>
+Finding check_unitary(const Vector<T>& v, T tau, int64_t j, double limit) {
+  const double squares = norm(v) * norm(v);
+  const double loss = std::abs(std::norm(tau) * squares - 2 * std::real(tau)) * squares;
+  if (loss <= limit) return std::nullopt;
+  return fmt::format("reflector {} is not unitary: |I - H^H H| is {:.3g}, expected at most {:.3g}", j, loss,
+                     limit);
+}
+
+/// For a kernel that gave no tau: the one that takes row j of `a` closest to that of R, in units of `limits`.
+template <class T>
+T fit_tau(const Matrix<T>& a, const Matrix<T>& qr, int64_t j, const Vector<T>& v, const Specified& specified,
+          const std::vector<double>& limits) {
+  T along = 0;
+  double squares = 0;
+  for (int64_t k = j; k < a.cols(); ++k) {
+    if (!specified.has_column(k)) continue;
+    const T slope = v.dot(a.col(k).tail(v.size())) / limits[k];
+    along += slope * conj((a(j, k) - qr(j, k)) / limits[k]);
+    squares += std::norm(slope);
+  }
+  return squares == 0 ? 0 : along / squares;
+}
+
+/// Applies the kernel's own reflectors to A, which has to leave its R.
+template <class T>
+Finding check_matrix(Matrix<T> a, int64_t b, const Batch& batch, const Tensors& outputs,
+                     const Precision& precision) {
+  const Specified specified(a, precision);
+  const int64_t steps = specified.steps();
+  std::vector<T> tau;
+  for (int64_t j = 0; j < steps && outputs.contains("tau"); ++j) {
+    tau.push_back(element<T>(outputs.at("tau"), b * batch.steps + j));
+    if (Finding wrong = check_tau(tau[j], j, precision)) return wrong;
+  }
+  if (!outputs.contains("qr") || steps == 0) return std::nullopt;
+
+  const Matrix<T> qr = batch.matrix<T>(outputs.at("qr"), b);
+  specified.zero_open_columns(a);
+  std::vector<double> limits(batch.n);
+  double roundings = 0;  // the most in any reflector so far
+  for (int64_t j = 0; j < batch.n; ++j) {
+    if (j < steps) {
+      if (std::imag(qr(j, j)) != 0)
+        return fmt::format("R({0},{0}) has the imaginary part {1:.9g}, expected 0", j, std::imag(qr(j, j)));
+      const Vector<T> v = reflector(qr, j);
+      const double in_v = net_roundings(v, precision);
+      roundings = std::max(roundings, in_v);
+      const double limit = 2 * reflection_error<T>(1, v.size(), in_v, precision);
+      if (Finding wrong = tau.empty() ? std::nullopt : check_unitary(v, tau[j], j, limit)) return wrong;
+    }
+    const int64_t reflections = std::min(j + 1, steps);
+    const double most = std::max(roundings, net_roundings(a.col(j), precision));
+    limits[j] = reflection_error<T>(reflections, batch.m, most, precision) * norm(a.col(j)) +
+                static_cast<double>(16 * reflections * batch.m) * precision.underflow;
+  }
+
+  for (int64_t j = 0; j < steps; ++j) {
+    const Vector<T> v = reflector(qr, j);
+    reflect(a, 0, v, tau.empty() ? fit_tau(a, qr, j, v, specified, limits) : tau[j]);
+  }
+  for (int64_t j = 0; j < batch.n; ++j) {
+    if (!specified.has_column(j)) continue;
+    const int64_t in_r = std::min(j + 1, steps);
+    a.col(j).head(in_r) -= qr.col(j).head(in_r);
+    const double residual = norm(a.col(j));
+    if (residual <= limits[j]) continue;
+    return fmt::format("|R - Q^H A| is {:.3g} in column {}{}, expected at most {:.3g}", residual, j,
+                       tau.empty() ? " with the tau that fits best" : "", limits[j]);
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+void geqrf(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
   Expectation& qr = expected.at("qr");
   Expectation& tau = expected.at("tau");
   for (Expectation* each : {&qr, &tau}) {
     each->make_bounded();
     each->add_states();
   }
-  const Arithmetic arithmetic(c, model);
-  const MatrixIndex index(c);
-  for_each_matrix(c, inputs.at("a"), [&](int64_t b, auto a) {
-    const bool is_specified = arithmetic.can_factor(a);
-    const int64_t steps = a.steps();
-    const Householder result(std::move(a), arithmetic);
-    const State state = !is_specified       ? State::unspecified
-                        : result.is_certain ? State::checked
-                                            : State::written;
-    result.qr.for_each([&](int64_t i, int64_t j) {
-      const double bound = i > j ? result.reflector_error : result.r_error + arithmetic.underflow;
-      expect_element(qr, index(b, i, j), result.qr(i, j), bound, state);
+  const Precision precision(c, model);
+  const Batch batch(c);
+  batch.for_each_matrix(inputs.at("a"), [&](int64_t b, auto a) {
+    const Specified specified(a, precision);
+    specified.zero_open_columns(a);
+    ForwardError error = {.precision = precision};
+    for (int64_t j = 0; j < batch.n; ++j) error.largest_norm = std::max(error.largest_norm, norm(a.col(j)));
+    const auto taus = factor(a, error);
+
+    const State state = error.is_certain ? State::checked : State::written;
+    batch.for_each_element(b, [&](int64_t i, int64_t j, int64_t at) {
+      const double bound = i > j ? error.reflector : error.r + precision.underflow;
+      expect_element(qr, at, a(i, j), bound, specified.has_column(j) ? state : State::unspecified);
     });
-    for (int64_t j = 0; j < steps; ++j)
-      expect_element(tau, b * steps + j, result.taus[j], result.reflector_error, state);
-  });
-}
-
-template <class T>
-Finding check_conventions(const Matrix<T>& qr, const std::vector<T>& taus, const Arithmetic& arithmetic) {
-  const double slack = 16 * arithmetic.unit;
-  for (int64_t j = 0; j < qr.steps(); ++j) {
-    if (std::imag(qr(j, j)) != 0)
-      return fmt::format("R({0},{0}) has the imaginary part {1:.9g}, expected 0", j, std::imag(qr(j, j)));
-    const Complex tau = taus[j];
-    if (tau != 0.0 && !(tau.real() >= 1 - slack && std::abs(tau - 1.0) <= 1 + slack)) {
-      return fmt::format("tau[{}] = {:.9g}{:+.9g}i, expected 0, or re(tau) >= 1 and |tau - 1| <= 1", j,
-                         tau.real(), tau.imag());
+    for (int64_t j = 0; j < batch.steps; ++j) {
+      const State tau_state = j < specified.steps() ? state : State::unspecified;
+      expect_element(tau, b * batch.steps + j, taus[j], error.reflector, tau_state);
     }
-  }
-  return std::nullopt;
-}
-
-/// The 1-norm of R - Q^H * A.
-template <class T>
-double residual(Matrix<T> a, const Matrix<T>& qr, const std::vector<T>& taus) {
-  for (int64_t j = 0; j < qr.steps(); ++j) reflect(a, 0, qr, j, conjugate(taus[j]));
-  for (int64_t i = 0; i < qr.steps(); ++i) add_multiple(a.row(i) + i, T{-1}, qr.row(i) + i, qr.cols() - i);
-  return a.norm1();
-}
-
-/// The 1-norm of I - Q^H * Q. Q is m by m however narrow A is, so past the first min(m, n) columns, in which
-/// the reflectors have their largest elements, at most 64 more are computed, evenly spread.
-template <class T>
-double loss_of_orthogonality(const Matrix<T>& qr, const std::vector<T>& taus) {
-  const int64_t steps = qr.steps();
-  const int64_t spare = qr.rows() - steps;
-  const int64_t more = std::min<int64_t>(spare, 64);
-  const auto unit_row = [&](int64_t k) { return k < steps ? k : steps + (k - steps + 1) * spare / more - 1; };
-  Matrix<T> x(qr.rows(), steps + more);
-  for (int64_t k = 0; k < x.cols(); ++k) x(unit_row(k), k) = 1;
-  for (int64_t j = steps; j-- > 0;) reflect(x, j, qr, j, taus[j]);
-  for (int64_t j = 0; j < steps; ++j) reflect(x, 0, qr, j, conjugate(taus[j]));
-  for (int64_t k = 0; k < x.cols(); ++k) x(unit_row(k), k) -= 1;
-  return x.norm1();
-}
-
-template <class T>
-Finding check_matrix(const Matrix<T>& a, int64_t b, const MatrixIndex& index, const Tensors& outputs,
-                     const Arithmetic& arithmetic) {
-  if (a.steps() == 0 || !arithmetic.can_factor(a)) return std::nullopt;
-  const Matrix<T> qr(outputs.at("qr"), index, b);
-  std::vector<T> taus(a.steps());
-  for (int64_t j = 0; j < a.steps(); ++j) taus[j] = element<T>(outputs.at("tau"), b * a.steps() + j);
-  const int64_t m = a.rows();
-  if (Finding wrong = check_conventions(qr, taus, arithmetic)) return wrong;
-  if (Finding wrong =
-          arithmetic.judge_ratio("|R - Q^H A| / (m |A| u)", residual(a, qr, taus), m, a.norm1(), m))
-    return wrong;
-  return arithmetic.judge_ratio("|I - Q^H Q| / (m u)", loss_of_orthogonality(qr, taus), m, 1, m);
-}
-
-Finding check_outputs(const Case& c, const Tensors& inputs, const Tensors& outputs, const Model& model) {
-  const Arithmetic arithmetic(c, model);
-  const MatrixIndex index(c);
-  std::vector<Finding> findings(c["batch"]);
-  for_each_matrix(c, inputs.at("a"), [&](int64_t b, const auto& a) {
-    findings[b] = check_matrix(a, b, index, outputs, arithmetic);
   });
-  return summarize(findings);
 }
 
-TensorSpecs tensors(const Case& c) {
-  TensorSpecs specs = matrix_tensors(c, "qr");
-  specs.push_back(output("tau", c.dtype("dtype"), step_shape(c)));
-  return specs;
+Finding check_geqrf(const Case& c, const Tensors& inputs, const Tensors& outputs, const Model& model) {
+  const Precision precision(c, model);
+  const Batch batch(c);
+  return check_each_matrix(batch, inputs.at("a"), [&](int64_t b, auto a) {
+    return check_matrix(std::move(a), b, batch, outputs, precision);
+  });
 }
 
-}  // namespace
-
-Op declare_geqrf() {
-  Op op = declare_factorization("geqrf", "Batched Householder QR factorization in packed form", "qr", 2);
-  op.tensors = tensors;
-  op.reference = reference;
-  op.check_outputs = check_outputs;
-  // More matrices than a grid's y or z can count.
-  op.verify_cases.emplace_back("batch=65537 m=1 n=1 dtype=c64 values=integers:5");
-  return op;
-}
-
-}  // namespace karat
+}  // namespace karat::linalg

@@ -1,85 +1,188 @@
-// getrf: P * A = L * U with row pivoting, by LAPACK's conventions.
+// getrf: P A = L U with row pivoting, by LAPACK's conventions. Step j swaps the largest element of A[j:,j]
+// into row j, and then
+//
+//   L[j+1:,j] = A[j+1:,j] / A[j,j]        A[j+1:,j+1:] -= L[j+1:,j] A[j,j+1:]
+#include <span>
+
 #include "reference/ops/linalg/factorization.h"
 
-namespace karat {
+namespace karat::linalg {
 namespace {
 
 /// What pivots are ranked by.
 double magnitude(Complex x) { return std::abs(x.real()) + std::abs(x.imag()); }
 
-template <class T>
-class Elimination {
- public:
-  Elimination(Matrix<T> a, const Arithmetic& arithmetic, bool may_rank_by_modulus)
-      : lu(std::move(a)),
-        arithmetic_(arithmetic),
-        may_rank_by_modulus_(may_rank_by_modulus),
-        partial_sums_(2 * lu.largest_part()) {
-    for (int64_t j = 0; j < lu.steps(); ++j) eliminate(j);
-  }
-
-  Matrix<T> lu;
-  std::vector<int64_t> pivots;  ///< counted from 0
-  int64_t info = 0;
-  /// Every correct kernel picks this many of the first pivots alike.
+/// How far a correct kernel's factors may be from the reference's, while it has to pick the same pivots.
+struct ForwardError {
+  Precision precision;
+  bool may_rank_by_modulus;
+  double partial_sums;  ///< bounds an element's updates, summed in any order
   int64_t certain_steps = 0;
-  /// If that is all of them: how far its U and its L may be off.
-  double upper_error = 0;
-  double lower_error = 0;
+  double upper = 0;  ///< also of every element that is still being updated
+  double lower = 0;
 
- private:
-  void eliminate(int64_t j) {
-    int64_t best = j;
+  /// Before step j, with its pivot in place.
+  template <class T>
+  void add_step(const Matrix<T>& a, int64_t j) {
+    if (certain_steps != j) return;
     double runner_up = 0;
-    for (int64_t i = j + 1; i < lu.rows(); ++i) {
-      runner_up = std::max(runner_up, std::min(magnitude(lu(i, j)), magnitude(lu(best, j))));
-      if (magnitude(lu(i, j)) > magnitude(lu(best, j))) best = i;
+    double largest_modulus = 0;
+    for (const T x : a.col(j).tail(a.rows() - j - 1)) {
+      runner_up = std::max(runner_up, magnitude(x));
+      if (may_rank_by_modulus) largest_modulus = std::max(largest_modulus, std::abs(x));
     }
-    pivots.push_back(best);
-    lu.swap_rows(j, best);
-    if (lu(j, j) == T{}) {
-      if (info == 0) info = j + 1;
-      return;
-    }
-    if (certain_steps == j) bound_step(j, runner_up);
-    for (int64_t i = j + 1; i < lu.rows(); ++i) {
-      lu(i, j) /= lu(j, j);
-      add_multiple(lu.row(i) + j + 1, -lu(i, j), lu.row(j) + j + 1, lu.cols() - j - 1);
-    }
-  }
-
-  /// `upper_error` bounds the error of every element that is still being updated.
-  void bound_step(int64_t j, double runner_up) {
-    const double pivot = std::abs(lu(j, j));
-    const double doubt = upper_error + arithmetic_.rounding(pivot);
+    const double pivot = std::abs(a(j, j));
+    const double pivot_error = upper + precision.rounding(pivot);
+    const double lead = std::min(magnitude(a(j, j)) - runner_up, pivot - largest_modulus);
     // Real inputs are ranked exactly, so even a tie in the first column has one right answer.
-    const bool is_exact = j == 0 && std::is_same_v<T, double>;
-    if (doubt > kFirstOrderLimit * pivot || (!is_exact && magnitude(lu(j, j)) - runner_up < 4 * doubt))
-      return;
-    for (int64_t i = j + 1; may_rank_by_modulus_ && !is_exact && i < lu.rows(); ++i) {
-      if (pivot - std::abs(lu(i, j)) < 4 * doubt) return;
-    }
+    const bool is_exact = j == 0 && !kIsComplex<T>;
+    if (pivot_error > kFirstOrderLimit * pivot || (!is_exact && lead < 4 * pivot_error)) return;
+
     ++certain_steps;
     const double l = runner_up / pivot;
     double u = 0;
-    for (int64_t c = j + 1; c < lu.cols(); ++c) u = std::max(u, std::abs(lu(j, c)));
-    const double l_error = (doubt / pivot) * (1 + l);
-    lower_error = std::max(lower_error, l_error);
-    partial_sums_ += l * u;
-    upper_error += l * upper_error + l_error * u + arithmetic_.rounding(partial_sums_);
+    for (const T x : a.row(j).tail(a.cols() - j - 1)) u = std::max(u, std::abs(x));
+    const double l_error = (pivot_error / pivot) * (1 + l);
+    lower = std::max(lower, l_error);
+    partial_sums += l * u;
+    upper += l * upper + l_error * u + precision.rounding(partial_sums);
   }
-
-  Arithmetic arithmetic_;
-  bool may_rank_by_modulus_;
-  double partial_sums_;  ///< bounds an element's updates, summed in any order
 };
+
+/// Leaves L and U in `a`, and returns the pivots, counted from 0.
+template <class T>
+std::vector<int64_t> factor(Matrix<T>& a, ForwardError& error) {
+  std::vector<int64_t> pivots(std::min(a.rows(), a.cols()));
+  for (int64_t j = 0; j < std::ssize(pivots); ++j) {
+    const auto column = a.col(j);
+    const auto is_smaller = [](T x, T y) { return magnitude(x) < magnitude(y); };
+    pivots[j] = std::max_element(column.begin() + j, column.end(), is_smaller) - column.begin();
+    a.row(j).swap(a.row(pivots[j]));
+    if (a(j, j) == T{}) continue;
+    error.add_step(a, j);
+
+    auto l = a.col(j).tail(a.rows() - j - 1);
+    const auto u = a.row(j).tail(a.cols() - j - 1);
+    for (T& x : l) x /= a(j, j);  // Eigen's own complex division can overflow
+    a.bottomRightCorner(l.size(), u.size()).noalias() -= l * u;
+  }
+  return pivots;
+}
+
+/// The first step whose pivot was zero, counted from 1, or 0.
+template <class T>
+int64_t info_of(const Matrix<T>& lu) {
+  for (int64_t j = 0; j < lu.diagonal().size(); ++j) {
+    if (lu(j, j) == T{}) return j + 1;
+  }
+  return 0;
+}
 
 void expect_integer(Expectation& expected, int64_t i, int64_t value, State state) {
   expected.bits.set_code(i, value);
   expected.state[i] = state;
 }
 
-void reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
+template <class T>
+Finding check_conventions(const Matrix<T>& a, const Matrix<T>& lu, int64_t steps,
+                          const Precision& precision) {
+  const double limit = (kIsComplex<T> ? std::sqrt(2.0) : 1) * (1 + 16 * precision.unit);
+  for (int64_t j = 0; j < steps; ++j) {
+    for (int64_t i = j + 1; i < a.rows(); ++i) {
+      if (std::norm(lu(i, j)) <= limit * limit) continue;
+      return fmt::format("|L({},{})| = {:.9g}, but pivoting keeps it at most {:.4g}", i, j,
+                         std::abs(lu(i, j)), limit);
+    }
+    if (largest_part(a.col(j)) == 0 && lu(j, j) != T{})
+      return fmt::format("column {0} of A is zero, but U({0},{0}) is not", j);
+  }
+  return std::nullopt;
+}
+
+/// Of an element of P A - L U in the column where A has `a` and U has `u`. The element is a sum of u.size()
+/// terms, whose partial sums are within the norm of `u`, as |L| <= 1; their roundings add up at random. Where
+/// the terms are alike the roundings agree, but the partial sums then run straight from A's element to U's.
+template <class Column, class Head>
+double residual_limit(const Column& a, const Head& u, const Precision& precision) {
+  const auto terms = static_cast<double>(u.size());
+  const double at_random = (16 + 4 * std::sqrt(terms)) * norm(u);
+  const double in_agreement = terms / 2 * (largest_part(a) + largest_part(u));
+  return (kIsComplex<typename Column::Scalar> ? 2 : 1) *
+         (precision.unit * (at_random + in_agreement) + 16 * terms * precision.underflow);
+}
+
+/// Sorts the real parts and the imaginary parts, each by themselves. A NaN counts as infinity.
+template <class T>
+void sort_parts(Vector<T>& x) {
+  std::array<std::vector<double>, 2> parts;
+  for (const Complex value : x) {
+    parts[0].push_back(std::fmin(value.real(), kInfinity));
+    parts[1].push_back(std::fmin(value.imag(), kInfinity));
+  }
+  for (std::vector<double>& each : parts) std::sort(each.begin(), each.end());
+  for (int64_t i = 0; i < x.size(); ++i) {
+    x[i] = parts[0][i];
+    if constexpr (kIsComplex<T>) x[i].imag(parts[1][i]);
+  }
+}
+
+/// Unless `a` has been permuted by the kernel's pivots, a column of L U may hold A's elements in any order.
+template <class T>
+Finding check_residual(const Matrix<T>& a, bool is_permuted, const Matrix<T>& lu, const Specified& specified,
+                       const Precision& precision) {
+  const int64_t m = a.rows();
+  Vector<T> wanted;
+  Vector<T> product;
+  for (int64_t j = 0; j < a.cols(); ++j) {
+    if (!specified.has_column(j)) continue;
+    const auto u = lu.col(j).head(std::min(j + 1, specified.steps()));
+    product.setZero(m);
+    for (int64_t k = 0; k < u.size(); ++k) {
+      product[k] += u[k];
+      product.tail(m - k - 1) += lu.col(k).tail(m - k - 1) * u[k];
+    }
+    wanted = a.col(j);
+    if (!is_permuted) {
+      sort_parts(wanted);
+      sort_parts(product);
+    }
+    wanted -= product;
+    const double residual = largest_part(wanted);
+    const double limit = residual_limit(a.col(j), u, precision);
+    if (residual <= limit && std::isfinite(limit)) continue;
+    return fmt::format("|PA - LU| reaches {:.3g} in column {}{}, expected at most {:.3g}", residual, j,
+                       is_permuted ? "" : " for any pivots", limit);
+  }
+  return std::nullopt;
+}
+
+template <class T>
+Finding check_matrix(Matrix<T> a, int64_t b, const Batch& batch, const Tensors& outputs,
+                     const Precision& precision) {
+  const bool has_pivots = outputs.contains("pivots");
+  for (int64_t j = 0; has_pivots && j < batch.steps; ++j) {
+    const auto pivot = static_cast<int64_t>(outputs.at("pivots")[b * batch.steps + j]);
+    if (pivot <= j || pivot > batch.m)
+      return fmt::format("pivots[{}] = {}, expected from {} to {}", j, pivot, j + 1, batch.m);
+    a.row(j).swap(a.row(pivot - 1));
+  }
+  const Specified specified(a, precision);
+  const bool has_info = outputs.contains("info") && specified.steps() == batch.steps;
+  const auto info = has_info ? static_cast<int64_t>(outputs.at("info")[b]) : 0;
+  if (info < 0 || info > batch.steps)
+    return fmt::format("info = {}, expected from 0 to {}", info, batch.steps);
+  if (!outputs.contains("lu")) return std::nullopt;
+
+  const Matrix<T> lu = batch.matrix<T>(outputs.at("lu"), b);
+  if (Finding wrong = check_conventions(a, lu, specified.steps(), precision)) return wrong;
+  if (has_info && info != info_of(lu))
+    return fmt::format("info = {}, expected {} from the zeros on the diagonal of U", info, info_of(lu));
+  return check_residual(a, has_pivots, lu, specified, precision);
+}
+
+}  // namespace
+
+void getrf(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
   Expectation& lu = expected.at("lu");
   Expectation& pivots = expected.at("pivots");
   Expectation& info = expected.at("info");
@@ -87,114 +190,35 @@ void reference(const Case& c, const Tensors& inputs, const Model& model, Expecte
   pivots.make_exact();
   info.make_exact();
   for (Expectation* each : {&lu, &pivots, &info}) each->add_states();
-  const Arithmetic arithmetic(c, model);
-  const MatrixIndex index(c);
-  for_each_matrix(c, inputs.at("a"), [&](int64_t b, auto a) {
-    const bool is_specified = arithmetic.can_factor(a);
-    const int64_t steps = a.steps();
-    const Elimination result(std::move(a), arithmetic, model.allows(Allowance::modulus_pivots));
-    const int64_t certain = is_specified ? result.certain_steps : 0;
-    const State state = !is_specified      ? State::unspecified
-                        : certain == steps ? State::checked
-                                           : State::written;
-    result.lu.for_each([&](int64_t i, int64_t j) {
-      const double bound = 2 * (i > j ? result.lower_error : result.upper_error);
-      expect_element(lu, index(b, i, j), result.lu(i, j), bound, state);
+  const Precision precision(c, model);
+  const Batch batch(c);
+  batch.for_each_matrix(inputs.at("a"), [&](int64_t b, auto a) {
+    const Specified specified(a, precision);
+    specified.zero_open_columns(a);
+    ForwardError error = {.precision = precision,
+                          .may_rank_by_modulus = model.allows(Allowance::modulus_pivots),
+                          .partial_sums = 2 * largest_part(std::span(a.data(), a.size()))};
+    const std::vector<int64_t> rows = factor(a, error);
+
+    const State state = error.certain_steps == batch.steps ? State::checked : State::written;
+    batch.for_each_element(b, [&](int64_t i, int64_t j, int64_t at) {
+      const double bound = 2 * (i > j ? error.lower : error.upper);
+      expect_element(lu, at, a(i, j), bound, specified.has_column(j) ? state : State::unspecified);
     });
-    for (int64_t j = 0; j < steps; ++j) {
-      const int64_t pivot = result.pivots[j] + 1;
-      expect_integer(pivots, b * steps + j, pivot, j < certain ? State::checked : State::written);
+    for (int64_t j = 0; j < batch.steps; ++j) {
+      const State pivot_state = j < error.certain_steps ? State::checked : State::written;
+      expect_integer(pivots, b * batch.steps + j, rows[j] + 1, pivot_state);
     }
-    expect_integer(info, b, result.info, state);
+    expect_integer(info, b, info_of(a), specified.steps() == batch.steps ? state : State::unspecified);
   });
 }
 
-template <class T>
-Finding check_conventions(const Matrix<T>& a, const Matrix<T>& lu, int64_t info,
-                          const Arithmetic& arithmetic) {
-  const double limit = (std::is_same_v<T, Complex> ? std::sqrt(2.0) : 1) * (1 + 16 * arithmetic.unit);
-  int64_t first_zero = 0;
-  for (int64_t j = 0; j < a.steps(); ++j) {
-    bool is_zero_column = true;
-    for (int64_t i = 0; i < a.rows(); ++i) {
-      is_zero_column = is_zero_column && a(i, j) == T{};
-      if (i > j && !(std::norm(lu(i, j)) <= limit * limit)) {
-        return fmt::format("|L({},{})| = {:.9g}, but pivoting keeps it at most {:.4g}", i, j,
-                           std::abs(lu(i, j)), limit);
-      }
-    }
-    if (is_zero_column && lu(j, j) != T{})
-      return fmt::format("column {0} of A is zero, but U({0},{0}) is not", j);
-    if (first_zero == 0 && lu(j, j) == T{}) first_zero = j + 1;
-  }
-  if (info == first_zero) return std::nullopt;
-  return fmt::format("info = {}, expected {} from the zeros on the diagonal of U", info, first_zero);
-}
-
-/// The 1-norm of P * A - L * U.
-template <class T>
-double residual(Matrix<T> permuted, const Matrix<T>& lu) {
-  std::vector<T> product(lu.cols());
-  for (int64_t i = 0; i < lu.rows(); ++i) {
-    std::fill(product.begin(), product.end(), T{});
-    // From the last term to the first: the other order would repeat an f64 kernel's own rounding.
-    for (int64_t k = std::min(i, lu.steps() - 1); k >= 0; --k)
-      add_multiple(&product[k], k == i ? T{1} : lu(i, k), lu.row(k) + k, lu.cols() - k);
-    add_multiple(permuted.row(i), T{-1}, product.data(), lu.cols());
-  }
-  return permuted.norm1();
-}
-
-template <class T>
-Finding check_matrix(Matrix<T> a, int64_t b, const MatrixIndex& index, const Tensors& outputs,
-                     const Arithmetic& arithmetic) {
-  const Tensor& pivots = outputs.at("pivots");
-  for (int64_t j = 0; j < a.steps(); ++j) {
-    const auto pivot = static_cast<int64_t>(pivots[b * a.steps() + j]);
-    if (pivot <= j || pivot > a.rows())
-      return fmt::format("pivots[{}] = {}, expected from {} to {}", j, pivot, j + 1, a.rows());
-    a.swap_rows(j, pivot - 1);
-  }
-  if (!arithmetic.can_factor(a)) return std::nullopt;
-  const Matrix<T> lu(outputs.at("lu"), index, b);
-  if (Finding wrong = check_conventions(a, lu, static_cast<int64_t>(outputs.at("info")[b]), arithmetic))
-    return wrong;
-  return arithmetic.judge_ratio("|PA - LU| / (n |A| u)", residual(a, lu), a.cols(), a.norm1(), a.rows());
-}
-
-Finding check_outputs(const Case& c, const Tensors& inputs, const Tensors& outputs, const Model& model) {
-  const Arithmetic arithmetic(c, model);
-  const MatrixIndex index(c);
-  std::vector<Finding> findings(c["batch"]);
-  for_each_matrix(c, inputs.at("a"), [&](int64_t b, auto a) {
-    findings[b] = check_matrix(std::move(a), b, index, outputs, arithmetic);
+Finding check_getrf(const Case& c, const Tensors& inputs, const Tensors& outputs, const Model& model) {
+  const Precision precision(c, model);
+  const Batch batch(c);
+  return check_each_matrix(batch, inputs.at("a"), [&](int64_t b, auto a) {
+    return check_matrix(std::move(a), b, batch, outputs, precision);
   });
-  return summarize(findings);
 }
 
-TensorSpecs tensors(const Case& c) {
-  TensorSpecs specs = matrix_tensors(c, "lu");
-  specs.push_back(output("pivots", DType::i32, step_shape(c)));
-  specs.push_back(output("info", DType::i32, {c["batch"]}));
-  return specs;
-}
-
-}  // namespace
-
-Op declare_getrf() {
-  Op op = declare_factorization("getrf", "Batched LU factorization with row pivoting", "lu", 1);
-  op.check_params = [](const Case& c) {
-    c.require(c["m"] <= INT32_MAX, "m must fit in the i32 pivots, got {}", c["m"]);
-  };
-  op.tensors = tensors;
-  op.reference = reference;
-  op.check_outputs = check_outputs;
-  // A tie goes to the first row, and 3+3i outranks 5 though its modulus is smaller.
-  op.golden_cases.emplace_back("m=3 n=2 a.data=1,-2,2,1,5,3");
-  op.golden_cases.emplace_back("m=2 n=1 dtype=c64 a.data=3,3,5,0");
-  // More matrices than a grid's y or z can count; `info` shows that each was reached.
-  op.verify_cases.emplace_back("batch=65537 m=0 n=0");
-  return op;
-}
-
-}  // namespace karat
+}  // namespace karat::linalg

@@ -67,7 +67,8 @@ def paged_attention(x: Tensors, math: Arithmetic) -> Tensors:
     def tokens(name: str) -> Array:
         codes = x[f"{name}_pages"][0].astype(np.float32)
         values: Array = codes * x[f"{name}_scale"][0, ..., None] if f"{name}_scale" in x else codes
-        return values.take(x["block_tables"][0], 0).reshape(-1, codes.shape[-1])
+        in_order: Array = values[x["block_tables"][0]]
+        return in_order.reshape(-1, codes.shape[-1])
 
     s = math.step(math.product(x["q"][0], tokens("k"))) * 0.125
     return {"out": attend(s, tokens("v"), math, np.ones(1, np.float32))[0][None]}
