@@ -127,7 +127,7 @@ class DimInference {
       while (learn_one(from_missing_axes)) {
       }
     }
-    const Case probe = with_stand_ins(c_);
+    const Case probe = with_placeholders(c_);
     const TensorSpecs specs = probe.op->tensors(probe);
     const bool has_all_dims =
         std::all_of(c_.op->params.begin(), c_.op->params.end(),
@@ -141,7 +141,7 @@ class DimInference {
  private:
   /// Takes the first unknown param that some axis gives away.
   bool learn_one(bool from_missing_axes) {
-    const Case probe = with_stand_ins(c_);
+    const Case probe = with_placeholders(c_);
     const auto sources = find_axis_sources(probe);
     for (const TensorSpec& spec : probe.op->tensors(probe)) {
       if (!supplied_.contains(spec.name)) continue;
@@ -220,22 +220,12 @@ void check_axis(const Case& c, const SuppliedTensors& supplied) {
 
 }  // namespace
 
-Case with_stand_ins(Case partial) {
-  // A prime, so that an axis that is a product with an unknown dim divides hardly any real extent.
-  constexpr int64_t kUnknown = 4099;
-  for (const Param& param : partial.op->params) {
-    if (!partial.params.contains(param.name))
-      partial.params[param.name] = param.fallback ? param.fallback(partial) : kUnknown;
-  }
-  return partial;
-}
-
 std::vector<Case> dtype_variants(const Case& partial) {
   std::vector<Case> variants = {partial};
   for (const Param& param : partial.op->params) {
     if (param.kind != Param::Kind::dtype || partial.params.contains(param.name)) continue;
     for (const Case& variant : std::exchange(variants, {})) {
-      const Case probe = with_stand_ins(variant);
+      const Case probe = with_placeholders(variant);
       ValueList values =
           param.allowed ? param.allowed(probe) : ValueList(param.words.begin(), param.words.end());
       if (!param.applies(probe) || values.empty()) values = {probe.value(param.name)};
@@ -245,12 +235,12 @@ std::vector<Case> dtype_variants(const Case& partial) {
       for (const Value& value : values) variants.emplace_back(variant).params[param.name] = value;
     }
   }
-  for (Case& variant : variants) variant = with_stand_ins(std::move(variant));
+  for (Case& variant : variants) variant = with_placeholders(std::move(variant));
   return variants;
 }
 
 std::map<std::string, Case> attribute_variants(const Case& partial) {
-  const Case probe = with_stand_ins(partial);
+  const Case probe = with_placeholders(partial);
   std::map<std::string, Case> variants;
   for (const Param& param : partial.op->params) {
     if ((param.kind != Param::Kind::flag && param.kind != Param::Kind::choice) ||

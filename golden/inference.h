@@ -3,6 +3,7 @@
 #pragma once
 
 #include "golden/supplied_tensor.h"
+#include "reference/core/probe.h"
 
 namespace karat {
 
@@ -10,8 +11,6 @@ namespace karat {
 std::vector<Case> dtype_variants(const Case& partial);
 /// Every case that differs from `partial` in one open flag or choice, by that word: "layout=nn".
 std::map<std::string, Case> attribute_variants(const Case& partial);
-/// `partial` with defaults, and stand-ins for unknown dims: enough to ask for its tensors.
-Case with_stand_ins(Case partial);
 
 /// Throws an Error if raw bits could be of several dtypes.
 Case infer_dtypes(Case partial, const SuppliedTensors& supplied);

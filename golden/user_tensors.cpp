@@ -32,7 +32,7 @@ class Binder {
     for (const Role role : {Role::input, Role::output}) find_tensors(role);
     check_size();
     partial_ = infer_dtypes(partial_, supplied_);
-    const Case probe = with_stand_ins(partial_);
+    const Case probe = with_placeholders(partial_);
     for (const Role role : {Role::input, Role::output}) account_for_names(probe, role);
     require_an_output(probe);
     if (!inputs_.empty()) claim_inputs(probe);
@@ -65,7 +65,7 @@ class Binder {
       }
     }
     // One tensor under a name that the op does not know can only be the first input, or the first output.
-    const Case probe = with_stand_ins(partial_);
+    const Case probe = with_placeholders(partial_);
     const Names names = tensor_names(probe, role);
     auto lone = sources(role).lone_tensor();
     if (!lone || names.empty() || supplied_.contains(names[0]) || partial_.options_of(names[0]).data) return;
@@ -95,7 +95,7 @@ class Binder {
   [[nodiscard]] std::string words_that_add(const std::string& name, Role role) const {
     Names words;
     for (const auto& [word, variant] : attribute_variants(partial_)) {
-      if (contains(tensor_names(with_stand_ins(variant), role), name)) words.push_back(word);
+      if (contains(tensor_names(with_placeholders(variant), role), name)) words.push_back(word);
     }
     return join(words, " or ");
   }

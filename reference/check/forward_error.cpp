@@ -88,11 +88,7 @@ bool carry_in_reference(const Case& c, Tensors inputs, const Model& model, const
 }  // namespace
 
 const Op* forward_of(const Op& backward) {
-  if (!backward.name.ends_with("_bwd") || backward.is_own) return nullptr;
-  const std::string name = backward.name.substr(0, backward.name.size() - 3) + "fwd";
-  const auto found =
-      std::find_if(all_ops().begin(), all_ops().end(), [&](const Op& op) { return op.name == name; });
-  return found == all_ops().end() ? nullptr : &*found;
+  return backward.forward.empty() ? nullptr : &find_op(backward.forward);
 }
 
 void add_forward_error(const Case& c, const Tensors& inputs, const Model& model, const Names& ignored,

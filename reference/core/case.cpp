@@ -25,7 +25,9 @@ void validate_data(const Case& c, const TensorSpec& spec, const std::vector<doub
   const int64_t scalars = count_elements(spec.shape) * (is_complex(spec.dtype) ? 2 : 1);
   c.require(std::ssize(data) == scalars, "{}.data must have {} numbers for the shape {}, got {}", spec.name,
             scalars, format_shape(spec.shape), data.size());
-  for (const double number : data) {
+  for (int64_t i = 0; i < scalars; ++i) {
+    const double number = data[i];
+    if (spec.dtype == DType::i64 && c.options_of(spec.name).large_integer(i)) continue;
     c.require(!is_integer(spec.dtype) || round_to(spec.dtype, number) == number,
               "{}.data must hold {} values, got {}", spec.name, name_of(spec.dtype), number);
   }
@@ -63,6 +65,13 @@ void validate_options(const Case& c, const std::string& name, const TensorOption
 }
 
 }  // namespace
+
+std::optional<int64_t> TensorOptions::large_integer(int64_t i) const {
+  const auto found = large_integers.find(i);
+  if (found == large_integers.end() || !data || static_cast<double>(found->second) != data->at(i))
+    return std::nullopt;
+  return found->second;
+}
 
 const Value& Case::value(std::string_view key) const {
   const auto found = params.find(key);

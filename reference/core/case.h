@@ -23,6 +23,11 @@ struct TensorOptions {
   std::optional<std::vector<double>> data;
   std::string alias;  ///< the input whose buffer, strides and offset this output shares
   bool present = false;
+  /// By their place in `data`: the whole numbers that a double cannot hold.
+  std::map<int64_t, int64_t> large_integers;
+
+  /// The exact value of data[i], if that is one of those.
+  [[nodiscard]] std::optional<int64_t> large_integer(int64_t i) const;
 
   bool operator==(const TensorOptions&) const = default;
 };
@@ -36,6 +41,8 @@ struct Case {
   [[nodiscard]] const Value& value(std::string_view key) const;
   /// A dim or an integer attribute.
   [[nodiscard]] int64_t operator[](std::string_view key) const { return std::get<int64_t>(value(key)); }
+  /// The same, for use in a shape.
+  [[nodiscard]] DimExpr dim(std::string_view key) const { return {std::string(key), (*this)[key]}; }
   [[nodiscard]] double real(std::string_view key) const { return std::get<double>(value(key)); }
   [[nodiscard]] bool flag(std::string_view key) const { return (*this)[key] != 0; }
   [[nodiscard]] const std::string& text(std::string_view key) const {

@@ -10,6 +10,8 @@
 namespace karat {
 namespace {
 
+constexpr std::string_view kListSeparators = ",()[]";
+
 Values parse_values(const Op& op, std::string_view text) {
   const size_t colon = text.find(':');
   Values values{.name = lowercase(text.substr(0, colon))};
@@ -38,12 +40,37 @@ template <class Number>
 std::vector<Number> parse_list(std::string_view key, std::string_view text,
                                std::optional<Number> (*parse_one)(std::string_view)) {
   std::vector<Number> numbers;
-  for (const std::string& piece : split(text, ",()[]")) {
+  for (const std::string& piece : split(text, kListSeparators)) {
     const std::optional<Number> number = parse_one(piece);
     if (!number) fail("{} must be a list of numbers such as 264,1, got '{}'", key, text);
     numbers.push_back(*number);
   }
   return numbers;
+}
+
+std::map<int64_t, int64_t> find_large_integers(std::string_view list) {
+  std::map<int64_t, int64_t> found;
+  const Names pieces = split(list, kListSeparators);
+  for (int64_t i = 0; i < std::ssize(pieces); ++i) {
+    const int64_t number = parse_integer(pieces[i]).value_or(0);
+    const auto rounded = static_cast<double>(number);
+    if (rounded == 0x1p63 || static_cast<int64_t>(rounded) != number) found[i] = number;
+  }
+  return found;
+}
+
+std::string format_data(const TensorOptions& options, const std::vector<double>& data) {
+  Names numbers;
+  for (int64_t i = 0; i < std::ssize(data); ++i) {
+    const std::optional<int64_t> exact = options.large_integer(i);
+    numbers.push_back(exact ? fmt::to_string(*exact) : fmt::to_string(data[i]));
+  }
+  return join(numbers, ",");
+}
+
+/// A param may be written in capitals, as in M=2.
+std::string canonical_key(const Op& op, const std::string& key) {
+  return op.find_param(key) == nullptr && op.find_param(lowercase(key)) != nullptr ? lowercase(key) : key;
 }
 
 void parse_tensor_option(Case& c, std::string_view key, std::string_view text) {
@@ -59,6 +86,7 @@ void parse_tensor_option(Case& c, std::string_view key, std::string_view text) {
     options.values = parse_values(*c.op, text);
   } else if (field == "data") {
     options.data = parse_list(key, text, parse_real);
+    options.large_integers = find_large_integers(text);
   } else if (field == "alias") {
     options.alias = text;
   } else if (field == "present") {
@@ -84,7 +112,7 @@ void append_options(std::string& line, const std::string& name, const TensorOpti
   if (!options.strides.empty()) line += fmt::format(" {}.strides={}", name, join(options.strides));
   if (options.offset != 0) line += fmt::format(" {}.offset={}", name, options.offset);
   if (options.values) line += fmt::format(" {}.values={}", name, format_values(*options.values));
-  if (options.data) line += fmt::format(" {}.data={}", name, fmt::join(*options.data, ","));
+  if (options.data) line += fmt::format(" {}.data={}", name, format_data(options, *options.data));
 }
 
 }  // namespace
@@ -97,7 +125,7 @@ Case parse_partial_case(const Op& op, std::string_view words) {
       const size_t equals = word.find('=');
       if (equals == std::string::npos || equals == 0)
         fail("expected key=value without spaces, got '{}'", word);
-      const std::string key = word.substr(0, equals);
+      const std::string key = canonical_key(op, word.substr(0, equals));
       if (!seen.insert(key).second) fail("{} is given twice", key);
       parse_word(c, key, std::string_view(word).substr(equals + 1));
     }

@@ -25,8 +25,11 @@ void fill_from_class(Tensor& tensor, const Making& making, const Magnitudes& mag
 
 Tensor make_input(const Case& c, const TensorSpec& spec, const Tensors& earlier) {
   Tensor tensor(spec.dtype, spec.shape);
-  if (const auto& data = c.options_of(spec.name).data) {
-    for (int64_t i = 0; i < tensor.size(); ++i) tensor.set(i, (*data)[i]);
+  if (const TensorOptions& options = c.options_of(spec.name); options.data) {
+    for (int64_t i = 0; i < tensor.size(); ++i) {
+      const std::optional<int64_t> exact = spec.dtype == DType::i64 ? options.large_integer(i) : std::nullopt;
+      exact ? tensor.set_code(i, *exact) : tensor.set(i, (*options.data)[i]);
+    }
     return tensor;
   }
   const Values& values = c.values_of(spec.name);
@@ -61,7 +64,7 @@ void validate_inputs(const Case& c, const Tensors& inputs) {
     c.require(tensor.dtype() == spec.dtype && tensor.shape() == spec.shape, "{} must be {} {}, got {} {}",
               spec.name, name_of(spec.dtype), format_shape(spec.shape), name_of(tensor.dtype()),
               format_shape(tensor.shape()));
-    if (spec.dtype == DType::tf32) check_tf32(c, spec.name, tensor);
+    if (spec.dtype == DType::tf32 && !spec.may_hold_f32) check_tf32(c, spec.name, tensor);
     ++count;
   }
   c.require(count == inputs.size(), "this case has {} inputs, got {}", count, inputs.size());

@@ -4,6 +4,16 @@
 
 namespace karat {
 
+bool TensorSpec::has_axes() const {
+  return std::equal(axes.begin(), axes.end(), shape.begin(), shape.end(),
+                    [](const DimExpr& axis, int64_t extent) { return axis.value() == extent; });
+}
+
+void TensorSpec::set_axes(DimExprs expressions) {
+  shape = shape_of(expressions);
+  axes = std::move(expressions);
+}
+
 const Param* Op::find_param(std::string_view key) const {
   const auto found =
       std::find_if(params.begin(), params.end(), [&](const Param& each) { return each.name == key; });

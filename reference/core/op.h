@@ -16,12 +16,13 @@ namespace karat {
 struct Model;
 
 /// What a TensorSpec::make function has to work with.
-struct Making {
+struct InputContext {
   const Case& c;
   Values values;           ///< the class that the case asks for in this tensor
   Random random;           ///< this tensor's own stream
   const Tensors& earlier;  ///< the inputs declared before it
 };
+using Making = InputContext;
 
 /// One tensor of a case. Shape and dtype follow from dims and attributes alone.
 struct TensorSpec {
@@ -39,9 +40,16 @@ struct TensorSpec {
   Names may_alias;
   Magnitudes magnitudes;
   /// Makes a valid input where a value class would not: scales, masks, indices, saved forward results.
-  std::function<void(Tensor&, const Making&)> make;
+  std::function<void(Tensor&, const InputContext&)> make;
+  /// The shape as expressions of dims, if it was given so. tensors_with_axes fills in the rest.
+  DimExprs axes;
+  /// A tf32 input that callers may hand over with its low bits set, for the kernel to drop.
+  bool may_hold_f32 = false;
 
   [[nodiscard]] bool is_output() const { return role == Role::output; }
+  /// False too if `shape` has been changed by itself.
+  [[nodiscard]] bool has_axes() const;
+  void set_axes(DimExprs expressions);
 };
 
 using TensorSpecs = std::vector<TensorSpec>;
@@ -56,6 +64,22 @@ inline TensorSpec output(std::string name, DType dtype, Shape shape, Names may_a
           .dtype = dtype,
           .shape = std::move(shape),
           .may_alias = std::move(may_alias)};
+}
+
+/// The same with expressions, as in {c.dim("rows"), 2 * c.dim("cols")}. These are templates only so that a
+/// list of plain numbers still means a Shape.
+template <class = void>
+TensorSpec input(std::string name, DType dtype, DimExprs axes) {
+  TensorSpec spec = {.name = std::move(name), .dtype = dtype};
+  spec.set_axes(std::move(axes));
+  return spec;
+}
+
+template <class = void>
+TensorSpec output(std::string name, DType dtype, DimExprs axes, Names may_alias = {}) {
+  TensorSpec spec = output(std::move(name), dtype, Shape{}, std::move(may_alias));
+  spec.set_axes(std::move(axes));
+  return spec;
 }
 
 /// A case line, without the op's name, and where it comes from.
@@ -96,6 +120,15 @@ struct Op {
 
   /// Set by register_op.
   bool is_own = false;
+
+  /// For a gradient: the op whose results it takes as inputs, under their own names.
+  std::string forward;
+  /// Whether the reference itself carries the errors of forward results that a kernel recomputes.
+  bool takes_input_errors = false;
+  /// Whether its bounds come from perturbed reruns, and not from an error model.
+  bool has_estimated_bound = false;
+  /// The inputs that come first in its PyTorch and JAX signatures. The rest follow as they are declared.
+  Names signature;
 
   [[nodiscard]] const Param* find_param(std::string_view key) const;
   /// Throws an Error that suggests the nearest name.

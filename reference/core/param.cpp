@@ -39,7 +39,14 @@ Param&& Param::by_default(std::function<Value(const Case&)> function) && {
   return std::move(*this);
 }
 
+Param&& Param::following(std::function<DimExpr(const Case&)> function) && {
+  fallback = [function](const Case& c) { return Value(function(c).value()); };
+  follows = std::move(function);
+  return std::move(*this);
+}
+
 Param&& Param::by_default_as(std::string other) && {
+  if (is_whole_number()) follows = [other](const Case& c) { return c.dim(other); };
   fallback = [other = std::move(other)](const Case& c) { return c.value(other); };
   return std::move(*this);
 }
@@ -90,7 +97,7 @@ Value Param::parse(std::string_view text) const {
       // A param that takes every 64-bit pattern, such as a seed, may also be written unsigned.
       if (const auto bits = parse_unsigned(text); bits && lowest == -0x1p63)
         return static_cast<int64_t>(*bits);
-      const auto number = parse_integer(text);
+      const auto number = parse_size(text);
       if (!number)
         fail("{} must be a whole number of at most {} bits, got '{}'", name, lowest == -0x1p63 ? 64 : 63,
              text);

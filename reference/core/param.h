@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "reference/core/dim_expr.h"
 #include "reference/core/dtype.h"
 #include "reference/core/text.h"
 
@@ -41,11 +42,15 @@ struct Param {
   /// Unless the param `condition_key` is one of `condition_values`, this one has to keep its default.
   std::string condition_key;
   Names condition_values;
+  /// `fallback` as an expression, for a size that follows other dims.
+  std::function<DimExpr(const Case&)> follows;
 
   Param&& by_default(Value value) &&;
   Param&& by_default(std::function<Value(const Case&)> function) &&;
   /// Defaults to the value of an earlier param.
   Param&& by_default_as(std::string other) &&;
+  /// Defaults to an expression of earlier dims.
+  Param&& following(std::function<DimExpr(const Case&)> function) &&;
   Param&& at_least(double value) &&;
   Param&& at_most(double value) &&;
   Param&& one_of(std::function<ValueList(const Case&)> function) &&;
@@ -60,6 +65,7 @@ struct Param {
   [[nodiscard]] bool applies(const Case& c) const;
   /// The values that fuzzing chooses from; empty for a dim that may be any size.
   [[nodiscard]] ValueList candidates(const Case& c) const;
+  [[nodiscard]] bool is_whole_number() const { return kind == Kind::dim || kind == Kind::integer; }
   /// Whether this is a `launch.*` hint, which leaves the maths alone.
   [[nodiscard]] bool is_hint() const { return name.starts_with("launch."); }
 };

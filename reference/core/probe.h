@@ -1,4 +1,4 @@
-// Learns how an op's tensors depend on its params by trying values, so that no op has to say it twice.
+// What an op's declaration says about its tensors beyond any one case.
 #pragma once
 
 #include <map>
@@ -7,20 +7,18 @@
 
 namespace karat {
 
-/// An axis whose extent is `factor` times the dim or integer attribute `key`, plus `addend`. `key` is empty
-/// for any other axis.
-struct AxisSource {
-  std::string key;
-  int64_t factor = 1;
-  int64_t addend = 0;  ///< 1 for running totals, which have an entry before the first
-};
+/// `partial` with defaults, and placeholders for the dims that have none: enough to ask for its tensors.
+Case with_placeholders(Case partial);
 
-/// Per tensor, optional ones included, the source of each axis. `c` needs all its params but need not be
-/// valid.
+/// The op's tensors, optional ones included, each with its `axes`. Where the op gives a plain Shape, they are
+/// found by trying sizes. `c` needs all its params but need not be valid.
+TensorSpecs tensors_with_axes(const Case& c);
+
+/// Per tensor, the dim of which each axis is a multiple, or one more.
 std::map<std::string, std::vector<AxisSource>, std::less<>> find_axis_sources(const Case& c);
 
-/// Valid cases that between them have every tensor of the op: its golden cases, and those that have more
-/// tensors because they differ from one in a flag, choice or dtype.
+/// Cases that between them have every tensor of the op, and lack each one that some case lacks. They differ
+/// in flags, choices and dtypes, and need not be valid. An own op's start from its golden cases.
 std::vector<Case> cases_with_every_tensor(const Op& op);
 
 }  // namespace karat

@@ -75,6 +75,19 @@ bool contains(const Names& names, std::string_view name) {
 }
 
 std::optional<int64_t> parse_integer(std::string_view text) { return parse_number<int64_t>(text); }
+std::optional<int64_t> parse_size(std::string_view text) {
+  const bool is_kilo = text.ends_with('k') || text.ends_with('K');
+  if (is_kilo) text.remove_suffix(1);
+  const auto is_digit = [&](size_t i) { return i < text.size() && text[i] >= '0' && text[i] <= '9'; };
+  std::string digits;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] != '_' || !is_digit(i - 1) || !is_digit(i + 1)) digits += text[i];
+  }
+  std::optional<int64_t> number = parse_integer(digits);
+  if (number && is_kilo && __builtin_mul_overflow(*number, 1024, &*number)) return std::nullopt;
+  return number;
+}
+
 std::optional<uint64_t> parse_unsigned(std::string_view text) { return parse_number<uint64_t>(text); }
 std::optional<double> parse_real(std::string_view text) { return parse_number<double>(text); }
 

@@ -21,6 +21,8 @@ std::string lowercase(std::string_view text);
 bool contains(const Names& names, std::string_view name);
 
 std::optional<int64_t> parse_integer(std::string_view text);
+/// Also as people write sizes: 4_096, and 4k for 4096.
+std::optional<int64_t> parse_size(std::string_view text);
 std::optional<uint64_t> parse_unsigned(std::string_view text);
 std::optional<double> parse_real(std::string_view text);
 /// true/false, yes/no, on/off or 1/0, in any letter case.

@@ -76,6 +76,8 @@ const Op& register_op(Op op) {
   }
   if (contains(op_names(), op.name)) fail("there is already an op named '{}'; choose another name", op.name);
   if (!op.tensors || !op.reference) fail("{}: an op needs both `tensors` and `reference`", op.name);
+  if (!op.forward.empty() && !contains(op_names(), op.forward))
+    fail("{}: its forward op has to be declared before it, got '{}'", op.name, op.forward);
   check_param_names(op);
   op.is_own = true;
   return append(catalogue(), std::move(op));

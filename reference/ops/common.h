@@ -9,10 +9,13 @@ namespace karat {
 
 /// What a family's header declares for Op::reference and for TensorSpec::make.
 using ReferenceFunction = void(const Case&, const Tensors& inputs, const Model&, Expected&);
-using MakeFunction = void(Tensor&, const Making&);
+using MakeFunction = void(Tensor&, const InputContext&);
 
 inline const std::vector<DType> kFloatDTypes = {DType::f32, DType::f16, DType::bf16};
 inline const std::vector<DType> kFp8DTypes = {DType::e4m3, DType::e5m2};
+
+/// The shape of a scale or an amax.
+inline const DimExprs kOneElement = {1};
 
 /// One correctly rounded f32 operation: the product or sum of two f32 values, computed in f64 and then
 /// rounded.

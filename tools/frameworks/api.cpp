@@ -32,7 +32,7 @@ const char* text_of(const Body& body) {
 
 /// The default case's inputs come first, with its indices after its data. Outputs keep the op's order.
 std::string describe_tensors(const Op& op) {
-  TensorSpecs specs = op.tensors(with_stand_ins({.op = &op}));
+  TensorSpecs specs = op.tensors(with_placeholders({.op = &op}));
   std::stable_partition(specs.begin(), specs.end(),
                         [](const TensorSpec& spec) { return spec.is_output() || !holds_indices(spec); });
   const std::vector<Case> cases = cases_with_every_tensor(op);

@@ -52,7 +52,7 @@ AxisRules find_axis_rules(const Case& partial, const Case& c) {
     for (const int64_t size : std::array<int64_t, 5>{1, 1009, 2003, (1 << 30) + 3, c[dim]}) {
       Case probe = base;
       probe.params[dim] = size;
-      probes[size] = with_stand_ins(probe).tensors();
+      probes[size] = with_placeholders(probe).tensors();
     }
     for (size_t t = 0; t < specs.size(); ++t) {
       for (size_t axis = 0; axis < specs[t].shape.size(); ++axis) {

@@ -15,14 +15,15 @@ std::optional<TensorSpec> find_input(const Case& c, const std::string& name) {
 /// The cases that have the input because they differ from `partial` in one flag or choice, by that word.
 std::map<std::string, Case> variants_with(const Case& partial, const std::string& name) {
   std::map<std::string, Case> variants = attribute_variants(partial);
-  std::erase_if(variants, [&](const auto& each) { return !find_input(with_stand_ins(each.second), name); });
+  std::erase_if(variants,
+                [&](const auto& each) { return !find_input(with_placeholders(each.second), name); });
   return variants;
 }
 
 /// An input that only one attribute's value brings, as `c` needs accumulate=true, sets that value.
 Case infer_attributes(Case partial, const Arguments& arguments) {
   for (const Argument& argument : arguments) {
-    if (find_input(with_stand_ins(partial), argument.name)) continue;
+    if (find_input(with_placeholders(partial), argument.name)) continue;
     const auto variants = variants_with(partial, argument.name);
     if (variants.size() == 1) partial = variants.begin()->second;
   }
@@ -62,7 +63,7 @@ void keep_fitting(std::vector<Case>& variants, const Argument& argument) {
     for (const std::string& dtype : param.words) {
       Case variant = partial;
       variant.params[param.name] = dtype;
-      if (find_input(with_stand_ins(variant), name)) words.push_back(param.name + "=" + dtype);
+      if (find_input(with_placeholders(variant), name)) words.push_back(param.name + "=" + dtype);
     }
   }
   partial.reject(words.empty() ? fmt::format("{} is no input with these attributes", name)
@@ -72,7 +73,7 @@ void keep_fitting(std::vector<Case>& variants, const Argument& argument) {
 /// The shape in elements. A row of e2m1 fills its bytes, unless the call names an odd length.
 Shape shape_in_elements(const Case& partial, const TensorSpec& spec, Shape shape) {
   if (spec.dtype != DType::e2m1 || shape.empty()) return shape;
-  const std::string key = find_axis_sources(with_stand_ins(partial)).at(spec.name).back().key;
+  const std::string key = find_axis_sources(with_placeholders(partial)).at(spec.name).back().key;
   const bool is_named = partial.params.contains(key) && ceil_div(spec.shape.back(), 2) == shape.back();
   shape.back() = is_named ? spec.shape.back() : 2 * shape.back();
   return shape;
@@ -88,7 +89,7 @@ Case infer_case(Case partial, const Arguments& arguments) {
     if (param.kind == Param::Kind::dtype) partial.params[param.name] = variants.front().value(param.name);
   }
 
-  const Case probe = with_stand_ins(partial);
+  const Case probe = with_placeholders(partial);
   SuppliedTensors supplied;
   for (const Argument& argument : arguments) {
     const auto spec = find_input(probe, argument.name);

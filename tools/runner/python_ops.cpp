@@ -17,8 +17,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr const char* kSummary = "Declared in Python; its bound is estimated";
-
 /// The other side is tools/python/karat/_references.py.
 class Server {
  public:
@@ -253,7 +251,7 @@ Op make_op(const Json& declared, const std::shared_ptr<Server>& server) {
   const Filter valid = Filter::parse(where);
   Op op = {
       .name = declared.at("name"),
-      .summary = kSummary,
+      .summary = "Declared in Python; its bound is estimated",
       .params = make_params(declared),
       .check_params =
           [valid](const Case& c) {
@@ -265,7 +263,8 @@ Op make_op(const Json& declared, const std::shared_ptr<Server>& server) {
       .check_inputs = [tensors](const Case& c, const Tensors& inputs) { check_indices(tensors, c, inputs); },
       .reference = [server](const Case& c, const Tensors& inputs, const Model& model,
                             Expected& expected) { server->compute(c, inputs, model, expected); },
-      .golden_cases = declared.at("golden_cases")};
+      .golden_cases = declared.at("golden_cases"),
+      .has_estimated_bound = true};
   // What infinity and NaN turn into depends on how a formula is written.
   std::erase(op.value_classes, "special");
   check_declaration(op, tensors);
@@ -288,8 +287,6 @@ void register_from(int socket) {
 }
 
 }  // namespace
-
-bool has_estimated_bound(const Op& op) { return op.summary == kSummary; }
 
 void register_python_ops(const Names& files, const std::string& device) {
   if (python_host().ops_socket >= 0) register_from(python_host().ops_socket);

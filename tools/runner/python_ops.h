@@ -9,7 +9,4 @@ namespace karat {
 /// program, if one did. A file is imported as it would be for --device `device`. Throws Error.
 void register_python_ops(const Names& files, const std::string& device);
 
-/// Whether `op` is one of those, whose bounds come from perturbed reruns and not from an error model.
-bool has_estimated_bound(const Op& op);
-
 }  // namespace karat

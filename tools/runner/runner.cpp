@@ -159,7 +159,7 @@ void Runner::note_gaps(const KernelResult& result) {
     report_.required[title] = {title};
   }
   add("outputs never returned, and so not checked", result.omitted);
-  if (has_estimated_bound(*kernel.op))
+  if (kernel.op->has_estimated_bound)
     report_.add_note(kernel.op->name +
                      ": the bound is estimated, by rerunning the reference on perturbed inputs");
 }

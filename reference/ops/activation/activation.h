@@ -21,7 +21,7 @@ Param kind_param();
 Param relu_nan_param();
 
 /// The width of `x`: `cols`, or twice that for a gated kind.
-int64_t activation_width(const Case& c);
+DimExpr activation_width(const Case& c);
 
 /// `x`, after `dy` for a gradient, with magnitudes at which their products stay in range.
 TensorSpecs activation_inputs(const Case& c, bool is_gradient);

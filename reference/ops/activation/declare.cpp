@@ -15,8 +15,8 @@ std::vector<Param> params() {
 
 TensorSpecs tensors(const Case& c, bool is_gradient) {
   TensorSpecs specs = activation_inputs(c, is_gradient);
-  const int64_t width = is_gradient ? activation_width(c) : c["cols"];
-  specs.push_back(output(is_gradient ? "dx" : "y", c.dtype("out_dtype"), {c["rows"], width}));
+  const DimExpr width = is_gradient ? activation_width(c) : c.dim("cols");
+  specs.push_back(output(is_gradient ? "dx" : "y", c.dtype("out_dtype"), {c.dim("rows"), width}));
   return with_fp8_tensors(c, specs,
                           [c](const Tensors& inputs) { return largest_activation_result(c, inputs); });
 }
@@ -87,7 +87,7 @@ Param kind_param() {
 
 Param relu_nan_param() { return param::choice("relu_nan", {"zero", "propagate"}); }
 
-int64_t activation_width(const Case& c) { return c["cols"] * (is_gated(c) ? 2 : 1); }
+DimExpr activation_width(const Case& c) { return is_gated(c) ? 2 * c.dim("cols") : c.dim("cols"); }
 
 Op declare_activation_fwd() {
   return declare({.name = "activation_fwd",
@@ -102,7 +102,8 @@ Op declare_activation_bwd() {
                   .summary = "The gradient of activation_fwd with respect to its input",
                   .tensors = [](const Case& c) { return tensors(c, true); },
                   .reference = activation_bwd_reference,
-                  .verify_cases = verify_cases("dy.values=positive:1")});
+                  .verify_cases = verify_cases("dy.values=positive:1"),
+                  .forward = "activation_fwd"});
 }
 
 }  // namespace karat

@@ -5,8 +5,8 @@ namespace karat {
 
 TensorSpecs activation_inputs(const Case& c, bool is_gradient) {
   const DType dtype = c.dtype("dtype");
-  TensorSpecs specs = {input("x", dtype, {c["rows"], activation_width(c)})};
-  if (is_gradient) specs.insert(specs.begin(), input("dy", dtype, {c["rows"], c["cols"]}));
+  TensorSpecs specs = {input("x", dtype, {c.dim("rows"), activation_width(c)})};
+  if (is_gradient) specs.insert(specs.begin(), input("dy", dtype, {c.dim("rows"), c.dim("cols")}));
   const int factors = (is_squared(c) ? 2 : 1) + (is_gated(c) ? 1 : 0);
   const bool has_f16 = dtype == DType::f16 || c.dtype("out_dtype") == DType::f16;
   const Magnitudes magnitudes = {.tiny_exponent = (has_f16 ? -15 : -126) / factors,

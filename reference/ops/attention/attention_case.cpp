@@ -35,33 +35,41 @@ RowMap RowMap::of(const Case& c, Part part) {
                          !c.is("packing", "separate");
   if (is_packed) map.tensor = c.text("packing");
   const bool is_like_q = map.is_per_query || map.tensor == "qkv";
-  map.heads = c[is_like_q ? "h" : "hk"];
+  const DimExpr heads = c.dim(is_like_q ? "h" : "hk");
+  map.heads = heads.value();
   const int64_t parts = std::ssize(map.tensor);
 
   // Innermost first. The axis of the parts comes before that of the heads.
   const std::string& format = c.text("format");
-  map.shape = {c[(part == Part::v && !is_packed) || part == Part::o ? "dvo" : "d"]};
+  map.axes = {c.dim((part == Part::v && !is_packed) || part == Part::o ? "dvo" : "d")};
   uint64_t step = 1;  // it may wrap in a case that is about to be refused
-  const auto add_axis = [&](int64_t extent) {
-    map.shape.insert(map.shape.begin(), extent);
-    return static_cast<int64_t>(std::exchange(step, step * extent));
+  const auto add_axis = [&](const DimExpr& extent) {
+    map.axes.insert(map.axes.begin(), extent);
+    return static_cast<int64_t>(std::exchange(step, step * extent.value()));
   };
   for (auto axis = format.rbegin() + 1; axis != format.rend(); ++axis) {
-    if (*axis == 'b') map.sequence_step = add_axis(c["b"]);
-    if (*axis == 's') map.slot_step = add_axis(c[is_like_q ? "sq" : "skv"]);
-    if (*axis == 't') map.slot_step = add_axis(c[is_like_q ? "tq" : "tkv"]);
-    if (*axis == 'h') map.head_step = add_axis(map.heads);
+    if (*axis == 'b') map.sequence_step = add_axis(c.dim("b"));
+    if (*axis == 's') map.slot_step = add_axis(c.dim(is_like_q ? "sq" : "skv"));
+    if (*axis == 't') map.slot_step = add_axis(c.dim(is_like_q ? "tq" : "tkv"));
+    if (*axis == 'h') map.head_step = add_axis(heads);
     if (*axis == 'h' && is_packed) map.start = add_axis(parts) * (index + parts - 3);
   }
+  map.shape = shape_of(map.axes);
   return map;
 }
 
 RowMap RowMap::of_lse(const Case& c) {
   const int64_t h = c["h"];
   if (c.is("format", "thd"))
-    return {.tensor = "lse", .shape = {c["tq"], h}, .heads = h, .slot_step = h, .head_step = 1};
+    return {.tensor = "lse",
+            .shape = {c["tq"], h},
+            .axes = {c.dim("tq"), c.dim("h")},
+            .heads = h,
+            .slot_step = h,
+            .head_step = 1};
   return {.tensor = "lse",
           .shape = {c["b"], h, c["sq"]},
+          .axes = {c.dim("b"), c.dim("h"), c.dim("sq")},
           .heads = h,
           .sequence_step = h * c["sq"],
           .slot_step = 1,

@@ -19,6 +19,7 @@ enum class Part : uint8_t { q, k, v, o };
 struct RowMap {
   std::string tensor;  ///< q, k, v, kv, qkv or o
   Shape shape;
+  DimExprs axes;  ///< the same, as expressions
   bool is_per_query = true;
   int64_t heads = 0;
   int64_t start = 0, sequence_step = 0, slot_step = 0, head_step = 0;

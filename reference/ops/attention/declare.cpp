@@ -7,6 +7,11 @@ namespace {
 /// Lengths and offsets are i32, and kernels add two of them.
 constexpr int64_t kMostTokens = int64_t{1} << 30;
 
+/// Part of both signatures.
+constexpr const char* kOptionalInputs =
+    "seqlens_q seqlens_kv qkv kv cu_seqlens_q offsets_q cu_seqlens_kv offsets_kv bias segment_ids_q "
+    "segment_ids_kv q_scale_inv k_scale_inv v_scale_inv keep_mask p_scale";
+
 bool has_dropout(const Case& c) { return c.real("dropout") > 0; }
 
 /// `usual` so many times, then the others.
@@ -40,9 +45,9 @@ Param slots(std::string name, const char* length) {
   return param::dim(std::move(name))
       .at_most(kMostTokens)
       .only_with("format", {"thd"})
-      .by_default([length](const Case& c) -> Value {
-        if (std::string_view(length) == "skv" && c.is("packing", "qkv")) return c["tq"];
-        return std::min(c["b"] * c[length], kMostTokens);
+      .following([length](const Case& c) {
+        if (std::string_view(length) == "skv" && c.is("packing", "qkv")) return c.dim("tq");
+        return min(c.dim("b") * c.dim(length), kMostTokens);
       });
 }
 
@@ -159,10 +164,10 @@ TensorSpecs forward_tensors(const Case& c) {
   TensorSpecs specs = attention_inputs(c);
   const DType out_dtype = c.dtype("out_dtype");
   if (is_fp8(out_dtype)) specs.push_back(o_scale_input());
-  specs.push_back(output("o", out_dtype, RowMap::of(c, Part::o).shape));
-  specs.push_back(output("lse", DType::f32, RowMap::of_lse(c).shape));
-  if (is_fp8(out_dtype)) specs.push_back(output("o_amax", DType::f32, {1}));
-  if (is_fp8(c.dtype("dtype"))) specs.push_back(output("p_amax", DType::f32, {1}));
+  specs.push_back(output("o", out_dtype, RowMap::of(c, Part::o).axes));
+  specs.push_back(output("lse", DType::f32, RowMap::of_lse(c).axes));
+  if (is_fp8(out_dtype)) specs.push_back(output("o_amax", DType::f32, kOneElement));
+  if (is_fp8(c.dtype("dtype"))) specs.push_back(output("p_amax", DType::f32, kOneElement));
   return specs;
 }
 
@@ -177,17 +182,17 @@ TensorSpecs backward_tensors(const Case& c) {
     if (std::any_of(outputs.begin(), outputs.end(),
                     [&](const TensorSpec& spec) { return spec.name == name; }))
       continue;
-    outputs.push_back(output(name, grad_dtype, map.shape));
+    outputs.push_back(output(name, grad_dtype, map.axes));
     if (!is_fp8(grad_dtype)) continue;
-    outputs.push_back(output(name + "_amax", DType::f32, {1}));
+    outputs.push_back(output(name + "_amax", DType::f32, kOneElement));
     specs.push_back(gradient_scale_input(name));
   }
   const auto bias =
       std::find_if(specs.begin(), specs.end(), [](const TensorSpec& spec) { return spec.name == "bias"; });
-  if (bias != specs.end()) outputs.push_back(output("dbias", bias->dtype, bias->shape));
+  if (bias != specs.end()) outputs.push_back(output("dbias", bias->dtype, bias->axes));
   if (is_fp8(c.dtype("dtype"))) {
     specs.push_back(ds_scale_input());
-    outputs.push_back(output("ds_amax", DType::f32, {1}));
+    outputs.push_back(output("ds_amax", DType::f32, kOneElement));
   }
   specs.insert(specs.end(), outputs.begin(), outputs.end());
   return specs;
@@ -263,6 +268,7 @@ Op declare_attention_fwd() {
                        "sq=4099 skv=5 d=64 dtype=bf16 mask=padding values=normal:5"},
       .bench_cases = attention_bench_cases(),
       .model_cases = attention_model_cases(),
+      .signature = split_words(fmt::format("q k v {} o_scale qkv_scale_inv kv_scale_inv", kOptionalInputs)),
   };
 }
 
@@ -287,6 +293,11 @@ Op declare_attention_bwd() {
                        "sq=4099 skv=5 d=64 dtype=bf16 mask=padding values=normal:5"},
       .bench_cases = attention_bench_cases(),
       .model_cases = attention_model_cases(),
+      .forward = "attention_fwd",
+      .signature =
+          split_words(fmt::format("q k v o lse dout {} o_scale_inv dout_scale_inv dq_scale dk_scale dv_scale "
+                                  "ds_scale qkv_scale_inv dqkv_scale dkv_scale kv_scale_inv",
+                                  kOptionalInputs)),
   };
 }
 

@@ -43,14 +43,15 @@ int64_t draw_length(const Random& random, int64_t n, int64_t sequences, int64_t 
 void add_lengths(TensorSpecs& specs, const Case& c, const std::string& side) {
   if (!c.is("format", "thd")) {
     if (!c.text("mask").starts_with("padding")) return;
-    specs.emplace_back(input("seqlens_" + side, DType::i32, {c["b"]})).make = [side](Tensor& lengths,
-                                                                                     const Making& making) {
+    specs.emplace_back(input("seqlens_" + side, DType::i32, {c.dim("b")})).make = [side](
+                                                                                      Tensor& lengths,
+                                                                                      const Making& making) {
       for (int64_t n = 0; n < lengths.size(); ++n)
         lengths.set_code(n, draw_length(side_stream(making, side), n, lengths.size(), making.c["s" + side]));
     };
     return;
   }
-  specs.emplace_back(input("cu_seqlens_" + side, DType::i32, {c["b"] + 1})).make =
+  specs.emplace_back(input("cu_seqlens_" + side, DType::i32, {c.dim("b") + 1})).make =
       [side](Tensor& totals, const Making& making) {
         const int64_t b = totals.size() - 1;
         for (int64_t n = 0, total = 0; n < b; ++n) {
@@ -60,7 +61,7 @@ void add_lengths(TensorSpecs& specs, const Case& c, const std::string& side) {
           totals.set_code(n + 1, total);
         }
       };
-  TensorSpec& offsets = specs.emplace_back(input("offsets_" + side, DType::i32, {c["b"] + 1}));
+  TensorSpec& offsets = specs.emplace_back(input("offsets_" + side, DType::i32, {c.dim("b") + 1}));
   offsets.optional = true;
   offsets.make = [side](Tensor& starts, const Making& making) {
     const Case& own = making.c;
@@ -150,7 +151,7 @@ Magnitudes magnitudes_of(const Case& c, Part part) {
 
 /// A [1] f32 input that `draw` makes from the inputs before it.
 TensorSpec scale_input(std::string name, std::function<double(const AttentionCase&, const Random&)> draw) {
-  TensorSpec spec = input(std::move(name), DType::f32, {1});
+  TensorSpec spec = input(std::move(name), DType::f32, kOneElement);
   spec.make = [draw = std::move(draw)](Tensor& scale, const Making& making) {
     scale.set(0, std::clamp(draw(AttentionCase(making.c, making.earlier), making.random), 0x1p-120, 0x1p120));
   };
@@ -183,7 +184,7 @@ double draw_scale_inv(const Tensor& stored, const Random& random) {
 
 void add_vectors(TensorSpecs& specs, const Case& c, const std::string& name, DType dtype,
                  const std::vector<Part>& parts) {
-  TensorSpec& spec = specs.emplace_back(input(name, dtype, RowMap::of(c, parts.front()).shape));
+  TensorSpec& spec = specs.emplace_back(input(name, dtype, RowMap::of(c, parts.front()).axes));
   spec.make = [parts](Tensor& tensor, const Making& making) {
     const AttentionCase problem(making.c, making.earlier);
     fill_from_class(tensor, making, magnitudes_of(making.c, parts.front()));
@@ -331,16 +332,17 @@ TensorSpecs attention_inputs(const Case& c) {
     add_vectors(specs, c, "v", dtype, {v});
   }
   if (!c.is("bias_type", "none")) {
-    const Shape shape = {c["bias_b"], c["bias_h"], c["sq"], c["skv"]};
+    const DimExprs shape = {c.dim("bias_b"), c.dim("bias_h"), c.dim("sq"), c.dim("skv")};
     specs.emplace_back(input("bias", is_fp8(dtype) ? DType::f32 : dtype, shape)).make = make_bias;
   }
   if (c.flag("segments")) {
-    specs.emplace_back(input("segment_ids_q", DType::i32, {c["b"], c["sq"]})).make = make_segment_ids;
-    specs.emplace_back(input("segment_ids_kv", DType::i32, {c["b"], c["skv"]})).make = make_segment_ids;
+    specs.emplace_back(input("segment_ids_q", DType::i32, {c.dim("b"), c.dim("sq")})).make = make_segment_ids;
+    specs.emplace_back(input("segment_ids_kv", DType::i32, {c.dim("b"), c.dim("skv")})).make =
+        make_segment_ids;
   }
   if (c.is("keep_source", "tensor"))
-    specs.emplace_back(input("keep_mask", DType::u8, {c["b"], c["h"], c["sq"], c["skv"]})).make =
-        make_keep_mask;
+    specs.emplace_back(input("keep_mask", DType::u8, {c.dim("b"), c.dim("h"), c.dim("sq"), c.dim("skv")}))
+        .make = make_keep_mask;
   if (is_fp8(dtype)) specs.push_back(scale_input("p_scale", draw_p_scale));
   return specs;
 }
@@ -353,9 +355,9 @@ TensorSpecs saved_attention_inputs(const Case& c) {
       return (1 + random.uniform(0)) * largest / format_of(problem.c.dtype("out_dtype")).largest;
     }));
   }
-  specs.emplace_back(input("o", c.dtype("out_dtype"), RowMap::of(c, Part::o).shape)).make =
+  specs.emplace_back(input("o", c.dtype("out_dtype"), RowMap::of(c, Part::o).axes)).make =
       [](Tensor& o, const Making& making) { make_saved(o, making, false); };
-  specs.emplace_back(input("lse", DType::f32, RowMap::of_lse(c).shape)).make =
+  specs.emplace_back(input("lse", DType::f32, RowMap::of_lse(c).axes)).make =
       [](Tensor& lse, const Making& making) { make_saved(lse, making, true); };
   add_vectors(specs, c, "dout", c.dtype("grad_dtype"), {Part::o});
   return specs;

@@ -53,15 +53,16 @@ struct GroupRows {
   [[nodiscard]] int64_t k_per_row(const Case& c) const { return blocks_per_row * c["block_k"]; }
   [[nodiscard]] int64_t fewest(const Case& c) const { return ceil_div(c["k"], k_per_row(c)); }
   /// Every group that is not empty can open a row with a single element.
-  [[nodiscard]] int64_t most(const Case& c) const {
-    const int64_t groups = std::min(c["g"], c["k"]);
-    return groups + (c["k"] - groups) / k_per_row(c);
+  [[nodiscard]] DimExpr most_rows(const Case& c) const {
+    const DimExpr groups = min(c.dim("g"), c.dim("k"));
+    return groups + (c.dim("k") - groups) / k_per_row(c);
   }
+  [[nodiscard]] int64_t most(const Case& c) const { return most_rows(c).value(); }
 
   [[nodiscard]] Param declare() const {
     const GroupRows rows = *this;
     return param::integer(key, 0)
-        .by_default([rows](const Case& c) { return Value(is_k_grouped(c) ? rows.most(c) : 0); })
+        .following([rows](const Case& c) { return is_k_grouped(c) ? rows.most_rows(c) : 0; })
         .trying([rows](const Case& c) { return ValueList{rows.most(c), rows.most(c), rows.fewest(c)}; })
         .only_with("format", {kGroupedFormat});
   }

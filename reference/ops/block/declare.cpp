@@ -6,15 +6,23 @@ namespace {
 
 const std::vector<DType> kCodeDTypes = {DType::e4m3, DType::e5m2, DType::e2m1};
 
+/// A block of 0 is the whole extent.
+DimExprs scale_axes(const Case& c) {
+  const auto blocks = [&](const std::string& dim) {
+    return c["block_" + dim] > 0 ? ceil_div(c.dim(dim), c["block_" + dim]) : min(c.dim(dim), 1);
+  };
+  return {blocks("m"), blocks("n")};
+}
+
 TensorSpecs quantize_tensors(const Case& c) {
-  const Shape shape = {c["m"], c["n"]};
+  const DimExprs shape = {c.dim("m"), c.dim("n")};
   return {input("x", c.dtype("dtype"), shape), output("q", c.dtype("out_dtype"), shape),
-          output("scale", c.dtype("scale_dtype"), ScaleBlocks(c).shape())};
+          output("scale", c.dtype("scale_dtype"), scale_axes(c))};
 }
 
 TensorSpecs dequantize_tensors(const Case& c) {
-  const Shape shape = {c["m"], c["n"]};
-  TensorSpec scale = input("scale", c.dtype("scale_dtype"), ScaleBlocks(c).shape());
+  const DimExprs shape = {c.dim("m"), c.dim("n")};
+  TensorSpec scale = input("scale", c.dtype("scale_dtype"), scale_axes(c));
   scale.make = make_block_scales;
   return {input("q", c.dtype("dtype"), shape), scale, output("x", c.dtype("out_dtype"), shape)};
 }
@@ -92,17 +100,17 @@ void check_layout_params(const Case& c) {
 }
 
 TensorSpecs layout_tensors(const Case& c) {
-  const int64_t kb = ceil_div(c["k"], c["block_k"]);
-  const int64_t mn4 = round_up(c["mn"], 4);
-  TensorSpec scale = input("scale", DType::f32, {c["g"], ceil_div(c["mn"], c["block_mn"]), kb});
-  if (!has_packed_scales(c)) return {scale, output("out", DType::f32, {c["g"], kb, mn4})};
+  const DimExpr kb = ceil_div(c.dim("k"), c["block_k"]);
+  const DimExpr mn4 = round_up(c.dim("mn"), 4);
+  TensorSpec scale = input("scale", DType::f32, {c.dim("g"), ceil_div(c.dim("mn"), c["block_mn"]), kb});
+  if (!has_packed_scales(c)) return {scale, output("out", DType::f32, {c.dim("g"), kb, mn4})};
   scale.make = make_powers_of_two;
   if (!is_k_grouped(c))
-    return {scale, output("out", DType::i32, {c["g"], ceil_div(kb, kScalesPerWord), mn4})};
-  scale.shape = {c["scale_rows"], c["mn"]};
-  TensorSpec group_sizes = input("group_sizes", DType::i32, {c["g"]});
+    return {scale, output("out", DType::i32, {c.dim("g"), ceil_div(kb, kScalesPerWord), mn4})};
+  scale.set_axes({c.dim("scale_rows"), c.dim("mn")});
+  TensorSpec group_sizes = input("group_sizes", DType::i32, {c.dim("g")});
   group_sizes.make = make_k_group_sizes;
-  return {scale, group_sizes, output("out", DType::i32, {c["out_rows"], mn4})};
+  return {scale, group_sizes, output("out", DType::i32, {c.dim("out_rows"), mn4})};
 }
 
 /// The rows that the groups take.

@@ -6,18 +6,19 @@ namespace {
 
 TensorSpecs add_tensors(const Case& c) {
   const DType dtype = c.dtype("dtype");
-  return {input("a", dtype, {c["n"]}), input("b", dtype, {c["n"]}), output("y", dtype, {c["n"]}, {"a", "b"})};
+  return {input("a", dtype, {c.dim("n")}), input("b", dtype, {c.dim("n")}),
+          output("y", dtype, {c.dim("n")}, {"a", "b"})};
 }
 
 TensorSpecs quantize_tensors(const Case& c) {
-  const Shape shape = {c["rows"], c["cols"]};
+  const DimExprs shape = {c.dim("rows"), c.dim("cols")};
   return with_fp8_tensors(c, {input("x", c.dtype("dtype"), shape), output("y", c.dtype("out_dtype"), shape)},
                           [](const Tensors& inputs) { return inputs.at("x").largest_finite(); });
 }
 
 TensorSpecs dequantize_tensors(const Case& c) {
-  const Shape shape = {c["rows"], c["cols"]};
-  TensorSpec scale_inv = input("scale_inv", DType::f32, {1});
+  const DimExprs shape = {c.dim("rows"), c.dim("cols")};
+  TensorSpec scale_inv = input("scale_inv", DType::f32, kOneElement);
   scale_inv.make = make_scale_inv;
   return {input("x", c.dtype("dtype"), shape), scale_inv, output("y", c.dtype("out_dtype"), shape)};
 }
@@ -48,8 +49,8 @@ TensorSpecs with_fp8_tensors(const Case& c, TensorSpecs specs, const LargestResu
   const auto first_output =
       std::find_if(specs.begin(), specs.end(), [](const auto& spec) { return spec.is_output(); });
   specs.insert(first_output, {fp8_scale_input(largest_result), fp8_amax_input(largest_result)});
-  specs.push_back(output("amax", DType::f32, {1}, {"amax_in"}));
-  specs.push_back(output("scale_inv", DType::f32, {1}));
+  specs.push_back(output("amax", DType::f32, kOneElement, {"amax_in"}));
+  specs.push_back(output("scale_inv", DType::f32, kOneElement));
   return specs;
 }
 

@@ -12,7 +12,7 @@ double draw_fp8_scale(const Random& random, DType fp8, double largest) {
 }
 
 TensorSpec fp8_scale_input(const LargestResult& largest_result) {
-  TensorSpec scale = input("scale", DType::f32, {1});
+  TensorSpec scale = input("scale", DType::f32, kOneElement);
   scale.make = [largest_result](Tensor& tensor, const Making& making) {
     tensor.set(0, draw_fp8_scale(making.random, making.c.dtype("out_dtype"), largest_result(making.earlier)));
   };
@@ -20,7 +20,7 @@ TensorSpec fp8_scale_input(const LargestResult& largest_result) {
 }
 
 TensorSpec fp8_amax_input(const LargestResult& largest_result) {
-  TensorSpec amax_in = input("amax_in", DType::f32, {1});
+  TensorSpec amax_in = input("amax_in", DType::f32, kOneElement);
   amax_in.optional = true;
   amax_in.make = [largest_result](Tensor& tensor,
                                   const Making& making) {  // as often above this call's amax as below

@@ -5,18 +5,18 @@ namespace karat {
 namespace {
 
 TensorSpecs dense_tensors(const Case& c) {
-  const int64_t m = c["m"];
+  const DimExpr m = c.dim("m");
   const auto made = [](TensorSpec spec, void (*make)(Tensor&, const Making&)) {
     spec.make = make;
     return spec;
   };
-  return {input("q", DType::e4m3, {m, c["heads"], c["head_dim"]}),
-          input("kv", DType::e4m3, {c["n"], c["head_dim"]}),
-          made(input("kv_scale", DType::f32, {c["n"]}), make_indexer_scales),
+  return {input("q", DType::e4m3, {m, c.dim("heads"), c.dim("head_dim")}),
+          input("kv", DType::e4m3, {c.dim("n"), c.dim("head_dim")}),
+          made(input("kv_scale", DType::f32, {c.dim("n")}), make_indexer_scales),
           indexer_weights(c, m),
           made(input("k_start", DType::i32, {m}), make_window_starts),
           made(input("k_end", DType::i32, {m}), make_window_ends),
-          output("logits", DType::f32, {m, c["max_seqlen_k"] > 0 ? c["max_seqlen_k"] : c["n"]})};
+          output("logits", DType::f32, {m, c.dim("max_seqlen_k").or_else(c.dim("n"))})};
 }
 
 void check_dense(const Case& c, const Tensors& inputs) {
@@ -35,17 +35,19 @@ void check_dense(const Case& c, const Tensors& inputs) {
 }
 
 TensorSpecs paged_tensors(const Case& c) {
-  const int64_t batch = c["batch"];
-  const int64_t next_n = c["next_n"];
-  TensorSpec cache = input("kv_cache", DType::u8, {c["pages"], c["page_size"] * (c["head_dim"] + 4)});
+  const DimExpr batch = c.dim("batch");
+  const DimExpr next_n = c.dim("next_n");
+  TensorSpec cache =
+      input("kv_cache", DType::u8, {c.dim("pages"), c.dim("page_size") * (c.dim("head_dim") + 4)});
   cache.dense_only = true;
   cache.make = make_indexer_cache;
-  return {input("q", DType::e4m3, {batch, next_n, c["heads"], c["head_dim"]}),
-          paged_lengths(c.flag("per_token_lengths") ? Shape{batch, next_n} : Shape{batch}, c["max_len"]),
-          block_tables(c),
-          cache,
-          indexer_weights(c, batch * next_n),
-          output("logits", DType::f32, {batch * next_n, c["max_len"]})};
+  return {
+      input("q", DType::e4m3, {batch, next_n, c.dim("heads"), c.dim("head_dim")}),
+      paged_lengths(c.flag("per_token_lengths") ? DimExprs{batch, next_n} : DimExprs{batch}, c["max_len"]),
+      block_tables(c),
+      cache,
+      indexer_weights(c, batch * next_n),
+      output("logits", DType::f32, {batch * next_n, c.dim("max_len")})};
 }
 
 void check_paged(const Case& c, const Tensors& inputs) {
@@ -139,10 +141,8 @@ Op declare_paged_mqa_logits() {
                  param::dim("page_size").at_least(1).trying({1, 3, 8, 16, 64, 64, 64, 64, 100, 128, 192}),
                  param::dim("max_pages"),
                  param::dim("max_len")
-                     .by_default([](const Case& c) -> Value {
-                       return static_cast<int64_t>(std::min<double>(
-                           static_cast<double>(c["max_pages"]) * static_cast<double>(c["page_size"]),
-                           kLargestDim));
+                     .following([](const Case& c) {
+                       return min(c.dim("max_pages") * c.dim("page_size"), kLargestDim);
                      })
                      .trying(widths_around_the_cache),
                  param::flag("clean_logits", false), param::flag("per_token_lengths", false)},

@@ -5,11 +5,11 @@ namespace karat {
 namespace {
 
 TensorSpecs tensors(const Case& c) {
-  const Shape rows = {c["batch"], c["heads"], c["head_dim"]};
-  TensorSpecs specs = {paged_queries(c), paged_lengths({c["batch"]}), block_tables(c)};
+  const DimExprs rows = {c.dim("batch"), c.dim("heads"), c.dim("head_dim")};
+  TensorSpecs specs = {paged_queries(c), paged_lengths({c.dim("batch")}), block_tables(c)};
   for (const std::string side : {"k", "v"}) {
     specs.push_back(input(side + "_pages", c.dtype(side + "_dtype"),
-                          {c["kv_heads"], c["pages"], c["page_size"], c["head_dim"]}));
+                          {c.dim("kv_heads"), c.dim("pages"), c.dim("page_size"), c.dim("head_dim")}));
     specs.back().make = side == "k" ? make_key_pages : make_value_pages;
     if (has_token_scales(c, side)) specs.push_back(token_scales(c, side));
   }

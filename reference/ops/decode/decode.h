@@ -50,12 +50,12 @@ struct IndexerCacheLayout {
 };
 
 /// One length per sequence or several, none above `limit`.
-TensorSpec paged_lengths(Shape shape, int64_t limit = INT32_MAX);
+TensorSpec paged_lengths(DimExprs shape, int64_t limit = INT32_MAX);
 /// Shuffled pages, shared where there are too few. Entries past a sequence's end are out of range or stale.
 TensorSpec block_tables(const Case& c);
 TensorSpec paged_queries(const Case& c);
 TensorSpec token_scales(const Case& c, const std::string& side);
-TensorSpec indexer_weights(const Case& c, int64_t rows);
+TensorSpec indexer_weights(const Case& c, const DimExpr& rows);
 MakeFunction make_key_pages, make_value_pages, make_indexer_scales, make_window_starts, make_window_ends,
     make_indexer_cache;
 

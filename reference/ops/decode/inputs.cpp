@@ -117,20 +117,20 @@ Span draw_window(const Case& c, int64_t row) {
 
 }  // namespace
 
-TensorSpec paged_lengths(Shape shape, int64_t limit) {
+TensorSpec paged_lengths(DimExprs shape, int64_t limit) {
   TensorSpec spec = input("lengths", DType::i32, std::move(shape));
   spec.make = [limit](Tensor& lengths, const Making& making) { make_lengths(lengths, making, limit); };
   return spec;
 }
 
 TensorSpec block_tables(const Case& c) {
-  TensorSpec spec = input("block_tables", DType::i32, {c["batch"], c["max_pages"]});
+  TensorSpec spec = input("block_tables", DType::i32, {c.dim("batch"), c.dim("max_pages")});
   spec.make = make_tables;
   return spec;
 }
 
 TensorSpec paged_queries(const Case& c) {
-  TensorSpec q = input("q", c.dtype("dtype"), {c["batch"], c["heads"], c["head_dim"]});
+  TensorSpec q = input("q", c.dtype("dtype"), {c.dim("batch"), c.dim("heads"), c.dim("head_dim")});
   q.magnitudes = kScoreMagnitudes;
   return q;
 }
@@ -153,7 +153,8 @@ void make_value_pages(Tensor& values, const Making& making) {
 
 /// Neighbouring tokens differ by up to 12 times. They bring i8 codes, which lie around 32, back to about 1.
 TensorSpec token_scales(const Case& c, const std::string& side) {
-  TensorSpec spec = input(side + "_scale", DType::f32, {c["kv_heads"], c["pages"], c["page_size"]});
+  TensorSpec spec =
+      input(side + "_scale", DType::f32, {c.dim("kv_heads"), c.dim("pages"), c.dim("page_size")});
   spec.make = [largest = c.is(side + "_dtype", "i8") ? -5 : 0](Tensor& scales, const Making& making) {
     if (making.values.name == "special") {
       fill_pages(scales, making, {});
@@ -173,8 +174,8 @@ void make_indexer_scales(Tensor& scales, const Making& making) {
   parallel_for(scales.size(), [&](int64_t i) { scales.set(i, std::abs(scales[i])); });
 }
 
-TensorSpec indexer_weights(const Case& c, int64_t rows) {
-  TensorSpec spec = input("weights", DType::f32, {rows, c["heads"]});
+TensorSpec indexer_weights(const Case& c, const DimExpr& rows) {
+  TensorSpec spec = input("weights", DType::f32, {rows, c.dim("heads")});
   spec.magnitudes = kFactorMagnitudes;
   return spec;
 }

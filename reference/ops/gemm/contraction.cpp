@@ -7,7 +7,7 @@ namespace karat {
 namespace {
 
 /// A block of 0 is the whole extent.
-int64_t count_blocks(int64_t extent, int64_t block) { return block > 0 ? ceil_div(extent, block) : 1; }
+DimExpr count_blocks(const DimExpr& extent, int64_t block) { return block > 0 ? ceil_div(extent, block) : 1; }
 
 Matrices matrices_in(const Tensor& tensor, const std::string& axes, char row_axis) {
   const Shape strides = dense_strides(tensor.shape());
@@ -32,9 +32,9 @@ int64_t Contraction::block(const Side& side, char axis) const {
   return axis == 'g' ? 1 : case_[side.name + "_block_" + axis];
 }
 
-Shape Contraction::shape(const std::string& axes) const {
-  Shape extents;
-  for (const char axis : axes) extents.push_back(dim(axis));
+DimExprs Contraction::shape(const std::string& axes) const {
+  DimExprs extents;
+  for (const char axis : axes) extents.push_back(case_.dim({&axis, 1}));
   return extents;
 }
 
@@ -53,8 +53,9 @@ TensorSpecs Contraction::tensors() const {
     if (!is_scaled_) specs.back().magnitudes = magnitudes;
   }
   for (size_t s = 0; s < sides_.size() && is_scaled_; ++s) {
-    Shape blocks;
-    for (const char axis : sides_[s].axes) blocks.push_back(count_blocks(dim(axis), block(sides_[s], axis)));
+    DimExprs blocks;
+    for (const char axis : sides_[s].axes)
+      blocks.push_back(count_blocks(case_.dim({&axis, 1}), block(sides_[s], axis)));
     specs.push_back(input(sides_[s].name + "_scale", case_.dtype("scale_dtype"), blocks));
     specs.back().make = [code_dtype = specs[s].dtype, magnitudes](Tensor& scales, const Making& making) {
       make_operand_scales(scales, making, code_dtype, magnitudes);
@@ -94,7 +95,7 @@ Product Contraction::for_group(Product product, int64_t e) const {
 }
 
 Products Contraction::frame(const Tensors& inputs) const {
-  if (count_elements(shape(d_axes_)) == 0) return {};
+  if (count_elements(shape_of(shape(d_axes_))) == 0) return {};
   return {.columns = index_range(0, dim('n')),
           .addend = case_.flag("accumulate") ? &inputs.at("c") : nullptr,
           .wants_noise_model = noise_policy(case_) != NoisePolicy::off};

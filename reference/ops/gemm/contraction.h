@@ -43,7 +43,7 @@ class Contraction {
 
   [[nodiscard]] int64_t dim(char axis) const { return case_[std::string(1, axis)]; }
   [[nodiscard]] int64_t block(const Side& side, char axis) const;
-  [[nodiscard]] Shape shape(const std::string& axes) const;
+  [[nodiscard]] DimExprs shape(const std::string& axes) const;
   [[nodiscard]] int64_t summed_groups() const;
   [[nodiscard]] Operand operand(const Side& side, const Tensors& inputs) const;
 

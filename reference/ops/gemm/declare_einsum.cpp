@@ -37,9 +37,11 @@ Op declare(std::string name, std::string summary, Form form) {
 }
 
 TensorSpecs prenorm_tensors(const Case& c) {
-  TensorSpecs specs = {input("a", DType::bf16, {c["m"], c["k"]}), input("b", DType::tf32, {c["n"], c["k"]}),
-                       output("d", DType::f32, {c["num_splits"], c["m"], c["n"]}),
-                       output("sqr_sum", DType::f32, {c["num_splits"], c["m"]})};
+  TensorSpecs specs = {input("a", DType::bf16, {c.dim("m"), c.dim("k")}),
+                       input("b", DType::tf32, {c.dim("n"), c.dim("k")}),
+                       output("d", DType::f32, {c.dim("num_splits"), c.dim("m"), c.dim("n")}),
+                       output("sqr_sum", DType::f32, {c.dim("num_splits"), c.dim("m")})};
+  specs[1].may_hold_f32 = true;
   specs[0].magnitudes = specs[1].magnitudes = product_magnitudes(DType::f32, c["k"]);
   return specs;
 }

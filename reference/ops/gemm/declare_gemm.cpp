@@ -65,7 +65,10 @@ void check_heads(const Case& c) {
 
 TensorSpecs scaled_tensors(const Case& c) {
   TensorSpecs specs = gemm_axes(c).tensors();
-  specs.back().shape.back() = GappedHeads(c).output_columns(c["n"]);
+  const GappedHeads heads(c);
+  const DimExpr n = c.dim("n");
+  if (heads.width() > 0 && heads.mid > 0)
+    specs.back().set_axes({c.dim("m"), n + n / heads.width() * heads.mid});
   return specs;
 }
 

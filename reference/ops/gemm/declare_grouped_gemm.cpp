@@ -49,7 +49,7 @@ void check_params(const Case& c) {
 
 TensorSpec group_index(const Case& c) {
   const bool has_ids = c.is("grouping", "m_contiguous");
-  TensorSpec index = input(group_index_name(c), DType::i32, {c[has_ids ? "m" : "g"]});
+  TensorSpec index = input(group_index_name(c), DType::i32, {c.dim(has_ids ? "m" : "g")});
   index.make = has_ids ? make_group_ids : c.is("grouping", "m_psum") ? make_group_ends : make_group_sizes;
   return index;
 }
@@ -64,11 +64,13 @@ TensorSpecs tensors(const Case& c) {
     if (!scales.empty()) poison_spare_rows(scales[0], c["a_block_m"]);
   }
   for (size_t s = 0; s < scales.size() && groups_along_k(c); ++s) {
-    scales[s].shape[has_flat_operands(c) ? 1 : 0] = c[kBlockCounts[s].key];
+    DimExprs axes = scales[s].axes;
+    axes[has_flat_operands(c) ? 1 : 0] = c.dim(kBlockCounts[s].key);
+    scales[s].set_axes(std::move(axes));
     poison_spare_blocks(scales[s], kBlockCounts[s], has_flat_operands(c));
   }
   for (size_t s = 0; s < operands.size() && has_flat_operands(c); ++s) {
-    operands[s].shape = {operands[s].shape[0] * operands[s].shape[1]};
+    operands[s].set_axes({operands[s].axes[0] * operands[s].axes[1]});
     operands[s].dense_only = true;
   }
   specs.insert(specs.begin(), group_index(c));

@@ -29,7 +29,6 @@ struct GappedHeads {
 
   explicit GappedHeads(const Case& c) : left(c["head_left"]), mid(c["head_mid"]), right(c["head_right"]) {}
   [[nodiscard]] int64_t width() const { return left + right; }
-  [[nodiscard]] int64_t output_columns(int64_t n) const { return width() > 0 ? n + n / width() * mid : n; }
   [[nodiscard]] int64_t column(int64_t j) const {
     return width() > 0 ? j + mid * ((j + right) / width()) : j;
   }

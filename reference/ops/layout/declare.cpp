@@ -24,8 +24,8 @@ std::string spell_tiles(std::string_view text) {
 int64_t last_axis_bytes(const Case& c) { return tiled_shape(c).back() * element_bytes(c.dtype("dtype")); }
 
 TensorSpecs tile_tensors(const Case& c, bool to_tiles) {
-  TensorSpec x = input("x", c.dtype("dtype"), {c["batch"], c["m"], c["n"]});
-  TensorSpec y = input("y", c.dtype("dtype"), tiled_shape(c));
+  TensorSpec x = input("x", c.dtype("dtype"), {c.dim("batch"), c.dim("m"), c.dim("n")});
+  TensorSpec y = input("y", c.dtype("dtype"), tiled_axes(c));
   y.dense_only = true;
   (to_tiles ? y : x).role = TensorSpec::Role::output;
   return to_tiles ? TensorSpecs{x, y} : TensorSpecs{y, x};
@@ -90,10 +90,10 @@ Op declare_tiling(bool to_tiles) {
   };
 }
 
-Shape sequence_shape(const Case& c) { return {c["batch"], c["len"], c["dim"]}; }
+DimExprs sequence_shape(const Case& c) { return {c.dim("batch"), c.dim("len"), c.dim("dim")}; }
 
 TensorSpecs flip_tensors(const Case& c) {
-  TensorSpec lengths = input("lengths", DType::i32, {c["batch"]});
+  TensorSpec lengths = input("lengths", DType::i32, {c.dim("batch")});
   lengths.make = make_flip_lengths;
   return {input("x", c.dtype("dtype"), sequence_shape(c)), lengths,
           output("y", c.dtype("dtype"), sequence_shape(c))};
@@ -110,7 +110,7 @@ void check_lengths(const Case& c, const Tensors& inputs) {
 TensorSpecs shift_tensors(const Case& c) {
   TensorSpecs specs = {input("x", c.dtype("dtype"), sequence_shape(c))};
   if (c.flag("segmented")) {
-    specs.push_back(input("segment_ids", DType::i32, {c["batch"], c["len"]}));
+    specs.push_back(input("segment_ids", DType::i32, {c.dim("batch"), c.dim("len")}));
     specs.back().make = make_shift_segment_ids;
   }
   specs.push_back(output("y", c.dtype("dtype"), sequence_shape(c)));
@@ -148,8 +148,8 @@ Tiles parse_tiles(std::string_view text) {
   return tiles;
 }
 
-Shape tiled_shape(const Case& c) {
-  Shape shape = {c["batch"], c["m"], c["n"]};
+DimExprs tiled_axes(const Case& c) {
+  DimExprs shape = {c.dim("batch"), c.dim("m"), c.dim("n")};
   for (const Shape& tile : parse_tiles(c.text("tiles"))) {
     const size_t first = shape.size() - tile.size();
     for (size_t r = 0; r < tile.size(); ++r) shape[first + r] = ceil_div(shape[first + r], tile[r]);
@@ -216,7 +216,9 @@ Op declare_sinusoidal_positions() {
            param::real("max_scale", 10000).at_least(kSmallestScale).trying({1e4, 1e4, 5e5, 1.0, 0.5, 1e30}),
            param::dtype("out_dtype", kFloatDTypes)},
       .tensors =
-          [](const Case& c) { return TensorSpecs{output("y", c.dtype("out_dtype"), {c["len"], c["dim"]})}; },
+          [](const Case& c) {
+            return TensorSpecs{output("y", c.dtype("out_dtype"), {c.dim("len"), c.dim("dim")})};
+          },
       .reference = sinusoidal_positions_reference,
       .value_classes = {"normal"},
       .golden_cases = {"len=0 dim=8", "len=20 dim=64",

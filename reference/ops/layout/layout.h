@@ -13,7 +13,8 @@ inline constexpr int64_t kSwizzleChunkBytes = 16;
 
 /// Reads 64x32/8x8, (64,32)(8,8), ((64,32),(8,8)) or none. Throws Error.
 Tiles parse_tiles(std::string_view text);
-Shape tiled_shape(const Case& c);
+DimExprs tiled_axes(const Case& c);
+inline Shape tiled_shape(const Case& c) { return shape_of(tiled_axes(c)); }
 
 MakeFunction make_flip_lengths, make_shift_segment_ids;
 

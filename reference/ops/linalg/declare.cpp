@@ -8,14 +8,14 @@ using namespace linalg;
 
 /// The input `a` and the output of its shape.
 TensorSpecs matrix_tensors(const Case& c, const std::string& factors) {
-  const Shape shape =
-      c.is("layout", "col") ? Shape{c["batch"], c["n"], c["m"]} : Shape{c["batch"], c["m"], c["n"]};
+  const DimExprs shape = c.is("layout", "col") ? DimExprs{c.dim("batch"), c.dim("n"), c.dim("m")}
+                                               : DimExprs{c.dim("batch"), c.dim("m"), c.dim("n")};
   TensorSpecs specs = {input("a", c.dtype("dtype"), shape), output(factors, c.dtype("dtype"), shape, {"a"})};
   specs[0].make = make_matrices;
   return specs;
 }
 
-Shape step_shape(const Case& c) { return {c["batch"], std::min(c["m"], c["n"])}; }
+DimExprs step_shape(const Case& c) { return {c.dim("batch"), min(c.dim("m"), c.dim("n"))}; }
 
 double lu_flops(const Case& c) {
   const auto r = static_cast<double>(std::min(c["m"], c["n"]));
@@ -81,7 +81,7 @@ Op declare_getrf() {
   op.tensors = [](const Case& c) {
     TensorSpecs specs = matrix_tensors(c, "lu");
     specs.push_back(output("pivots", DType::i32, step_shape(c)));
-    specs.push_back(output("info", DType::i32, {c["batch"]}));
+    specs.push_back(output("info", DType::i32, {c.dim("batch")}));
     return specs;
   };
   op.reference = getrf;

@@ -66,9 +66,9 @@ std::vector<NamedCase> rmsnorm_model_cases() {
 TensorSpecs forward_tensors(const Case& c) {
   TensorSpecs specs = {norm_x(c), norm_weight(c, "gamma")};
   if (is_layernorm(c)) specs.push_back(norm_weight(c, "beta"));
-  specs.push_back(output("y", c.dtype("out_dtype"), {c["rows"], c["cols"]}));
-  if (is_layernorm(c)) specs.push_back(output("mu", DType::f32, {c["rows"]}));
-  specs.push_back(output("rsigma", DType::f32, {c["rows"]}));
+  specs.push_back(output("y", c.dtype("out_dtype"), {c.dim("rows"), c.dim("cols")}));
+  if (is_layernorm(c)) specs.push_back(output("mu", DType::f32, {c.dim("rows")}));
+  specs.push_back(output("rsigma", DType::f32, {c.dim("rows")}));
   const double one = c.flag("zero_centered_gamma") ? 1 : 0;
   return with_fp8_tensors(c, specs, [one](const Tensors& inputs) {
     const double beta = inputs.contains("beta") ? inputs.at("beta").largest_finite() : 0;
@@ -110,15 +110,15 @@ Op declare_forward(std::string name, std::string summary, std::vector<NamedCase>
 
 TensorSpecs backward_tensors(const Case& c) {
   const bool centered = is_layernorm(c);
-  const Shape shape = {c["rows"], c["cols"]};
+  const DimExprs shape = {c.dim("rows"), c.dim("cols")};
   TensorSpecs specs = {input("dy", c.dtype("out_dtype"), shape), norm_x(c)};
   specs[0].make = make_norm_dy;
-  if (centered) specs.emplace_back(input("mu", DType::f32, {c["rows"]})).make = make_mu;
-  specs.emplace_back(input("rsigma", DType::f32, {c["rows"]})).make = make_rsigma;
+  if (centered) specs.emplace_back(input("mu", DType::f32, {c.dim("rows")})).make = make_mu;
+  specs.emplace_back(input("rsigma", DType::f32, {c.dim("rows")})).make = make_rsigma;
   specs.push_back(norm_weight(c, "gamma"));
   specs.push_back(output("dx", c.dtype("dtype"), shape));
-  specs.push_back(output("dgamma", c.dtype("weight_dtype"), {c["cols"]}));
-  if (centered) specs.push_back(output("dbeta", c.dtype("weight_dtype"), {c["cols"]}));
+  specs.push_back(output("dgamma", c.dtype("weight_dtype"), {c.dim("cols")}));
+  if (centered) specs.push_back(output("dbeta", c.dtype("weight_dtype"), {c.dim("cols")}));
   return specs;
 }
 
@@ -131,12 +131,12 @@ void check_rsigma(const Case& c, const Tensors& inputs) {
   }
 }
 
-Op declare_backward(std::string name, std::string summary, std::vector<NamedCase> model_cases) {
+Op declare_backward(const std::string& norm, std::string summary, std::vector<NamedCase> model_cases) {
   Names verify_cases = norm_verify_cases();
   verify_cases.emplace_back(
       "rows=3 cols=40 dtype=bf16 dy.strides=1073745920,1 dx.strides=1073745920,1 values=normal:9");
   return {
-      .name = std::move(name),
+      .name = norm + "_bwd",
       .summary = std::move(summary),
       .params = norm_params(kFloatDTypes),
       .tensors = backward_tensors,
@@ -146,6 +146,7 @@ Op declare_backward(std::string name, std::string summary, std::vector<NamedCase
       .verify_cases = verify_cases,
       .bench_cases = row_bench_cases({"dtype=bf16"}),
       .model_cases = std::move(model_cases),
+      .forward = norm + "_fwd",
   };
 }
 
@@ -162,12 +163,12 @@ Op declare_rmsnorm_fwd() {
 }
 
 Op declare_layernorm_bwd() {
-  return declare_backward("layernorm_bwd", "Gradients of layernorm_fwd, from its saved statistics",
+  return declare_backward("layernorm", "Gradients of layernorm_fwd, from its saved statistics",
                           layernorm_model_cases());
 }
 
 Op declare_rmsnorm_bwd() {
-  return declare_backward("rmsnorm_bwd", "Gradients of rmsnorm_fwd, from its saved statistic",
+  return declare_backward("rmsnorm", "Gradients of rmsnorm_fwd, from its saved statistic",
                           rmsnorm_model_cases());
 }
 

@@ -35,13 +35,13 @@ void make_saved(Tensor& tensor, const Making& making, Statistic statistic) {
 }  // namespace
 
 TensorSpec norm_x(const Case& c) {
-  TensorSpec x = input("x", c.dtype("dtype"), {c["rows"], c["cols"]});
+  TensorSpec x = input("x", c.dtype("dtype"), {c.dim("rows"), c.dim("cols")});
   x.make = make_x;
   return x;
 }
 
 TensorSpec norm_weight(const Case& c, std::string name) {
-  TensorSpec weight = input(std::move(name), c.dtype("weight_dtype"), {c["cols"]});
+  TensorSpec weight = input(std::move(name), c.dtype("weight_dtype"), {c.dim("cols")});
   // One infinite weight spoils every row's gradient, and the amax of an FP8 output.
   weight.make = [](Tensor& tensor, const Making& making) {
     Making finite = making;

@@ -18,14 +18,17 @@ std::vector<Param> softmax_params() {
           param::choice("mask", {"none", "tensor", "causal", "causal_bottom_right"})};
 }
 
+DimExprs axes(const Case& c) { return {c.dim("b"), c.dim("h"), c.dim("rows"), c.dim("cols")}; }
+
 TensorSpecs forward_tensors(const Case& c) {
-  TensorSpecs specs = {input("x", c.dtype("dtype"), softmax_shape(c))};
+  TensorSpecs specs = {input("x", c.dtype("dtype"), axes(c))};
   specs[0].magnitudes.huge_exponent = 16;  // f32 resolves scores to within 1 up to about 2^21
   if (c.is("mask", "tensor")) {
-    specs.push_back(input("mask_tensor", DType::u8, {c["mask_b"], c["mask_h"], c["rows"], c["cols"]}));
+    specs.push_back(
+        input("mask_tensor", DType::u8, {c.dim("mask_b"), c.dim("mask_h"), c.dim("rows"), c.dim("cols")}));
     specs.back().make = make_softmax_mask;
   }
-  specs.push_back(output("y", c.dtype("dtype"), softmax_shape(c)));
+  specs.push_back(output("y", c.dtype("dtype"), axes(c)));
   return specs;
 }
 
@@ -40,9 +43,8 @@ std::vector<Param> forward_params() {
 }
 
 TensorSpecs backward_tensors(const Case& c) {
-  TensorSpecs specs = {input("dy", c.dtype("dtype"), softmax_shape(c)),
-                       input("y", c.dtype("dtype"), softmax_shape(c)),
-                       output("dx", c.dtype("dtype"), softmax_shape(c))};
+  TensorSpecs specs = {input("dy", c.dtype("dtype"), axes(c)), input("y", c.dtype("dtype"), axes(c)),
+                       output("dx", c.dtype("dtype"), axes(c))};
   specs[0].magnitudes = {.tiny_exponent = -100, .huge_exponent = 100};
   specs[1].make = make_softmax_y;
   return specs;
@@ -117,6 +119,7 @@ Op declare_softmax_bwd() {
                       {"GPT-2 token probabilities, 256 positions", "rows=256 cols=50257 values=outliers:0"},
                       {"Rows of a million elements", "rows=5 cols=1048583"},
                       {"Millions of short rows", "rows=3000001 cols=6 dtype=bf16"}},
+      .forward = "softmax_fwd",
   };
 }
 

@@ -7,14 +7,14 @@ namespace karat {
 namespace {
 
 TensorSpecs cast_transpose_tensors(const Case& c) {
-  const int64_t rows = c["rows"];
-  const int64_t width = activation_width(c);
+  const DimExpr rows = c.dim("rows");
+  const DimExpr width = activation_width(c);
   TensorSpecs specs = has_activation(c) ? activation_inputs(c, true)
                                         : TensorSpecs{input(source_name(c), c.dtype("dtype"), {rows, width})};
   if (c.is("fusion", "dbias")) specs[0].magnitudes.huge_exponent = 100;  // leaves room for the sum
   specs.push_back(output("y", c.dtype("out_dtype"), {rows, width}));
   specs.push_back(output("y_t", c.dtype("out_dtype"), {width, rows}));
-  if (has_dbias(c)) specs.push_back(output("dbias", c.dtype("dtype"), {c["cols"]}));
+  if (has_dbias(c)) specs.push_back(output("dbias", c.dtype("dtype"), {c.dim("cols")}));
   return with_fp8_tensors(c, specs, [c](const Tensors& inputs) {
     return has_activation(c) ? largest_activation_result(c, inputs)
                              : inputs.at(source_name(c)).largest_finite();
@@ -56,8 +56,8 @@ Op declare_transpose() {
                  param::dtype("dtype", {f32, f64, f16, bf16, e4m3, e5m2, u8, i32, i64})},
       .tensors =
           [](const Case& c) {
-            return TensorSpecs{input("x", c.dtype("dtype"), {c["rows"], c["cols"]}),
-                               output("y", c.dtype("dtype"), {c["cols"], c["rows"]})};
+            return TensorSpecs{input("x", c.dtype("dtype"), {c.dim("rows"), c.dim("cols")}),
+                               output("y", c.dtype("dtype"), {c.dim("cols"), c.dim("rows")})};
           },
       .reference = transpose_reference,
       .value_classes = all_value_classes(),
