@@ -25,8 +25,20 @@ std::pair<std::string, std::string> split_location(const std::string& text) {
   return {text, ""};
 }
 
+std::string origin_of(const std::string& file, const StoredTensor& tensor) {
+  return file.ends_with(".npy") ? file : file + ":" + tensor.name;
+}
+
 SuppliedTensor supply(const std::string& file, const StoredTensor& tensor) {
-  return {tensor, file.ends_with(".npy") ? file : file + ":" + tensor.name};
+  if (!tensor.obstacle.empty()) fail("cannot read {} in {}: {}", tensor.name, file, tensor.obstacle);
+  return {tensor, origin_of(file, tensor)};
+}
+
+/// The same, but for axes that are folded or flattened.
+bool has_like_shape(const Shape& stored, const Shape& wanted) {
+  const auto last = [](const Shape& shape) { return shape.empty() ? 1 : shape.back(); };
+  return count_elements(stored) == count_elements(wanted) &&
+         (stored.size() == 1 || wanted.size() == 1 || last(stored) == last(wanted));
 }
 
 }  // namespace
@@ -47,8 +59,9 @@ TensorSources::TensorSources(const Names& arguments, std::string option)
   }
 }
 
-std::vector<TensorSources::Entry> TensorSources::open(const std::string& file) {
+std::vector<TensorSources::Entry> TensorSources::open(const std::string& file, const std::string& name) {
   TensorFile contents = open_tensor_file(file);
+  if (contents.is_raw && !raw_files_.emplace(name, file).second) fail("{} gives {} twice", option_, name);
   if (!contents.case_line.empty()) case_lines_.push_back(contents.case_line);
   std::vector<Entry> entries;
   entries.reserve(contents.tensors.size());
@@ -62,13 +75,14 @@ void TensorSources::add(const std::string& argument) {
   if (equals == std::string::npos || argument.find('/') < equals || exists(argument)) {
     const auto [file, tensor] = split_location(argument);
     if (!tensor.empty()) fail("say which of the op's tensors this is: {} NAME={}", option_, argument);
-    for (Entry& entry : open(file)) unnamed_.push_back(std::move(entry));
+    for (Entry& entry : open(file, std::filesystem::path(file).stem())) unnamed_.push_back(std::move(entry));
     return;
   }
   const std::string name = argument.substr(0, equals);
-  if (named_.contains(name)) fail("{} gives {} twice", option_, name);
+  if (named_.contains(name) || has_raw(name)) fail("{} gives {} twice", option_, name);
   const auto [file, tensor] = split_location(expand_home(argument.substr(equals + 1)));
-  const std::vector<Entry> entries = open(file);
+  const std::vector<Entry> entries = open(file, name);
+  if (has_raw(name)) return;
   const std::string wanted = tensor.empty() ? name : tensor.substr(tensor.starts_with('/') ? 1 : 0);
   std::optional<SuppliedTensor> found = pick(entries, wanted, name);
   if (!found && tensor.empty() && entries.size() == 1) found = supply(file, entries[0].tensor);
@@ -110,9 +124,40 @@ std::optional<SuppliedTensor> TensorSources::lone_tensor() const {
   return supply(unnamed_[0].file, unnamed_[0].tensor);
 }
 
+std::optional<SuppliedTensor> TensorSources::find_raw(const Case& c, const TensorSpec& spec) const {
+  const auto file = raw_files_.find(spec.name);
+  if (file == raw_files_.end()) return std::nullopt;
+  try {
+    return SuppliedTensor(raw_tensor(file->second, spec.dtype, spec.shape), file->second);
+  } catch (const Error& error) {
+    c.reject(fmt::format("{} as {}", spec.name, error.what()));
+  }
+}
+
+void TensorSources::check_none_misnamed(const Case& c, const SuppliedTensors& supplied) const {
+  const TensorSpecs specs = c.tensors();
+  for (const Entry& entry : unnamed_) {
+    const std::string origin = origin_of(entry.file, entry.tensor);
+    const std::string name = std::filesystem::path(entry.tensor.name).filename();
+    if (std::any_of(specs.begin(), specs.end(), [&](const TensorSpec& spec) { return spec.name == name; }) ||
+        std::any_of(supplied.begin(), supplied.end(),
+                    [&](const auto& each) { return each.second.origin() == origin; }))
+      continue;
+    for (const TensorSpec& spec : specs) {
+      // Any scalar has the shape of any other.
+      if (!spec.is_output() || supplied.contains(spec.name) || count_elements(spec.shape) <= 1) continue;
+      c.require(!has_like_shape(entry.tensor.shape, spec.shape),
+                "the output {0} is in no file, but the unused {1} has its shape. Add {2} {3}, or leave {0} "
+                "unchecked by naming each of the others as NAME=FILE",
+                spec.name, origin, option_, shell_quote(spec.name + "=" + origin));
+    }
+  }
+}
+
 Names TensorSources::given_names() const {
   Names names;
   for (const auto& entry : named_) names.push_back(entry.first);
+  for (const auto& entry : raw_files_) names.push_back(entry.first);
   return names;
 }
 

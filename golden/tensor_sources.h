@@ -16,7 +16,14 @@ class TensorSources {
   /// The only tensor there is, unless an argument names it.
   [[nodiscard]] std::optional<SuppliedTensor> lone_tensor() const;
 
-  /// The names that arguments give with NAME=.
+  /// A raw file says nothing of its dtype or shape, so `find` passes it over until the case is whole.
+  [[nodiscard]] bool has_raw(const std::string& name) const { return raw_files_.contains(name); }
+  [[nodiscard]] std::optional<SuppliedTensor> find_raw(const Case& c, const TensorSpec& spec) const;
+
+  /// Throws an Error if `supplied` lacks an output while an unused tensor of a whole file has its shape.
+  void check_none_misnamed(const Case& c, const SuppliedTensors& supplied) const;
+
+  /// The names that arguments give with NAME=, or as that of a raw file.
   [[nodiscard]] Names given_names() const;
   /// The names of the tensors in the files that are given whole.
   [[nodiscard]] Names file_names() const;
@@ -32,7 +39,8 @@ class TensorSources {
   };
 
   void add(const std::string& argument);
-  std::vector<Entry> open(const std::string& file);
+  /// A raw file has no entries, and is kept under `name`.
+  std::vector<Entry> open(const std::string& file, const std::string& name);
   [[nodiscard]] std::optional<SuppliedTensor> pick(const std::vector<Entry>& entries,
                                                    const std::string& wanted, const std::string& name) const;
 
@@ -40,6 +48,7 @@ class TensorSources {
   bool empty_;
   SuppliedTensors named_;
   std::vector<Entry> unnamed_;
+  std::map<std::string, std::string> raw_files_;
   Names case_lines_;
 };
 

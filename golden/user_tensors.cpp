@@ -39,6 +39,7 @@ class Binder {
     bound_.c = infer_dims(partial_, supplied_);
     check_memory(bound_.c, limit_bytes_);
     for (const TensorSpec& spec : bound_.c.tensors()) take(spec);
+    outputs_.check_none_misnamed(bound_.c, supplied_);
     validate_inputs(bound_.c, bound_.inputs);
     return std::move(bound_);
   }
@@ -68,7 +69,9 @@ class Binder {
     const Case probe = with_placeholders(partial_);
     const Names names = tensor_names(probe, role);
     auto lone = sources(role).lone_tensor();
-    if (!lone || names.empty() || supplied_.contains(names[0]) || partial_.options_of(names[0]).data) return;
+    if (!lone || names.empty() || supplied_.contains(names[0]) || sources(role).has_raw(names[0]) ||
+        partial_.options_of(names[0]).data)
+      return;
     const std::string stored_name = std::filesystem::path(sources(role).file_names()[0]).filename();
     for (const TensorSpec& spec : probe.op->tensors(probe)) {
       if (spec.name == stored_name) return;
@@ -124,7 +127,9 @@ class Binder {
 
   void require_an_output(const Case& probe) const {
     const Names names = tensor_names(probe, Role::output);
-    const auto is_supplied = [&](const std::string& name) { return supplied_.contains(name); };
+    const auto is_supplied = [&](const std::string& name) {
+      return supplied_.contains(name) || outputs_.has_raw(name);
+    };
     if (outputs_.empty() || std::any_of(names.begin(), names.end(), is_supplied)) return;
     partial_.reject(
         fmt::format("no output ({}) is in the files, which hold {}. Name one with --outputs {}=FILE:TENSOR",
@@ -137,8 +142,9 @@ class Binder {
     for (const TensorSpec& spec : probe.op->tensors(probe)) {
       if (spec.is_output()) continue;
       TensorOptions& options = partial_.options[spec.name];
-      if (supplied_.contains(spec.name)) options.values.reset();
-      const bool is_given = supplied_.contains(spec.name) || options.data || options.values;
+      const bool is_supplied = supplied_.contains(spec.name) || inputs_.has_raw(spec.name);
+      if (is_supplied) options.values.reset();
+      const bool is_given = is_supplied || options.data || options.values;
       if (spec.optional && is_given) options.present = true;
       if (is_given || (spec.optional && !options.present)) continue;
       partial_.reject(fmt::format(
@@ -150,6 +156,8 @@ class Binder {
   }
 
   void take(const TensorSpec& spec) {
+    if (auto raw = sources(spec.role).find_raw(bound_.c, spec))
+      supplied_.insert_or_assign(spec.name, std::move(*raw));
     const auto found = supplied_.find(spec.name);
     if (found == supplied_.end()) {
       if (!spec.is_output()) bound_.inputs.emplace(spec.name, make_input(bound_.c, spec, bound_.inputs));

@@ -16,6 +16,8 @@ TensorFile list_hdf5(const std::filesystem::path& file);
 std::string make_hdf5(const Tensors& tensors);
 
 std::vector<StoredTensor> list_safetensors(const std::filesystem::path& file);
+/// The tensors of the shards that a model.safetensors.index.json names. Not every shard need be there.
+std::vector<StoredTensor> list_safetensors_index(const std::filesystem::path& file);
 std::string make_safetensors(const Tensors& tensors);
 
 }  // namespace karat

@@ -1,72 +1,18 @@
 #include "golden/files/hdf5_file.h"
 
-#include <hdf5.h>
+#include <fnmatch.h>
 
-#include "reference/core/error.h"
+#include "golden/files/hdf5_storage.h"
 
 namespace karat::hdf5 {
 namespace {
 
 using Kind = StoredType::Kind;
 
-/// The innermost message of the library's error stack, which is the cause.
-std::string last_error() {
-  std::string cause;
-  const auto keep_first = [](unsigned /*depth*/, const H5E_error2_t* error, void* out) -> herr_t {
-    auto& text = *static_cast<std::string*>(out);
-    if (text.empty() && error->desc != nullptr) text = error->desc;
-    return 0;
-  };
-  H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, keep_first, &cause);
-  return cause.substr(0, cause.find('\n'));
-}
-
-template <class Result>
-Result checked(Result result) {
-  if (result < 0) fail("HDF5 says: {}", last_error());
-  return result;
-}
-
-/// The decoder of LZF, h5py's own compression filter. A byte below 32 starts a run of literals; any other
-/// holds the length and distance of a copy. Returns 0 for damaged input.
-size_t expand_lzf(std::span<const uint8_t> in, std::span<uint8_t> out) {
-  size_t size = 0;
-  for (size_t at = 0; at < in.size();) {
-    const size_t control = in[at++];
-    if (control < 32) {
-      if (control >= in.size() - at || control >= out.size() - size) return 0;
-      for (size_t i = 0; i <= control; ++i) out[size++] = in[at++];
-      continue;
-    }
-    size_t length = (control >> 5) + 2;
-    if (length == 9 && at < in.size()) length += in[at++];
-    if (at == in.size()) return 0;
-    const size_t distance = ((control & 31) << 8) + in[at++] + 1;
-    if (distance > size || length > out.size() - size) return 0;
-    for (; length > 0; --length, ++size) out[size] = out[size - distance];
-  }
-  return size;
-}
-
-/// h5py gives a chunk's expanded size as the third setting.
-size_t lzf_filter(unsigned flags, size_t setting_count, const unsigned* settings, size_t bytes,
-                  size_t* capacity, void** buffer) {
-  if ((flags & H5Z_FLAG_REVERSE) == 0 || setting_count < 3) return 0;
-  void* expanded = H5allocate_memory(settings[2], false);
-  if (expanded == nullptr) return 0;
-  const size_t size =
-      expand_lzf({static_cast<uint8_t*>(*buffer), bytes}, {static_cast<uint8_t*>(expanded), settings[2]});
-  H5free_memory(std::exchange(*buffer, expanded));
-  *capacity = settings[2];
-  return size == settings[2] ? size : 0;
-}
-
 void start_library() {
   H5dont_atexit();           // its clean-up prints complaints after a damaged file
   H5PLset_loading_state(0);  // a plugin would bring a second copy of the library
-  static const H5Z_class2_t kLzf = {
-      .version = H5Z_CLASS_T_VERS, .id = 32000, .decoder_present = 1, .name = "lzf", .filter = lzf_filter};
-  H5Zregister(&kLzf);
+  register_filters();
 }
 
 /// Without times in the objects, the same contents give the same bytes.
@@ -149,6 +95,13 @@ bool is_complex_pair(hid_t type) {
          lowercase(member_name(type, 1)).starts_with('i');
 }
 
+bool is_boolean(hid_t enumeration) {
+  std::array<uint8_t, 2> values{};
+  if (H5Tget_size(enumeration) != 1 || H5Tget_nmembers(enumeration) != 2) return false;
+  for (const unsigned i : {0, 1}) checked(H5Tget_member_value(enumeration, i, &values[i]));
+  return values[0] + values[1] == 1;
+}
+
 StoredType classify(hid_t type) {
   const int bytes = static_cast<int>(std::min<size_t>(H5Tget_size(type), 1024));
   switch (H5Tget_class(type)) {
@@ -159,7 +112,7 @@ StoredType classify(hid_t type) {
       return bytes == 2 && H5Tget_ebias(type) == 127 ? StoredType::of(DType::bf16)
                                                      : StoredType::of(Kind::real, bytes);
     case H5T_ENUM:  // h5py's bool
-      return bytes == 1 ? StoredType::of(Kind::boolean, 1) : StoredType::other("an enum");
+      return is_boolean(type) ? StoredType::of(Kind::boolean, 1) : StoredType::other("an enum");
     case H5T_OPAQUE:
     case H5T_BITFIELD:
       return StoredType::of(Kind::raw, bytes);
@@ -181,16 +134,11 @@ Handle little_endian(hid_t type) {
   return copy;
 }
 
-void check_filters(hid_t dataset) {
-  const Handle properties(H5Dget_create_plist(dataset));
-  for (int i = 0; i < H5Pget_nfilters(properties.id()); ++i) {
-    const H5Z_filter_t filter =
-        H5Pget_filter2(properties.id(), i, nullptr, nullptr, nullptr, 0, nullptr, nullptr);
-    if (H5Zfilter_avail(filter) <= 0) {
-      fail("it is compressed with the HDF5 plugin filter {}; save it with gzip, lzf or no compression",
-           filter);
-    }
-  }
+/// Such as float8_e4m3fnuz, whose bits would pass for another format's. PyTorch's packed FP4 ends in _x2.
+bool names_unknown_float(const std::string& name) {
+  if (name.ends_with("_x2") && parse_dtype(name.substr(0, name.size() - 3))) return false;
+  const std::string lower = lowercase(name);
+  return fnmatch("*float*", lower.c_str(), 0) == 0 || fnmatch("*e[0-9]m[0-9]*", lower.c_str(), 0) == 0;
 }
 
 bool is_single(const Handle& attribute) {
@@ -226,18 +174,28 @@ bool Node::has(const std::string& child) const {
 
 Node Node::open(const std::string& path) const { return Node(H5Oopen(id(), path.c_str(), H5P_DEFAULT)); }
 
-Names Node::datasets() const {
-  Names paths;
-  const auto collect = [](hid_t group, const char* path, const H5L_info_t* link, void* out) -> herr_t {
-    if (link->type != H5L_TYPE_HARD && link->type != H5L_TYPE_SOFT) return 0;
-    const hid_t object = H5Oopen(group, path, H5P_DEFAULT);
-    if (object < 0) return link->type == H5L_TYPE_SOFT ? 0 : -1;
-    if (H5Iget_type(Handle(object).id()) == H5I_DATASET) static_cast<Names*>(out)->emplace_back(path);
+std::map<std::string, std::string> Node::datasets(int link_depth) const {
+  std::vector<std::pair<std::string, H5L_type_t>> links;
+  const auto collect = [](hid_t, const char* path, const H5L_info_t* link, void* out) -> herr_t {
+    static_cast<decltype(links)*>(out)->emplace_back(path, link->type);
     return 0;
   };
-  checked(H5Lvisit(id(), H5_INDEX_NAME, H5_ITER_NATIVE, collect, &paths));
-  std::sort(paths.begin(), paths.end());
-  return paths;
+  checked(H5Lvisit(id(), H5_INDEX_NAME, H5_ITER_NATIVE, collect, &links));
+  std::map<std::string, std::string> found;
+  for (const auto& [path, link] : links) {
+    try {
+      const Node child = open(path);
+      const H5I_type_t kind = H5Iget_type(child.id());
+      if (kind == H5I_DATASET) found[path] = "";
+      if (kind != H5I_GROUP || link != H5L_TYPE_EXTERNAL || link_depth == 0) continue;
+      for (auto& [inner, obstacle] : child.datasets(link_depth - 1))
+        found[path + "/" + inner] = std::move(obstacle);
+    } catch (const Error& error) {
+      found[path] = link == H5L_TYPE_HARD ? error.what()
+                                          : fmt::format("it is a link that leads nowhere; {}", error.what());
+    }
+  }
+  return found;
 }
 
 bool Node::has_attribute(const std::string& name) const { return checked(H5Aexists(id(), name.c_str())) > 0; }
@@ -268,9 +226,11 @@ double Node::real(const std::string& name) const { return read_number<double>(id
 
 StoredType Node::type() const {
   StoredType type = classify(Handle(H5Dget_type(id())).id());
-  const std::optional<DType> named = parse_dtype(text("dtype"));
-  if (!named || element_bytes(*named) != type.bytes || type.kind == Kind::other) return type;
+  const std::string name = text("dtype");
+  const std::optional<DType> named = parse_dtype(name);
   const bool holds_bits = type.kind != Kind::real && type.kind != Kind::complex;
+  if (!named && holds_bits && names_unknown_float(name)) return StoredType::other(name);
+  if (!named || element_bytes(*named) != type.bytes || type.kind == Kind::other) return type;
   return holds_bits || *named == DType::tf32 ? StoredType::of(*named) : type;
 }
 
@@ -291,11 +251,7 @@ void Node::read(std::span<uint8_t> bytes) const {
   if (element.kind == Kind::other || count_elements(shape()) * element.bytes != std::ssize(bytes)) {
     fail("a dataset of {} {} does not take {} bytes", element.name, format_shape(shape()), bytes.size());
   }
-  check_filters(id());
-  if (!bytes.empty()) {
-    const Handle wanted = little_endian(stored.id());
-    checked(H5Dread(id(), wanted.id(), H5S_ALL, H5S_ALL, H5P_DEFAULT, bytes.data()));
-  }
+  if (!bytes.empty()) read_elements(id(), little_endian(stored.id()).id(), bytes.data());
   if (has_attribute("crc32") && integer("crc32") != crc32_of(bytes.data(), bytes.size())) {
     fail("a dataset does not match its crc32 checksum");
   }

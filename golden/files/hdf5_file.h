@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <mutex>
 #include <utility>
 
@@ -32,8 +33,9 @@ class Node {
 
   [[nodiscard]] bool has(const std::string& child) const;
   [[nodiscard]] Node open(const std::string& path) const;
-  /// The paths of the datasets at any depth below this group.
-  [[nodiscard]] Names datasets() const;
+  /// By path, the datasets at any depth below this group, through up to `link_depth` links to groups in other
+  /// files. What cannot be opened is among them, with the reason.
+  [[nodiscard]] std::map<std::string, std::string> datasets(int link_depth = 2) const;
 
   [[nodiscard]] bool has_attribute(const std::string& name) const;
   /// Empty if the attribute is absent or is not one string.

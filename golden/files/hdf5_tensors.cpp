@@ -60,18 +60,38 @@ std::string in_child(uint64_t bytes, const std::function<std::string()>& work) {
   return reply;
 }
 
-/// The case line, then per dataset its path, type name, kind, width and shape. Each field ends in a zero
-/// byte.
+/// MATLAB writes an array's axes in reverse, so that HDF5's row-major order is its own column-major one.
+StoredTensor describe_matlab(const hdf5::Node& dataset) {
+  StoredTensor tensor = {.type = dataset.type(), .shape = dataset.shape()};
+  std::reverse(tensor.shape.begin(), tensor.shape.end());
+  if (dataset.text("MATLAB_class") == "logical")
+    tensor.type = StoredType::of(StoredType::Kind::boolean, tensor.type.bytes);
+  if (dataset.text("MATLAB_class") == "char") tensor.type = StoredType::other("text");
+  if (dataset.has_attribute("MATLAB_empty"))
+    tensor.obstacle = "it is an empty MATLAB array, which holds its shape alone";
+  return tensor;
+}
+
+/// The case line, then per dataset its path, obstacle, order, type name, kind, width and shape. Each field
+/// ends in a zero byte.
 std::string table_of_contents(const fs::path& file) {
   const hdf5::File root(file);
   const bool is_golden = is_golden_format(root);
   std::string table = (is_golden ? only_case_line(root) : "") + '\0';
-  for (const std::string& path : root.datasets()) {
+  for (const auto& [path, obstacle] : root.datasets()) {
     if (is_golden && path.find("/expected/") != std::string::npos) continue;
-    const hdf5::Node dataset = root.open(path);
-    const StoredType type = dataset.type();
-    for (const std::string& field : {path, type.name, std::to_string(static_cast<int>(type.kind)),
-                                     std::to_string(type.bytes), join(dataset.shape())}) {
+    StoredTensor tensor = {.obstacle = obstacle};
+    bool is_matlab = false;
+    if (obstacle.empty()) {
+      const hdf5::Node dataset = root.open(path);
+      is_matlab = dataset.has_attribute("MATLAB_class");
+      tensor = is_matlab ? describe_matlab(dataset)
+                         : StoredTensor{.type = dataset.type(), .shape = dataset.shape()};
+    }
+    const StoredType& type = tensor.type;
+    for (const std::string& field :
+         {path, tensor.obstacle, std::string(is_matlab ? "F" : "C"), type.name,
+          std::to_string(static_cast<int>(type.kind)), std::to_string(type.bytes), join(tensor.shape)}) {
       table += field + '\0';
     }
   }
@@ -79,7 +99,7 @@ std::string table_of_contents(const fs::path& file) {
 }
 
 void read_dataset(const fs::path& file, const std::string& path, std::span<uint8_t> bytes) {
-  const std::string reply = in_child(bytes.size(), [&] {
+  const std::string reply = in_child(bytes.size() + fs::file_size(file), [&] {
     std::string elements(bytes.size(), '\0');
     hdf5::File(file).open(path).read({reinterpret_cast<uint8_t*>(elements.data()), elements.size()});
     return elements;
@@ -100,12 +120,17 @@ TensorFile list_hdf5(const fs::path& file) {
   TensorFile contents{.case_line = next_field()};
   for (std::string path = next_field(); !path.empty(); path = next_field()) {
     StoredTensor& tensor = contents.tensors.emplace_back(StoredTensor{.name = path});
+    tensor.obstacle = next_field();
+    const bool is_column_major = next_field() == "F";
     tensor.type.name = next_field();
     tensor.type.kind = static_cast<StoredType::Kind>(std::stoi(next_field()));
     tensor.type.bytes = std::stoi(next_field());
     tensor.type.dtype = parse_dtype(tensor.type.name);
     for (const std::string& extent : split(next_field(), ",")) tensor.shape.push_back(std::stoll(extent));
-    tensor.read = [file, path](std::span<uint8_t> bytes) { read_dataset(file, path, bytes); };
+    tensor.read = [=, shape = tensor.shape, width = tensor.type.bytes](std::span<uint8_t> bytes) {
+      read_dataset(file, path, bytes);
+      if (is_column_major) to_row_major(bytes, shape, width);
+    };
   }
   return contents;
 }

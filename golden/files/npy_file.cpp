@@ -75,17 +75,6 @@ void swap_bytes(std::span<uint8_t> bytes, int64_t word_bytes) {
   });
 }
 
-void to_row_major(std::span<uint8_t> bytes, const Shape& shape, int64_t element_size) {
-  const Array<uint8_t> column_major(bytes.begin(), bytes.end());
-  parallel_for(count_elements(shape), [&](int64_t i) {
-    int64_t source = 0;
-    int64_t rest = i;
-    for (size_t axis = shape.size(); axis-- > 0; rest /= shape[axis])
-      source = source * shape[axis] + rest % shape[axis];
-    std::memcpy(&bytes[i * element_size], &column_major[source * element_size], element_size);
-  });
-}
-
 void read_elements(const FileRange& range, std::span<uint8_t> bytes) {
   ByteStream stream(range);
   const Header header = read_header(stream);

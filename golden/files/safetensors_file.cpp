@@ -1,5 +1,6 @@
 // safetensors: the length of a JSON header, the header, then the tensors' bytes.
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "golden/files/file_formats.h"
 #include "reference/core/error.h"
@@ -66,6 +67,35 @@ std::vector<StoredTensor> list_safetensors(const std::filesystem::path& file) {
     }
   } catch (const nlohmann::json::exception& error) {
     fail("its header is damaged: {}", std::string_view(error.what()).substr(0, 200));
+  }
+  return tensors;
+}
+
+std::vector<StoredTensor> list_safetensors_index(const std::filesystem::path& file) {
+  constexpr uint64_t kLargestBytes = uint64_t{64} << 20;
+  if (file_size(file) > kLargestBytes) fail("it is over the limit of 64 MiB for a safetensors index");
+  std::map<std::string, std::set<std::string>> names_by_shard;
+  try {
+    const nlohmann::json index = nlohmann::json::parse(std::ifstream(file));
+    for (const auto& item : index.at("weight_map").items())
+      names_by_shard[item.value().get<std::string>()].insert(item.key());
+  } catch (const nlohmann::json::exception& error) {
+    fail("it is damaged, or is not a safetensors index: {}", std::string_view(error.what()).substr(0, 200));
+  }
+  std::vector<StoredTensor> tensors;
+  for (auto& [shard, names] : names_by_shard) {
+    const std::filesystem::path path = file.parent_path() / shard;
+    std::string cause = "it lacks the tensor";
+    try {
+      check_readable(path);
+      for (StoredTensor& tensor : list_safetensors(path)) {
+        if (names.erase(tensor.name) > 0) tensors.push_back(std::move(tensor));
+      }
+    } catch (const Error& error) {
+      cause = error.what();
+    }
+    for (const std::string& name : names)
+      tensors.push_back({.name = name, .obstacle = fmt::format("it is in {}: {}", shard, cause)});
   }
   return tensors;
 }

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <cstring>
+
 namespace karat {
 
 StoredType StoredType::of(DType dtype) {
@@ -19,6 +21,17 @@ StoredType StoredType::of(Kind kind, int bytes) {
   const bool is_whole = kind == Kind::signed_integer || kind == Kind::unsigned_integer;
   if (!is_whole || (bytes != 2 && bytes != 4 && bytes != 8)) return other(name);
   return {.kind = kind, .bytes = bytes, .name = name};
+}
+
+void to_row_major(std::span<uint8_t> bytes, const Shape& shape, int64_t element_size) {
+  const Array<uint8_t> column_major(bytes.begin(), bytes.end());
+  parallel_for(count_elements(shape), [&](int64_t i) {
+    int64_t source = 0;
+    int64_t rest = i;
+    for (size_t axis = shape.size(); axis-- > 0; rest /= shape[axis])
+      source = source * shape[axis] + rest % shape[axis];
+    std::memcpy(&bytes[i * element_size], &column_major[source * element_size], element_size);
+  });
 }
 
 Tensor converted(const Tensor& tensor, DType dtype) {

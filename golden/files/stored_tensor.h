@@ -33,6 +33,8 @@ struct StoredTensor {
   /// Fills a buffer of exactly the tensor's size with its elements, row-major and little-endian. Throws
   /// Error.
   std::function<void(std::span<uint8_t>)> read;
+  /// Why it cannot be read, if that is known. The file's other tensors can still be used.
+  std::string obstacle;
 };
 
 inline std::span<uint8_t> bytes_of(Tensor& tensor) {
@@ -42,6 +44,9 @@ inline std::span<uint8_t> bytes_of(Tensor& tensor) {
 inline std::string_view chars_of(const Tensor& tensor) {
   return {reinterpret_cast<const char*>(tensor.data()), static_cast<size_t>(tensor.size_bytes())};
 }
+
+/// Reorders the elements of a column-major tensor in place.
+void to_row_major(std::span<uint8_t> bytes, const Shape& shape, int64_t element_size);
 
 /// The same values, rounded if they have to be. Both dtypes are real, or both complex.
 Tensor converted(const Tensor& tensor, DType dtype);

@@ -126,7 +126,7 @@ class CommandLine {
   void add_dir(CLI::App* app) { store(app, "--dir", "DIR", "The folder of goldens", options_.golden_dir); }
   void add_inputs(CLI::App* app) {
     option(app, "--inputs", "FILE",
-           "Your tensors: .h5, .npz, .safetensors, NAME=FILE.npy or NAME=FILE:TENSOR",
+           "Your tensors: .h5, .npz, .safetensors, NAME=FILE.npy, NAME=FILE.bin or NAME=FILE:TENSOR",
            append_to(options_.inputs));
   }
 
