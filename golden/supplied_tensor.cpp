@@ -6,11 +6,10 @@ namespace karat {
 namespace {
 
 using Kind = StoredType::Kind;
-using Reading = SuppliedTensor::Reading;
 
 bool is_whole(Kind kind) { return kind == Kind::signed_integer || kind == Kind::unsigned_integer; }
 
-DType stand_in(int bytes) {
+DType dtype_of_width(int bytes) {
   for (const Format& format : kFormats) {
     if (element_bytes(format.dtype) == bytes) return format.dtype;
   }
@@ -21,7 +20,7 @@ DType stand_in(int bytes) {
 
 const Tensor& SuppliedTensor::elements() const {
   if (!elements_) {
-    elements_.emplace(type().dtype ? *type().dtype : stand_in(type().bytes), stored_.shape);
+    elements_.emplace(type().dtype ? *type().dtype : dtype_of_width(type().bytes), stored_.shape);
     stored_.read(bytes_of(*elements_));
   }
   return *elements_;
@@ -35,17 +34,26 @@ double SuppliedTensor::value(int64_t scalar) const {
   return type().kind == Kind::signed_integer ? static_cast<int16_t>(code) : static_cast<double>(code);
 }
 
-bool SuppliedTensor::is_packed(DType dtype) const {
-  if (dtype != DType::e2m1 || !is_whole(type().kind) || type().bytes != 1 || stored_.shape.empty())
-    return false;
-  return std::any_of(elements().data(), elements().data() + elements().size(),
-                     [](uint8_t byte) { return byte > 15; });
+Packing SuppliedTensor::packing() const {
+  if (!is_whole(type().kind) || type().bytes != 1) return Packing::one;
+  const bool has_high_half = std::any_of(elements().data(), elements().data() + elements().size(),
+                                         [](uint8_t byte) { return byte > 15; });
+  return has_high_half ? Packing::two : Packing::either;
 }
 
-Shape SuppliedTensor::shape_as(DType dtype) const {
-  Shape shape = stored_.shape;
-  if (is_packed(dtype)) shape.back() *= 2;
-  return shape;
+bool SuppliedTensor::is_packed(const TensorSpec& spec) const {
+  if (spec.dtype != DType::e2m1 || stored_.shape.empty() || spec.shape.empty()) return false;
+  return count_elements(stored_.shape) != count_elements(spec.shape) || packing() == Packing::two;
+}
+
+GivenTensor SuppliedTensor::described_as(std::string name) const {
+  return {.name = std::move(name),
+          .shape = stored_.shape,
+          .type = type().name,
+          .element_bytes = type().bytes,
+          .origin = origin_,
+          .reading_as = [this](DType dtype) { return reading_as(dtype); },
+          .packing = [this] { return packing(); }};
 }
 
 int64_t SuppliedTensor::first_inexact(DType dtype) const {
@@ -98,7 +106,7 @@ void SuppliedTensor::check_rounding(const Case& c, const TensorSpec& spec) const
 
 Tensor SuppliedTensor::from_bits(const Case& c, const TensorSpec& spec) const {
   Tensor tensor(spec.dtype, spec.shape);
-  if (is_packed(spec.dtype)) {
+  if (is_packed(spec)) {
     const int64_t cols = tensor.shape().back();
     const uint8_t* bytes = elements().data();
     parallel_for(tensor.size(), [&](int64_t i) {
@@ -125,15 +133,13 @@ Tensor SuppliedTensor::from_values(const TensorSpec& spec) const {
 Tensor SuppliedTensor::take(const Case& c, const TensorSpec& spec, Names& notes) {
   const Reading reading = reading_as(spec.dtype);
   const std::string dtype = name_of(spec.dtype);
-  c.require(reading != Reading::impossible, "{} must be {}, got {} in {}", spec.name, dtype, type().name,
-            origin_);
   if (reading == Reading::inexact) check_rounding(c, spec);
   Tensor tensor = reading < Reading::values ? from_bits(c, spec) : from_values(spec);
   if (reading != Reading::same && type().kind != Kind::boolean) {
     const char* how = reading == Reading::values ? "read without loss as" : "read as the bits of";
     notes.push_back(fmt::format("{} is stored as {} and {} {}{}", spec.name, type().name,
                                 reading == Reading::inexact ? "rounded to" : how, dtype,
-                                is_packed(spec.dtype) ? ", two to a byte" : ""));
+                                is_packed(spec) ? ", two to a byte" : ""));
   }
   elements_.reset();
   return tensor;

@@ -1,23 +1,15 @@
 #include "golden/user_tensors.h"
 
-#include "golden/inference.h"
 #include "golden/tensor_sources.h"
 #include "reference/core/inputs.h"
 #include "reference/core/placement.h"
+#include "reference/infer/variants.h"
 #include "reference/ops/catalogue.h"
 
 namespace karat {
 namespace {
 
 using Role = TensorSpec::Role;
-
-Names tensor_names(const Case& c, Role role) {
-  Names names;
-  for (const TensorSpec& spec : c.op->tensors(c)) {
-    if (spec.role == role) names.push_back(spec.name);
-  }
-  return names;
-}
 
 class Binder {
  public:
@@ -31,12 +23,14 @@ class Binder {
     adopt_stored_case();
     for (const Role role : {Role::input, Role::output}) find_tensors(role);
     check_size();
-    partial_ = infer_dtypes(partial_, supplied_);
+    GivenTensors given;
+    for (const auto& [name, tensor] : supplied_) given.push_back(tensor.described_as(name));
+    partial_ = infer_dtypes(partial_, given);
     const Case probe = with_placeholders(partial_);
     for (const Role role : {Role::input, Role::output}) account_for_names(probe, role);
     require_an_output(probe);
     if (!inputs_.empty()) claim_inputs(probe);
-    bound_.c = infer_dims(partial_, supplied_);
+    bound_.c = infer_dims(partial_, given);
     check_memory(bound_.c, limit_bytes_);
     for (const TensorSpec& spec : bound_.c.tensors()) take(spec);
     outputs_.check_none_misnamed(bound_.c, supplied_);
@@ -94,15 +88,6 @@ class Binder {
     }
   }
 
-  /// "accumulate=true", for a tensor that this case lacks but one with another attribute has.
-  [[nodiscard]] std::string words_that_add(const std::string& name, Role role) const {
-    Names words;
-    for (const auto& [word, variant] : attribute_variants(partial_)) {
-      if (contains(tensor_names(with_placeholders(variant), role), name)) words.push_back(word);
-    }
-    return join(words, " or ");
-  }
-
   /// Refuses a NAME= that the case has no use for, and notes the tensors of whole files that go unused.
   void account_for_names(const Case& probe, Role role) {
     const Names names = tensor_names(probe, role);
@@ -110,14 +95,15 @@ class Binder {
     for (const std::string& name : sources(role).given_names()) {
       partial_.require(!partial_.options_of(name).data, "{0} is given both by {0}.data and by a file", name);
       if (contains(names, name)) continue;
-      const std::string words = words_that_add(name, role);
+      const std::string words = join(words_that_add(partial_, name, role), " or ");
       partial_.reject(fmt::format("this case has no {} '{}'; {}", noun, name,
                                   words.empty() ? suggest(name, names) : "it needs " + words));
     }
     for (const std::string& name : sources(role).file_names()) {
       if (contains(names, name) && partial_.options_of(name).data) {
         bound_.notes.push_back(fmt::format("{0}.data in the case replaces the file's {0}", name));
-      } else if (const std::string words = contains(names, name) ? "" : words_that_add(name, role);
+      } else if (const std::string words =
+                     contains(names, name) ? "" : join(words_that_add(partial_, name, role), " or ");
                  !words.empty()) {
         bound_.notes.push_back(
             fmt::format("the file's {} is unused; it is an {} only with {}", name, noun, words));

@@ -21,7 +21,7 @@ target_link_libraries(karat_python PRIVATE karat_serve)
 file(GLOB framework_sources CONFIGURE_DEPENDS frameworks/*.cpp)
 add_library(karat_frameworks MODULE ${framework_sources})
 target_include_directories(karat_frameworks PRIVATE ${PROJECT_SOURCE_DIR}/kernels/include)
-target_link_libraries(karat_frameworks PRIVATE karat_golden)
+target_link_libraries(karat_frameworks PRIVATE karat_reference nlohmann_json::nlohmann_json)
 target_link_options(karat_frameworks PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined LINKER:--as-needed)
 set_target_properties(karat_frameworks PROPERTIES CXX_VISIBILITY_PRESET hidden)
 

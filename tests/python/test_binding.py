@@ -1,5 +1,7 @@
 """From a call's arguments to a case, and the questions that karat.plan answers. No framework is needed."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from package import karat, needs_golden_kernels
@@ -30,6 +32,21 @@ def shapes_of(binding):
         ("rmsnorm_fwd", {"x": [8], "gamma": [8]}, {"y": [8], "rsigma": []}),
         ("rmsnorm_fwd", {"x": [2, 0, 8], "gamma": [8]}, {"y": [2, 0, 8], "rsigma": [2, 0]}),
         ("activation_fwd kind=swiglu", {"x": [2, 3, 8]}, {"y": [2, 3, 4]}),
+        ("activation_fwd kind=swiglu", {"x": [3, 2, 8]}, {"y": [3, 2, 4]}),
+        ("activation_fwd kind=swiglu cols=8", {"x": [5, 1, 2, 8]}, {"y": [5, 1, 8]}),
+        ("activation_fwd kind=swiglu cols=8", {"x": [2, 8]}, {"y": [8]}),
+        ("activation_bwd kind=swiglu", {"dy": [3, 8], "x": [3, 2, 8]}, {"dx": [3, 2, 8]}),
+        (
+            "paged_mqa_logits",
+            {
+                "q": ("float8_e4m3fn", [2, 1, 4, 32]),
+                "kv_cache": ("uint8", [5, 64, 1, 36]),
+                "weights": [2, 4],
+                "lengths": ("int32", [2]),
+                "block_tables": ("int32", [2, 3]),
+            },
+            {"logits": [2, 192]},
+        ),
         ("softmax_fwd", {"x": [5, 7]}, {"y": [5, 7]}),
         ("gemm", {"a": [2, 3, 8], "b": [5, 8]}, {"d": [2, 3, 5]}),
         ("gemm layout=tn", {"a": [2, 3, 8], "b": [2, 3, 5]}, {"d": [8, 5]}),
@@ -112,6 +129,17 @@ def test_a_size_stays_symbolic_only_where_outputs_are_multiples_of_it():
 def test_a_bad_argument_is_named(line, inputs, words):
     with pytest.raises(karat.Error, match=words):
         bound(line, **inputs)
+
+
+def test_the_signatures_are_those_of_the_first_release():
+    """People pass inputs by position."""
+    for line in Path(__file__).with_name("signatures.txt").read_text().splitlines():
+        name, _, rest = line.partition("(")
+        op = declarations()[name]
+        assert (
+            f"{op.signature()} -> {'one' if len(op.outputs) == 1 else 'list'}".replace("=None", "?")
+            == f"({rest}"
+        )
 
 
 def test_no_op_has_two_arguments_of_one_name():

@@ -138,6 +138,44 @@ def test_a_bool_mask_with_missing_leading_axes(program):
     assert "only with mask=tensor" in reference(program, "softmax_fwd", "in.h5")[0]
 
 
+def test_a_mask_of_0_and_255_is_named(program):
+    mask = np.uint8([[0, 0], [0, 255]])
+    output = refusal(program, "softmax_fwd mask=tensor", x=A32[:2, :2], mask_tensor=mask)
+    assert "mask_tensor must hold 0 or 1, got mask_tensor[0,0,1,1] = 255" in output
+
+
+@pytest.mark.parametrize("n", [40, 39])
+def test_the_shape_says_whether_fp4_is_packed(program, n):
+    np.savez("in.npz", x=A[:, :n].astype(np.float32))
+    for width in (20, n):
+        np.savez("zeros.npz", q=np.zeros((6, width), np.uint8))
+        arguments = ["block_quantize out_dtype=e2m1", "--inputs", "in.npz", "--outputs", "zeros.npz"]
+        output = program("compare", *arguments, status=1)
+        assert "wrong_value" in output and ("two to a byte" in output) == (width == 20)
+
+
+def test_a_narrow_statistic_is_widened_alone(program):
+    tensors = {"dy": A, "x": A[::-1].copy(), "rsigma": np.ones(6, BF16), "gamma": B[0]}
+    safetensors.numpy.save_file(tensors, "in.safetensors")
+    output, results = reference(program, "rmsnorm_bwd", "in.safetensors")
+    assert "rows=6 cols=40 dtype=bf16 values" in output
+    safetensors.numpy.save_file(
+        {name: each.astype(BF16) for name, each in results.items()}, "out.safetensors"
+    )
+    program("compare", "rmsnorm_bwd", "--inputs", "in.safetensors", "--outputs", "out.safetensors")
+
+
+def test_f16_scales_leave_paged_attention_in_f16(program):
+    case = "paged_attention batch=2 heads=2 kv_heads=1 head_dim=16 pages=4 page_size=4 max_pages=2"
+    _, made = reference(program, f"{case} k_dtype=i8 v_dtype=i8 lengths.data=8,5")
+    inputs = {name: each for name, each in made.items() if name != "out"}
+    np.savez("in.npz", **inputs | {name: np.float16(made[name]) for name in ("k_scale", "v_scale")})
+    np.savez("result.npz", out=np.float16(reference(program, "paged_attention", "in.npz")[1]["out"]))
+    assert "dtype=f32" not in program(
+        "compare", "paged_attention", "--inputs", "in.npz", "--outputs", "result.npz"
+    )
+
+
 def test_empty_flat_and_wide_integer_tensors(program):
     np.savez("in.npz", a=np.zeros((0, 3), np.float32), b=np.zeros((2, 3), np.float32))
     assert reference(program, "gemm", "in.npz")[1]["d"].shape == (0, 2)

@@ -187,6 +187,25 @@ TEST(Memory, ACaseOverTheLimitIsRefusedWithBothFigures) {
   EXPECT_THAT(error("add n=1 a.offset=68719476736"), HasSubstr("the limit is 16 GiB"));
 }
 
+TEST(CaseLine, SizesAreReadAsPeopleWriteThem) {
+  EXPECT_EQ(parse_case("gemm M=2 n=4k K=4_096"), parse_case("gemm m=2 n=4096 k=4096"));
+  EXPECT_THAT(error_of([] { parse_case("add n=1 N=2"); }), HasSubstr("n is given twice"));
+  for (const std::string size : {"k", "4__096", "_4", "4_", "4_k", "1.5k", "4kk", "9007199254740992k"})
+    EXPECT_THAT(error_of([&] { parse_case("add n=" + size); }), HasSubstr("must be a whole number")) << size;
+}
+
+TEST(CaseLine, DataOfI64IsExact) {
+  const std::string line =
+      "add n=3 dtype=i64 a.data=9007199254740993,9223372036854775807,-9223372036854775807 values=normal:0";
+  const Case c = parse_case(line);
+  EXPECT_EQ(c.line(), line);
+  const Tensor a = make_inputs(c).at("a");
+  EXPECT_THAT((std::array{a.code(0), a.code(1), a.code(2)}),
+              ElementsAre(9007199254740993, INT64_MAX, static_cast<uint64_t>(-INT64_MAX)));
+  EXPECT_THAT(error_of([] { parse_case("add n=1 dtype=i64 a.data=9223372036854775808"); }),
+              HasSubstr("must hold i64"));
+}
+
 TEST(Probe, FindsTheDimBehindEachAxis) {
   const auto sources = find_axis_sources(parse_case("gemm m=1 n=1 k=1 layout=tn"));
   EXPECT_EQ(sources.at("a")[0].key, "k");

@@ -1,11 +1,11 @@
 // karat reference and karat compare: the reference's results to a file, and results from a file to a verdict.
 #include "golden/files/tensor_file.h"
-#include "golden/inference.h"
 #include "golden/nan_origins.h"
 #include "golden/user_tensors.h"
 #include "reference/check/diagnose.h"
 #include "reference/check/judge.h"
 #include "reference/core/inputs.h"
+#include "reference/infer/variants.h"
 #include "reference/ops/catalogue.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/report_files.h"

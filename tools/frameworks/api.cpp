@@ -1,8 +1,9 @@
 // The C functions behind karat.torch, karat.jax and karat.plan; karat/_library.py calls them through ctypes.
 //
-// Text crosses as lines of words, each line starting with what it describes. It stays valid until the
-// thread's next call. A function that fails returns null or -1, and karat_last_error says why.
-#include "golden/inference.h"
+// Case lines cross as they are, and the rest as JSON, which stays valid until the thread's next call. A
+// function that fails returns null or -1, and karat_last_error says why.
+#include <nlohmann/json.hpp>
+
 #include "karat_version.h"
 #include "reference/core/guards.h"
 #include "reference/core/probe.h"
@@ -12,6 +13,8 @@
 
 namespace karat {
 namespace {
+
+using Json = nlohmann::json;
 
 thread_local std::string last_text;
 
@@ -26,90 +29,97 @@ Result unless_it_throws(Result failure, const Body& body) {
 }
 
 template <class Body>
-const char* text_of(const Body& body) {
-  return unless_it_throws<const char*>(nullptr, [&] { return (last_text = body()).c_str(); });
+const char* json_of(const Body& body) {
+  return unless_it_throws<const char*>(nullptr, [&] {
+    return (last_text = body().dump(-1, ' ', false, Json::error_handler_t::replace)).c_str();
+  });
 }
 
-/// The default case's inputs come first, with its indices after its data. Outputs keep the op's order.
-std::string describe_tensors(const Op& op) {
-  TensorSpecs specs = op.tensors(with_placeholders({.op = &op}));
-  std::stable_partition(specs.begin(), specs.end(),
-                        [](const TensorSpec& spec) { return spec.is_output() || !holds_indices(spec); });
+/// After Op::signature come the default case's inputs, with its indices after its data, and then the others.
+Json describe_tensors(const Op& op) {
   const std::vector<Case> cases = cases_with_every_tensor(op);
+  Names inputs = op.signature;
+  Names outputs;
   std::map<std::string, size_t> needed_by;
   for (const Case& c : cases) {
-    for (const TensorSpec& spec : op.tensors(c)) {
-      specs.push_back(spec);
+    TensorSpecs specs = op.tensors(c);
+    if (&c == &cases.front()) {
+      std::stable_partition(specs.begin(), specs.end(),
+                            [](const TensorSpec& spec) { return spec.is_output() || !holds_indices(spec); });
+    }
+    for (const TensorSpec& spec : specs) {
+      Names& names = spec.is_output() ? outputs : inputs;
+      if (!contains(names, spec.name)) names.push_back(spec.name);
       needed_by[spec.name] += spec.optional ? 0 : 1;
     }
   }
-  std::string text;
-  Names listed;
-  for (const TensorSpec& spec : specs) {
-    if (contains(listed, spec.name)) continue;
-    listed.push_back(spec.name);
-    text += fmt::format("{} {} {}\n", spec.is_output() ? "output" : "input", spec.name,
-                        needed_by[spec.name] == cases.size() ? "always" : "sometimes");
+  Names always;
+  for (const auto& [name, count] : needed_by) {
+    if (count == cases.size()) always.push_back(name);
   }
-  return text;
+  return {{"inputs", inputs}, {"outputs", outputs}, {"always", always}};
 }
 
-std::string describe_op(const Op& op) {
+Json describe_op(const Op& op) {
   constexpr std::array kKinds = {"dim", "integer", "real", "flag", "choice", "dtype", "text"};
-  std::string text = "summary " + op.summary + "\n";
+  Json described = describe_tensors(op);
+  described.update({{"name", op.name}, {"summary", op.summary}, {"forward", op.forward}});
   for (const Param& param : op.params) {
     if (!is_guard(param))
-      text += fmt::format("param {} {}\n", param.name, kKinds.at(static_cast<size_t>(param.kind)));
+      described["params"].push_back(Json::array({param.name, kKinds.at(static_cast<size_t>(param.kind))}));
   }
-  return text + describe_tensors(op);
+  return described;
 }
 
-Shape parse_numbers(std::string_view text) {
-  Shape numbers;
-  for (const std::string& number : split(text, "[],")) numbers.push_back(parse_integer(number).value());
-  return numbers;
-}
-
-/// Lines such as "x bf16 [4,8] [16,1]".
-Arguments parse_arguments(std::string_view text) {
+/// A list of [name, dtype, shape, strides].
+Arguments read_arguments(const char* text) {
   Arguments arguments;
-  for (const std::string& line : split(text, "\n")) {
-    const Names words = split_words(line);
-    arguments.push_back({words.at(0), words.at(1), parse_numbers(words.at(2)), parse_numbers(words.at(3))});
+  for (const Json& each : Json::parse(text)) {
+    arguments.push_back({each.at(0).get<std::string>(), each.at(1).get<std::string>(),
+                         each.at(2).get<Shape>(), each.at(3).get<Shape>()});
   }
   return arguments;
 }
 
-std::string describe_binding(const Binding& binding) {
-  std::string text = "case " + binding.c.line() + "\n";
-  for (const Param& param : binding.c.op->params) {
-    if (!is_guard(param))
-      text += fmt::format("param {} {}\n", param.name, param.format(binding.c.value(param.name)));
+/// [name, dtype, shape, sources], where a source is [input, axis, divisor, factor] or null.
+Json describe_output(const BoundOutput& output) {
+  Json shape = Json::array();
+  Json sources = Json::array();
+  for (const auto& [value, source, divisor, factor] : output.shape) {
+    shape.push_back(value);
+    sources.push_back(source ? Json::array({source->input, source->axis, divisor, factor}) : Json());
   }
-  for (const TensorSpec& spec : binding.c.tensors()) {
-    if (!spec.is_output()) text += "input " + spec.name + "\n";
-  }
-  for (const std::string& name : binding.copied) text += "copied " + name + "\n";
-  for (const InputAxis& each : binding.pinned) text += fmt::format("pinned {} {}\n", each.input, each.axis);
-  for (const BoundOutput& output : binding.outputs) {
-    text += fmt::format("output {} {}", output.name, name_of(output.dtype));
-    for (const auto& [value, source, divisor, factor] : output.shape) {
-      text += fmt::format(" {}", value);
-      if (source) text += fmt::format(",{},{},{},{}", source->input, source->axis, divisor, factor);
-    }
-    text += '\n';
-  }
-  return text;
+  return Json::array({output.name, name_of(output.dtype), std::move(shape), std::move(sources)});
 }
 
-std::string describe_plans(const PreparedCall& call) {
-  std::string text = "case " + call.c().line() + "\n";
-  for (const auto& [kernel, accepts, plan, reason] : call.plans()) {
-    text += accepts ? fmt::format("accepts {} {} {} {}\n", kernel->name, plan.workspace_bytes,
-                                  plan.repeatable, plan.allow != nullptr ? plan.allow : "")
-                    : fmt::format("declines {} {}\n", kernel->name, reason.text);
+Json describe_binding(const Binding& binding) {
+  Json described;
+  described["case"] = binding.c.line();
+  described["inputs"] = binding.inputs;
+  described["copied"] = binding.copied;
+  Json& params = described["params"];
+  for (const Param& param : binding.c.op->params) {
+    if (!is_guard(param)) params[param.name] = param.format(binding.c.value(param.name));
   }
-  return text;
+  Json& pinned = described["pinned"] = Json::array();
+  for (const InputAxis& each : binding.pinned) pinned.push_back(Json::array({each.input, each.axis}));
+  for (const BoundOutput& output : binding.outputs) described["outputs"].push_back(describe_output(output));
+  return described;
+}
+
+Json describe_plans(const PreparedCall& call) {
+  Json described = {{"case", call.c().line()}, {"accepted", Json::array()}, {"declined", Json::array()}};
+  for (const auto& [kernel, accepts, plan, reason] : call.plans()) {
+    if (accepts) {
+      described["accepted"].push_back({{"kernel", kernel->name},
+                                       {"workspace_bytes", plan.workspace_bytes},
+                                       {"repeatable", plan.repeatable != 0},
+                                       {"allow", plan.allow != nullptr ? plan.allow : ""}});
+    } else {
+      described["declined"].push_back(Json::array({kernel->name, std::string(reason.text)}));
+    }
+  }
+  return described;
 }
 
 }  // namespace
@@ -121,25 +131,21 @@ const char* karat_version() { return KARAT_VERSION; }
 
 const char* karat_last_error() { return last_text.c_str(); }
 
-const char* karat_op_names() {
-  return text_of([] {
-    std::string text;
-    for (const Op& op : all_ops()) text += "op " + op.name + "\n";
-    return text;
+const char* karat_describe_ops() {
+  return json_of([] {
+    Json ops;
+    for (const Op& op : all_ops()) ops.push_back(describe_op(op));
+    return ops;
   });
 }
 
-const char* karat_describe_op(const char* name) {
-  return text_of([&] { return describe_op(find_op(name)); });
-}
-
 const char* karat_bind(const char* line, const char* arguments) {
-  return text_of(
-      [&] { return describe_binding(bind_arguments(parse_partial_case(line), parse_arguments(arguments))); });
+  return json_of(
+      [&] { return describe_binding(bind_arguments(parse_partial_case(line), read_arguments(arguments))); });
 }
 
 const char* karat_plan_case(const karat_backend* backend, const char* line) {
-  return text_of([&] { return describe_plans(PreparedCall(*backend, parse_case(line))); });
+  return json_of([&] { return describe_plans(PreparedCall(*backend, parse_case(line))); });
 }
 
 PreparedCall* karat_prepare(const karat_backend* backend, const char* line) {

@@ -2,9 +2,8 @@
 
 #include <set>
 
-#include "golden/inference.h"
 #include "reference/core/placement.h"
-#include "reference/core/probe.h"
+#include "reference/infer/infer.h"
 
 namespace karat {
 namespace {
@@ -17,61 +16,49 @@ struct AxisRule {
 
 using AxisRules = std::map<std::string, std::vector<AxisRule>>;
 
-/// The params of `c` that another call of the same attributes could change, and `c` without those sizes that
-/// follow them by default.
-std::pair<Names, Case> free_dims(const Case& partial, const Case& c) {
-  std::set<std::string> read_off;
-  const auto sources = find_axis_sources(c);
-  for (const TensorSpec& spec : c.tensors()) {
-    if (spec.is_output()) continue;
-    for (const AxisSource& source : sources.at(spec.name)) read_off.insert(source.key);
-  }
-  Names dims;
-  Case base = c;
-  for (const Param& param : c.op->params) {
-    if (param.kind != Param::Kind::dim && param.kind != Param::Kind::integer) continue;
-    const bool is_default = param.fallback && !partial.params.contains(param.name);
-    if (read_off.contains(param.name) || (param.kind == Param::Kind::dim && !is_default)) {
-      dims.push_back(param.name);
-    } else if (is_default) {
-      base.params.erase(param.name);
-    }
-  }
-  return {dims, base};
-}
-
-/// Stricter than find_axis_sources, since a compiler relies on these rules at every size: min(m, n) is no
-/// multiple of m.
-AxisRules find_axis_rules(const Case& partial, const Case& c) {
-  const TensorSpecs specs = c.tensors();
-  const auto [dims, base] = free_dims(partial, c);
-  AxisRules rules;
-  for (const TensorSpec& spec : specs) rules[spec.name].resize(spec.shape.size());
-  for (const std::string& dim : dims) {
-    std::map<int64_t, TensorSpecs> probes;
-    for (const int64_t size : std::array<int64_t, 5>{1, 1009, 2003, (1 << 30) + 3, c[dim]}) {
-      Case probe = base;
-      probe.params[dim] = size;
-      probes[size] = with_placeholders(probe).tensors();
-    }
-    for (size_t t = 0; t < specs.size(); ++t) {
-      for (size_t axis = 0; axis < specs[t].shape.size(); ++axis) {
-        const int64_t factor = probes.at(1).at(t).shape.at(axis);
-        bool depends = false;
-        bool is_multiple = specs[t].dtype != DType::e2m1 || axis + 1 < specs[t].shape.size();
-        for (const auto& [size, probed] : probes) {
-          depends |= probed.at(t).shape.at(axis) != specs[t].shape[axis];
-          is_multiple &= probed.at(t).shape.at(axis) == factor * size;
-        }
-        if (!depends) continue;
-        AxisRule& rule = rules.at(specs[t].name)[axis];
-        rule.factor = is_multiple && rule.dims.empty() ? factor : 0;
-        rule.dims.push_back(dim);
+/// Says how each axis would change in another call with the same attributes. A compiler relies on these rules
+/// at every size.
+class AxisRuleFinder {
+ public:
+  AxisRuleFinder(const Case& partial, const Case& c, const TensorSpecs& specs) : partial_(partial), c_(c) {
+    for (const TensorSpec& spec : specs) {
+      if (spec.is_output()) continue;
+      for (const DimExpr& axis : spec.axes) {
+        for (std::string& key : axis.keys()) in_inputs_.insert(std::move(key));
       }
     }
   }
-  return rules;
-}
+
+  [[nodiscard]] std::vector<AxisRule> rules_of(const TensorSpec& spec) const {
+    std::vector<AxisRule> rules;
+    for (const DimExpr& declared : spec.axes) {
+      const DimExpr axis = in_free_dims(declared);
+      AxisRule& rule = rules.emplace_back();
+      for (const std::string& dim : axis.keys()) {
+        const std::optional<AxisSource> linear = axis.in_terms_of(dim);
+        if (linear && linear->factor == 0 && axis.factors() == nullptr) continue;
+        rule.factor = rule.dims.empty() && linear && linear->addend == 0 ? linear->factor : 0;
+        rule.dims.push_back(dim);
+      }
+    }
+    if (spec.dtype == DType::e2m1 && !rules.empty()) rules.back().factor = 0;
+    return rules;
+  }
+
+ private:
+  /// A size that no input shows and the call leaves out follows other dims, or is a constant.
+  [[nodiscard]] DimExpr in_free_dims(const DimExpr& axis) const {
+    return axis.substitute([&](const std::string& key) -> std::optional<DimExpr> {
+      if (in_inputs_.contains(key)) return std::nullopt;
+      const Param& param = c_.op->param(key);
+      return param.follows && !partial_.params.contains(key) ? in_free_dims(param.follows(c_)) : c_[key];
+    });
+  }
+
+  const Case& partial_;
+  const Case& c_;
+  std::set<std::string> in_inputs_;
+};
 
 /// A tensor's shape as the framework has it: for each of the op's axes, the extents that stand for it.
 using Spelling = std::vector<Shape>;
@@ -105,19 +92,22 @@ std::optional<Shape> merged_strides(const Spelling& spelling, const Shape& strid
 class Binder {
  public:
   Binder(const Case& partial, const Arguments& arguments)
-      : binding_{.c = infer_case(partial, arguments)},
-        specs_(binding_.c.tensors()),
-        rules_(find_axis_rules(partial, binding_.c)) {
+      : binding_{.c = infer_case(partial, arguments)}, specs_(binding_.c.tensors()) {
+    const AxisRuleFinder finder(partial, binding_.c, specs_);
+    for (const TensorSpec& spec : specs_) rules_[spec.name] = finder.rules_of(spec);
     for (const Argument& argument : arguments) arguments_.emplace(argument.name, argument);
   }
 
   Binding bind() {
-    TensorSpecs inputs = specs_;
-    std::erase_if(inputs, [](const TensorSpec& spec) { return spec.is_output(); });
+    std::vector<std::reference_wrapper<const TensorSpec>> inputs;
+    std::copy_if(specs_.begin(), specs_.end(), std::back_inserter(inputs),
+                 std::not_fn(&TensorSpec::is_output));
     std::stable_partition(inputs.begin(), inputs.end(), std::not_fn(holds_indices));
+    for (const TensorSpec& spec : inputs) learn_factors(spec);
     if (!inputs.empty()) learn_leading_axes(inputs.front());
     for (const TensorSpec& spec : inputs) take_input(spec);
     for (const TensorSpec& spec : specs_) {
+      if (!spec.is_output()) binding_.inputs.push_back(spec.name);
       if (spec.is_output()) binding_.outputs.push_back({spec.name, spec.dtype, output_extents(spec)});
     }
     for (const auto& [dim, axis] : dependants_) {
@@ -127,8 +117,26 @@ class Binder {
   }
 
  private:
-  void learn_leading_axes(const TensorSpec& spec) {
+  void learn_factors(const TensorSpec& spec) {
     const Shape& given = arguments_.at(spec.name).shape;
+    const auto count = static_cast<int64_t>(count_factor_axes(spec, given, known_in(binding_.c)));
+    if (count > 1) factored_.push_back({spec.name, spec.axes.back(), {given.end() - count, given.end()}});
+  }
+
+  /// The factors that stand for an axis: an input's own, or in an output those of an input with the same
+  /// axis.
+  [[nodiscard]] const Shape* factors_of(const TensorSpec& spec, size_t axis) const {
+    for (const auto& [input, product, factors] : factored_) {
+      if (spec.is_output() ? spec.axes[axis] == product : input == spec.name && axis + 1 == spec.axes.size())
+        return &factors;
+    }
+    return nullptr;
+  }
+
+  void learn_leading_axes(const TensorSpec& spec) {
+    Shape given = arguments_.at(spec.name).shape;
+    if (const Shape* factors = factors_of(spec, spec.axes.size() - 1))
+      given.resize(given.size() + 1 - factors->size());
     const std::vector<AxisRule>& rules = rules_.at(spec.name);
     const int64_t extra = std::ssize(given) - std::ssize(rules);
     if (extra > 0 && !rules.empty() && rules[0].factor == 1) {
@@ -145,7 +153,10 @@ class Binder {
     for (const int64_t extent : placement_of(binding_.c, spec).shape) {
       const AxisRule& rule = rules_.at(spec.name)[spelling.size()];
       const bool is_respelled = rule.factor == 1 && respelled_.contains(rule.dims[0]);
-      spelling.push_back(is_respelled ? respelled_.at(rule.dims[0]) : Shape{extent});
+      const Shape* factors = factors_of(spec, spelling.size());
+      spelling.push_back(factors != nullptr ? *factors
+                         : is_respelled     ? respelled_.at(rule.dims[0])
+                                            : Shape{extent});
     }
     return spelling;
   }
@@ -154,8 +165,10 @@ class Binder {
     const Argument& argument = arguments_.at(spec.name);
     const Spelling spelling = spelling_of(spec);
     if (argument.shape.empty() && spec.shape == Shape{1}) return;  // a scale may be a scalar
-    binding_.c.require(argument.shape == flattened(spelling), "{} must have the shape {}, got {}", spec.name,
-                       format_shape(flattened(spelling)), format_shape(argument.shape));
+    if (const Shape wanted = flattened(spelling); argument.shape != wanted) {
+      binding_.c.reject(fmt::format("{} must have the shape {}, got {}", spec.name, format_shape(wanted),
+                                    format_shape(argument.shape)));
+    }
     if (!argument.strides.empty() && count_elements(spec.shape) > 0 &&
         !take_strides(spec, merged_strides(spelling, argument.strides))) {
       binding_.copied.push_back(spec.name);
@@ -164,7 +177,7 @@ class Binder {
     int64_t position = 0;
     for (size_t axis = 0; axis < spelling.size(); ++axis) {
       const AxisRule& rule = rules_.at(spec.name)[axis];
-      if (rule.factor != 0)
+      if (rule.factor != 0 && factors_of(spec, axis) == nullptr)
         sources_.try_emplace(rule.dims[0],
                              Extent{.source = InputAxis{spec.name, position}, .divisor = rule.factor});
       for (size_t part = 0; part < spelling[axis].size(); ++part, ++position) {
@@ -196,6 +209,7 @@ class Binder {
     for (size_t axis = 0; axis < spelling.size(); ++axis) {
       const AxisRule& rule = rules_.at(spec.name)[axis];
       const bool follows = rule.factor != 0 && sources_.contains(rule.dims[0]) &&
+                           factors_of(spec, axis) == nullptr &&
                            (rule.factor == 1 || !respelled_.contains(rule.dims[0]));
       if (!follows) pinned_dims_.insert(rule.dims.begin(), rule.dims.end());
       Extent extent = follows ? sources_.at(rule.dims[0]) : Extent{};
@@ -207,6 +221,12 @@ class Binder {
     return extents;
   }
 
+  struct Factored {
+    std::string input;
+    DimExpr product;
+    Shape factors;
+  };
+
   Binding binding_;
   TensorSpecs specs_;
   AxisRules rules_;
@@ -217,6 +237,7 @@ class Binder {
   std::map<std::string, Extent> sources_;
   std::multimap<std::string, InputAxis> dependants_;
   std::set<std::string> pinned_dims_;
+  std::vector<Factored> factored_;
 };
 
 }  // namespace

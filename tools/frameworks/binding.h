@@ -37,6 +37,7 @@ struct BoundOutput {
 
 struct Binding {
   Case c;
+  Names inputs;  ///< in the case's order
   /// Inputs with strides that no case may have, such as 0. The case is for a dense copy of each.
   Names copied;
   std::vector<BoundOutput> outputs;

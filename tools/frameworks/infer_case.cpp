@@ -1,109 +1,89 @@
-#include "golden/inference.h"
-#include "reference/core/probe.h"
+#include <mutex>
+
+#include "reference/infer/infer.h"
+#include "reference/infer/variants.h"
 #include "tools/frameworks/binding.h"
 
 namespace karat {
 namespace {
 
-std::optional<TensorSpec> find_input(const Case& c, const std::string& name) {
-  for (TensorSpec& spec : c.op->tensors(c)) {
-    if (spec.name == name && !spec.is_output()) return std::move(spec);
-  }
-  return std::nullopt;
-}
+constexpr auto kInput = TensorSpec::Role::input;
 
-/// The cases that have the input because they differ from `partial` in one flag or choice, by that word.
-std::map<std::string, Case> variants_with(const Case& partial, const std::string& name) {
-  std::map<std::string, Case> variants = attribute_variants(partial);
-  std::erase_if(variants,
-                [&](const auto& each) { return !find_input(with_placeholders(each.second), name); });
-  return variants;
-}
-
-/// An input that only one attribute's value brings, as `c` needs accumulate=true, sets that value.
-Case infer_attributes(Case partial, const Arguments& arguments) {
-  for (const Argument& argument : arguments) {
-    if (find_input(with_placeholders(partial), argument.name)) continue;
-    const auto variants = variants_with(partial, argument.name);
-    if (variants.size() == 1) partial = variants.begin()->second;
-  }
-  return partial;
-}
-
-/// The dtype in which a framework holds `dtype`.
-DType carrier_of(DType dtype) {
-  return dtype == DType::tf32 ? DType::f32 : dtype == DType::e2m1 ? DType::u8 : dtype;
-}
-
-/// Keeps the variants in which the argument has its dtype, or else one that its dtype carries.
-void keep_fitting(std::vector<Case>& variants, const Argument& argument) {
-  std::vector<Case> exact;
-  std::vector<Case> carried;
-  Names wanted;
-  for (const Case& variant : variants) {
-    const auto spec = find_input(variant, argument.name);
-    if (!spec || name_of(spec->dtype) == argument.dtype) {
-      exact.push_back(variant);
-    } else if (name_of(carrier_of(spec->dtype)) == argument.dtype) {
-      carried.push_back(variant);
-    } else if (!contains(wanted, name_of(spec->dtype))) {
-      wanted.push_back(name_of(spec->dtype));
-    }
-  }
-  variants.front().require(!exact.empty() || !carried.empty(), "{} must be {}, got {}", argument.name,
-                           join(wanted, " or "), argument.dtype);
-  variants = std::move(exact.empty() ? carried : exact);
+/// A framework's tensor is never converted. It has the dtype, or is what carries it: f32 for tf32, and bytes
+/// for e2m1.
+GivenTensor describe(const Argument& argument) {
+  const auto reading_as = [&held = argument.dtype](DType dtype) {
+    const DType carrier = dtype == DType::tf32 ? DType::f32 : dtype == DType::e2m1 ? DType::u8 : dtype;
+    return held == name_of(dtype)     ? Reading::same
+           : held == name_of(carrier) ? Reading::bits
+                                      : Reading::impossible;
+  };
+  return {.name = argument.name,
+          .shape = argument.shape,
+          .type = argument.dtype,
+          .origin = "this call",
+          .reading_as = reading_as,
+          .packing = [] { return Packing::two; }};
 }
 
 [[noreturn]] void reject_unused(const Case& partial, const std::string& name) {
-  Names words;
-  for (const auto& [word, variant] : variants_with(partial, name)) words.push_back(word);
+  Names words = words_that_add(partial, name, kInput);
   for (const Param& param : partial.op->params) {
     if (param.kind != Param::Kind::dtype) continue;
     for (const std::string& dtype : param.words) {
       Case variant = partial;
       variant.params[param.name] = dtype;
-      if (find_input(with_placeholders(variant), name)) words.push_back(param.name + "=" + dtype);
+      if (contains(tensor_names(variant, kInput), name)) words.push_back(param.name + "=" + dtype);
     }
   }
   partial.reject(words.empty() ? fmt::format("{} is no input with these attributes", name)
                                : fmt::format("{} is an input only with {}", name, join(words, " or ")));
 }
 
-/// The shape in elements. A row of e2m1 fills its bytes, unless the call names an odd length.
-Shape shape_in_elements(const Case& partial, const TensorSpec& spec, Shape shape) {
-  if (spec.dtype != DType::e2m1 || shape.empty()) return shape;
-  const std::string key = find_axis_sources(with_placeholders(partial)).at(spec.name).back().key;
-  const bool is_named = partial.params.contains(key) && ceil_div(spec.shape.back(), 2) == shape.back();
-  shape.back() = is_named ? spec.shape.back() : 2 * shape.back();
-  return shape;
+/// The attributes, dtypes and optional inputs that follow from which tensors are given, whatever their
+/// shapes.
+Case infer_form(Case partial, const GivenTensors& given) {
+  partial = infer_dtypes(infer_attributes(std::move(partial), given), given);
+  const Names inputs = tensor_names(partial, kInput);
+  for (const GivenTensor& tensor : given) {
+    if (!contains(inputs, tensor.name)) reject_unused(partial, tensor.name);
+  }
+  for (const TensorSpec& spec : partial.op->tensors(with_placeholders(partial))) {
+    const bool is_given = find_given(given, spec.name) != nullptr;
+    partial.require(spec.is_output() || spec.optional || is_given, "the input {} is missing", spec.name);
+    if (spec.optional && is_given) partial.options[spec.name].present = true;
+  }
+  return partial;
+}
+
+/// infer_form tries every combination of dtypes, and a program calls an op in few forms but at many sizes.
+Case remembered_form(const Case& partial, const GivenTensors& given) {
+  constexpr size_t kMostKept = 4096;
+  static std::mutex mutex;
+  static std::map<std::string, Case> forms;
+  Case without_sizes = {.op = partial.op, .params = partial.params};
+  std::erase_if(without_sizes.params,
+                [&](const auto& each) { return partial.op->param(each.first).is_whole_number(); });
+  std::string key = partial.op->name;
+  for (const auto& [name, value] : without_sizes.params)
+    key += fmt::format(" {}={}", name, partial.op->param(name).format(value));
+  for (const GivenTensor& tensor : given) key += fmt::format(" {}:{}", tensor.name, tensor.type);
+
+  const std::scoped_lock lock(mutex);
+  if (const auto found = forms.find(key); found != forms.end()) return found->second;
+  if (forms.size() == kMostKept) forms.clear();
+  return forms.emplace(key, infer_form(std::move(without_sizes), given)).first->second;
 }
 
 }  // namespace
 
 Case infer_case(Case partial, const Arguments& arguments) {
-  partial = infer_attributes(std::move(partial), arguments);
-  std::vector<Case> variants = dtype_variants(partial);
-  for (const Argument& argument : arguments) keep_fitting(variants, argument);
-  for (const Param& param : partial.op->params) {
-    if (param.kind == Param::Kind::dtype) partial.params[param.name] = variants.front().value(param.name);
-  }
-
-  const Case probe = with_placeholders(partial);
-  SuppliedTensors supplied;
-  for (const Argument& argument : arguments) {
-    const auto spec = find_input(probe, argument.name);
-    if (!spec) reject_unused(partial, argument.name);
-    if (spec->optional) partial.options[spec->name].present = true;
-    StoredTensor described = {.type = StoredType::of(spec->dtype),
-                              .shape = shape_in_elements(partial, *spec, argument.shape)};
-    supplied.emplace(spec->name, SuppliedTensor(std::move(described), "this call"));
-  }
-  for (const TensorSpec& spec : probe.op->tensors(probe)) {
-    partial.require(spec.is_output() || spec.optional || supplied.contains(spec.name),
-                    "the input {} is missing", spec.name);
-  }
-  return infer_dims(partial, supplied);
+  GivenTensors given;
+  std::transform(arguments.begin(), arguments.end(), std::back_inserter(given), describe);
+  Case form = remembered_form(partial, given);
+  partial.params.merge(form.params);
+  for (const auto& optional : form.options) partial.options[optional.first].present = true;
+  return infer_dims(partial, given);
 }
 
 }  // namespace karat

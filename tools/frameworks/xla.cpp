@@ -15,10 +15,9 @@ namespace {
 
 /// Whether XLA's number for an element type is that of `dtype`, or of the type that carries it.
 bool is_type_of(int xla_type, DType dtype) {
-  constexpr int kBool = 1;
-  // In the order of DType: tf32 is carried by f32, and e2m1 by u8.
-  constexpr std::array<int, kFormats.size()> kTypes = {12, 11, 11, 10, 16, 20, 19, 6, 33, 15, 18, 2, 6, 4, 5};
-  return xla_type == kTypes[static_cast<size_t>(dtype)] || (xla_type == kBool && dtype == DType::u8);
+  static_assert(xla::kTypes.size() == kFormats.size());
+  return xla_type == xla::kTypes[static_cast<size_t>(dtype)] ||
+         (xla_type == xla::kBoolType && dtype == DType::u8);
 }
 
 int64_t count_of(const xla::Buffer& buffer) {

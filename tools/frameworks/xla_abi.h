@@ -2,6 +2,7 @@
 // so that karat builds without jaxlib. Within a major version, these structs only gain fields at their ends.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -12,6 +13,9 @@ inline constexpr int kMetadataExtension = 1;
 inline constexpr uint32_t kMayRunInCudaGraphs = 1;
 inline constexpr int kStringAttribute = 4;
 inline constexpr int kInvalidArgument = 3;
+inline constexpr int kBoolType = 1;
+/// The element types, in the order of DType: tf32 is carried by f32, and e2m1 by u8.
+inline constexpr std::array<int, 15> kTypes = {12, 11, 11, 10, 16, 20, 19, 6, 33, 15, 18, 2, 6, 4, 5};
 
 struct Extension;
 

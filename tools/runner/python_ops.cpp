@@ -118,11 +118,13 @@ struct Axis {
   int64_t divisor = 1;
   int64_t addend = 0;
 
-  [[nodiscard]] int64_t extent(const Case& c) const {
-    double product = 1;  // cannot overflow, and is exact for any size that is accepted
-    for (const int64_t factor : factors) product *= static_cast<double>(factor);
-    for (const std::string& dim : dims) product *= static_cast<double>(c[dim]);
-    return std::max<int64_t>(static_cast<int64_t>(std::clamp(product, 0.0, 0x1p50)) / divisor + addend, 0);
+  [[nodiscard]] DimExpr extent(const Case& c) const {
+    std::optional<DimExpr> product;
+    const auto multiply = [&](const DimExpr& factor) { product = product ? *product * factor : factor; };
+    for (const int64_t factor : factors) multiply(factor);
+    for (const std::string& dim : dims) multiply(c.dim(dim));
+    const DimExpr quotient = product.value_or(1) / divisor;
+    return addend == 0 ? quotient : addend > 0 ? quotient + addend : max(quotient + addend, 0);
   }
   bool operator==(const Axis&) const = default;
 };
@@ -151,10 +153,12 @@ TensorSpec make_spec(const DeclaredTensor& declared, const Case& c) {
                      .dtype = declared.dtype.empty() ? c.dtype("dtype") : real_dtype(declared.dtype)};
   // karat cannot see an own op's intermediates, so values stay where short formulas keep within range.
   spec.magnitudes = {.tiny_exponent = -20, .huge_exponent = c.dtype("dtype") == DType::f16 ? 6 : 14};
-  for (const Axis& axis : declared.shape) spec.shape.push_back(axis.extent(c));
+  DimExprs axes;
+  for (const Axis& axis : declared.shape) axes.push_back(axis.extent(c));
+  spec.set_axes(std::move(axes));
   if (!declared.below.empty()) {
-    spec.make = [limit = std::max<int64_t>(declared.below[0].extent(c), 1)](Tensor& tensor,
-                                                                            const Making& making) {
+    spec.make = [limit = std::max<int64_t>(declared.below[0].extent(c).value(), 1)](Tensor& tensor,
+                                                                                    const Making& making) {
       // One draw in eight is the last index, where a kernel's tail handling shows.
       for (int64_t i = 0; i < tensor.size(); ++i)
         tensor.set(i, static_cast<double>(std::min(making.random.below(i, limit + limit / 8), limit - 1)));
@@ -184,7 +188,7 @@ void check_indices(const std::vector<DeclaredTensor>& tensors, const Case& c, co
   for (const DeclaredTensor& declared : tensors) {
     if (declared.is_output || declared.below.empty()) continue;
     const Tensor& indices = inputs.at(declared.name);
-    const int64_t limit = declared.below[0].extent(c);
+    const int64_t limit = declared.below[0].extent(c).value();
     for (int64_t i = 0; i < indices.size(); ++i) {
       c.require(indices[i] >= 0 && indices[i] < static_cast<double>(limit), "{} must be from 0 to {}, got {}",
                 declared.name, limit - 1, indices[i]);

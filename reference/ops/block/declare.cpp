@@ -9,7 +9,7 @@ const std::vector<DType> kCodeDTypes = {DType::e4m3, DType::e5m2, DType::e2m1};
 /// A block of 0 is the whole extent.
 DimExprs scale_axes(const Case& c) {
   const auto blocks = [&](const std::string& dim) {
-    return c["block_" + dim] > 0 ? ceil_div(c.dim(dim), c["block_" + dim]) : min(c.dim(dim), 1);
+    return c["block_" + dim] > 0 ? ceil_div(c.dim(dim), c["block_" + dim]) : DimExpr(c[dim] > 0 ? 1 : 0);
   };
   return {blocks("m"), blocks("n")};
 }

@@ -32,6 +32,20 @@ TensorSpecs forward_tensors(const Case& c) {
   return specs;
 }
 
+/// Kernels disagree on what another byte means. A case line may spell one out, and its line is then left
+/// open.
+void check_mask(const Case& c, const Tensors& inputs) {
+  if (!inputs.contains("mask_tensor") || c.options_of("mask_tensor").data) return;
+  const Tensor& mask = inputs.at("mask_tensor");
+  for (int64_t i = 0; i < mask.size(); ++i) {
+    if (mask.code(i) <= 1) continue;
+    c.reject(
+        fmt::format("mask_tensor must hold 0 or 1, got mask_tensor{} = {}; if any other byte hides, pass "
+                    "mask_tensor != 0",
+                    format_shape(unravel(i, mask.shape())), mask.code(i)));
+  }
+}
+
 std::vector<Param> forward_params() {
   const auto one_or = [](const char* dim) { return [dim](const Case& c) { return ValueList{1, c[dim]}; }; };
   std::vector<Param> list = softmax_params();
@@ -58,6 +72,7 @@ Op declare_softmax_fwd() {
       .summary = "Scaled, masked softmax along one axis",
       .params = forward_params(),
       .tensors = forward_tensors,
+      .check_inputs = check_mask,
       .reference = softmax_fwd_reference,
       .check_outputs = check_softmax_sums,
       .golden_cases =

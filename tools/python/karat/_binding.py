@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from karat._errors import Error
 from karat._library import ask
 
 _HINT = "launch."
-# Dropout's state changes with every call and shapes no tensor, so the slow inference goes without it.
+# Dropout's state changes with every call and shapes no tensor, so a new one reuses the inference.
 _RANDOM_STATE = re.compile(r" (?:seed|offset)=\S+")
 _KINDS = {"dim": int, "integer": int, "real": float, "flag": bool}
 _TAKEN_AS = {long: short for short, long in LONG_NAMES.items()} | {"bool": "u8", "float4_e2m1fn_x2": "e2m1"}
@@ -29,6 +30,7 @@ class Declaration:
     outputs: tuple[str, ...]
     always: frozenset[str]
     params: Mapping[str, str]  # each one's kind, by its name in a case line
+    forward: str  # the op of which this is the gradient, if any
 
     @functools.cached_property
     def attributes(self) -> dict[str, type]:
@@ -58,18 +60,18 @@ class Declaration:
 
 @functools.cache
 def declarations() -> dict[str, Declaration]:
-    found = {}
-    for (name,) in ask("karat_op_names")["op"]:
-        lines = ask("karat_describe_op", name)
-        found[name] = Declaration(
-            name=name,
-            summary=" ".join(lines["summary"][0]),
-            inputs=tuple(tensor for tensor, _ in lines["input"]),
-            outputs=tuple(tensor for tensor, _ in lines["output"]),
-            always=frozenset(tensor for tensor, when in lines["input"] + lines["output"] if when == "always"),
-            params=dict((param, kind) for param, kind in lines["param"]),
+    return {
+        op["name"]: Declaration(
+            name=op["name"],
+            summary=op["summary"],
+            inputs=tuple(op["inputs"]),
+            outputs=tuple(op["outputs"]),
+            always=frozenset(op["always"]),
+            params=dict(op["params"]),
+            forward=op["forward"],
         )
-    return found
+        for op in ask("karat_describe_ops")
+    }
 
 
 class Argument(NamedTuple):
@@ -79,10 +81,6 @@ class Argument(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...] = ()
-
-    def __str__(self) -> str:
-        lists = (f"[{','.join(map(str, numbers))}]" for numbers in (self.shape, self.strides))
-        return " ".join([self.name, _TAKEN_AS.get(self.dtype, self.dtype), *lists])
 
 
 class Source(NamedTuple):
@@ -114,10 +112,8 @@ class Binding:
     pinned: tuple[tuple[str, int], ...]
 
 
-def _read_output(name: str, dtype: str, *extents: str) -> Output:
-    fields = [extent.split(",") for extent in extents]
-    sources = (Source(each[1], *map(int, each[2:])) if each[1:] else None for each in fields)
-    return Output(name, HELD_AS[dtype], tuple(int(each[0]) for each in fields), tuple(sources))
+def _read_output(name: str, dtype: str, shape: list[int], sources: list[Any]) -> Output:
+    return Output(name, HELD_AS[dtype], tuple(shape), tuple([each and Source(*each) for each in sources]))
 
 
 def bind(line: str, arguments: Iterable[Argument]) -> Binding:
@@ -129,12 +125,15 @@ def bind(line: str, arguments: Iterable[Argument]) -> Binding:
 
 @functools.lru_cache(maxsize=4096)
 def _bind(line: str, arguments: tuple[Argument, ...]) -> Binding:
-    lines = ask("karat_bind", line, "\n".join(map(str, arguments)))
+    described = [
+        (name, _TAKEN_AS.get(dtype, dtype), shape, strides) for name, dtype, shape, strides in arguments
+    ]
+    bound = ask("karat_bind", line, json.dumps(described, default=int))
     return Binding(
-        case=" ".join(lines["case"][0]),
-        params=dict((name, text) for name, text in lines["param"]),
-        inputs=tuple(name for (name,) in lines["input"]),
-        outputs=tuple(_read_output(*words) for words in lines["output"]),
-        copied=frozenset(name for (name,) in lines["copied"]),
-        pinned=tuple((name, int(axis)) for name, axis in lines["pinned"]),
+        case=bound["case"],
+        params=bound["params"],
+        inputs=tuple(bound["inputs"]),
+        outputs=tuple([_read_output(*each) for each in bound["outputs"]]),
+        copied=frozenset(bound["copied"]),
+        pinned=tuple([(name, axis) for name, axis in bound["pinned"]]),
     )

@@ -1,7 +1,8 @@
 """Gradients of the golden ops, for either framework.
 
-NAME_fwd is differentiable if there is a NAME_bwd. That op takes the forward's inputs and outputs under their
-own names, and one more tensor: the gradient of the first output. Its output dX is the gradient of X.
+An op is differentiable if another names it as its `forward`. That one takes the forward's inputs and outputs
+under their own names, and one more tensor: the gradient of the first output. Its output dX is the gradient
+of X.
 """
 
 import functools
@@ -44,8 +45,9 @@ _GEMM_PRODUCTS = {
 }
 
 
+@functools.cache
 def _partner(op: Declaration) -> Declaration | None:
-    return declarations().get(op.name.removesuffix("_fwd") + "_bwd") if op.name.endswith("_fwd") else None
+    return next((each for each in declarations().values() if each.forward == op.name), None)
 
 
 def _through_partner(backward: Backward, saved: Tensors, gradient: Any) -> Tensors:

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-from collections import defaultdict
+import json
 from collections.abc import Iterator
 from ctypes import POINTER, c_char_p, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -17,8 +17,7 @@ _BACKEND = POINTER(_abi.Backend)
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "karat_version": (c_char_p,),
     "karat_last_error": (c_char_p,),
-    "karat_op_names": (c_char_p,),
-    "karat_describe_op": (c_char_p, c_char_p),
+    "karat_describe_ops": (c_char_p,),
     "karat_bind": (c_char_p, c_char_p, c_char_p),
     "karat_plan_case": (c_char_p, _BACKEND, c_char_p),
     "karat_prepare": (c_void_p, _BACKEND, c_char_p),
@@ -40,17 +39,14 @@ def last_error() -> Error:
     return Error(library().karat_last_error().decode(errors="replace"))
 
 
-def ask(function: str, *arguments: Any) -> defaultdict[str, list[list[str]]]:
-    """The lines of a function's answer as lists of words, by their first word."""
+def ask(function: str, *arguments: Any) -> Any:
+    """Calls a function that answers in JSON."""
     text = getattr(library(), function)(
         *(each.encode() if isinstance(each, str) else each for each in arguments)
     )
     if text is None:
         raise last_error()
-    lines = defaultdict(list)
-    for kind, *words in map(str.split, text.decode().splitlines()):
-        lines[kind].append(words)
-    return lines
+    return json.loads(text.decode())
 
 
 def backend_file(on_gpu: bool) -> Path:

@@ -50,19 +50,13 @@ def plan(case: str, /, *, device: int | str | None = None, **inputs: Any) -> Pla
         case = bind(case, [_argument(name, each) for name, each in inputs.items() if each is not None]).case
     gpu = _gpu_of(device)
     with current_gpu(gpu):
-        lines = ask("karat_plan_case", backend(gpu is not None), case)
-    declined = {name: " ".join(words) for name, *words in lines["declines"]}
-    if not lines["accepts"]:
+        plans = ask("karat_plan_case", backend(gpu is not None), case)
+    declined = dict(plans["declined"])
+    if not plans["accepted"]:
         raise Error(f"no kernel takes {case!r}: {declined}")
-    (kernel, workspace_bytes, repeatable, *allow), *others = lines["accepts"]
+    first, *others = plans["accepted"]
     return Plan(
-        case=" ".join(lines["case"][0]),
-        kernel=kernel,
-        workspace_bytes=int(workspace_bytes),
-        allow="".join(allow),
-        repeatable=repeatable != "0",
-        declined=declined,
-        also_accept=[words[0] for words in others],
+        case=plans["case"], **first, declined=declined, also_accept=[each["kernel"] for each in others]
     )
 
 
