@@ -86,6 +86,47 @@ def test_a_wider_output_and_an_expanded_gradient_are_differentiable(ops):
     assert torch.equal(x.grad, (x > 0).to(x.dtype))
 
 
+def test_torch_func_differentiates_in_reverse_mode_only(ops):
+    def loss(x, gamma):
+        return ops.gemm(ops.rmsnorm_fwd(x, gamma)[0], x).square().sum()
+
+    x, gamma = randn(3, 8).requires_grad_(), randn(8).requires_grad_()
+    wanted = torch.autograd.grad(loss(x, gamma), (x, gamma))
+    torch.testing.assert_close(torch.func.grad(loss, (0, 1))(x, gamma), wanted, rtol=0, atol=0)
+    value, pull_back = torch.func.vjp(loss, x, gamma)
+    torch.testing.assert_close(pull_back(torch.ones_like(value)), wanted, rtol=0, atol=0)
+    for primal in (x, x.detach()):
+        with pytest.raises(karat.Error, match="rmsnorm_fwd has no forward-mode derivative"):
+            torch.func.jvp(lambda x: loss(x, gamma), (primal,), (x.detach(),))
+    with pytest.raises(karat.Error, match="rmsnorm_bwd has no gradient"):
+        torch.func.grad(lambda x: torch.func.grad(loss)(x, gamma).sum())(x)
+
+
+def test_autocast_narrows_products_and_widens_sums(ops):
+    x, weight = randn(1, 4, 2, 8).requires_grad_(), randn(8, 8).requires_grad_()
+
+    def block(x, weight):
+        q = ops.gemm(x, weight)
+        return q, ops.add(ops.attention_fwd(q, x, x)[0], x)
+
+    for function in (block, torch.compile(block, backend="aot_eager", fullgraph=True)):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            q, y = function(x, weight)
+            assert ops.gemm(x, weight, dtype="f32").dtype == torch.float32
+        assert torch.equal(q, ops.gemm(x.bfloat16(), weight.bfloat16())) and y.dtype == torch.float32
+        assert [each.dtype for each in torch.autograd.grad(y.sum(), (x, weight))] == [torch.float32] * 2
+
+
+def test_a_gated_input_may_have_its_halves_on_an_axis(ops):
+    x = randn(3, 5, 2, 4).requires_grad_()
+    (y,), (flat,) = (
+        ops.activation_fwd(x, kind="swiglu", cols=4),
+        ops.activation_fwd(x.flatten(2), kind="swiglu"),
+    )
+    assert y.shape == (3, 5, 4) and torch.equal(y, flat)
+    assert torch.equal(*(torch.autograd.grad(each.sum(), x)[0] for each in (y, flat)))
+
+
 def test_one_compiled_graph_serves_every_size(ops):
     graphs = []
 

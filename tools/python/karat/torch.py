@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from karat._binding import Argument, Binding, Declaration, bind, declarations
@@ -22,6 +24,13 @@ from karat._tensors import assert_correct
 __all__ = ["checking", "ops"]
 
 Inputs = Sequence[Tensor | None]
+
+# The inputs that autocast narrows, as it does for PyTorch's own products and attention.
+_NARROWED = dict.fromkeys(("gemm", "grouped_gemm", "einsum"), ("a", "b")) | {
+    "attention_fwd": ("q", "k", "v", "qkv", "kv", "bias"),
+    "paged_attention": ("q", "k_pages", "v_pages"),
+}
+_CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 
 ops = torch.ops.karat
 _definitions = torch.library.Library("karat", "DEF")
@@ -176,13 +185,17 @@ def _below_autograd(op: Declaration, inputs: Inputs, attributes: Mapping[str, An
         return getattr(ops, op.name).default(*inputs, **attributes)
 
 
-class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
-    """torch.library.register_autograd would do the same, at several times the cost for a list of outputs."""
+class _Differentiable(torch.autograd.function._SingleLevelFunction):  # type: ignore[misc]
+    """torch.library.register_autograd would cost several times as much for a list of outputs.
+
+    It is applied inside the dispatcher, which has already picked one level of torch.func's transforms.
+    """
 
     @staticmethod
     def forward(ctx: Any, op: Declaration, attributes: Mapping[str, Any], *inputs: Any) -> tuple[Tensor, ...]:
         tensors = _by_name(op, inputs)
-        result = _below_autograd(op, inputs, attributes)
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):  # for the levels beneath this one
+            result = _below_autograd(op, inputs, attributes)
         binding = _bind_shapes(op, tensors, attributes)
         outputs = _outputs_by_name(binding, result)
         is_deterministic = torch.are_deterministic_algorithms_enabled()
@@ -206,11 +219,31 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
         return None, None, *(gradients.get(name) if is_needed else None for name, is_needed in needed)
 
 
+def _has_tangent(tensor: Tensor | None) -> bool:
+    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def _record(op: Declaration, /, *inputs: Tensor | None, **attributes: Any) -> Any:
+    if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
+        raise Error(f"{op.name} has no forward-mode derivative; use torch.func.grad, vjp or backward")
     if not (torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs)):
         return _below_autograd(op, inputs, attributes)
-    outputs = _Differentiable.apply(op, attributes, *inputs)
+    with enable_single_level_autograd_function():
+        outputs = _Differentiable.apply(op, attributes, *inputs)
     return outputs[0] if len(op.outputs) == 1 else list(outputs)
+
+
+def _autocast(op: Declaration, device: str, /, *inputs: Tensor | None, **attributes: Any) -> Any:
+    """Products narrow their operands, and add widens one to the other, unless the call names `dtype`."""
+    tensors = _by_name(op, inputs)
+    names = [name for name in _NARROWED.get(op.name, op.inputs) if name in tensors]
+    if attributes.get("dtype") is None and names and tensors[names[0]].dtype in _CASTABLE:
+        names = [name for name in names if tensors[name].dtype in _CASTABLE]
+        widest = functools.reduce(torch.promote_types, [tensors[name].dtype for name in names])
+        dtype = torch.get_autocast_dtype(device) if op.name in _NARROWED else widest
+        tensors |= {name: tensors[name].to(dtype) for name in names}
+    with torch.autocast(device, enabled=False):
+        return getattr(ops, op.name).default(**tensors, **attributes)
 
 
 def _define(op: Declaration) -> None:
@@ -218,6 +251,9 @@ def _define(op: Declaration) -> None:
     _definitions.impl(op.name, functools.partial(_run, op), "CompositeExplicitAutograd")
     torch.library.register_fake(f"karat::{op.name}", functools.partial(_infer, op), lib=_definitions)
     _definitions.impl(op.name, functools.partial(_record, op), "Autograd")
+    if op.name in _NARROWED or op.name == "add":
+        for device in ("cpu", "cuda"):
+            _definitions.impl(op.name, functools.partial(_autocast, op, device), f"Autocast{device.upper()}")
 
 
 class checking(TorchDispatchMode):  # type: ignore[misc]
