@@ -148,6 +148,8 @@ Json op_json(const OpTally& tally) {
   json["kernels"] = Json::object();
   for (const auto& [name, counts] : tally.kernels) {
     Json& kernel = json["kernels"][name] = tally_json(counts);
+    kernel["never_varied"] = counts.never_varied;
+    kernel["never_returned"] = counts.never_returned;
     kernel["dtypes"] = Json::object();
     for (const auto& [dtype, part] : counts.dtypes) kernel["dtypes"][dtype] = tally_json(part);
     kernel["outputs"] = Json::object();
@@ -175,6 +177,7 @@ void read_op(OpTally& tally, const Json& json) {
   read_tally(tally, json);
   read_members(json, "kernels", tally.kernels, [&](KernelTally& counts, const Json& kernel) {
     read_tally(counts, kernel);
+    counts.add_gaps(kernel.value("never_varied", Names{}), kernel.value("never_returned", Names{}));
     read_members(kernel, "dtypes", counts.dtypes, read_tally);
     read_members(kernel, "outputs", counts.outputs, read_output);
   });

@@ -111,6 +111,16 @@ Tally& Tally::operator+=(const Tally& other) {
   return *this;
 }
 
+void KernelTally::add_gaps(const Names& attributes, const Names& omitted) {
+  const auto add_new = [](Names& names, const Names& more) {
+    for (const std::string& name : more) {
+      if (!contains(names, name)) names.push_back(name);
+    }
+  };
+  add_new(never_varied, attributes);
+  add_new(never_returned, omitted);
+}
+
 void KernelTally::count(const Verdict& verdict, const std::string& dtype, bool is_known) {
   add(verdict, is_known);
   dtypes[dtype].add(verdict, is_known);
@@ -159,6 +169,7 @@ void Report::merge(const Report& other) {
     for (const auto& [kernel, counts] : tally.kernels) {
       KernelTally& mine = ops[name].kernels[kernel];
       mine += counts;
+      mine.add_gaps(counts.never_varied, counts.never_returned);
       for (const auto& [dtype, part] : counts.dtypes) mine.dtypes[dtype] += part;
       for (const auto& [output, part] : counts.outputs) mine.outputs[output] += part;
     }

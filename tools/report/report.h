@@ -34,7 +34,10 @@ struct KernelTally : Tally {
   /// By each case's main dtype.
   std::map<std::string, Tally> dtypes;
   OutputTallies outputs;
+  /// The attributes that a Python function does not take, and the outputs that it left out.
+  Names never_varied, never_returned;
 
+  void add_gaps(const Names& attributes, const Names& omitted);
   void count(const Verdict& verdict, const std::string& dtype, bool is_known = false);
   /// Empty if it failed a case, or passed with something compared.
   [[nodiscard]] std::string why_unchecked() const;

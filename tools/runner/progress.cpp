@@ -4,6 +4,8 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "tools/harness/python.h"
+
 namespace karat {
 
 void print_result(const std::string& text) {
@@ -23,6 +25,7 @@ double Progress::seconds() const {
 }
 
 void Progress::update(const std::string& status) {
+  if (python_host().ops_socket >= 0) return;  // Python shows standard error only as an error's message
   const double now = seconds();
   const double log_interval = now < 60 ? 5 : 60;
   if (now - last_shown_ < (is_terminal_ ? 0.1 : log_interval)) return;

@@ -152,7 +152,9 @@ void Runner::note_gaps(const KernelResult& result) {
     if (!names.empty())
       report_.add_note(fmt::format("{} / {}: {}: {}", kernel.op->name, kernel.name, what, join(names)));
   };
-  if (!settings_.check.strict) add("attributes never varied", kernel.never_varied);
+  const Names never_varied = settings_.check.strict ? Names{} : kernel.never_varied;
+  report_.ops[kernel.op->name].kernels[kernel.name].add_gaps(never_varied, result.omitted);
+  add("attributes never varied", never_varied);
   if (result.verdict.message.starts_with(kTooLittleMemory)) {
     const std::string title = kernel_title(kernel.op->name, kernel.name);
     report_.add_note(title + ": cases that the device had too little memory for count as unsupported");

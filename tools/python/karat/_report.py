@@ -1,6 +1,5 @@
 """What a run found."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -66,9 +65,8 @@ class Report:
         return self.text
 
 
-def _listed(notes: list[str], heading: str) -> list[str]:
-    lists = (re.search(f": {heading}[^:]*: (.*)", note) for note in notes)
-    return list(dict.fromkeys(name for found in lists if found for name in found[1].split(", ")))
+def _listed(kernels: list[dict[str, Any]], key: str) -> list[str]:
+    return list(dict.fromkeys(name for kernel in kernels for name in kernel[key]))
 
 
 def read_report(json: dict[str, Any], text: str, replay: Callable[[str], str]) -> Report:
@@ -87,8 +85,8 @@ def read_report(json: dict[str, Any], text: str, replay: Callable[[str], str]) -
             Failure(**{key: each[key] for key in Failure.__annotations__}) for each in json["failures"]
         ],
         notes=json["notes"],
-        never_varied=_listed(json["notes"], "attributes never varied"),
-        never_returned=_listed(json["notes"], "outputs never returned"),
+        never_varied=_listed(kernels, "never_varied"),
+        never_returned=_listed(kernels, "never_returned"),
         json=json,
         text=text.rstrip(),
         outputs={

@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import ctypes
 import os
-import re
 import socket
 import subprocess
 import tempfile
@@ -84,5 +83,4 @@ def run_program(arguments: Sequence[str], ops: Sequence[Op] = (), worker: Worker
         status = process.wait()
         output.seek(0)
         errors.seek(0)
-        # Lines of progress come before any message.
-        return Outcome(status, output.read(), re.sub(r"\A(\[.*\n)*", "", errors.read()))
+        return Outcome(status, output.read(), errors.read())
