@@ -15,8 +15,8 @@ constexpr int64_t kGibibyte = int64_t{1} << 30;
 constexpr int64_t kPinningStep = int64_t{8} << 20;
 
 std::filesystem::path find_file(const std::string& name) {
-  static const Names kBuiltIn = {"cuda", "emulator", "vendor", "torch"};
-  if (name == "torch") return name;
+  static const Names kBuiltIn = {"cuda", "emulator", "vendor", "torch", "deepgemm"};
+  if (is_python_peer(name)) return name;
   if (contains(kBuiltIn, name)) {
     std::filesystem::path library = install_root() / "lib" / ("libkarat_" + name + ".so");
     if (!exists(library))

@@ -47,7 +47,9 @@ const PythonHost& python_host() {
   return kHost;
 }
 
-bool is_python_backend(const std::string& name) { return name == "torch" || name.ends_with(".py"); }
+bool is_python_peer(const std::string& name) { return name == "torch" || name == "deepgemm"; }
+
+bool is_python_backend(const std::string& name) { return is_python_peer(name) || name.ends_with(".py"); }
 
 Names python_command(const Names& arguments) {
   const char* chosen = std::getenv("KARAT_PYTHON");

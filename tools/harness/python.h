@@ -17,8 +17,10 @@ struct PythonHost {
 
 const PythonHost& python_host();
 
-/// Whether --backend NAME is a Python file or the torch backend.
+/// Whether --backend NAME is a Python file or a Python peer.
 bool is_python_backend(const std::string& name);
+/// Whether it is one that comes with karat, as the package karat.NAME_backend.
+bool is_python_peer(const std::string& name);
 /// Runs karat._child with `arguments`, in the interpreter that KARAT_PYTHON names, else in python3.
 Names python_command(const Names& arguments);
 

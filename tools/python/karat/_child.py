@@ -32,8 +32,8 @@ def _import(source: str, device: str) -> None:
     if device == "cpu" or _abi.cuda_driver() is None:
         os.environ.setdefault("TRITON_INTERPRET", "1")
         os.environ["JAX_PLATFORMS"] = "cpu"
-    if source == "torch":
-        importlib.import_module("karat.torch_backend")
+    if source in ("torch", "deepgemm"):
+        importlib.import_module(f"karat.{source}_backend")
         return
     file = Path(source)
     sys.argv = [source]
@@ -50,7 +50,7 @@ def _serve_kernels(source: str, device: str) -> None:
         _import(source, device)
         if not declared_kernels:
             raise Error("it declares no kernel; mark a function with @karat.kernel")
-        worker = Worker(declared_kernels, device)
+        worker = Worker(declared_kernels, device or ("0" if source == "deepgemm" else ""))
     except BaseException as error:
         lacks_gpu = isinstance(error, NoGpuError)
         _abi.library().karat_refuse(_abi.SOCKET, lacks_gpu, describe(error).encode(errors="replace"))

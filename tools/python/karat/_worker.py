@@ -135,7 +135,7 @@ class Worker:
         return b"\n".join(files)
 
     def _versions(self) -> str:
-        names = [name for name in (*self._frameworks, "triton") if name in sys.modules]
+        names = [name for name in (*self._frameworks, "triton", "deep_gemm") if name in sys.modules]
         versions = [f"{name} {sys.modules[name].__version__}" for name in names]
         return ", ".join([f"Python {platform.python_version()}", *versions])
 
