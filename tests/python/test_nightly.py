@@ -62,6 +62,18 @@ def test_an_entry_covers_no_more_than_it_says(fuzz, entry, left):
     assert {each["kernel"] for each in report()["failures"]} == left
 
 
+def test_a_far_entry_covers_any_tensor_that_spans_2_gib(program):
+    Path("kernel.py").write_text(
+        "import karat\nkarat.kernel('add', name='subtracts', where='strides=any')(lambda a, b: a - b)"
+    )
+    Path("known.txt").write_text("add n=2 a.strides=536870912; far")
+    Path("corpus").mkdir()
+    Path("corpus/cases.txt").write_text("add n=3 y.strides=268435456\nadd n=2 a.strides=268435456\n")
+    options = "--corpus", "corpus", "--known-failures", "known.txt", "--json", "report.json"
+    program("verify", "--suite", "corpus", "--backend", "kernel.py", *options, status=1)
+    assert (report()["summary"]["known"], report()["summary"]["failed"]) == (1, 1)
+
+
 def test_an_entry_does_not_cover_a_kernel_that_passes_its_case(fuzz):
     fuzz("scales_slightly,cuts_to_tf32", known="gemm m=1 n=1 k=1 values=integers:1", status=1)
     assert "cuts_to_tf32" in {each["kernel"] for each in report()["failures"]}
@@ -88,6 +100,7 @@ def test_an_entry_that_passes_fails_the_run(program, fuzz):
         ("add n=3; kernel", "takes a value"),
         ("add n=3; where k>1", "no dim or attribute 'k'"),
         ("add n=3; where n>5", "needs n>5"),
+        ("add n=3; far", "a tensor that spans 2 GiB"),
         ("add n=3; may-pass", "needs the clauses kernel and kind"),
     ],
 )

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from few_values import few_valued_cases, store
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -32,12 +33,19 @@ def test_every_op_passes_or_is_listed_as_inexpressible(program):
     assert passed == catalogue - inexpressible_ops()
 
 
-def test_the_known_failures_in_the_docs_still_fail_and_keep_a_run_green(program):
-    page = (ROOT / "docs/torch-backend.md").read_text()
-    lines = re.findall(r"^\| CPU \| `(\w+)` \| `([^`]+)` \|", page, re.MULTILINE)
-    assert lines
+def test_its_known_failures_keep_a_run_green_and_are_not_stale(program):
+    entries = (ROOT / "fuzz/corpus/known/torch.txt").read_text().splitlines()
+    lines = [entry.split(";")[0] for entry in entries if entry.endswith("device CPU")]
     Path("corpus").mkdir()
-    Path("corpus/known.txt").write_text("".join(line + "\n" for _, line in lines))
+    Path("corpus/known.txt").write_text("".join(line + "\n" for line in lines))
     ops = verify(program, "--suite", "corpus", "--corpus", "corpus")["ops"]
-    for kernel, line in lines:
-        assert ops[line.split()[0]]["kernels"][kernel]["known"] > 0
+    assert lines and all(ops[line.split()[0]]["known"] > 0 for line in lines)
+
+
+def test_constant_and_two_valued_tensors_of_a_user_pass(program):
+    Path("corpus").mkdir()
+    cases = list(few_valued_cases(["constant", "two positive values"]))
+    for index, (case, inputs) in enumerate(cases):
+        store(case, inputs, f"corpus/{index}.h5")
+    summary = verify(program, "--suite", "corpus", "--corpus", "corpus")["summary"]
+    assert summary["passed"] + summary["known"] == len(cases)

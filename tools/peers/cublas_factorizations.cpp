@@ -123,29 +123,19 @@ karat_status run_geqrf(const karat_kernel* /*self*/, const karat_call* raw, kara
 
 }  // namespace
 
-/// cuBLAS goes wrong past a zero pivot and squares complex pivots without scaling them, so its domain leaves
-/// out the classes that lead to either. docs/ops/linalg.md has cases that show it.
 karat_kernel cublas_getrf() {
   return {.op = "getrf",
           .name = "cublas",
-          .where =
-              "m=n layout=col strides=dense align=1 alias=true empty=false "
-              "values=normal,positive,outliers,permutation,triangular,dominant",
+          .where = "m=n layout=col strides=dense align=1 alias=true empty=false",
           .run = run_getrf,
           .plan = plan,
           .allow = "modulus_pivots"};
 }
 
-/// cuBLAS squares elements without scaling them, so its domain leaves out the classes whose squares overflow
-/// or underflow, or whose dependent columns leave ever smaller remainders. docs/ops/linalg.md has cases that
-/// show it.
 karat_kernel cublas_geqrf() {
   return {.op = "geqrf",
           .name = "cublas",
-          .where =
-              "layout=col strides=dense align=1 alias=true empty=false "
-              "values=normal,positive,integers,outliers,offset,singular,ill_conditioned,permutation,"
-              "triangular,dominant",
+          .where = "layout=col strides=dense align=1 alias=true empty=false",
           .run = run_geqrf,
           .plan = plan};
 }

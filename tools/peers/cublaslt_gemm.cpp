@@ -175,13 +175,6 @@ class Product {
 /// karat calls `plan` before `run`, from one thread.
 cublasLtMatmulHeuristicResult_t planned;
 
-/// In elements, to the end of the last pitch.
-int64_t span_of(const TensorView& view) {
-  int64_t span = 0;
-  for (int axis = 0; axis < view.rank; ++axis) span = std::max(span, view.shape[axis] * view.strides[axis]);
-  return span;
-}
-
 /// Where d is c, some algorithms round the product to 16 bits and then add it to what is there.
 bool may_round_twice(const kernels::Call& call) {
   const TensorView d = call.tensor("d");
@@ -195,14 +188,6 @@ const char* declines(const kernels::Call& call) {
   const DType out_dtype = call.tensor("d").dtype;
   if (size_of(dtype) > 1 && out_dtype != DType::f32 && out_dtype != dtype)
     return "cuBLASLt writes f32 or the dtype of the operands";
-  // docs/ops/gemm.md has cases on which cuBLASLt faults.
-  for (const char* name : {"a", "b", "c", "d"}) {
-    const TensorView matrix = call.tensor(name);
-    if (!matrix.present()) continue;
-    if (span_of(matrix) > INT32_MAX) return "cuBLASLt can fault on a matrix that spans 2^31 elements";
-    if (size_of(dtype) == 1 && span_of(matrix) * size_of(matrix.dtype) > INT32_MAX)
-      return "cuBLASLt's FP8 products can fault on a matrix that spans 2 GiB";
-  }
   for (const char* name : {"a_scale", "b_scale"}) {
     if (call.tensor(name).present() && !Scales::can_arrange(call.tensor(name)))
       return "cuBLAS copies scales that have a stride of 1";

@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include "fuzz/corpus.h"
+#include "reference/core/placement.h"
 #include "reference/ops/catalogue.h"
 #include "tools/runner/groups.h"
 
@@ -19,15 +20,25 @@ void check_kinds(const Names& kinds) {
 }
 
 void read_clause(KnownFailure& entry, const std::string& name, const std::string& text) {
-  const Names clauses = {"kernel", "kind", "where", "device", "may-pass"};
+  const Names clauses = {"kernel", "kind", "where", "device", "far", "may-pass"};
   if (!contains(clauses, name)) fail("unknown clause '{}'; {}", name, suggest(name, clauses));
-  if (text.empty() != (name == "may-pass"))
+  if (text.empty() != (name == "far" || name == "may-pass"))
     fail("the clause {} takes {} value, got '{}'", name, text.empty() ? "a" : "no", text);
   if (name == "kernel") entry.kernels = {text};
   if (name == "kind") entry.kinds = split(text, ", ");
   if (name == "where") entry.where = entry.where.value_or(Filter()) & Filter::parse(text);
   if (name == "device") entry.device = text;
+  if (name == "far") entry.is_far = true;
   if (name == "may-pass") entry.may_pass = true;
+}
+
+/// Whether some tensor has offsets that do not fit in a signed 32-bit count of bytes.
+bool reaches_far(const Case& c) {
+  const TensorSpecs specs = c.tensors();
+  return std::any_of(specs.begin(), specs.end(), [&](const TensorSpec& spec) {
+    const Placement placement = placement_of(c, spec);
+    return placement.span() * placement.unit_bytes > INT32_MAX;
+  });
 }
 
 KnownFailure read_entry(const std::string& line) {
@@ -41,6 +52,7 @@ KnownFailure read_entry(const std::string& line) {
   check_kinds(entry.kinds);
   if (entry.may_pass && (entry.kernels.empty() || entry.kinds.empty()))
     fail("may-pass needs the clauses kernel and kind, since a case that passes does not show them");
+  if (entry.is_far && !reaches_far(entry.example)) fail("far needs a case with a tensor that spans 2 GiB");
   if (entry.where) {
     entry.where->check_keys({entry.example.op});
     if (const auto objection = entry.where->objection(entry.example))
@@ -70,6 +82,7 @@ bool KnownFailure::covers(const Case& c, const KernelResult& result) const {
   if ((kernels.empty() || kinds.empty()) &&
       std::none_of(observed.begin(), observed.end(), fills_what_is_unnamed))
     return false;
+  if (is_far) return reaches_far(c) && (!where || where->admits(c));
   return where ? where->admits(c) : has_all_of(c, example);
 }
 

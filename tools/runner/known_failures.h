@@ -21,6 +21,8 @@ struct KnownFailure {
   /// Without it, the entry covers the cases that have all that the example has.
   std::optional<Filter> where;
   std::string device = "*";
+  /// It covers the cases in which a tensor spans 2 GiB, whichever tensor that is.
+  bool is_far = false;
   bool may_pass = false;
 
   /// What the example failed when it was tried.

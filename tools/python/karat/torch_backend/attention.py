@@ -12,20 +12,17 @@ from torch import Tensor
 import karat
 from karat.torch_backend import attention_composed
 from karat.torch_backend.attention_composed import AXES, Case, pack_gradients, unpack
-from karat.torch_backend.mapping import EVERY_PLACEMENT, known_failure
+from karat.torch_backend.mapping import EVERY_PLACEMENT
 
 Results = dict[str, Tensor]
 Pass = Callable[..., Results]
 
 aten = torch.ops.aten
 
-# The fused kernels take the maximum before they scale, so the scale has to be positive.
 FUSED = (
-    "dtype=f16,bf16 out_dtype=default dvo=d d%8=0 d<=256 scale>0 bias_type=none segments=false dropout=0 "
-    "lse_base=e"
+    "dtype=f16,bf16 out_dtype=default dvo=d d%8=0 d<=256 bias_type=none segments=false dropout=0 lse_base=e"
 )
 TOP_LEFT = "format!=thd mask=none,causal window_left=-1 window_right=-1"
-LARGEST_GRID_SIDE = 65535
 
 
 def heads_first(case: Case, *tensors: Tensor) -> list[Tensor]:
@@ -76,10 +73,6 @@ class Flash:
             raise karat.Unsupported("FlashAttention-2 takes no padding between sequences")
         if (is_causal or has_window) and not is_aligned and (self.is_thd or case["sq"] != case["skv"]):
             raise karat.Unsupported("FlashAttention-2 aligns masks at the bottom right")
-        if has_window and case["sq"] > case["skv"]:
-            raise karat.Unsupported("FlashAttention-2 takes a window of skv keys to be unbounded")
-        if max(case["b"], case["h"]) > LARGEST_GRID_SIDE:
-            known_failure("FlashAttention-2 cannot be launched with 65536 sequences or heads")
         right = 0 if is_causal else case["window_right"]
         lengths = case.get("cu_seqlens_q"), case.get("cu_seqlens_kv"), case["sq"], case["skv"]
         self.arguments = (*lengths, 0.0, is_causal and not has_window)
@@ -101,9 +94,6 @@ class Flash:
 
 def flash_forward(**case: Any) -> Results:
     flash = Flash(case)
-    is_decoding = flash.is_thd and case["sq"] == 1 and case["h"] > case["hk"]
-    if is_decoding and not case["b"] == case["tq"] == case["cu_seqlens_q"][-1]:
-        known_failure("with sq=1 and shared KV heads, FlashAttention-2 expects one query per sequence")
     o, lse, *_ = aten._flash_attention_forward(
         *flash.load(*unpack(case)), *flash.arguments, False, **flash.options
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import karat
 from karat.torch_backend.block_scale import decode_e2m1
-from karat.torch_backend.mapping import Mapping, declare, eager, known_failure
+from karat.torch_backend.mapping import Mapping, declare, eager
 
 # The axes of a, b and d, by the letters of the dims.
 EXPRESSIONS = {
@@ -28,18 +28,10 @@ def set_precision(dtype: str) -> None:
     settings.allow_fp16_reduced_precision_reduction = False
 
 
-def check_reach(*tensors: Tensor) -> None:
-    for tensor in tensors:
-        if tensor.is_cuda and max(tensor.stride()) >= 2**31:
-            raise karat.Unsupported("PyTorch gives cuBLAS 32-bit pitches")
-        reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        if tensor.is_cuda and reach >= 2**31:
-            known_failure("a product can fault where an offset reaches 2^31")
-
-
 def multiply(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """d = c + a @ b, for matrices or batches of them."""
-    check_reach(a, b, d)
+    if d.is_cuda and max(*a.stride(), *b.stride(), *d.stride()) >= 2**31:
+        raise karat.Unsupported("PyTorch gives cuBLAS 32-bit pitches")
     mm, addmm = (torch.mm, torch.addmm) if d.dim() == 2 else (torch.bmm, torch.baddbmm)
     if d.dtype != a.dtype:
         is_native = a.is_cuda and a.dtype != torch.float32 and a.numel() > 0 and b.numel() > 0

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -17,12 +16,6 @@ EVERY_PLACEMENT = "strides=any align=1 empty=true alias=true"
 
 # Far above the largest fuzz case, so that fuzzing never compiles.
 FEWEST_COMPILED_ELEMENTS = 2**25
-
-
-def known_failure(reason: str) -> None:
-    """Declines a case that PyTorch gets wrong. docs/torch-backend.md has the evidence for each."""
-    if os.environ.get("KARAT_RUN_KNOWN_FAILURES") != "1":
-        raise karat.Unsupported(f"a known failure of PyTorch: {reason}")
 
 
 def signature_with_fp8_outputs(mapping: Mapping) -> inspect.Signature:
