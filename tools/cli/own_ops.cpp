@@ -4,7 +4,7 @@
 
 #include <filesystem>
 
-#include "karat_version.h"
+#include "reference/include/karat/own_op.h"
 #include "reference/ops/catalogue.h"
 
 namespace karat {
@@ -21,6 +21,9 @@ std::vector<Op> read_declarations(const std::filesystem::path& file) {
     fail("it does not export karat_declare_ops, which karat/own_op.h declares");
   if (std::string_view(version) != KARAT_VERSION)
     fail("it was built for karat {}, and this is {}; rebuild it", version, KARAT_VERSION);
+  const auto* layout = static_cast<const size_t*>(dlsym(library, "karat_own_ops_layout"));
+  if (layout == nullptr || *layout != karat_own_ops_layout)
+    fail("it was built with the headers of another build of karat {}; rebuild it", version);
   std::vector<Op> ops;
   declare(ops);
   if (ops.empty()) fail("it declares no ops");

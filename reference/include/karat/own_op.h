@@ -13,4 +13,9 @@ extern "C" {
 
 // NOLINTNEXTLINE(modernize-avoid-c-arrays, readability-identifier-naming): the program looks this up by name
 [[gnu::visibility("default"), gnu::used]] inline const char karat_own_ops_version[] = KARAT_VERSION;
+/// Tells builds apart that have one version but lay out the shared structs differently.
+// NOLINTNEXTLINE(readability-identifier-naming)
+[[gnu::visibility("default"), gnu::used]] inline const size_t karat_own_ops_layout =
+    sizeof(karat::Op) + sizeof(karat::Param) + sizeof(karat::TensorSpec) + sizeof(karat::TensorOptions) +
+    sizeof(karat::Expectation) + sizeof(karat::Model);
 }
