@@ -65,16 +65,18 @@ GivenTensor shaped(std::string name, Shape shape) {
 TEST(DimExpr, PlainShapesStillGiveAwayTheirDims) {
   const Op op = {
       .name = "plain",
-      .params = {param::dim("heads"), param::dim("pairs"), param::dim("rows"), param::integer("copies", 1)},
-      .tensors = [](const Case& c) {
-        TensorSpecs specs = {input("gain", DType::f32, {c["copies"], 2 * c["pairs"]}),
-                             input("ends", DType::i32, {c["rows"] + 1}),
-                             input("x", DType::f32, {c.dim("rows")})};
-        specs[2].shape = {c["pairs"] * c["heads"]};
-        return specs;
-      }};
+      .params = {param::dim("pairs"), param::dim("heads"), param::dim("rows"), param::integer("copies", 1)},
+      .tensors =
+          [](const Case& c) {
+            TensorSpecs specs = {input("gain", DType::f32, {c["copies"], 2 * c["pairs"]}),
+                                 input("ends", DType::i32, {c["rows"] + 1}),
+                                 input("x", DType::f32, {c.dim("rows")})};
+            specs[2].shape = {c["pairs"] * c["heads"]};
+            return specs;
+          },
+      .is_own = true};
   const Case c = infer_dims({.op = &op}, {shaped("gain", {3, 8}), shaped("ends", {6}), shaped("x", {8})});
-  EXPECT_EQ(c.line(), "plain heads=2 pairs=4 rows=5 copies=3 values=normal:0");
+  EXPECT_EQ(c.line(), "plain pairs=4 heads=2 rows=5 copies=3 values=normal:0");
 }
 
 TEST(Inference, ALastAxisMayBeGivenAsItsFactors) {
