@@ -92,6 +92,33 @@ def test_bench_checks_before_it_times(program, faulty, emulated):
     assert report()["rows"] == []
 
 
+def test_bench_draws_shapes_from_a_seed_and_sums_up_each_group(program, emulated):
+    def draw(seed):
+        where = ["--op", "rmsnorm_fwd", "--where", "rows<=4"]
+        output = program("bench", *emulated, *where, "--random", 12, "--seed", seed, "--json", "report.json")
+        return output, report()["rows"]
+
+    output, rows = draw(1)
+    worst = min(rows, key=lambda row: row["ratio"])
+    assert f"{worst['ratio']:.2f}{len(rows):7}  {'RMS norm':30} {'copy':30} {worst['case']}" in output
+    cases = [row["case"] for row in rows]
+    assert [row["case"] for row in draw(1)[1]] == cases != [row["case"] for row in draw(2)[1]]
+    assert "--random must be" in program("bench", *emulated, "--random", 0, status=2)
+    assert "is a layer of" in program("bench", *emulated, "--random", 1, "--op", "add", status=2)
+    assert "excludes" in program("bench", *emulated, "--suite", "models", "add n=1", status=2)
+
+
+def test_bench_sweeps_models_and_takes_the_faster_peer(program, emulated):
+    where = ["--op", "rmsnorm_fwd", "--where", "rows=1 cols>=4096"]
+    program(
+        "bench", *emulated, *where, "--suite", "models", "--peer", "emulator,copy", "--json", "report.json"
+    )
+    assert {(row["case"].split()[2], row["peer"]) for row in report()["rows"]} == {
+        ("cols=4096", "copy"),
+        ("cols=8192", "copy"),
+    }
+
+
 def test_bench_times_our_own_kernel_on_the_case_after_vs(program, emulated):
     words = ["einsum g=2 m=3 n=4", "k=5", "vs", "gemm", "m=6 n=4 k=5"]
     program("bench", *emulated, *words, "add n=9", "--json", "report.json")

@@ -2,24 +2,10 @@
 #include "tools/cli/commands.h"
 #include "tools/cli/session.h"
 #include "tools/harness/signals.h"
-#include "tools/runner/bench.h"
+#include "tools/runner/bench_shapes.h"
 
 namespace karat {
 namespace {
-
-/// `CASE`, or `CASE vs PEER_CASE` where the peer does equal work with another op.
-struct Benchmark {
-  Case c;
-  std::optional<Case> peer_case;
-
-  static Benchmark parse(const std::string& line) {
-    const Names words = split_words(line);
-    const auto vs = std::find(words.begin(), words.end(), "vs");
-    Benchmark benchmark = {.c = parse_case(join(Names(words.begin(), vs), " "))};
-    if (vs != words.end()) benchmark.peer_case = parse_case(join(Names(vs + 1, words.end()), " "));
-    return benchmark;
-  }
-};
 
 /// An argument without an op's name in front continues the case before it, so a line need not be quoted.
 std::vector<Benchmark> parse_benchmarks(const Names& arguments) {
@@ -42,16 +28,24 @@ std::vector<Benchmark> default_benchmarks(Runner& runner, const Options& options
     for (const std::string& line : op->bench_cases)
       benchmarks.push_back(Benchmark::parse(op->name + " " + line));
   }
-  std::erase_if(benchmarks, [&](const Benchmark& each) { return !runner.settings().where.admits(each.c); });
   return benchmarks;
 }
 
-/// --peer. Without it, our own backend for another case, and the vendor's libraries for golden kernels on a
-/// GPU.
-std::string peer_name(const Benchmark& benchmark, const Options& options, const Backend& ours) {
-  if (!options.peer.empty()) return options.peer;
-  if (benchmark.peer_case) return ours.name();
-  return ours.name() == "cuda" ? "vendor" : "copy";
+/// Of --random or --suite models.
+std::vector<Benchmark> layer_benchmarks(Runner& runner, const Options& options) {
+  std::vector<Benchmark> benchmarks =
+      options.cases ? random_benchmarks(*options.cases, options.seed) : model_benchmarks();
+  Ops ops = options.ops;
+  std::erase_if(ops, [&](const Op* op) {
+    return std::none_of(benchmarks.begin(), benchmarks.end(),
+                        [&](const Benchmark& each) { return each.c.op == op; });
+  });
+  if (ops.empty()) fail("no op that --op selects is a layer of --suite models or --random");
+  ops = enlist_ops(runner, options, ops);
+  std::erase_if(benchmarks, [&](const Benchmark& each) {
+    return std::find(ops.begin(), ops.end(), each.c.op) == ops.end();
+  });
+  return benchmarks;
 }
 
 struct Peer {
@@ -71,23 +65,67 @@ struct Peer {
   Runner runner;
 };
 
+/// Starts each peer once, when a benchmark first wants it.
+class PeerPool {
+ public:
+  PeerPool(const Options& options, Runner& ours) : options_(options), ours_(ours) {}
+
+  /// Those of --peer. Without it: our own backend for another case; for the golden kernels on a GPU, the
+  /// vendor's libraries and PyTorch where they are installed; and a copy for ops that only move bytes.
+  Peers peers_for(const Benchmark& benchmark) {
+    Names names = split(options_.peer, ",");
+    if (names.empty() && benchmark.is_against_self) names = {ours_.backend().name()};
+    Peers peers = {.has_copy = names.empty() ? benchmark.c.flops() == 0 : contains(names, "copy"),
+                   .are_named = !names.empty()};
+    if (names.empty() && ours_.backend().name() == "cuda") names = {"vendor", "torch"};
+    for (const std::string& name : names) {
+      if (name != "copy" && start(name, peers.are_named)) peers.runners.push_back(&started_.at(name).runner);
+    }
+    return peers;
+  }
+
+  /// Adds their versions and failures.
+  void add_to(Report& report) {
+    for (auto& [name, peer] : started_) {
+      if (name != ours_.backend().name()) report.versions += "; " + peer.runner.report().versions;
+      for (Failure failure : peer.runner.report().failures) {
+        failure.kernel = peer.backend.name() + "/" + failure.kernel;
+        ++report.ops[failure.op].failed;
+        ++report.ops[failure.op].kernels[failure.kernel].failed;
+        report.failures.push_back(failure);
+      }
+    }
+  }
+
+ private:
+  bool start(const std::string& name, bool is_required) {
+    if (contains(absent_, name)) return false;
+    try {
+      started_.try_emplace(name, name, options_);
+      return true;
+    } catch (const Error& error) {
+      if (is_required) throw;
+      absent_.push_back(name);
+      ours_.report().add_note(fmt::format("{} is no peer here: {}", name, error.what()));
+      return false;
+    }
+  }
+
+  const Options& options_;
+  Runner& ours_;
+  std::map<std::string, Peer> started_;
+  Names absent_;
+};
+
+constexpr auto kRow = "{:>6}{:>10}{:>10}{:>9}{:>15}  {:<14} {:<18} {}\n";
+
 std::string format_row(const BenchRow& row) {
   const std::string rate = row.flops > 0 ? fmt::format("{:.1f} TFLOP/s", row.flops / row.us / 1e6)
                                          : fmt::format("{:.0f} GB/s", row.bytes / row.us / 1e3);
-  return fmt::format("{:>6.2f}{:>11.1f}{:>11.1f}{:>15}  {:<14} {:<16} {}\n", row.ratio(), row.us, row.peer_us,
-                     rate, row.kernel, row.peer, row.title());
-}
-
-void print_means(const std::vector<BenchRow>& rows) {
-  std::map<std::string, std::pair<double, int>> logs;
-  for (const BenchRow& row : rows) {
-    auto& [sum, count] = logs[split_words(row.case_line).front() + " against " + row.peer];
-    sum += std::log(row.ratio());
-    ++count;
-  }
-  for (const auto& [name, log] : logs)
-    print_result(fmt::format("{:>6.2f}  geometric mean of {} for {}\n", std::exp(log.first / log.second),
-                             log.second, name));
+  const std::string in_graph =
+      row.graph_us > 0 ? fmt::format("{:.2f}", row.peer_graph_us / row.graph_us) : "";
+  return fmt::format(kRow, fmt::format("{:.2f}", row.ratio()), fmt::format("{:.1f}", row.us),
+                     fmt::format("{:.1f}", row.peer_us), in_graph, rate, row.kernel, row.peer, row.title());
 }
 
 }  // namespace
@@ -102,38 +140,27 @@ ExitStatus bench_command(const Options& options) {
   Backend backend(backend_options(options, 1));
   Runner runner(backend, with_replay_options(settings, options, backend));
   for (const Benchmark& each : benchmarks) require_one_of(runner, each.c.op->name, {each.c.op});
-  if (benchmarks.empty()) benchmarks = default_benchmarks(runner, options);
-
-  std::map<std::string, Peer> peers;
-  for (const Benchmark& each : benchmarks) {
-    const std::string name = peer_name(each, options, backend);
-    if (name != "copy") peers.try_emplace(name, name, options);
+  if (benchmarks.empty()) {
+    const bool wants_layers = options.cases || options.suite == "models";
+    benchmarks = wants_layers ? layer_benchmarks(runner, options) : default_benchmarks(runner, options);
+    std::erase_if(benchmarks, [&](const Benchmark& each) { return !settings.where.admits(each.c); });
   }
+  PeerPool pool(options, runner);
+  for (const Benchmark& each : benchmarks) pool.peers_for(each);  // a bad --peer is refused before any work
 
-  runner.progress().print(fmt::format("{:>6}{:>11}{:>11}{:>15}  {:<14} {:<16} case\n", "ratio", "us",
-                                      "peer us", "rate", "kernel", "peer"));
+  runner.progress().print(
+      fmt::format(kRow, "ratio", "us", "peer us", "in graph", "rate", "kernel", "peer", "case"));
   std::vector<BenchRow> rows;
   Report& report = runner.report();
   for (const Benchmark& each : benchmarks) {
     if (was_interrupted() || (options.fail_fast && report.summary().failed > 0)) break;
-    const auto peer = peers.find(peer_name(each, options, backend));
-    for (const BenchRow& row :
-         bench_case(each.c, runner, peer != peers.end() ? &peer->second.runner : nullptr,
-                    each.peer_case ? &*each.peer_case : nullptr))
+    for (const BenchRow& row : bench_case(each, runner, pool.peers_for(each)))
       runner.progress().print(format_row(rows.emplace_back(row)));
   }
-  print_means(rows);
+  print_result(format_groups(rows));
 
   report.seconds = runner.progress().seconds();
-  for (auto& [name, peer] : peers) {
-    if (name != backend.name()) report.versions += "; " + peer.runner.report().versions;
-    for (Failure failure : peer.runner.report().failures) {
-      failure.kernel = peer.backend.name() + "/" + failure.kernel;
-      ++report.ops[failure.op].failed;
-      ++report.ops[failure.op].kernels[failure.kernel].failed;
-      report.failures.push_back(failure);
-    }
-  }
+  pool.add_to(report);
   report.rows = std::move(rows);
   return finish(options, report);
 }

@@ -227,8 +227,17 @@ class CommandLine {
     CLI::App* bench = check_command("bench", "Time verified kernels beside a peer", bench_command);
     add_arguments(bench, "CASE", "Case lines (default: each op's benchmark shapes)", false);
     add_where(bench);
-    store(bench, "--peer", "B", "A backend, or copy (default: vendor where it has the op, else copy)",
+    store(bench, "--peer", "B", "Backends or copy, separated by commas (default: the fastest present)",
           options_.peer);
+    CLI::Option* suite =
+        bench->add_option("--suite", options_.suite, "models: real models' layers at 1 to 4096 tokens")
+            ->check(CLI::IsMember({"default", "models"}))
+            ->excludes("CASE");
+    option(bench, "--random", "N", "Draw N realistic shapes of each kind of layer",
+           [this](const std::string& text) { options_.cases = parse_count("--random", text, 1, 1000); });
+    bench->get_option("--random")->excludes(suite)->excludes("CASE");
+    option(bench, "--seed", "N", "Chooses the shapes of --random (default 0)",
+           [this](const std::string& text) { options_.seed = parse_count("--seed", text, 0, INT64_MAX); });
   }
 
   void declare_file_commands() {

@@ -84,6 +84,8 @@ struct Request {
   bool replays;
   uint64_t seed;
   int64_t copy_bytes;
+  /// Times calls that follow each other in a graph. All times are 0 if the calls cannot be captured.
+  bool in_graph;
   /// So much of the lane's start has to be pinned, for fast copies. The images lie wholly in that part or
   /// beyond all that is ever pinned.
   int64_t pinned_bytes;

@@ -199,18 +199,19 @@ Execution StagedCase::execute(const KernelInfo& kernel, bool inputs_arrive_late,
   return execution;
 }
 
-std::vector<double> StagedCase::time(protocol::Task task, int kernel) {
+std::vector<double> StagedCase::time(protocol::Task task, int kernel, Timing timing) {
+  request_.in_graph = timing == Timing::in_graph;
   if (const auto verdict = send(task, kernel)) case_.reject("while timing: " + verdict->message);
   return {request_.microseconds.begin(), request_.microseconds.end()};
 }
 
-std::vector<double> StagedCase::time_kernel(const KernelInfo& kernel) {
-  return time(protocol::Task::time_kernel, kernel.index);
+std::vector<double> StagedCase::time_kernel(const KernelInfo& kernel, Timing timing) {
+  return time(protocol::Task::time_kernel, kernel.index, timing);
 }
 
-std::vector<double> StagedCase::time_copy() {
+std::vector<double> StagedCase::time_copy(Timing timing) {
   request_.copy_bytes = static_cast<int64_t>(case_.bytes());
-  return time(protocol::Task::time_copy, 0);
+  return time(protocol::Task::time_copy, 0, timing);
 }
 
 }  // namespace karat

@@ -16,6 +16,11 @@ struct Execution {
   bool repeatable = false;
 };
 
+enum class Timing : uint8_t {
+  cold,      ///< single calls, with L2 flushed before each
+  in_graph,  ///< calls that follow each other in a CUDA graph; 0 if they cannot be captured
+};
+
 class StagedCase {
  public:
   /// Base addresses keep their offsets modulo `alignment` bytes.
@@ -26,9 +31,9 @@ class StagedCase {
 
   /// Microseconds of several calls. After a one-run execute(), while nothing else has used the backend.
   /// Throws Error.
-  std::vector<double> time_kernel(const KernelInfo& kernel);
+  std::vector<double> time_kernel(const KernelInfo& kernel, Timing timing);
   /// The same for a device copy that moves as many bytes as the case has.
-  std::vector<double> time_copy();
+  std::vector<double> time_copy(Timing timing);
 
  private:
   /// An input, an output, or an input and the output that aliases it.
@@ -47,7 +52,7 @@ class StagedCase {
   [[nodiscard]] ImageView view(size_t buffer, int run, bool after) const;
   std::optional<Verdict> send(protocol::Task task, int kernel);
   std::optional<Verdict> inspect(size_t buffer, int run, const KernelInfo& kernel, Tensors& outputs) const;
-  std::vector<double> time(protocol::Task task, int kernel);
+  std::vector<double> time(protocol::Task task, int kernel, Timing timing);
 
   Backend::Lane lane_;
   protocol::Request& request_;

@@ -86,6 +86,9 @@ void row_fields(T& row, const Field& field) {
   field("peer_us", row.peer_us);
   field("bytes", row.bytes);
   field("flops", row.flops);
+  field("group", row.group);
+  field("graph_us", row.graph_us);
+  field("peer_graph_us", row.peer_graph_us);
 }
 
 template <class T, class Field>

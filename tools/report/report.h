@@ -116,6 +116,10 @@ struct BenchRow {
   double peer_us = 0;
   double bytes = 0;
   double flops = 0;
+  std::string group;  ///< the kind of work, such as a model's layer
+  /// Per call in a CUDA graph; 0 if the case is large, or a side cannot be captured.
+  double graph_us = 0;
+  double peer_graph_us = 0;
 
   [[nodiscard]] std::string title() const {
     return case_line + (peer_case_line.empty() ? "" : " vs " + peer_case_line);

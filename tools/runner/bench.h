@@ -1,19 +1,43 @@
-// Verified timings beside a peer.
+// Verified timings beside the fastest peer.
 #pragma once
 
+#include <optional>
 #include <vector>
 
+#include "reference/core/case.h"
 #include "tools/report/report.h"
 
 namespace karat {
 
-struct Case;
 class Runner;
 
-/// Checks the first kernel that supports the case on each side, or each of ours that the settings name. Then
-/// times the two sides in turns, with cold caches, and takes medians. Without a `peer` that supports it, the
-/// peer is a device copy of the same bytes. Returns nothing if no kernel of ours supports the case or either
-/// side fails; the runners' reports say why. The peer runs `peer_case` instead, if there is one.
-std::vector<BenchRow> bench_case(const Case& c, Runner& ours, Runner* peer, const Case* peer_case = nullptr);
+struct Benchmark {
+  Case c;
+  std::optional<Case> peer_case;  ///< what the peers run, if they do equal work with another op
+  std::string group;
+  /// Whether the peer is our own backend, unless the user names another.
+  bool is_against_self = false;
+
+  /// `CASE`, or `CASE vs PEER_CASE`. The group defaults to the op's name. Throws Error.
+  static Benchmark parse(const std::string& line, const std::string& group = "");
+};
+
+struct Peers {
+  std::vector<Runner*> runners;
+  /// Whether a device copy of the case's bytes competes with them. It always stands in if none takes the
+  /// case.
+  bool has_copy = false;
+  /// The user named them, so a wrong result of theirs fails the run. Otherwise its kernel is left out.
+  bool are_named = false;
+};
+
+/// Checks our first kernel that supports the case, or each that the settings name, and each peer's first two.
+/// Then times ours and the fastest peer in turns, with cold caches, and takes medians; a small case also in a
+/// graph. Returns nothing if no kernel of ours supports the case or the run fails; the runners' reports say
+/// why.
+std::vector<BenchRow> bench_case(const Benchmark& benchmark, Runner& ours, const Peers& peers);
+
+/// A line for each group, with the geometric mean of its ratios and its worst case.
+std::string format_groups(const std::vector<BenchRow>& rows);
 
 }  // namespace karat

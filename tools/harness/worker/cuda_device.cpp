@@ -33,6 +33,25 @@ again:
   ret;
 })";
 
+/// Each thread reads 16 bytes. A flush by writing would leave L2 dirty, and the timed kernel would pay to
+/// write it back.
+constexpr const char* kFlushPtx = R"(
+.version 7.0
+.target sm_70
+.address_size 64
+.visible .entry flush(.param .u64 start) {
+  .reg .u32 block, threads, thread, word<4>;
+  .reg .u64 address;
+  ld.param.u64 address, [start];
+  mov.u32 block, %ctaid.x;
+  mov.u32 threads, %ntid.x;
+  mov.u32 thread, %tid.x;
+  mad.lo.u32 thread, block, threads, thread;
+  mad.wide.u32 address, thread, 16, address;
+  ld.volatile.global.v4.u32 {word0, word1, word2, word3}, [address];
+  ret;
+})";
+
 class CudaDevice final : public Device {
  public:
   CudaDevice(int ordinal, int hold_milliseconds)
@@ -42,9 +61,7 @@ class CudaDevice final : public Device {
     driver_.create_stream(&stream_, cuda::kStreamNonBlocking);
     copies_.emplace(driver_, stream_);
     for (cuda::Handle& event : events_) driver_.create_event(&event, 0);
-    cuda::Handle module = nullptr;
-    driver_.load_module(&module, kGatePtx);
-    driver_.find_function(&gate_, module, "gate");
+    gate_ = load_function(kGatePtx, "gate");
     driver_.allocate_host_memory(&gate_flag_, sizeof ticket_, cuda::kHostMemoryMapped);
     open_gate();
   }
@@ -141,9 +158,12 @@ class CudaDevice final : public Device {
   }
 
   float time_microseconds(const std::function<void()>& queue) override {
-    if (flush_.start == nullptr) flush_ = map(int64_t{4} * attribute(cuda::kAttributeL2Bytes));
+    if (flush_ == nullptr) {
+      flushed_ = map(int64_t{4} * attribute(cuda::kAttributeL2Bytes));
+      flush_ = load_function(kFlushPtx, "flush");
+    }
     hold();  // so that the host's time to launch is not measured
-    fill(flush_.start, 0, flush_.bytes);
+    flush_cache();
     driver_.record_event(events_[0], stream_);
     queue();
     driver_.record_event(events_[1], stream_);
@@ -160,6 +180,19 @@ class CudaDevice final : public Device {
     driver_.device_attribute(&value, which, ordinal_);
     return value;
   }
+  [[nodiscard]] cuda::Handle load_function(const char* ptx, const char* name) const {
+    cuda::Handle module = nullptr;
+    cuda::Handle function = nullptr;
+    driver_.load_module(&module, ptx);
+    driver_.find_function(&function, module, name);
+    return function;
+  }
+  void flush_cache() {
+    constexpr unsigned kThreads = 512;
+    const auto blocks = static_cast<unsigned>(flushed_.bytes / (int64_t{16} * kThreads));
+    std::array<void*, 1> arguments = {static_cast<void*>(&flushed_.start)};
+    driver_.launch(flush_, blocks, 1, 1, kThreads, 1, 1, 0, stream_, arguments.data(), nullptr);
+  }
   void open_gate() { *static_cast<volatile uint32_t*>(gate_flag_) = ticket_; }
 
   cuda::Driver driver_;
@@ -172,7 +205,8 @@ class CudaDevice final : public Device {
   cuda::Handle gate_ = nullptr;
   void* gate_flag_ = nullptr;
   uint32_t ticket_ = 0;
-  Range flush_;
+  cuda::Handle flush_ = nullptr;
+  Range flushed_;
   std::mutex capturing_;
   cuda::Handle graph_ = nullptr;
 };

@@ -7,6 +7,7 @@ using protocol::kGuardBytes;
 using protocol::Status;
 
 constexpr int64_t kWorkspaceAlignment = 256;
+constexpr int kCallsInGraph = 32;
 
 int64_t padded_workspace(size_t bytes) {
   return static_cast<int64_t>((bytes + kWorkspaceAlignment - 1) / kWorkspaceAlignment * kWorkspaceAlignment);
@@ -128,6 +129,18 @@ void Executor::transfer_workspace(const Call& call, int run, bool is_upload) {
   if (tail > 0) device_.download(reinterpret_cast<char*>(guards.data()) + lead, workspace + used, tail);
 }
 
+bool Executor::capture(const std::function<void()>& queue) {
+  if (device_.capture(queue)) return true;
+  // A kernel need not be capturable. The attempt can leave an error behind in its CUDA runtime, which this
+  // call takes away.
+  try {
+    queue();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a lasting error shows in the next call
+  }
+  device_.synchronize();
+  return false;
+}
+
 /// Calls the kernel on other inputs, and returns whether it has also captured such a call in a graph.
 bool Executor::rehearse(const Call& call) {
   transfer(call, 0, Transfer::upload_other_inputs);
@@ -140,15 +153,7 @@ bool Executor::rehearse(const Call& call) {
   if (!has_graphs) return false;
   transfer(call, 0, Transfer::upload_other_inputs);  // the call may have overwritten some
   device_.synchronize();
-  if (device_.capture([&] { run_kernel(call); })) return true;
-  // A kernel need not be capturable. The attempt can leave an error behind in its CUDA runtime, which this
-  // call takes away.
-  try {
-    run_kernel(call);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a lasting error shows in the next call
-  }
-  device_.synchronize();
-  return false;
+  return capture([&] { run_kernel(call); });
 }
 
 void Executor::check(int run) {
@@ -186,8 +191,17 @@ void Executor::time() {
   }
   kernel_is_running_ = true;
   device_.time_microseconds(work);  // warms up
+  request.microseconds = {};
+  const int calls = request.in_graph ? kCallsInGraph : 1;
+  if (request.in_graph) {
+    const auto repeat = [&] {
+      for (int i = 0; i < calls; ++i) work();
+    };
+    if (!capture(repeat)) return;
+    work = [this] { device_.launch_graph(); };
+  }
   for (float& microseconds : request.microseconds) {
-    microseconds = device_.time_microseconds(work);
+    microseconds = device_.time_microseconds(work) / static_cast<float>(calls);
     ++request.heartbeat;
   }
 }

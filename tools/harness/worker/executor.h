@@ -34,6 +34,7 @@ class Executor {
   enum class Transfer : uint8_t { upload, upload_other_inputs, download };
   void transfer(const Call& call, int run, Transfer direction);
   void transfer_workspace(const Call& call, int run, bool is_upload);
+  bool capture(const std::function<void()>& queue);
   bool rehearse(const Call& call);
   void check(int run);
   void time();
