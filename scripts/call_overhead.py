@@ -1,6 +1,6 @@
 """Prints the table of docs/frameworks.md: the host time of a call on tensors too small to matter.
 
-python scripts/call_overhead.py torch|jax
+python scripts/call_overhead.py torch|jax|shapes
 """
 
 import functools
@@ -54,6 +54,27 @@ def torch_rows() -> dict[str, list[float]]:
     return rows
 
 
+def shape_rows() -> dict[str, list[float]]:
+    """What a PyTorch call does once per shape, before it launches anything. It needs no GPU."""
+    import torch
+
+    from karat._binding import declarations
+    from karat.torch import _Launcher
+
+    sizes, cpu = itertools.count(ROWS), torch.device("cpu")
+
+    def prepare(op: str, shapes: Callable[[int], list[tuple[int, ...]]]) -> None:
+        layouts = tuple((shape, (), torch.bfloat16, cpu) for shape in shapes(next(sizes)))
+        _Launcher(declarations()[op], layouts, ())
+
+    calls: dict[str, Callable[[int], list[tuple[int, ...]]]] = {
+        "rmsnorm_fwd": lambda n: [(n, COLS), (COLS,)],
+        "gemm": lambda n: [(n, COLS), (COLS, COLS)],
+        "attention_fwd": lambda n: [(2, n, 4, COLS)] * 3,
+    }
+    return {op: [microseconds(functools.partial(prepare, op, shapes), id)] for op, shapes in calls.items()}
+
+
 def jax_rows() -> dict[str, list[float]]:
     import jax
 
@@ -81,8 +102,8 @@ def jax_rows() -> dict[str, list[float]]:
 
 
 def main(framework: str) -> None:
-    for title, (ours, theirs) in {"torch": torch_rows, "jax": jax_rows}[framework]().items():
-        print(f"| {title} | {ours:.1f} | {theirs:.1f} |")
+    for title, times in {"torch": torch_rows, "jax": jax_rows, "shapes": shape_rows}[framework]().items():
+        print(f"| {title} | {' | '.join(f'{each:.1f}' for each in times)} |")
     print(karat.versions())
 
 

@@ -64,7 +64,7 @@ Names DimExpr::keys() const {
 
 std::optional<AxisSource> DimExpr::in_terms_of(const std::string& key) const {
   if (kind_ == Kind::dim && key_ == key) return AxisSource{.key = key};
-  const AxisSource constant = {.key = key, .factor = 0, .addend = value_};
+  AxisSource constant = {.key = key, .factor = 0, .addend = value_};
   if (!operands_) return constant;
   const auto a = (*operands_)[0].in_terms_of(key);
   const auto b = (*operands_)[1].in_terms_of(key);
