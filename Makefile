@@ -9,17 +9,20 @@ BUILD := $(if $(filter default,$(PRESET)),build,build-$(PRESET))
 KARAT := $(BUILD)/bin/karat
 DATE := $(shell date -u +%Y-%m-%d)
 
-.PHONY: build configure verify test nightly lint format
+.PHONY: build program configure verify test nightly lint format
 .NOTPARALLEL:
 
 build: configure
 	cmake --build --preset $(PRESET) --parallel $(JOBS)
 
+program: configure
+	cmake --build --preset $(PRESET) --parallel $(JOBS) --target karat_and_kernels
+
 configure:
 	@scripts/setup build $(if $(filter no-cuda,$(PRESET)),,cuda)
 	CUDACXX="$$(scripts/find-nvcc)" cmake --preset $(PRESET) $(CMAKE_ARGS)
 
-verify: build
+verify: program
 	$(KARAT) verify
 
 test: build

@@ -57,7 +57,12 @@ file(CREATE_LINK ${PROJECT_SOURCE_DIR}/fuzz/corpus ${PROJECT_BINARY_DIR}/share/k
 file(RELATIVE_PATH python_folder ${PROJECT_BINARY_DIR}/share/karat ${CMAKE_CURRENT_SOURCE_DIR}/python)
 file(CREATE_LINK ${python_folder} ${PROJECT_BINARY_DIR}/share/karat/python SYMBOLIC)
 
+# All that `karat verify` needs.
+add_custom_target(karat_and_kernels)
+add_dependencies(karat_and_kernels karat)
+
 if(KARAT_HAVE_CUDA)
+  add_dependencies(karat_and_kernels karat_cuda karat_emulator)
   file(GLOB peer_sources CONFIGURE_DEPENDS peers/*.cpp)
   karat_backend_library(karat_vendor ${peer_sources})
   target_include_directories(karat_vendor PRIVATE ${PROJECT_SOURCE_DIR})

@@ -10,6 +10,14 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 
 
+def pytest_sessionfinish(session, exitstatus):
+    """Tells ctest, by the status 77, that every test was skipped. pytest calls that a pass, or an error."""
+    counts = session.config.pluginmanager.get_plugin("terminalreporter").stats
+    is_clean = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+    if is_clean and "skipped" in counts and "passed" not in counts and not session.config.option.collectonly:
+        session.exitstatus = 77
+
+
 def read_report(path="report.json"):
     return json.loads(Path(path).read_text())
 

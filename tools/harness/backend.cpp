@@ -20,7 +20,10 @@ std::filesystem::path find_file(const std::string& name) {
   if (contains(kBuiltIn, name)) {
     std::filesystem::path library = install_root() / "lib" / ("libkarat_" + name + ".so");
     if (!exists(library))
-      fail("the {} backend was not built, which takes a CUDA toolkit; pass --backend LIBRARY.so", name);
+      fail(
+          "the {} backend was not built, which takes `make` and CUDA Toolkit 12.8 or later; pass --backend "
+          "LIBRARY.so",
+          name);
     return library;
   }
   std::error_code ignored;

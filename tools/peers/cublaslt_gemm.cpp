@@ -234,7 +234,9 @@ std::vector<karat_kernel> cublaslt_products() {
   };
   return {kernel("gemm", "cublaslt", "strides=padded align=1 alias=true empty=false"),
           kernel("einsum", "cublaslt", "expr!=bmk_bnk_mn strides=padded align=1 alias=true empty=false"),
+#if CUBLAS_VERSION >= 120900  // the first with f32 block scales
           kernel("scaled_gemm", "per_block", kPerBlock.c_str()),
+#endif
           kernel("scaled_gemm", "per_tensor", kPerTensor.c_str()),
           kernel("scaled_gemm", "fast_accum", kPerTensor.c_str(), kFastAccumulation)};
 }

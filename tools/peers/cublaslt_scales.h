@@ -22,9 +22,11 @@ class Scales {
   }
 
   [[nodiscard]] cublasLtMatmulMatrixScale_t mode() const {
-    if (block_rows_ == 0) return CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
-    return block_rows_ == 1 ? CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F
-                            : CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+#if CUBLAS_VERSION >= 120900
+    if (block_rows_ == 1) return CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
+    if (block_rows_ == 128) return CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+#endif
+    return CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
   }
 
   [[nodiscard]] size_t workspace_bytes() const {
