@@ -59,6 +59,14 @@ void add_values_near(ValueList& values, const Term& term, const Param& param, co
 
 }  // namespace
 
+std::vector<const Param*> dims_of(const Op& op) {
+  std::vector<const Param*> dims;
+  for (const Param& param : op.params) {
+    if (param.kind == Param::Kind::dim) dims.push_back(&param);
+  }
+  return dims;
+}
+
 ValueList choices(const Param& param, const Case& c, const Filter& filter) {
   const std::vector<Term> terms = terms_on(param, *c.op, filter);
   ValueList values = param.candidates(c);
@@ -102,6 +110,10 @@ SizeRule::SizeRule(const Param& dim, const Case& c, const Filter& filter, int64_
       for (const Value& value : values) listed_->push_back(static_cast<int64_t>(number_of(value)));
     }
   }
+  if (dim.allowed) {
+    listed_.emplace();
+    for (const Value& value : dim.allowed(c)) listed_->push_back(std::get<int64_t>(value));
+  }
   if (!dim.applies(c)) listed_ = std::vector{std::get<int64_t>(dim.fallback(c))};
   if (!listed_) return;
   std::erase_if(*listed_, [&](int64_t size) { return !admits(size); });
@@ -128,22 +140,24 @@ std::optional<int64_t> SizeRule::nearest(int64_t wanted) const {
   return std::nullopt;
 }
 
-void repair_after(const Param& changed, Case& c, const Filter& filter) {
+void change_param(Case& c, const Param& changed, const Value& value, const Filter& filter) {
+  const Case before = {.op = c.op, .params = c.params};
+  c.params[changed.name] = value;
   for (const Param& param : c.op->params) {
     if (&param <= &changed) continue;
-    Value& value = c.params.at(param.name);
+    Value& held = c.params.at(param.name);
     if (is_free_dim(param)) {
-      value = SizeRule(param, c, filter).nearest(c[param.name]).value_or(c[param.name]);
+      held = SizeRule(param, c, filter).nearest(c[param.name]).value_or(c[param.name]);
       continue;
     }
     const bool is_open = param.applies(c) && !param.allowed && !param.tried;
     const ValueList values = choices(param, c, filter);
-    if (values.empty() || has(values, value) ||
-        (is_open && all_hold(terms_on(param, *c.op, filter), value, c)))
+    if (values.empty() || has(values, held) || (is_open && all_hold(terms_on(param, *c.op, filter), held, c)))
       continue;
-    const auto distance = [&](const Value& other) { return std::abs(number_of(other) - number_of(value)); };
-    value = *std::min_element(values.begin(), values.end(),
-                              [&](const Value& a, const Value& b) { return distance(a) < distance(b); });
+    if (values == choices(param, before, filter)) continue;  // it was beyond its list already
+    const auto distance = [&](const Value& other) { return std::abs(number_of(other) - number_of(held)); };
+    held = *std::min_element(values.begin(), values.end(),
+                             [&](const Value& a, const Value& b) { return distance(a) < distance(b); });
   }
 }
 

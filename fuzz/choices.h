@@ -11,10 +11,13 @@ inline bool is_free_dim(const Param& param) {
   return param.kind == Param::Kind::dim && !param.allowed && !param.tried;
 }
 
-/// For any other param. A value is repeated as often as the op wants it drawn.
+/// All of the op's dims, free or not.
+std::vector<const Param*> dims_of(const Op& op);
+
+/// For a param that is no free dim. A value is repeated as often as the op wants it drawn.
 ValueList choices(const Param& param, const Case& c, const Filter& filter);
 
-/// The sizes that a free dim may have.
+/// The sizes that a dim may have, which for one with a list to try are not only those.
 class SizeRule {
  public:
   /// Sizes will also be multiples of `multiple`.
@@ -24,7 +27,7 @@ class SizeRule {
   [[nodiscard]] int64_t highest() const { return highest_; }
   /// About the distance between sizes.
   [[nodiscard]] int64_t step() const { return step_; }
-  /// The sizes, if the filter lists them.
+  /// The sizes, if the op or the filter allows only some.
   [[nodiscard]] const std::optional<std::vector<int64_t>>& listed() const { return listed_; }
   /// The first size at or above `wanted`, or failing that the last below it.
   [[nodiscard]] std::optional<int64_t> nearest(int64_t wanted) const;
@@ -42,8 +45,8 @@ class SizeRule {
   std::optional<std::vector<int64_t>> listed_;
 };
 
-/// After one param has changed, moves the later ones that it made invalid to their nearest valid values.
-void repair_after(const Param& changed, Case& c, const Filter& filter);
+/// Sets one param, and moves the later ones that this makes invalid to their nearest valid values.
+void change_param(Case& c, const Param& changed, const Value& value, const Filter& filter);
 
 /// Whether the case obeys its op's rules and the filter.
 bool is_valid(const Case& c, const Filter& filter);

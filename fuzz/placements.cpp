@@ -1,7 +1,9 @@
 #include "fuzz/placements.h"
 
 #include <numeric>
+#include <set>
 
+#include "fuzz/sizes.h"
 #include "reference/core/placement.h"
 
 namespace karat {
@@ -45,15 +47,13 @@ Shape draw_strides(const TensorSpec& spec, const PlacementRule& rule, Draw& draw
   });
 }
 
-/// The axes that can become the outermost and far apart. Each index costs a copy, so they have to be short.
-std::vector<size_t> stretchable_axes(const TensorSpec& spec, const PlacementRule& rule) {
-  std::vector<size_t> axes;
-  if (rule.strides == Strides::dense || spec.dense_only || count_elements(spec.shape) == 0) return axes;
-  for (size_t axis = 0; axis + 1 < spec.shape.size(); ++axis) {
-    if (spec.shape[axis] > 1 && spec.shape[axis] <= 300) axes.push_back(axis);
-    if (spec.shape[axis] > 1 && rule.strides == Strides::padded) break;
-  }
-  return axes;
+/// Whether the axis can become the outermost and far apart. Each index costs a copy, so it has to be short.
+bool can_stretch(const TensorSpec& spec, const PlacementRule& rule, size_t axis) {
+  if (rule.strides == Strides::dense || spec.dense_only || axis >= spec.shape.size()) return false;
+  if (count_elements(spec.shape) == 0 || spec.shape[axis] < 2 || spec.shape[axis] > 2000) return false;
+  const bool is_last = axis + 1 == spec.shape.size();
+  if (rule.strides == Strides::any) return !is_last || spec.dtype != DType::e2m1;
+  return !is_last && count_elements({spec.shape.begin(), spec.shape.begin() + axis}) == 1;
 }
 
 /// Strides under which the last index of `axis` starts past element `reach`.
@@ -96,18 +96,46 @@ void draw_placements(Case& c, const Filter& filter, Draw& draw) {
   }
 }
 
-void stretch_one_tensor(Case& c, const Filter& filter, Draw& draw, uint64_t turn) {
-  TensorSpecs specs = c.tensors();
-  std::erase_if(specs, [&](const TensorSpec& spec) {
-    return !c.options_of(spec.name).alias.empty() ||
-           stretchable_axes(spec, filter.placement(spec.name)).empty();
-  });
-  if (specs.empty()) return;
-  const TensorSpec& spec = specs[turn % specs.size()];
-  const PlacementRule rule = filter.placement(spec.name);
+std::vector<FarAxis> find_far_axes(const Op& op, const std::vector<Filter>& filters) {
+  // Which tensors there are depends on the attributes, so this looks at enough cases to see the rare ones.
+  constexpr size_t kSamples = 160;
+  Draw draw(0, op.name, 0);
+  Names tensors;
+  std::map<std::string, std::set<size_t>> axes;
+  for (size_t sample = 0; sample < kSamples; ++sample) {
+    const Filter& filter = filters[sample % filters.size()];
+    const std::optional<Case> c = draw_small_params(op, filter, draw, true);
+    for (const TensorSpec& spec : c ? op.tensors(*c) : TensorSpecs{}) {
+      for (size_t axis = 0; axis < spec.shape.size() && filter.admits_input(spec.name); ++axis) {
+        if (!can_stretch(spec, filter.placement(spec.name), axis)) continue;
+        if (!contains(tensors, spec.name)) tensors.push_back(spec.name);
+        axes[spec.name].insert(axis);
+      }
+    }
+  }
+  std::vector<FarAxis> found;
+  while (!axes.empty()) {
+    for (const std::string& tensor : tensors) {
+      const auto left = axes.find(tensor);
+      if (left == axes.end()) continue;
+      found.push_back({tensor, left->second.extract(left->second.begin()).value()});
+      if (left->second.empty()) axes.erase(left);
+    }
+  }
+  return found;
+}
+
+bool stretch(Case& c, const FarAxis& far, const Filter& filter, Draw& draw) {
+  const TensorSpecs specs = c.tensors();
+  const auto spec = std::find_if(specs.begin(), specs.end(),
+                                 [&](const TensorSpec& each) { return each.name == far.tensor; });
+  const PlacementRule rule = filter.placement(far.tensor);
+  if (spec == specs.end() || !c.options_of(far.tensor).alias.empty() || !can_stretch(*spec, rule, far.axis))
+    return false;
   // Far enough to wrap a signed 32-bit index; an unsigned one too, where that spans no more than 8 GiB.
-  const int64_t reach = int64_t{1} << (element_bytes(spec.dtype) <= 2 && draw.one_in(2) ? 32 : 31);
-  c.options[spec.name].strides = stretched(spec, rule, draw.among(stretchable_axes(spec, rule)), reach);
+  const int64_t reach = int64_t{1} << (element_bytes(spec->dtype) <= 2 && draw.one_in(2) ? 32 : 31);
+  c.options[far.tensor].strides = stretched(*spec, rule, far.axis, reach);
+  return placement_of(c, *spec).far_axis() == far.axis;
 }
 
 }  // namespace karat

@@ -9,9 +9,16 @@ namespace karat {
 /// Gives each tensor that is not an alias its own offset and strides, within the filter.
 void draw_placements(Case& c, const Filter& filter, Draw& draw);
 
-/// Gives one tensor a stride that reaches past element 2^31, if the filter lets any have one. The tensors
-/// take turns as `turn` rises.
-void stretch_one_tensor(Case& c, const Filter& filter, Draw& draw, uint64_t turn);
+/// An axis whose stride can reach past element 2^31.
+struct FarAxis {
+  std::string tensor;
+  size_t axis;
+};
+
+/// Those that the filters admit: first every tensor's outermost, then every tensor's next, and so on.
+std::vector<FarAxis> find_far_axes(const Op& op, const std::vector<Filter>& filters);
+/// Gives the axis such a stride. Returns false if it cannot have one in this case.
+bool stretch(Case& c, const FarAxis& far, const Filter& filter, Draw& draw);
 
 /// The smallest strides that the rule allows with at least `padding` elements after each row; empty if dense.
 Shape tight_strides(const TensorSpec& spec, const PlacementRule& rule, int64_t padding = 0);

@@ -1,37 +1,31 @@
-// The guards that cost too much for every case. Each comes round at a fixed period, so that a run of a known
-// length is sure to include it. The periods are primes, which gives every shard its share.
+// What costs too much for every case. Each kind comes round at fixed case numbers, and no two kinds ever want
+// the same number, so a run of a known length is sure to include each.
 #pragma once
 
-#include <cstdint>
-#include <optional>
+#include "reference/core/op.h"
 
 namespace karat {
 
-/// The guards of one case. A number says how often that guard has come round before, so that tensors and dims
-/// can take turns.
 struct Schedule {
-  /// One tensor reaches past element 2^31.
-  std::optional<uint64_t> far_offsets;
-  /// One dim is just past 65536, the limit of a grid's y and z and of a 16-bit index.
-  std::optional<uint64_t> many_items;
+  enum class Kind : uint8_t {
+    ordinary,
+    far_offsets,      ///< one axis of one tensor reaches past element 2^31
+    many_items,       ///< one dim is past 65536, the limit of a grid's y and z and of a 16-bit index
+    model_sized,      ///< one dim is as large as in a real model, and the others are whole tiles
+    fills_gpu,        ///< an output has tiles for every SM several times over
+    dense_past_2_31,  ///< `launch.copies` takes a dense tensor past 2^31 elements
+  };
+
+  Kind kind = Kind::ordinary;
+  /// How often the kind has come round before, so that tensors and dims can take turns.
+  uint64_t turn = 0;
   /// The hints `launch.replay` and `launch.repeats`.
   bool replays = false;
   bool repeats = false;
+
+  [[nodiscard]] bool is_free() const { return kind == Kind::ordinary && !replays && !repeats; }
 };
 
-/// A run is long from the first case that `karat verify` does not reach.
-inline constexpr uint64_t kFirstLongRunCase = 100;
-
-inline Schedule schedule_of(uint64_t index) {
-  const auto turn = [index](uint64_t first, uint64_t period) {
-    const bool is_due = index >= first && (index - first) % period == 0;
-    return is_due ? std::optional((index - first) / period) : std::nullopt;
-  };
-  const std::optional<uint64_t> many_items = turn(kFirstLongRunCase, 97);
-  if (many_items) return {.many_items = many_items};
-  return {.far_offsets = turn(20, 23),
-          .replays = turn(kFirstLongRunCase + 1, 41).has_value(),
-          .repeats = turn(kFirstLongRunCase + 2, 211).has_value()};
-}
+Schedule schedule_of(const Op& op, uint64_t index, bool is_gpu);
 
 }  // namespace karat

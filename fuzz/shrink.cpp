@@ -40,8 +40,7 @@ class Simpler {
 
   void set_param(const Param& param, const Value& value) {
     add([&](Case& simpler) {
-      simpler.params[param.name] = value;
-      repair_after(param, simpler, filter_);
+      change_param(simpler, param, value, filter_);
       // The change may have removed tensors or reshaped them, which voids what the case said about them.
       const TensorSpecs specs = simpler.op->tensors(simpler);
       std::erase_if(simpler.options, [&](const auto& entry) {
@@ -67,17 +66,13 @@ class Simpler {
     const int64_t size = case_[dim.name];
     if (size <= 1) return;
     std::set<int64_t> sizes;
-    if (is_free_dim(dim)) {
-      const SizeRule rule(dim, case_, filter_);
-      rc::seq::forEach(rc::shrink::towards<int64_t>(size, 1), [&](int64_t smaller) {
-        // A fault at the edge of a tile needs the size's remainder, so also try keeping that.
-        for (const int64_t wanted : {smaller, smaller / 8 * 8 + size % 8, smaller / 64 * 64 + size % 64}) {
-          sizes.insert(rule.nearest(wanted).value_or(size));
-        }
-      });
-    } else {
-      for (const Value& value : choices(dim, case_, filter_)) sizes.insert(std::get<int64_t>(value));
-    }
+    const SizeRule rule(dim, case_, filter_);
+    rc::seq::forEach(rc::shrink::towards<int64_t>(size, 1), [&](int64_t smaller) {
+      // A fault at the edge of a tile needs the size's remainder, so also try keeping that.
+      for (const int64_t wanted : {smaller, smaller / 8 * 8 + size % 8, smaller / 64 * 64 + size % 64}) {
+        sizes.insert(rule.nearest(wanted).value_or(size));
+      }
+    });
     for (const int64_t smaller : sizes) {
       if (smaller > 0 && smaller < size) set_param(dim, smaller);
     }

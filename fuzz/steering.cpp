@@ -1,7 +1,5 @@
 #include "fuzz/steering.h"
 
-#include "fuzz/generate.h"
-
 namespace karat {
 namespace {
 
@@ -14,23 +12,23 @@ constexpr int kTriesPerAim = 48;
 /// A filter cannot ask for a placement, so a case is drawn again until it has one.
 constexpr uint64_t kDrawsPerAim = 32;
 
-/// By a hash and not by a remainder, so that every shard gets its share.
-bool may_be_aimed(uint64_t number) {
-  return number >= kFreeCases && Random(number).below(1, kOneAimedIn) == 0;
-}
-
 uint64_t neighbouring_seed(uint64_t seed, uint64_t step) { return seed + (step << 48); }
 
 }  // namespace
 
-Steering::Steering(const Op& op, std::vector<Filter> filters, uint64_t seed)
-    : op_(op), filters_(std::move(filters)), seed_(seed) {}
+Steering::Steering(const Op& op, std::vector<Filter> filters, uint64_t seed, Hardware hardware)
+    : op_(op), generator_(op, std::move(filters), hardware), seed_(seed) {}
 
-Case Steering::generate_freely(uint64_t seed, uint64_t number) const {
-  const Filter& filter = filters_[Random(number).below(0, std::ssize(filters_))];
+/// By a hash and not by a remainder, so that every shard gets its share.
+bool Steering::may_be_aimed(uint64_t number) const {
+  return number >= kFreeCases && Random(number).below(1, kOneAimedIn) == 0 &&
+         generator_.schedule(number).is_free();
+}
+
+Case Steering::generate_freely(uint64_t seed, uint64_t number) {
   // A narrow filter can defeat the generator now and then.
   for (uint64_t retry = 0; retry < 16; ++retry) {
-    if (auto c = generate_case(op_, filter, neighbouring_seed(seed, retry), number)) return *c;
+    if (auto c = generator_.generate(neighbouring_seed(seed, retry), number)) return *c;
   }
   fail("{}: too few cases fit --where for the generator to find them; name the values that you want",
        op_.name);
@@ -40,10 +38,11 @@ std::optional<Case> Steering::generate_with(const Pair& pair, uint64_t number) c
   std::string terms;
   for (const size_t trait : pair) terms += traits_[trait].is_filter() ? traits_[trait].name + " " : "";
   const Filter aim = Filter::parse(terms);
-  for (size_t turn = 0; turn < filters_.size(); ++turn) {
-    const Filter filter = filters_[(Random(number).bits(0) % filters_.size() + turn) % filters_.size()] & aim;
+  const std::vector<Filter>& filters = generator_.filters();
+  for (size_t turn = 0; turn < filters.size(); ++turn) {
+    const Filter filter = filters[(Random(number).bits(0) % filters.size() + turn) % filters.size()] & aim;
     for (uint64_t draw = 0, too_large = 0; draw < kDrawsPerAim && too_large < 3; ++draw) {
-      auto c = generate_case(op_, filter, neighbouring_seed(seed_, draw), number, kTriesPerAim);
+      auto c = generate_ordinary_case(op_, filter, neighbouring_seed(seed_, draw), number, kTriesPerAim);
       if (!c) break;
       if (c->bytes() > most_bytes_ || c->flops() > most_flops_) {
         ++too_large;
@@ -63,7 +62,7 @@ void Steering::survey() {
       most_bytes_ = std::max(most_bytes_, c.bytes());
       most_flops_ = std::max(most_flops_, c.flops());
     }
-    traits_ = find_traits(op_, filters_, samples);
+    traits_ = find_traits(op_, generator_.filters(), samples);
     const Random order = Random(seed_).fork(op_.name);
     for (size_t b = 0; b < traits_.size(); ++b) {
       blank_.traits.push_back(traits_[b].name);
@@ -100,7 +99,8 @@ std::optional<Steering::Pair> Steering::aim_of(uint64_t number) {
   const std::scoped_lock lock(mutex_);
   for (; planned_ <= number && !waiting_.empty(); ++planned_) {
     if (!may_be_aimed(planned_)) {
-      seen_.mark(traits_of(generate_freely(seed_, planned_)), Coverage::kReached);
+      if (generator_.schedule(planned_).kind == Schedule::Kind::ordinary)  // the others are slow to draw
+        seen_.mark(traits_of(generate_freely(seed_, planned_)), Coverage::kReached);
       continue;
     }
     for (; !waiting_.empty() && !aims_.contains(planned_); waiting_.pop_back()) {

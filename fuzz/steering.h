@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "fuzz/coverage.h"
+#include "fuzz/generate.h"
 #include "fuzz/traits.h"
 
 namespace karat {
@@ -16,7 +17,7 @@ namespace karat {
 class Steering {
  public:
   /// `filters` are those of the op's kernels, and each admits some case.
-  Steering(const Op& op, std::vector<Filter> filters, uint64_t seed);
+  Steering(const Op& op, std::vector<Filter> filters, uint64_t seed, Hardware hardware = {});
 
   struct Generated {
     Case c;
@@ -34,12 +35,13 @@ class Steering {
   using Pair = std::vector<size_t>;
 
   void survey();
-  [[nodiscard]] Case generate_freely(uint64_t seed, uint64_t number) const;
+  [[nodiscard]] bool may_be_aimed(uint64_t number) const;
+  Case generate_freely(uint64_t seed, uint64_t number);
   [[nodiscard]] std::optional<Case> generate_with(const Pair& pair, uint64_t number) const;
   std::optional<Pair> aim_of(uint64_t number);
 
   const Op& op_;
-  std::vector<Filter> filters_;
+  Generator generator_;
   uint64_t seed_;
 
   std::once_flag is_surveyed_;

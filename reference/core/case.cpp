@@ -1,5 +1,6 @@
 #include "reference/core/case.h"
 
+#include "reference/core/copies.h"
 #include "reference/core/op.h"
 #include "reference/core/placement.h"
 
@@ -134,6 +135,7 @@ void validate(const Case& c) {
               format_shape(spec.shape));
   }
   for (const auto& [name, options] : c.options) validate_options(c, name, options, specs);
+  if (const auto copies = Copies::of(c)) find_copied_axes(c, *copies);
 }
 
 }  // namespace karat

@@ -2,6 +2,8 @@
 
 #include <set>
 
+#include "reference/core/copies.h"
+#include "reference/core/guards.h"
 #include "reference/core/placement.h"
 
 namespace karat {
@@ -308,31 +310,44 @@ Names Filter::value_classes(const Op& op) const {
   const auto named = std::find_if(values_terms_.begin(), values_terms_.end(),
                                   [](const Term& term) { return term.test == Term::Test::one_of; });
   Names classes = named == values_terms_.end() ? op.value_classes : named->operands;
+  for (const std::string& own : op.value_classes) {
+    if (!contains(classes, own)) classes.push_back(own);  // it stays if it is a variant of a named one
+  }
   std::erase_if(classes, [&](const auto& name) {
-    return values_objection(name) ||
+    return values_objection(op, name) ||
            (!contains(all_value_classes(), name) && !contains(op.value_classes, name));
   });
   return classes;
 }
 
 std::optional<std::string> Filter::objection(const Case& c) const {
+  // The terms are about the case that a kernel is given.
+  const std::optional<Copies> copies = Copies::of(c);
+  const std::optional<Case> large = copies ? std::optional(enlarged(c, *copies)) : std::nullopt;
   for (const Term& term : terms_) {
-    if (c.op->find_param(term.key) != nullptr && !term.holds(c.value(term.key), c)) return term.text;
+    const Case& given = large && term.key != kCopiesGuard ? *large : c;
+    if (c.op->find_param(term.key) != nullptr && !term.holds(given.value(term.key), given)) return term.text;
   }
   for (const TensorSpec& spec : c.tensors()) {
     if (spec.optional && !admits_input(spec.name)) return spec.name + ".present=false";
     const std::string& values = c.values_of(spec.name).name;
     if (!spec.is_output() && values != kGivenValues) {
-      if (auto broken = values_objection(values)) return broken;
+      if (auto broken = values_objection(*c.op, values)) return broken;
     }
     if (auto broken = placement_objection(c, spec)) return broken;
   }
   return std::nullopt;
 }
 
-std::optional<std::string> Filter::values_objection(const std::string& value_class) const {
+std::optional<std::string> Filter::values_objection(const Op& op, const std::string& value_class) const {
   for (const Term& term : values_terms_) {
-    if (contains(term.operands, value_class) != (term.test == Term::Test::one_of)) return term.text;
+    const bool excludes = term.test == Term::Test::none_of;
+    const auto covers = [&](const std::string& name) {
+      return name == value_class || contains(variants_of(name), value_class) ||
+             (excludes && op.left_out_with.contains(name) &&
+              contains(op.left_out_with.at(name), value_class));
+    };
+    if (std::any_of(term.operands.begin(), term.operands.end(), covers) == excludes) return term.text;
   }
   return std::nullopt;
 }

@@ -72,7 +72,8 @@ class Filter {
 
  private:
   static Filter parse(std::string_view text, bool is_domain);
-  [[nodiscard]] std::optional<std::string> values_objection(const std::string& value_class) const;
+  [[nodiscard]] std::optional<std::string> values_objection(const Op& op,
+                                                            const std::string& value_class) const;
   [[nodiscard]] std::optional<std::string> placement_objection(const Case& c, const TensorSpec& spec) const;
 
   std::vector<Term> terms_;

@@ -9,7 +9,11 @@ namespace karat {
 inline constexpr const char* kReplayGuard = "launch.replay";
 /// A case that has passed is run this many more times.
 inline constexpr const char* kRepeatsGuard = "launch.repeats";
+/// The kernel gets many copies of the case as one (copies.h).
+inline constexpr const char* kCopiesGuard = "launch.copies";
 
-inline bool is_guard(const Param& param) { return param.name == kReplayGuard || param.name == kRepeatsGuard; }
+inline bool is_guard(const Param& param) {
+  return param.name == kReplayGuard || param.name == kRepeatsGuard || param.name == kCopiesGuard;
+}
 
 }  // namespace karat

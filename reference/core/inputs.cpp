@@ -54,6 +54,18 @@ Tensors make_inputs(const Case& c) {
   return inputs;
 }
 
+Tensors make_other_inputs(Case c, const Tensors& inputs) {
+  ++c.values.seed;
+  for (auto& [name, options] : c.options) {
+    if (options.values) ++options.values->seed;
+  }
+  try {
+    return make_inputs(c);
+  } catch (const Error&) {
+    return inputs;
+  }
+}
+
 void validate_inputs(const Case& c, const Tensors& inputs) {
   size_t count = 0;
   for (const TensorSpec& spec : c.tensors()) {

@@ -8,6 +8,8 @@ namespace karat {
 Tensors make_inputs(const Case& c);
 /// One of them, given those declared before it.
 Tensor make_input(const Case& c, const TensorSpec& spec, const Tensors& earlier);
+/// Valid inputs from the next seed, or `inputs` again where the line cannot make any.
+Tensors make_other_inputs(Case c, const Tensors& inputs);
 
 /// Checks that `inputs` are exactly the case's inputs, in dtype, shape and the op's rules on contents.
 void validate_inputs(const Case& c, const Tensors& inputs);

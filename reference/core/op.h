@@ -107,10 +107,14 @@ struct Op {
       check_outputs;
   /// Arithmetic operations. Unset for an op that memory traffic limits; bytes follow from the tensors.
   std::function<double(const Case&)> flops;
+  /// In flops, what fuzzing takes a large case to cost where `flops` is unset or leaves out most of that.
+  std::function<double(const Case&)> work;
 
   /// What fuzzing draws `values` from. A class that is not in values.h is the op's own: its `make` functions
   /// read it.
   Names value_classes = common_value_classes();
+  /// Beside its variants, the classes of this op that a filter leaves out along with a class.
+  std::map<std::string, Names> left_out_with;
   /// Case lines without the op's name: stored as goldens; too large to store but always verified;
   /// benchmarked.
   Names golden_cases;

@@ -40,11 +40,7 @@ class Filler {
 
   /// Normal values with zeros, extremes, infinities and NaN mixed in: all kinds, or one kind alone.
   void special() {
-    const double largest = format_.largest;
-    const double normal = format_.smallest_normal();
-    const double subnormal = format_.smallest_subnormal();
-    const std::array specials = {0.0,     -0.0,     kInfinity, -kInfinity, -kInfinity, kNaN,
-                                 largest, -largest, normal,    -normal,    subnormal,  -subnormal};
+    const auto specials = special_values();
     const auto kinds = static_cast<int64_t>(specials.size());
     const std::array<int64_t, 3> spacings = {4, std::max<int64_t>(4, 2 * row_length()),
                                              std::max<int64_t>(4, tensor_.size() / 3)};
@@ -55,6 +51,41 @@ class Filler {
       if (draw >= kinds) return store(i, random_.normal(i));
       tensor_.set(i, specials[only_kind < kinds ? only_kind : draw]);
     });
+  }
+
+  /// Normal values, but a third of the rows, or just a few, have one run of a special value. Half the time
+  /// that is -infinity throughout, as a mask leaves it. One tensor in five is spared, so that it meets
+  /// spoiled ones.
+  void special_runs() {
+    const auto specials = special_values();
+    const int64_t cols = row_length();
+    const int64_t rows = tensor_.size() / cols;
+    const int64_t spacing = choices_.below(0, 2) == 0 ? 3 : std::max<int64_t>(rows, 3);
+    const bool is_mask = choices_.below(1, 2) == 0;
+    const bool is_spared = choices_.below(2, 5) == 0;
+    const int64_t sure_row = choices_.below(3, rows);
+    parallel_for(rows, cols, [&](int64_t row) {
+      const Random own = extra_.fork(row);
+      const bool has_run = !is_spared && (row == sure_row || own.below(0, spacing) == 0);
+      const auto [begin, end] = has_run ? draw_run(own.fork("run"), cols) : Run{};
+      const double special = is_mask ? -kInfinity : specials[own.below(1, std::ssize(specials))];
+      for (int64_t col = 0, i = row * cols; col < cols; ++col, ++i)
+        col >= begin&& col < end ? tensor_.set(i, special) : store(i, random_.normal(i));
+    });
+  }
+
+  /// One value of either sign, from 0.5 to 2, whose products and sums have to be rounded.
+  void constant() {
+    fill([value = draw_level(0)](int64_t) { return value; });
+  }
+
+  /// Two values in random order, evenly or one to seven. The other is the first one's negative, 0, or
+  /// unrelated.
+  void two_valued() {
+    const double first = draw_level(0);
+    const double other = std::array{-first, 0.0, draw_level(1)}[choices_.below(4, 3)];
+    const int64_t spacing = choices_.below(5, 2) == 0 ? 2 : 8;
+    fill([&](int64_t i) { return random_.below(i, spacing) == 0 ? other : first; });
   }
 
   /// Patterns that random data never has.
@@ -109,6 +140,37 @@ class Filler {
   }
 
  private:
+  struct Run {
+    int64_t begin = 0;
+    int64_t end = 0;
+  };
+
+  /// The whole row; its start or its end, cut anywhere, at a tile's edge or beside the last element; one
+  /// tile.
+  static Run draw_run(const Random& random, int64_t cols) {
+    const int64_t tile = int64_t{32} << random.below(0, 3);
+    const int64_t cut = random.below(1, cols);
+    const int64_t edge = cut / tile * tile;
+    const std::array<Run, 8> runs = {{{0, cols},
+                                      {0, cols},
+                                      {0, cut + 1},
+                                      {0, std::max(edge, std::min(tile, cols / 2))},
+                                      {0, cols - 1},
+                                      {cut, cols},
+                                      {1, cols},
+                                      {edge, edge + tile}}};
+    return runs[random.below(2, runs.size())];
+  }
+  [[nodiscard]] double draw_level(uint64_t number) const {
+    return (choices_.below(2 * number, 2) == 0 ? 1 : -1) * (0.5 + 1.5 * choices_.uniform(2 * number + 1));
+  }
+  [[nodiscard]] std::array<double, 12> special_values() const {
+    const double largest = format_.largest;
+    const double normal = format_.smallest_normal();
+    const double subnormal = format_.smallest_subnormal();
+    return {0.0,     -0.0,     kInfinity, -kInfinity, -kInfinity, kNaN,
+            largest, -largest, normal,    -normal,    subnormal,  -subnormal};
+  }
   [[nodiscard]] int64_t row_length() const {
     return tensor_.shape().empty() ? 1 : std::max<int64_t>(tensor_.shape().back(), 1);
   }
@@ -139,10 +201,15 @@ const Names& common_value_classes() {
 const Names& all_value_classes() {
   static const Names kClasses = [] {
     Names classes = common_value_classes();
-    classes.emplace_back("codes");
+    classes.insert(classes.end(), {"special_runs", "constant", "two_valued", "codes"});
     return classes;
   }();
   return kClasses;
+}
+
+Names variants_of(std::string_view name) {
+  if (name == "special") return {"special_runs"};
+  return name == "structured" ? Names{"constant", "two_valued"} : Names{};
 }
 
 void fill_values(Tensor& tensor, const Values& values, const Random& random, const Magnitudes& magnitudes) {
@@ -160,7 +227,10 @@ void fill_values(Tensor& tensor, const Values& values, const Random& random, con
   if (name == "huge")
     return is_integer(tensor.dtype()) ? filler.random_bits() : filler.scaled_normal(power_of_two(huge));
   if (name == "special") return filler.special();
+  if (name == "special_runs") return filler.special_runs();
   if (name == "structured") return filler.structured();
+  if (name == "constant") return filler.constant();
+  if (name == "two_valued") return filler.two_valued();
   if (name == "codes") return filler.codes(values.seed);
   fail("unknown value class '{}'; {}", name, suggest(name, all_value_classes()));
 }

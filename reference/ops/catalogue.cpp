@@ -4,6 +4,7 @@
 
 #include <cctype>
 
+#include "reference/core/copies.h"
 #include "reference/core/guards.h"
 
 namespace karat {
@@ -24,12 +25,24 @@ bool matches(const std::string& glob, const Op& op) {
   return fnmatch(glob.c_str(), op.name.c_str(), FNM_CASEFOLD) == 0;
 }
 
+/// An own op's `make` functions may know `special` by name, so it gets that class's variant only by listing
+/// it.
+void add_variants(Op& op) {
+  for (const std::string& name : Names(op.value_classes)) {
+    for (const std::string& variant : op.is_own&& name == "special" ? Names{} : variants_of(name)) {
+      if (!contains(op.value_classes, variant)) op.value_classes.push_back(variant);
+    }
+  }
+}
+
 const Op& append(std::deque<Op>& ops, Op op) {
   // A small cap makes a persistent kernel walk over many tiles even in a small case.
   op.params.push_back(param::integer("launch.sm_cap", 0).trying({0, 0, 0, 0, 0, 0, 1, 2, 3, 8}));
   // Fuzzing turns these on by its schedule, not at random.
   op.params.push_back(param::flag(kReplayGuard, false).trying(ValueList{0}));
   op.params.push_back(param::integer(kRepeatsGuard, 0).at_most(10000).trying(ValueList{0}));
+  op.params.push_back(copies_param(op));
+  add_variants(op);
   return ops.emplace_back(std::move(op));
 }
 

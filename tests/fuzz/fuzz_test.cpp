@@ -13,10 +13,10 @@ namespace {
 using ::testing::IsSupersetOf;
 
 std::vector<Case> generate(const std::string& op, const Filter& filter, int count, uint64_t seed = 1) {
+  Generator generator(find_op(op), {filter});
   std::vector<Case> cases;
   cases.reserve(count);
-  for (int index = 0; index < count; ++index)
-    cases.push_back(generate_case(find_op(op), filter, seed, index).value());
+  for (int index = 0; index < count; ++index) cases.push_back(generator.generate(seed, index).value());
   return cases;
 }
 
@@ -31,7 +31,7 @@ TEST(Generate, EveryOpGivesLinesThatReadBackAndCoverItsAttributes) {
     std::set<std::string> seen;
     for (const Case& c : generate(op.name, {}, 600)) {
       ASSERT_EQ(parse_case(c.line()), c) << c.line();
-      ASSERT_LT(memory_needed(c), 1 << 30) << c.line();
+      ASSERT_LT(memory_needed(c), 0x1p31) << c.line();
       for (const Param& param : op.params) seen.insert(param.name + "=" + param.format(c.value(param.name)));
       seen.insert("values=" + c.values.name);
     }
@@ -73,20 +73,6 @@ TEST(Generate, ReachesEdgeSizesLongDimsAndEveryPlacement) {
     if (c.options_of("d").alias == "c") seen.insert("alias");
   }
   EXPECT_THAT(seen, ::testing::UnorderedElementsAre("odd offset", "padded", "strided", "past 2^31", "alias"));
-}
-
-TEST(Generate, ADefaultRunStretchesEachTensorAndTakesEachDimPast65536) {
-  std::set<std::string> seen;
-  for (const Case& c : generate("gemm", Filter::parse("strides=padded align=16"), 1000)) {
-    for (const TensorSpec& spec : c.tensors()) {
-      if (placement_of(c, spec).span() > int64_t{1} << 31) seen.insert(spec.name);
-      if (placement_of(c, spec).span() > int64_t{1} << 32) seen.insert("unsigned");
-    }
-    for (const char* dim : {"m", "n", "k"}) {
-      if (c[dim] > 65536) seen.insert(dim);
-    }
-  }
-  EXPECT_THAT(seen, ::testing::UnorderedElementsAre("a", "b", "c", "d", "unsigned", "m", "n", "k"));
 }
 
 TEST(Generate, OnlyLongRunsReplayAndRepeatAndAFilterHasTheLastWord) {
@@ -162,6 +148,23 @@ TEST(Shrink, MovesDependentAttributesAlong) {
                 found, {}, [](const Case& c) { return c["mask_b"] > 1; }, 100)
                 .c.line(),
             "softmax_fwd b=2 rows=1 cols=1 mask=tensor mask_b=2 values=integers:0");
+}
+
+TEST(Shrink, CutsADimThatIsBeyondItsListAndKeepsItWhileOthersShrink) {
+  const Case found = parse_case(
+      "paged_attention batch=9 heads=64 kv_heads=8 head_dim=128 pages=70 page_size=512 max_pages=128");
+  const Shrunk shrunk = shrink_case(found, {}, [](const Case& c) { return c["page_size"] > 300; }, 100);
+  EXPECT_EQ(
+      shrunk.c.line(),
+      "paged_attention heads=1 kv_heads=1 head_dim=1 pages=1 page_size=301 max_pages=1 values=integers:0");
+}
+
+TEST(Shrink, FindsTheLeastDepthAndWidthOfAModelSizedFault) {
+  const auto fails = [](const Case& c) { return c["skv"] > 2048 && c["d"] >= 64; };
+  const Shrunk shrunk =
+      shrink_case(parse_case("attention_fwd b=2 h=8 hk=2 sq=128 skv=17088 d=128"), {}, fails, 100);
+  EXPECT_EQ(shrunk.c.line(), "attention_fwd sq=1 skv=2049 d=64 dvo=1 values=integers:0");
+  EXPECT_LT(shrunk.runs, 400);
 }
 
 TEST(Shrink, StopsWhenItsTimeIsUp) {

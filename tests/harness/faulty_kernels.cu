@@ -30,6 +30,7 @@ enum class Fault : uint8_t {
   races,
   fails_now_and_then,
   breaks_in_graph,
+  keeps_an_epoch,
   synchronizes,
   varies_order,
   scales_slightly,
@@ -39,6 +40,7 @@ enum class Fault : uint8_t {
 struct Vectors {
   float *a, *b, *y, *workspace;
   int64_t n, y_step;
+  float epoch;  ///< the number of the call
 };
 
 __device__ void misbehave(Fault fault, const Vectors& v) {
@@ -52,6 +54,10 @@ __device__ void misbehave(Fault fault, const Vectors& v) {
   if (fault == Fault::reads_before_start) touch(v.a - 1);
   if (fault == Fault::writes_between_elements) v.y[1] = last;
   if (fault == Fault::overruns_workspace) v.workspace[v.n] = 0;
+  if (fault == Fault::keeps_an_epoch) {  // takes the flag of an earlier replay for this call's own
+    if (v.workspace[0] == v.epoch) last = 0;
+    v.workspace[0] = v.epoch;
+  }
   if (fault == Fault::clears_input) v.a[3] = 42;
   if (fault == Fault::misaligns) *reinterpret_cast<float4*>(v.y + 1) = *reinterpret_cast<float4*>(v.a + 1);
 #ifdef __CUDA_ARCH__
@@ -103,10 +109,11 @@ karat_status run_add(const karat_kernel* /*self*/, const karat_call* raw, karat_
   const Call call(*raw);
   Fault fault = call.integer("n") > 32 ? kFault : Fault::none;
   static int calls = 0;
-  if (fault == Fault::fails_now_and_then && ++calls % 9 == 0) fault = Fault::subtracts_last;
-  const Vectors vectors = {floats(call, "a"), floats(call, "b"),
-                           floats(call, "y"), static_cast<float*>(raw->workspace),
-                           call.integer("n"), call.tensor("y").strides[0]};
+  if (++calls % 9 == 0 && fault == Fault::fails_now_and_then) fault = Fault::subtracts_last;
+  const Vectors vectors = {floats(call, "a"),        floats(call, "b"),
+                           floats(call, "y"),        static_cast<float*>(raw->workspace),
+                           call.integer("n"),        call.tensor("y").strides[0],
+                           static_cast<float>(calls)};
 #ifndef KARAT_EMULATOR
   if (fault == Fault::synchronizes) check_cuda(cudaStreamSynchronize(call.stream()), "waiting");
   // This one is wrong only in a graph, which shows that there is one.
@@ -181,6 +188,11 @@ std::vector<karat_kernel> faulty_kernels() {
       {.op = "add", .name = "spins", .where = f32, .run = run_add<spins>},
       {.op = "add", .name = "fails_now_and_then", .where = f32, .run = run_add<fails_now_and_then>},
       {.op = "add", .name = "breaks_in_graph", .where = f32, .run = run_add<breaks_in_graph>},
+      {.op = "add",
+       .name = "keeps_an_epoch",
+       .where = f32,
+       .run = run_add<keeps_an_epoch>,
+       .plan = plan_workspace},
       {.op = "add", .name = "synchronizes", .where = f32, .run = run_add<synchronizes>},
       {.op = "add", .name = "declines", .where = f32, .run = run_add<none>, .plan = plan_to_decline},
       {.op = "add", .name = "compiles_slowly", .where = f32, .run = run_add<none>, .plan = plan_slowly},

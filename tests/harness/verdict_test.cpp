@@ -143,6 +143,28 @@ TEST_P(Verdicts, ReplayRunsAGraph) {
                  "launch.replay");
 }
 
+TEST_P(Verdicts, ReplayRunsTheGraphMoreThanOnceOnTheSameWorkspace) {
+  if (GetParam() != "cuda") GTEST_SKIP() << "only a GPU has graphs";
+  EXPECT_TRUE(check("keeps_an_epoch", kFaultyAdd).passed());
+  for (const char* line : {"add n=100 launch.replay=true", "add n=100 launch.replay=true values=normal:1"})
+    expect_failure("keeps_an_epoch", line, FailureKind::wrong_value, "launch.replay");
+}
+
+TEST_P(Verdicts, CopiesGiveTheKernelALargerCaseAndJudgeItsEnd) {
+  const char* copied = "add n=20 launch.copies=n:37";
+  EXPECT_TRUE(check("correct", copied).passed());
+  expect_failure("subtracts_last", copied, FailureKind::wrong_value, "y[19]");
+  expect_failure("skips_last", copied, FailureKind::unwritten);
+  expect_failure("writes_past_end", copied, FailureKind::out_of_bounds);
+  for (const char* dim : {"m", "n"}) {
+    const Verdict verdict = check("admits_varying", fmt::format("gemm m=3 n=5 k=9 launch.copies={}:11", dim));
+    EXPECT_TRUE(verdict.passed()) << verdict.message;
+  }
+  const Verdict summed = check("admits_varying", "gemm m=3 n=5 k=9 launch.copies=k:11");
+  EXPECT_EQ(summed.status, Verdict::Status::unsupported);
+  EXPECT_THAT(summed.message, HasSubstr("independent"));
+}
+
 TEST_P(Verdicts, BarrierFaults) {
   if (GetParam() != "emulator") GTEST_SKIP() << "only the emulator is certain to show them";
   expect_add_failure("diverges", FailureKind::crash, "a barrier that only some threads reach");

@@ -53,6 +53,7 @@ TEST_P(EveryOp, PassesAnIdealKernelOnItsGoldenCasesUnderAnyAllowance) {
 
 TEST_P(EveryOp, ComparesMostElementsAndRejectsZerosInEveryValueClass) {
   for (const std::string& name : op().value_classes) {
+    if (name == "idle") continue;  // it is there to leave a kernel nothing to do
     int64_t compared = 0;
     int64_t elements = 0;
     int64_t weak = 0;
@@ -68,7 +69,7 @@ TEST_P(EveryOp, ComparesMostElementsAndRejectsZerosInEveryValueClass) {
       weak += verdict.weak ? 1 : 0;
     }
     // `special` is there to spoil some results and see that the others survive.
-    EXPECT_GT(compared, elements / (name == "special" ? 10 : 2)) << name;
+    EXPECT_GT(compared, elements / (Values{name}.is_special() ? 10 : 2)) << name;
     EXPECT_LE(weak, std::ssize(op().golden_cases) / 3) << name;
   }
 }

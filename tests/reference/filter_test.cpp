@@ -35,18 +35,37 @@ TEST(Filter, ValueClassesCoverEachInputButNotAUsersOwn) {
   EXPECT_EQ(objection("values=normal", "add n=1 values=given"), "none");
   EXPECT_THAT(Filter::parse("values=tiny,codes").value_classes(find_op("gemm")),
               ElementsAre("tiny", "codes"));
-  EXPECT_EQ(Filter().value_classes(find_op("gemm")), common_value_classes());
+  EXPECT_EQ(Filter().value_classes(find_op("gemm")), find_op("gemm").value_classes);
 }
 
 TEST(Filter, ValueClassesMeetEveryTerm) {
   EXPECT_EQ(objection("values!=special,HUGE", "add n=1 values=tiny"), "none");
   EXPECT_EQ(objection("values!=special,HUGE", "add n=1 b.values=huge"), "values!=special,HUGE");
   const Op& gemm = find_op("gemm");
-  Names all_but_special = common_value_classes();
+  Names all_but_special = gemm.value_classes;
   std::erase(all_but_special, "special");
+  std::erase(all_but_special, "special_runs");
   EXPECT_EQ(Filter::parse("values!=special").value_classes(gemm), all_but_special);
   EXPECT_THAT(Filter::parse("values!=huge values=huge,codes").value_classes(gemm), ElementsAre("codes"));
   EXPECT_THAT(Filter::parse("values=normal,tiny values=tiny,huge").value_classes(gemm), ElementsAre("tiny"));
+}
+
+TEST(Filter, LeavesOutAClassUnderItsOtherNamesToo) {
+  EXPECT_EQ(objection("values!=special", "add n=1 values=special_runs"), "values!=special");
+  EXPECT_EQ(objection("values!=special_runs", "add n=1 values=special"), "none");
+  EXPECT_THAT(Filter::parse("values=special").value_classes(find_op("add")),
+              ElementsAre("special", "special_runs"));
+  EXPECT_EQ(objection("values!=structured", "add n=1 values=two_valued"), "values!=structured");
+  EXPECT_EQ(objection("values!=special", "activation_fwd rows=1 cols=1 values=codes"), "values!=special");
+  EXPECT_EQ(objection("values!=huge", "attention_bwd sq=1 d=1 values=far_scores"), "values!=huge");
+  EXPECT_EQ(objection("values!=special", "add n=1 values=codes"), "none");
+}
+
+TEST(Filter, IsAboutTheCaseThatCopiesMake) {
+  const char* line = "softmax_fwd rows=3 cols=8 launch.copies=rows:100";
+  EXPECT_EQ(objection("rows<=299", line), "rows<=299");
+  EXPECT_EQ(objection("rows%100=0", line), "none");
+  EXPECT_EQ(objection("launch.copies=none", line), "launch.copies=none");
 }
 
 TEST(Filter, TellsDensePaddedAndOtherStridesApart) {

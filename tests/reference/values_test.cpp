@@ -94,6 +94,48 @@ TEST(Values, CodesHoldsEvery16BitPattern) {
   for (int64_t i = 0; i < tensor.size(); ++i) ASSERT_EQ(tensor.code(i), static_cast<uint16_t>(i + 77));
 }
 
+TEST(Values, ConstantAndTwoValuedHaveOneAndTwoValues) {
+  for (uint64_t seed = 0; seed < 12; ++seed) {
+    for (const auto& [name, count] : {std::pair{"constant", 1U}, std::pair{"two_valued", 2U}}) {
+      const std::vector<double> values = values_in(filled(name, f32, {9, 40}, seed));
+      EXPECT_EQ(std::set(values.begin(), values.end()).size(), count) << name << ":" << seed;
+    }
+  }
+}
+
+TEST(Values, SpecialRunsHideWholeRowsAndTheirFirstAndLastTiles) {
+  constexpr int64_t kCols = 300;
+  std::set<std::string> seen;
+  for (uint64_t seed = 0; seed < 12; ++seed) {
+    const std::vector<double> values = values_in(filled("special_runs", f32, {40, kCols}, seed));
+    for (auto row = values.begin(); row != values.end(); row += kCols) {
+      const auto hidden = std::count(row, row + kCols, -kInfinity);
+      if (hidden == kCols) seen.insert("whole row");
+      if (hidden == kCols - 1) seen.insert("all but one");
+      if (hidden < kCols && std::count(row, row + 128, -kInfinity) == 128) seen.insert("first tile");
+      if (hidden < kCols && std::count(row + 256, row + kCols, -kInfinity) == 44) seen.insert("last tile");
+      if (std::all_of(row, row + kCols, [](double x) { return std::isnan(x); })) seen.insert("row of NaN");
+      if (std::all_of(row, row + kCols, [](double x) { return std::abs(x) < 6; })) seen.insert("plain row");
+    }
+  }
+  EXPECT_EQ(seen.size(), 6U) << ::testing::PrintToString(seen);
+}
+
+TEST(Values, AnOpHasTheClassesOfItsSiblings) {
+  const std::vector<std::pair<Names, const char*>> families = {
+      {{"far_scores"}, "attention_*,paged_attention,softmax_fwd"},
+      {{"sparse"}, "attention_*,paged_attention"},
+      {{"full", "idle"}, "attention_*,paged_*,mqa_logits,flip_sequences"},
+      {{"balanced", "idle"}, "*grouped_gemm,scale_layout"},
+      {{"codes"}, "add,*quantize,*transpose,activation_*,*tile,flip_sequences,shift_right,scale_layout"},
+      {{"constant", "two_valued", "special_runs"},
+       "add,*quantize,*transpose,*_fwd,*_bwd,*gemm,*einsum,*logits,paged_*,ge*rf"}};
+  for (const auto& [classes, ops] : families) {
+    for (const Op* op : select_ops(split(ops, ",")))
+      EXPECT_THAT(op->value_classes, ::testing::IsSupersetOf(classes)) << op->name;
+  }
+}
+
 TEST(Values, OnlySpecialAndCodesAreEverNonFinite) {
   for (const std::string& name : all_value_classes()) {
     bool all_finite = true;
@@ -103,7 +145,7 @@ TEST(Values, OnlySpecialAndCodesAreEverNonFinite) {
           all_finite = all_finite && std::isfinite(x);
       }
     }
-    EXPECT_EQ(all_finite, name != "special" && name != "codes") << name;
+    EXPECT_EQ(all_finite, !Values{name}.is_special() && name != "codes") << name;
   }
 }
 

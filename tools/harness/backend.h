@@ -53,6 +53,7 @@ class Backend {
   /// As --backend takes it.
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const std::string& device_name() const { return device_name_; }
+  [[nodiscard]] bool is_gpu() const { return device_ == KARAT_DEVICE_CUDA; }
   [[nodiscard]] const std::string& note() const { return note_; }
   [[nodiscard]] const std::string& versions() const { return versions_; }
   /// What the kernels were loaded from, apart from the system's libraries and installed packages.

@@ -3,6 +3,7 @@
 #include "reference/check/compare.h"
 #include "reference/check/diagnose.h"
 #include "reference/check/forward_error.h"
+#include "reference/check/independence.h"
 #include "reference/check/judge.h"
 #include "reference/check/state_map.h"
 #include "reference/core/guards.h"
@@ -103,10 +104,19 @@ Allowances declared_allowances(const KernelInfo& kernel, const std::string& name
 /// Why one of a case's two runs may have failed though the other passed.
 const char* explain_lone_failure(const Case& c, bool is_first) {
   return is_first && c.flag(kReplayGuard)
-             ? "\nthe other run passed; this one followed a call on other data, and on a GPU replayed that "
-               "call's "
-               "graph (launch.replay)"
+             ? "\nthe other run passed; this one followed a call on other data, and on a GPU replayed "
+               "that call's graph more than once (launch.replay)"
              : "\nthe other run passed: the result depends on timing, or on memory that is not an input";
+}
+
+/// Why the case's launch.copies cannot be checked, if so. A GPU says by itself when it has too little memory.
+std::optional<std::string> copies_objection(const Backend& backend, const Problem& problem) {
+  const std::optional<Copies> copies = Copies::of(problem.c());
+  if (!copies) return std::nullopt;
+  const double bytes = enlarged(problem.c(), *copies).bytes();
+  if (!backend.is_gpu() && bytes > static_cast<double>(backend.memory_limit_bytes()))
+    return fmt::format("the copies take {}, which is over --memory-limit", format_bytes(bytes));
+  return find_dependence(problem.c(), problem.inputs(), *copies);
 }
 
 struct Attempt {
@@ -248,7 +258,12 @@ std::vector<KernelResult> check_problem(Backend& backend, Problem& problem,
                                         const CheckOptions& options) {
   std::vector<KernelResult> results;
   std::optional<StagedCase> staged;
+  const std::optional<std::string> unfit = copies_objection(backend, problem);
   for (const KernelInfo* kernel : kernels) {
+    if (unfit) {
+      results.push_back({.kernel = kernel, .verdict = Verdict::unsupported(kCopiesGuard + (": " + *unfit))});
+      continue;
+    }
     if (const auto objection = options.strict ? std::nullopt : kernel->domain.objection(problem.c())) {
       results.push_back(
           {.kernel = kernel, .verdict = Verdict::unsupported("its domain needs " + *objection)});

@@ -65,6 +65,10 @@ struct Image {
   int64_t lead;    ///< bytes before the first element
   int64_t before;  ///< lane offset of what is uploaded
   int64_t after;   ///< lane offset of what is downloaded
+  /// Under launch.copies, the elements are so many stretches, each of which the device holds Request::copies
+  /// times in a row. `extent` includes the copies. 0 for a buffer that does not grow.
+  int64_t stretches;
+  int64_t stretch_bytes;
 };
 
 enum class Task : uint8_t {
@@ -82,6 +86,7 @@ struct Request {
   bool inputs_arrive_late;  ///< in run 1
   /// Run 0 starts with a call on other inputs, which lie where its results will be downloaded.
   bool replays;
+  int64_t copies;
   uint64_t seed;
   int64_t copy_bytes;
   /// Times calls that follow each other in a graph. All times are 0 if the calls cannot be captured.

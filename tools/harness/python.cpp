@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "reference/check/forward_error.h"
+#include "reference/core/guards.h"
 #include "reference/core/probe.h"
 #include "tools/harness/paths.h"
 
@@ -84,7 +85,7 @@ void fit_to_arguments(KernelInfo& kernel, const Names& arguments, const std::opt
     return takes(name) || contains(in_domain, name) || contains(*named, name);
   };
   for (const Param& param : kernel.op->params) {
-    if (param.kind == Param::Kind::dim || may_vary(param.name)) continue;
+    if (param.kind == Param::Kind::dim || is_guard(param) || may_vary(param.name)) continue;
     kernel.domain.keep_default(param.name);
     if (!param.is_hint()) kernel.never_varied.push_back(param.name);
   }

@@ -1,6 +1,7 @@
 #include "tools/harness/staged_case.h"
 
 #include "reference/check/compare.h"
+#include "reference/core/copies.h"
 #include "reference/core/guards.h"
 #include "reference/core/inputs.h"
 #include "tools/harness/crossing.h"
@@ -21,23 +22,16 @@ protocol::Text to_text(const Case& c, const std::string& text) {
   return fixed;
 }
 
-/// Valid inputs from the next seed, or the same ones where the line cannot make any.
-Tensors make_other_inputs(Case c, const Tensors& inputs) {
-  ++c.values.seed;
-  for (auto& [name, options] : c.options) {
-    if (options.values) ++options.values->seed;
-  }
-  try {
-    return make_inputs(c);
-  } catch (const Error&) {
-    return inputs;
-  }
-}
-
 }  // namespace
 
 StagedCase::StagedCase(Backend& backend, const Case& c, const Tensors& inputs, int runs, int64_t alignment)
-    : lane_(backend), request_(lane_.request()), case_(c), inputs_(inputs), specs_(c.tensors()) {
+    : lane_(backend), request_(lane_.request()), case_(c), inputs_(inputs), given_(c), specs_(c.tensors()) {
+  const std::optional<Copies> copies = Copies::of(c);
+  request_.copies = copies ? copies->count : 1;
+  if (copies) {
+    given_ = enlarged(c, *copies);
+    copied_axes_ = find_copied_axes(c, *copies);
+  }
   request_.runs = runs;
   request_.replays = c.flag(kReplayGuard);
   if (request_.replays) other_inputs_ = make_other_inputs(c, inputs);
@@ -49,7 +43,7 @@ StagedCase::StagedCase(Backend& backend, const Case& c, const Tensors& inputs, i
 void StagedCase::describe_params() {
   request_.num_params = 0;
   for (const Param& param : case_.op->params) {
-    const Value& value = case_.value(param.name);
+    const Value& value = given_.value(param.name);
     protocol::Param& wire = request_.params.at(request_.num_params++);
     wire = {.name = to_text(case_, param.name),
             .text = to_text(case_, param.format(value)),
@@ -61,7 +55,9 @@ void StagedCase::describe_params() {
 
 void StagedCase::describe_tensors() {
   request_.num_tensors = 0;
+  const TensorSpecs given_specs = request_.copies > 1 ? given_.tensors() : TensorSpecs{};
   for (const TensorSpec& spec : specs_) {
+    const TensorSpec& seen = request_.copies > 1 ? given_specs[request_.num_tensors] : spec;
     case_.require(spec.shape.size() <= protocol::kMaxRank, "a tensor has at most {} axes, got {}",
                   protocol::kMaxRank, spec.shape.size());
     const std::string& alias = case_.options_of(spec.name).alias;
@@ -78,8 +74,8 @@ void StagedCase::describe_tensors() {
             .dtype = to_dlpack(spec.dtype),
             .rank = static_cast<int>(spec.shape.size())};
     const Shape& given = case_.options_of(alias.empty() ? spec.name : alias).strides;
-    const Shape strides = given.empty() ? dense_strides(spec) : given;
-    std::copy(spec.shape.begin(), spec.shape.end(), wire.shape.begin());
+    const Shape strides = given.empty() ? dense_strides(seen) : given;
+    std::copy(seen.shape.begin(), seen.shape.end(), wire.shape.begin());
     std::copy(strides.begin(), strides.end(), wire.strides.begin());
   }
   request_.num_buffers = static_cast<int>(buffers_.size());
@@ -91,6 +87,7 @@ void StagedCase::stage_images(int64_t alignment) {
       for (int run = 0; run < request_.runs; ++run) {
         protocol::Image& image = request_.images[b][run];
         image = lay_out_image(buffers_[b].placement, run, alignment);
+        if (copied_axes_.contains(buffers_[b].name())) add_copies(image, buffers_[b], alignment);
         const int64_t bytes = round_up(image.pieces * image.piece_bytes, 256);
         image.before = end;
         image.after = end + bytes;
@@ -101,6 +98,14 @@ void StagedCase::stage_images(int64_t alignment) {
   };
   allot_from(lane_.reserve(allot_from(0)));
   for (int run = 0; run < request_.runs; ++run) stage(inputs_, run, false);
+}
+
+void StagedCase::add_copies(protocol::Image& image, const Buffer& buffer, int64_t alignment) const {
+  const Shape& shape = buffer.placement.shape;
+  const auto axis = shape.begin() + static_cast<int64_t>(copied_axes_.at(buffer.name()));
+  image.stretches = count_elements({shape.begin(), axis});
+  image.stretch_bytes = count_elements({axis, shape.end()}) * buffer.placement.unit_bytes;
+  image.extent += round_up((request_.copies - 1) * image.stretches * image.stretch_bytes, alignment);
 }
 
 void StagedCase::stage(const Tensors& inputs, int run, bool after) const {
@@ -191,6 +196,9 @@ Execution StagedCase::execute(const KernelInfo& kernel, bool inputs_arrive_late,
         return {.verdict = std::move(verdict)};
     }
     for (const std::string& name : execution.omitted) execution.outputs[run].erase(name);
+    if (request_.copies > 1)  // an output that has no copies, such as a sum over them, has no reference
+      std::erase_if(execution.outputs[run],
+                    [&](const auto& entry) { return !copied_axes_.contains(entry.first); });
     const auto& guards = request_.workspace_guards[run];
     if (std::count(guards.begin(), guards.end(), protocol::kPoison[run]) != std::ssize(guards)) {
       return {.verdict = Verdict::failure(FailureKind::out_of_bounds, "wrote outside the workspace")};

@@ -10,7 +10,8 @@ namespace karat {
 struct Execution {
   /// Set if the kernel declined, crashed, hung, or damaged memory; there are no outputs then.
   std::optional<Verdict> verdict;
-  std::vector<Tensors> outputs;  ///< per run
+  /// Per run. Under launch.copies, the last copy of those that have copies.
+  std::vector<Tensors> outputs;
   std::string allow;
   Names omitted;  ///< outputs that a Python function did not produce, which are left out of `outputs`
   bool repeatable = false;
@@ -48,6 +49,7 @@ class StagedCase {
   void describe_params();
   void describe_tensors();
   void stage_images(int64_t alignment);
+  void add_copies(protocol::Image& image, const Buffer& buffer, int64_t alignment) const;
   void stage(const Tensors& inputs, int run, bool after) const;
   [[nodiscard]] ImageView view(size_t buffer, int run, bool after) const;
   std::optional<Verdict> send(protocol::Task task, int kernel);
@@ -59,6 +61,9 @@ class StagedCase {
   const Case& case_;
   const Tensors& inputs_;
   std::optional<Tensors> other_inputs_;  ///< for launch.replay
+  /// The case as the kernel sees it, which launch.copies enlarges along these axes.
+  Case given_;
+  std::map<std::string, size_t> copied_axes_;
   TensorSpecs specs_;
   std::vector<Buffer> buffers_;
 };

@@ -154,10 +154,11 @@ TaskSource model_tasks(const Runner& runner, const Ops& ops) {
 }
 
 TaskSource fuzz_tasks(Runner& runner, const Ops& ops, const Campaign& campaign) {
+  const Hardware hardware = {.is_gpu = runner.backend().is_gpu()};
   std::vector<std::shared_ptr<Steering>> targets;
   for (const Op* op : ops) {
     if (std::vector<Filter> filters = find_filters(runner, *op); !filters.empty())
-      targets.push_back(std::make_shared<Steering>(*op, std::move(filters), campaign.seed));
+      targets.push_back(std::make_shared<Steering>(*op, std::move(filters), campaign.seed, hardware));
   }
   const int64_t turns = std::ssize(targets);
   if (turns == 0) return {};

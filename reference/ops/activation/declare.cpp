@@ -1,6 +1,7 @@
 // The params, tensors and cases of activation_fwd and activation_bwd.
 #include "reference/ops/activation/activation.h"
 #include "reference/ops/cast/cast.h"
+#include "reference/ops/op_classes.h"
 
 namespace karat {
 namespace {
@@ -71,6 +72,8 @@ std::vector<NamedCase> model_cases() {
 Op declare(Op op) {
   op.params = params();
   op.check_inputs = check_fp8_inputs;
+  op.value_classes = all_value_classes();
+  op.left_out_with = kCodesAreExtreme;
   op.golden_cases = golden_cases();
   op.bench_cases = bench_cases();
   op.model_cases = model_cases();

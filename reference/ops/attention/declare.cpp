@@ -1,5 +1,6 @@
 // The params, tensors and cases of attention_fwd and attention_bwd.
 #include "reference/ops/attention/attention.h"
+#include "reference/ops/op_classes.h"
 
 namespace karat {
 namespace {
@@ -198,11 +199,13 @@ TensorSpecs backward_tensors(const Case& c) {
   return specs;
 }
 
-Names value_classes() {
-  Names classes = common_value_classes();
-  classes.emplace_back("far_scores");
-  return classes;
+/// Narrow heads save little, since every pair takes an exponential and every head a tile.
+double work(const Case& c) {
+  const double heads = static_cast<double>(c["b"]) * static_cast<double>(c["h"]);
+  return std::max({c.flops(), 256 * visible_pairs(c), 0x1p13 * heads});
 }
+
+Names value_classes() { return common_classes_and({kFarScores, kSparseValues, kFullValues, kIdleValues}); }
 
 Names attention_golden_cases() {
   return {
@@ -260,6 +263,7 @@ Op declare_attention_fwd() {
       .check_inputs = check_attention_inputs,
       .reference = attention_fwd_reference,
       .flops = [](const Case& c) { return 2 * visible_pairs(c) * static_cast<double>(c["d"] + c["dvo"]); },
+      .work = work,
       .value_classes = value_classes(),
       .golden_cases = attention_golden_cases(),
       // The first has rows enough for the noise test to be sharp; the others have one long side.
@@ -286,6 +290,9 @@ Op declare_attention_bwd() {
       .reference = attention_bwd_reference,
       .flops =
           [](const Case& c) { return 2 * visible_pairs(c) * static_cast<double>(3 * c["d"] + 2 * c["dvo"]); },
+      .work = work,
+      .value_classes = value_classes(),
+      .left_out_with = kFarScoresAreHuge,
       .golden_cases = golden_cases,
       // The first has rows enough for the noise test to be sharp; the others have one long side.
       .verify_cases = {"sq=256 skv=384 d=64 dtype=bf16 values=normal:2",

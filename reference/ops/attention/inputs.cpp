@@ -5,6 +5,7 @@
 #include "reference/ops/attention/attention.h"
 #include "reference/ops/attention/attention_results.h"
 #include "reference/ops/cast/cast.h"
+#include "reference/ops/op_classes.h"
 
 namespace karat {
 namespace {
@@ -32,7 +33,13 @@ Random side_stream(const Making& making, const std::string& side) {
   return random.fork(is_self ? "q" : side);
 }
 
-int64_t draw_length(const Random& random, int64_t n, int64_t sequences, int64_t longest) {
+int64_t draw_length(const Making& making, const std::string& side, int64_t n, int64_t sequences,
+                    int64_t longest) {
+  const Random random = side_stream(making, side);
+  if (making.values.name == kFullValues) return longest;
+  // For half the seeds the queries stay, and have no keys.
+  const bool may_idle = side == "kv" || making.c.is("packing", "qkv") || making.values.seed / 4 % 2 == 1;
+  if (may_idle && is_idle(making.values, random, n)) return 0;
   const int64_t kind = random.below(2 * n, 10);
   const int64_t any = 1 + random.below(2 * n + 1, longest);
   if (kind < 3) return longest;
@@ -43,12 +50,11 @@ int64_t draw_length(const Random& random, int64_t n, int64_t sequences, int64_t 
 void add_lengths(TensorSpecs& specs, const Case& c, const std::string& side) {
   if (!c.is("format", "thd")) {
     if (!c.text("mask").starts_with("padding")) return;
-    specs.emplace_back(input("seqlens_" + side, DType::i32, {c.dim("b")})).make = [side](
-                                                                                      Tensor& lengths,
-                                                                                      const Making& making) {
-      for (int64_t n = 0; n < lengths.size(); ++n)
-        lengths.set_code(n, draw_length(side_stream(making, side), n, lengths.size(), making.c["s" + side]));
-    };
+    specs.emplace_back(input("seqlens_" + side, DType::i32, {c.dim("b")})).make =
+        [side](Tensor& lengths, const Making& making) {
+          for (int64_t n = 0; n < lengths.size(); ++n)
+            lengths.set_code(n, draw_length(making, side, n, lengths.size(), making.c["s" + side]));
+        };
     return;
   }
   specs.emplace_back(input("cu_seqlens_" + side, DType::i32, {c.dim("b") + 1})).make =
@@ -57,7 +63,7 @@ void add_lengths(TensorSpecs& specs, const Case& c, const std::string& side) {
         for (int64_t n = 0, total = 0; n < b; ++n) {
           const int64_t left = making.c["t" + side] - total;
           const int64_t longest = std::min({making.c["s" + side], left, ceil_div(3 * left, 2 * (b - n))});
-          total += draw_length(side_stream(making, side), n, b, longest);
+          total += draw_length(making, side, n, b, longest);
           totals.set_code(n + 1, total);
         }
       };
@@ -105,15 +111,23 @@ void confine_specials(Tensor& tensor, const AttentionCase& problem, const RowMap
   });
 }
 
-/// The class `far_scores`: the first elements of q and k move all of a head's scores to around 2^16 or -2^16,
-/// past any finite stand-in for infinity that was chosen with f16 in mind.
+/// The class `far_scores`, through the first elements of q and k.
 void offset_scores(Tensor& tensor, const AttentionCase& problem, const RowMap& map, Part part) {
   const double scale = std::abs(problem.c.real("scale"));
   if (part == Part::v || part == Part::o || is_fp8(tensor.dtype()) || scale < 0x1p-7 || scale > 0x1p8) return;
-  const Random signs = Random(problem.c.values.seed).fork("far_scores");
+  const Random signs = Random(problem.c.values.seed).fork(kFarScores);
   for_each_vector(problem, map, [&](int64_t n, int64_t head, int64_t, int64_t first) {
     const double sign = signs.fork(n).below(head, 3) == 0 ? 1 : -1;
     tensor.set(first, part == Part::q ? 256 : sign * 256 / scale);
+  });
+}
+
+/// The class `sparse`.
+void thin_values(Tensor& tensor, const AttentionCase& problem, const RowMap& map) {
+  for_each_vector(problem, map, [&](int64_t, int64_t, int64_t token, int64_t first) {
+    for (int64_t p = 0; p < map.width(); ++p) {
+      if (p != token % map.width()) tensor.set_code(first + p, 0);
+    }
   });
 }
 
@@ -191,8 +205,9 @@ void add_vectors(TensorSpecs& specs, const Case& c, const std::string& name, DTy
     std::vector<RowMap> maps;
     for (const Part part : parts) {
       maps.push_back(RowMap::of(making.c, part));
-      if (making.values.name == "special") confine_specials(tensor, problem, maps.back());
-      if (making.values.name == "far_scores") offset_scores(tensor, problem, maps.back(), part);
+      if (making.values.is_special()) confine_specials(tensor, problem, maps.back());
+      if (making.values.name == kFarScores) offset_scores(tensor, problem, maps.back(), part);
+      if (making.values.name == kSparseValues && part == Part::v) thin_values(tensor, problem, maps.back());
     }
     if (parts.front() == Part::q && repeats_queries(making.c)) {
       for_each_repeat(

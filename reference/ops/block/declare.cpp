@@ -1,5 +1,6 @@
 // The params, tensors and cases of block_quantize, block_dequantize and scale_layout.
 #include "reference/ops/block/block.h"
+#include "reference/ops/op_classes.h"
 
 namespace karat {
 namespace {
@@ -226,7 +227,7 @@ Op declare_scale_layout() {
       .tensors = layout_tensors,
       .check_inputs = check_layout_inputs,
       .reference = scale_layout_reference,
-      .value_classes = {"normal", "special", "codes"},
+      .value_classes = {"normal", "special", "codes", kBalanced, kIdleValues},
       .golden_cases = {"mn=5 k=0", "g=2 mn=37 k=1200 values=normal:1",
                        "mn=130 k=300 block_mn=128 block_k=32 scale.strides=20,1,2 values=special:2",
                        "g=3 mn=33 k=1100 format=packed_ue8m0 values=normal:3",

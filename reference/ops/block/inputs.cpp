@@ -1,12 +1,13 @@
 // The inputs of the block-scaled formats that a value class alone does not make.
 #include "reference/ops/block/block.h"
+#include "reference/ops/op_classes.h"
 
 namespace karat {
 
 /// Neighbouring blocks differ widely. The tiny and huge classes push products past the ends of the output.
 void make_block_scales(Tensor& scale, const Making& making) {
   const std::string& name = making.values.name;
-  if (name == "special" || name == "codes") return fill_from_class(scale, making);
+  if (making.values.is_special() || name == "codes") return fill_from_class(scale, making);
   const Format& in = format_of(making.c.dtype("dtype"));
   const Format& out = format_of(making.c.dtype("out_dtype"));
   int centre = 0;
@@ -25,8 +26,9 @@ void make_k_group_sizes(Tensor& sizes, const Making& making) {
   const int64_t step = has_room ? 1 : kOutRows.k_per_row(c);
   std::vector<int64_t> ends(sizes.size(), c["k"]);
   for (int64_t e = 1; e < sizes.size(); ++e) {
-    const bool repeats = making.random.below(2 * e, 5) == 0;
-    ends[e] = repeats ? ends[e - 1] : making.random.below(2 * e + 1, c["k"] / step + 1) * step;
+    const int64_t place = making.values.name == kBalanced ? c["k"] / step * e / sizes.size()
+                                                          : making.random.below(2 * e + 1, c["k"] / step + 1);
+    ends[e] = is_empty_group(making, e, 5) ? ends[e - 1] : place * step;
   }
   std::sort(ends.begin(), ends.end());
   for (int64_t e = 0; e < sizes.size(); ++e) sizes.set_code(e, ends[e] - (e > 0 ? ends[e - 1] : 0));

@@ -1,5 +1,6 @@
 // The params, tensors and cases of mqa_logits and paged_mqa_logits.
 #include "reference/ops/decode/decode.h"
+#include "reference/ops/op_classes.h"
 
 namespace karat {
 namespace {
@@ -81,12 +82,6 @@ ValueList widths_around_the_cache(const Case& c) {
   return {room, room, room + 37, std::max<int64_t>(room - 1, 0), room / 2};
 }
 
-Names classes_with(const Names& own) {
-  Names classes = common_value_classes();
-  classes.insert(classes.end(), own.begin(), own.end());
-  return classes;
-}
-
 }  // namespace
 
 Op declare_mqa_logits() {
@@ -107,7 +102,7 @@ Op declare_mqa_logits() {
             return 2 * static_cast<double>(c["m"]) * static_cast<double>(keys) *
                    static_cast<double>(c["heads"]) * static_cast<double>(c["head_dim"]);
           },
-      .value_classes = classes_with({kFullValues, kCausalValues}),
+      .value_classes = common_classes_and({kFullValues, kIdleValues, kCausalValues}),
       .golden_cases =
           {"m=2 n=0 heads=2 head_dim=4 max_seqlen_k=3",
            "m=5 n=9 heads=3 head_dim=7 k_start.data=0,2,6,4,9 k_end.data=9,5,3,100,12 values=normal:1",
@@ -149,7 +144,12 @@ Op declare_paged_mqa_logits() {
       .tensors = paged_tensors,
       .check_inputs = check_paged,
       .reference = paged_mqa_logits_reference,
-      .value_classes = classes_with({kFullValues, kIdleValues}),
+      .work =
+          [](const Case& c) {
+            return 2 * most_tokens(c) * static_cast<double>(c["next_n"]) * static_cast<double>(c["heads"]) *
+                   static_cast<double>(c["head_dim"] + 32);
+          },
+      .value_classes = common_classes_and({kFullValues, kIdleValues}),
       .golden_cases =
           {"batch=2 heads=2 head_dim=4 pages=0 page_size=4 max_pages=1 clean_logits=true",
            "batch=4 next_n=2 heads=3 head_dim=7 pages=6 page_size=3 max_pages=4 clean_logits=true "

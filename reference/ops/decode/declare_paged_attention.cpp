@@ -1,5 +1,6 @@
 // The params, tensors and cases of paged_attention.
 #include "reference/ops/decode/decode.h"
+#include "reference/ops/op_classes.h"
 
 namespace karat {
 namespace {
@@ -43,8 +44,6 @@ constexpr const char* kLlama = "heads=32 kv_heads=8 head_dim=128 page_size=16 dt
 
 Op declare_paged_attention() {
   using enum DType;
-  Names classes = common_value_classes();
-  classes.insert(classes.end(), {kFullValues, kIdleValues, kSparseValues});
   const std::string llama = kLlama;
   return {
       .name = "paged_attention",
@@ -70,7 +69,13 @@ Op declare_paged_attention() {
       .tensors = tensors,
       .check_inputs = [](const Case& c, const Tensors& inputs) { const Paging checked(c, inputs); },
       .reference = paged_attention_reference,
-      .value_classes = classes,
+      .work =
+          [](const Case& c) {
+            return 4 * most_tokens(c) * static_cast<double>(c["heads"]) *
+                   static_cast<double>(c["head_dim"] + 32);
+          },
+      .value_classes = common_classes_and({kFullValues, kIdleValues, kSparseValues, kFarScores}),
+      .left_out_with = kFarScoresAreHuge,
       .golden_cases =
           {"batch=0 heads=2 kv_heads=1 head_dim=4 pages=1 page_size=2 max_pages=1",
            "batch=4 heads=4 kv_heads=2 head_dim=8 pages=9 page_size=4 max_pages=5 lengths.data=3,0,17,8 "

@@ -7,15 +7,16 @@
 
 namespace karat {
 
-/// The value class in which every sequence is as long as its table and its share of the pages allow.
-inline constexpr const char* kFullValues = "full";
-/// The one in which the whole batch is empty, or for one seed in four nearly all of it.
-inline constexpr const char* kIdleValues = "idle";
 /// The value class in which the queries are the last m keys, and each sees those up to itself.
 inline constexpr const char* kCausalValues = "causal";
-/// The value class in which each token of V has one nonzero element. A column of the result then has few
-/// terms, so one lost token stands out of the bound in a long sequence too.
-inline constexpr const char* kSparseValues = "sparse";
+
+/// A bound on the tokens of all sequences together, as paged_lengths makes them.
+inline double most_tokens(const Case& c) {
+  const int64_t share = c["batch"] > 0 ? ceil_div(2 * c["pages"], c["batch"]) : 0;
+  return static_cast<double>(c["batch"]) *
+         static_cast<double>(std::min({c["max_pages"], c["pages"], share})) *
+         static_cast<double>(c["page_size"]);
+}
 
 /// `side` is "k" or "v".
 inline bool has_token_scales(const Case& c, const std::string& side) {

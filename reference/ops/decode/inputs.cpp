@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "reference/ops/decode/decode.h"
+#include "reference/ops/op_classes.h"
 
 namespace karat {
 namespace {
@@ -14,9 +15,8 @@ void make_lengths(Tensor& lengths, const Making& making, int64_t limit) {
   const bool is_full = making.values.name == kFullValues;
   const int64_t share = ceil_div(c["pages"] * (is_full ? 1 : 2), c["batch"]);
   const int64_t longest = std::min(limit, room_in(std::min({c["max_pages"], c["pages"], share}), page_size));
-  const Random idle = making.random.fork("idle");
   for (int64_t i = 0; i < lengths.size(); ++i) {
-    if (making.values.name == kIdleValues && (making.values.seed % 4 != 3 || idle.below(i, 8) > 0)) continue;
+    if (is_idle(making.values, making.random, i)) continue;
     const int64_t any = 1 + making.random.below(3 * i, std::max<int64_t>(longest, 1));
     const int64_t nudge = making.random.below(3 * i + 1, 3);
     const std::array<int64_t, 12> kinds = {nudge,
@@ -76,13 +76,21 @@ void spoil_unused(Tensor& tensor, const Making& making, int64_t width) {
 /// One NaN or extreme value spoils every head of its sequence, so `special` keeps those to one page.
 void fill_pages(Tensor& tensor, const Making& making, const Magnitudes& magnitudes) {
   fill_from_class(tensor, making, magnitudes);
-  if (making.values.name != "special" || tensor.size() == 0) return;
+  if (!making.values.is_special() || tensor.size() == 0) return;
   const int64_t pages = tensor.shape()[0] * tensor.shape()[1];
   const int64_t wild_page = making.random.fork("wild").below(0, pages);
   const double limit = 64 * power_of_two(magnitudes.huge_exponent.value_or(0));
   parallel_for(tensor.size(), [&](int64_t i) {
     if (i / (tensor.size() / pages) != wild_page && !(std::abs(tensor[i]) <= limit)) tensor.set(i, 1);
   });
+}
+
+/// The class `far_scores`, through the first element of each vector. `first(row)` is that of a row.
+void offset_scores(Tensor& vectors, const Making& making, const std::function<double(int64_t)>& first) {
+  const Case& c = making.c;
+  const double scale = std::abs(c.real("scale"));
+  if (making.values.name != kFarScores || has_token_scales(c, "k") || scale < 0x1p-7 || scale > 0x1p8) return;
+  for (int64_t i = 0; i < vectors.size(); i += c["head_dim"]) vectors.set(i, first(i / c["head_dim"]));
 }
 
 /// Of weights and of scales, whose product has to stay in the range of f32.
@@ -95,6 +103,7 @@ Span draw_window(const Case& c, int64_t row) {
   const int64_t n = c["n"];
   const int64_t longest = c["max_seqlen_k"] > 0 ? c["max_seqlen_k"] : n;
   if (values.name == kFullValues) return {0, n};
+  if (is_idle(values, random, row)) return {row % (n + 1), row % (n + 1)};
   if (values.name == kCausalValues) {
     const int64_t end = std::max<int64_t>(row + n - c["m"] + 1, 0);
     return {std::max<int64_t>(end - longest, 0), end};
@@ -131,12 +140,21 @@ TensorSpec block_tables(const Case& c) {
 
 TensorSpec paged_queries(const Case& c) {
   TensorSpec q = input("q", c.dtype("dtype"), {c.dim("batch"), c.dim("heads"), c.dim("head_dim")});
-  q.magnitudes = kScoreMagnitudes;
+  q.make = [](Tensor& queries, const Making& making) {
+    fill_from_class(queries, making, kScoreMagnitudes);
+    offset_scores(queries, making, [](int64_t) { return 256; });
+  };
   return q;
 }
 
 void make_key_pages(Tensor& keys, const Making& making) {
+  const Case& c = making.c;
   fill_pages(keys, making, kScoreMagnitudes);
+  const Random signs = making.random.fork(kFarScores);
+  offset_scores(keys, making,
+                [&, places = c["pages"] * c["page_size"], scale = c.real("scale")](int64_t row) {
+                  return (signs.below(row / places, 3) == 0 ? 256 : -256) / scale;
+                });
   spoil_unused(keys, making, making.c["head_dim"]);
 }
 
@@ -156,12 +174,13 @@ TensorSpec token_scales(const Case& c, const std::string& side) {
   TensorSpec spec =
       input(side + "_scale", DType::f32, {c.dim("kv_heads"), c.dim("pages"), c.dim("page_size")});
   spec.make = [largest = c.is(side + "_dtype", "i8") ? -5 : 0](Tensor& scales, const Making& making) {
-    if (making.values.name == "special") {
+    if (making.values.is_special()) {
       fill_pages(scales, making, {});
     } else {
+      const int64_t step = making.values.has_few_values() ? 0 : 2;
       parallel_for(scales.size(), [&](int64_t i) {
-        const int exponent = largest - static_cast<int>(making.random.below(2 * i, 3));
-        scales.set(i, (0.5 + making.random.uniform(2 * i + 1)) * power_of_two(exponent));
+        const int exponent = largest - static_cast<int>(making.random.below(step * i, 3));
+        scales.set(i, (0.5 + making.random.uniform(step * i + 1)) * power_of_two(exponent));
       });
     }
     spoil_unused(scales, making, 1);

@@ -109,6 +109,11 @@ Op declare_hc_prenorm_gemm() {
                      param::integer("num_splits", 1).at_least(1).trying({1, 1, 1, 2, 3, 16})},
           .tensors = prenorm_tensors,
           .reference = hc_prenorm_gemm_reference,
+          .work =
+              [](const Case& c) {
+                return 2 * static_cast<double>(c["m"]) * static_cast<double>(c["n"]) *
+                       static_cast<double>(c["k"]);
+              },
           .golden_cases = {"m=3 n=0 k=9", "m=13 n=24 k=128 values=normal:1",
                            "m=5 n=8 k=330 num_splits=4 values=integers:2",
                            "m=4 n=3 k=70 num_splits=3 a.offset=1 b.strides=1,5 values=positive:3",

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "reference/ops/gemm/gemm.h"
+#include "reference/ops/op_classes.h"
 
 namespace karat {
 namespace {
@@ -95,7 +96,7 @@ Op declare(std::string name, std::string summary, Form form) {
            .check_inputs = check_groups,
            .reference = grouped_gemm_reference,
            .flops = flops};
-  op.value_classes.emplace_back(kBalanced);
+  op.value_classes = common_classes_and({kBalanced, kIdleValues});
   op.verify_cases = {
       "g=3 m=640 n=64 k=1024 group_ids.values=balanced values=normal:1",
       "g=1100 m=1300 n=8 k=16 grouping=ragged values=integers:2",

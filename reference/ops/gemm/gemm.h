@@ -34,9 +34,6 @@ struct GappedHeads {
   }
 };
 
-/// The value class that makes groups of equal size, which fill every row.
-inline constexpr const char* kBalanced = "balanced";
-
 /// Neighbouring scales differ by up to 16 times, so that the wrong one shows. In the tiny and huge classes
 /// they bring the codes, which lie at the ends of their own dtype, to `scaled`.
 void make_operand_scales(Tensor& scales, const Making& making, DType code_dtype, const Magnitudes& scaled);

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "reference/ops/gemm/gemm.h"
+#include "reference/ops/op_classes.h"
 
 namespace karat {
 namespace {
@@ -14,9 +15,8 @@ Indices cut(int64_t total, int64_t step, const Making& making) {
   const int64_t steps = ceil_div(total, step);
   Indices ends(g, total);
   for (int64_t e = 1; e < g; ++e) {
-    const bool repeats = !is_balanced(making) && making.random.below(2 * e, 6) == 0;
     const int64_t place = is_balanced(making) ? steps * e / g : making.random.below(2 * e + 1, steps + 1);
-    ends[e] = repeats ? ends[e - 1] : std::min(place * step, total);
+    ends[e] = is_empty_group(making, e, 6) ? ends[e - 1] : std::min(place * step, total);
   }
   std::sort(ends.begin(), ends.end());
   return ends;
@@ -26,6 +26,7 @@ Indices cut(int64_t total, int64_t step, const Making& making) {
 int64_t used_of(int64_t count, const Making& making, int64_t draw) {
   const Random random = making.random.fork("used");
   const int64_t kind = random.below(2 * draw, 8);
+  if (is_idle(making.values, making.random, draw)) return 0;
   if (is_balanced(making) || count == 0 || kind < 3) return count;
   return kind == 3 ? std::max<int64_t>(count - 1, 1) : 1 + random.below(2 * draw + 1, count);
 }
@@ -65,7 +66,7 @@ void make_operand_scales(Tensor& scales, const Making& making, DType code_dtype,
   const Format& codes = format_of(code_dtype);
   const std::string& name = making.values.name;
   const bool is_whole = name == "integers";
-  const bool is_special = name == "special";
+  const bool is_special = making.values.is_special();
   const int middle = name == "tiny"   ? scaled.tiny_exponent.value_or(0) - codes.min_exponent
                      : name == "huge" ? scaled.huge_exponent.value_or(0) - exponent_of(codes.largest)
                                       : 0;
@@ -74,10 +75,12 @@ void make_operand_scales(Tensor& scales, const Making& making, DType code_dtype,
   // e8m0 has neither zero nor a sign, but its ends are the codes that a shift into an f32 gets wrong.
   const std::array specials = scales.dtype() == DType::e8m0 ? std::array{kNaN, 0x1p-127, 0x1p-127, 0x1p-126}
                                                             : std::array{kNaN, 0.0, -1.5, -0.25};
+  const bool are_equal = making.values.has_few_values();
   parallel_for(scales.size(), [&](int64_t i) {
+    const int64_t draw = are_equal ? 0 : i;
     const auto exponent =
-        static_cast<int>(is_whole ? exponents.below(i, 3) : middle + exponents.below(i, 4) - 2);
-    const double fraction = is_whole || scales.dtype() == DType::e8m0 ? 0 : making.random.uniform(i);
+        static_cast<int>(is_whole ? exponents.below(draw, 3) : middle + exponents.below(draw, 4) - 2);
+    const double fraction = is_whole || scales.dtype() == DType::e8m0 ? 0 : making.random.uniform(draw);
     const int64_t kind = kinds.below(i, 40);
     scales.set(i, is_special && kind < std::ssize(specials) ? specials[kind]
                                                             : power_of_two(exponent) * (1 + fraction));

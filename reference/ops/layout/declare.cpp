@@ -1,5 +1,6 @@
 // The params, tensors and cases of tile, untile, flip_sequences, shift_right and sinusoidal_positions.
 #include "reference/ops/layout/layout.h"
+#include "reference/ops/op_classes.h"
 
 namespace karat {
 namespace {
@@ -169,7 +170,7 @@ Op declare_flip_sequences() {
       .tensors = flip_tensors,
       .check_inputs = check_lengths,
       .reference = flip_sequences_reference,
-      .value_classes = {"normal", "special", "codes"},
+      .value_classes = {"normal", "special", "codes", kFullValues, kIdleValues},
       .golden_cases = {"batch=2 len=0 dim=3",
                        "batch=4 len=5 dim=1 dtype=i32 lengths.data=3,0,5,1 values=codes:1",
                        "batch=3 len=11 dim=16 values=special:2",

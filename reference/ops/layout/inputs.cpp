@@ -1,5 +1,6 @@
 // The inputs of the sequence moves that a value class alone does not make.
 #include "reference/ops/layout/layout.h"
+#include "reference/ops/op_classes.h"
 
 namespace karat {
 
@@ -7,7 +8,9 @@ namespace karat {
 void make_flip_lengths(Tensor& lengths, const Making& making) {
   const int64_t len = making.c["len"];
   for (int64_t b = 0; b < lengths.size(); ++b) {
-    const int64_t kind = making.random.below(2 * b, 6);
+    const int64_t kind = is_idle(making.values, making.random, b) ? 0
+                         : making.values.name == kFullValues      ? 1
+                                                                  : making.random.below(2 * b, 6);
     lengths.set(b, static_cast<double>(kind < 2 ? kind * len : making.random.below(2 * b + 1, len + 1)));
   }
 }

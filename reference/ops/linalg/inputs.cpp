@@ -100,7 +100,7 @@ void make_matrices(Tensor& tensor, const Making& making) {
   const int range = scalar_dtype(tensor.dtype()) == DType::f32 ? 96 : 900;
   fill_from_class(tensor, making, {.tiny_exponent = -range, .huge_exponent = range});
   const std::string& name = making.values.name;
-  if (tensor.size() == 0 || (name != "special" && !contains(kMatrixClasses, name))) return;
+  if (tensor.size() == 0 || (!making.values.is_special() && !contains(kMatrixClasses, name))) return;
 
   const Batch batch(making.c);
   const int64_t parts = is_complex(tensor.dtype()) ? 2 : 1;
@@ -108,7 +108,7 @@ void make_matrices(Tensor& tensor, const Making& making) {
   const Random choices = making.random.fork("matrices");
   parallel_for(batch.count, size, [&](int64_t b) {
     const bool is_chosen = b == 0 || choices.below(b, 2) == 0;
-    if (name == "special") {
+    if (making.values.is_special()) {
       for (int64_t i = b * size; !is_chosen && i < (b + 1) * size; ++i)
         tensor.set(i, making.random.normal(i));
     } else if (is_chosen) {

@@ -12,7 +12,7 @@ constexpr int kLargestOffsetExponent = 14;
 /// From the case's class. A special value spoils its row, so every other row gets none and has to survive.
 void fill_norm_rows(Tensor& matrix, const Making& making, const Magnitudes& magnitudes) {
   fill_from_class(matrix, making, magnitudes);
-  if (making.values.name != "special") return;
+  if (!making.values.is_special()) return;
   const int64_t cols = matrix.shape()[1];
   parallel_for(matrix.size(), [&](int64_t i) {
     if ((i / cols + making.values.seed) % 2 == 0) matrix.set(i, making.random.normal(i));
@@ -45,7 +45,7 @@ TensorSpec norm_weight(const Case& c, std::string name) {
   // One infinite weight spoils every row's gradient, and the amax of an FP8 output.
   weight.make = [](Tensor& tensor, const Making& making) {
     Making finite = making;
-    if (making.values.name == "special") finite.values.name = "outliers";
+    if (making.values.is_special()) finite.values.name = "outliers";
     fill_from_class(tensor, finite, {.tiny_exponent = -10, .huge_exponent = 6});
   };
   return weight;

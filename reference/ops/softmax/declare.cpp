@@ -1,4 +1,5 @@
 // The params, tensors and cases of softmax_fwd and softmax_bwd.
+#include "reference/ops/op_classes.h"
 #include "reference/ops/softmax/softmax.h"
 
 namespace karat {
@@ -22,7 +23,7 @@ DimExprs axes(const Case& c) { return {c.dim("b"), c.dim("h"), c.dim("rows"), c.
 
 TensorSpecs forward_tensors(const Case& c) {
   TensorSpecs specs = {input("x", c.dtype("dtype"), axes(c))};
-  specs[0].magnitudes.huge_exponent = 16;  // f32 resolves scores to within 1 up to about 2^21
+  specs[0].make = make_softmax_x;
   if (c.is("mask", "tensor")) {
     specs.push_back(
         input("mask_tensor", DType::u8, {c.dim("mask_b"), c.dim("mask_h"), c.dim("rows"), c.dim("cols")}));
@@ -75,6 +76,8 @@ Op declare_softmax_fwd() {
       .check_inputs = check_mask,
       .reference = softmax_fwd_reference,
       .check_outputs = check_softmax_sums,
+      .value_classes = common_classes_and({kFarScores}),
+      .left_out_with = kFarScoresAreHuge,
       .golden_cases =
           {"rows=0 cols=5", "rows=3 cols=1 values=normal:1", "rows=4 cols=517 values=outliers:2",
            "rows=5 cols=130 dtype=bf16 scale=0.125 x.strides=680,680,136,1 y.offset=1 values=normal:3",

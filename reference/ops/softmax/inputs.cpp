@@ -1,9 +1,18 @@
 // The inputs of softmax that a value class alone does not make.
 #include "reference/model/expect.h"
 #include "reference/ops/catalogue.h"
+#include "reference/ops/op_classes.h"
 #include "reference/ops/softmax/softmax.h"
 
 namespace karat {
+
+void make_softmax_x(Tensor& x, const Making& making) {
+  fill_from_class(x, making, {.huge_exponent = 16});  // f32 resolves scores to within 1 up to about 2^21
+  if (making.values.name != kFarScores) return;
+  const double scale = std::clamp(std::abs(making.c.real("scale")), 0x1p-7, 0x1p8);
+  const double offset = (making.random.fork(kFarScores).below(0, 3) == 0 ? 0x1p16 : -0x1p16) / scale;
+  parallel_for(x.size(), [&](int64_t i) { x.set(i, offset + x[i], Overflow::saturate); });
+}
 
 /// Random bytes of some density, or a hidden prefix or suffix per row; some rows are hidden whole.
 void make_softmax_mask(Tensor& mask, const Making& making) {
@@ -26,7 +35,7 @@ void make_softmax_y(Tensor& y, const Making& making) {
   const Expected expected = compute_expected(forward, make_inputs(forward));
   const Array<double>& probabilities = expected.at("y").value;
   const SoftmaxLines lines(making.c, {});
-  const bool spoils_hidden = values.name == "special";
+  const bool spoils_hidden = values.is_special();
   parallel_for(y.size(), [&](int64_t i) {
     y.set(i, spoils_hidden && !is_visible(lines, i) ? kNaN : probabilities[i]);
   });

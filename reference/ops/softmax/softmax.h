@@ -40,7 +40,7 @@ inline bool is_visible(const SoftmaxLines& lines, int64_t index) {
   return lines.visibility(index) == SoftmaxLines::Visibility::visible;
 }
 
-MakeFunction make_softmax_mask, make_softmax_y;
+MakeFunction make_softmax_x, make_softmax_mask, make_softmax_y;
 
 ReferenceFunction softmax_fwd_reference, softmax_bwd_reference;
 std::optional<std::string> check_softmax_sums(const Case& c, const Tensors& inputs, const Tensors& outputs,

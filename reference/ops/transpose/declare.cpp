@@ -1,6 +1,7 @@
 // The params, tensors and cases of transpose and cast_transpose.
 #include "reference/ops/activation/activation.h"
 #include "reference/ops/cast/cast.h"
+#include "reference/ops/op_classes.h"
 #include "reference/ops/transpose/transpose.h"
 
 namespace karat {
@@ -89,6 +90,8 @@ Op declare_cast_transpose() {
       .check_inputs = check_fp8_inputs,
       .reference = cast_transpose_reference,
       .check_outputs = check_orientations,
+      .value_classes = all_value_classes(),
+      .left_out_with = kCodesAreExtreme,
       .golden_cases =
           {"rows=0 cols=5 fusion=dbias amax_in.present=true", "rows=9 cols=131 dtype=bf16 values=outliers:1",
            "rows=7 cols=13 out_dtype=e5m2 saturate=false amax_nan=propagate values=special:5",

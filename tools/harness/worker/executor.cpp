@@ -20,6 +20,11 @@ void throw_unless_ok(karat_status status, karat_message& message) {
                     message.text[0] != '\0' ? message.text : "the kernel gave no reason");
 }
 
+void move(Device& device, char* on_device, char* in_lane, int64_t bytes, bool is_upload) {
+  if (bytes == 0) return;
+  is_upload ? device.upload(on_device, in_lane, bytes) : device.download(in_lane, on_device, bytes);
+}
+
 std::string roles_in(const protocol::Request& request) {
   std::string roles;
   for (int p = 0; p < request.num_params; ++p) roles += request.params[p].kind;
@@ -97,36 +102,60 @@ void Executor::run_and_collect(const Call& call) {
 void Executor::transfer(const Call& call, int run, Transfer direction) {
   const bool is_upload = direction != Transfer::download;
   protocol::Request& request = *request_;
-  char* lane = reinterpret_cast<char*>(&request);
   for (int b = 0; b < request.num_buffers; ++b) {
     const protocol::Image& image = request.images[b][run];
+    char* in_lane =
+        reinterpret_cast<char*>(&request) + (direction == Transfer::upload ? image.before : image.after);
+    if (image.stretches > 0) {
+      transfer_copies(image, call.buffers[b], in_lane, is_upload);
+      continue;
+    }
     for (int64_t piece = 0; piece < image.pieces; ++piece) {
-      char* on_device = call.buffers[b] + piece * image.pitch;
-      char* in_lane =
-          lane + (direction == Transfer::upload ? image.before : image.after) + piece * image.piece_bytes;
-      if (is_upload) {
-        device_.upload(on_device, in_lane, image.piece_bytes);
-      } else {
-        device_.download(in_lane, on_device, image.piece_bytes);
-      }
+      move(device_, call.buffers[b] + piece * image.pitch, in_lane + piece * image.piece_bytes,
+           image.piece_bytes, is_upload);
     }
   }
-  transfer_workspace(call, run, is_upload);
+  if (!is_upload) fetch_workspace_guards(call, run);
   device_.flush_copies();
 }
 
-/// Poisons the workspace with its guards, or fetches the guards.
-void Executor::transfer_workspace(const Call& call, int run, bool is_upload) {
-  auto& guards = request_.load()->workspace_guards[run];
-  if (is_upload) guards.fill(protocol::kPoison[run]);
+/// The lane stands for the guard bands and the last copy of each stretch. The device makes the other copies.
+void Executor::transfer_copies(const protocol::Image& image, char* on_device, char* in_lane, bool is_upload) {
+  const int64_t bytes = image.stretch_bytes;
+  const int64_t pitch = request_.load()->copies * bytes;
+  const auto end_of = [&](int64_t stretch) { return on_device + image.lead + (stretch + 1) * pitch; };
+  const int64_t tail = image.lead + image.stretches * bytes;
+  move(device_, on_device, in_lane, image.lead, is_upload);
+  for (int64_t s = 0; s < image.stretches; ++s)
+    move(device_, end_of(s) - bytes, in_lane + image.lead + s * bytes, bytes, is_upload);
+  move(device_, end_of(image.stretches - 1), in_lane + tail, image.piece_bytes - tail, is_upload);
+  if (!is_upload) return;
+  device_.flush_copies();
+  for (int64_t s = 0; s < image.stretches; ++s) {
+    for (int64_t done = bytes; done < pitch; done *= 2) {
+      const int64_t more = std::min(done, pitch - done);
+      device_.copy(end_of(s) - done - more, end_of(s) - more, more);
+    }
+  }
+}
+
+/// With its guard bands.
+void Executor::poison_workspace(const Call& call, int run) {
+  request_.load()->workspace_guards[run].fill(protocol::kPoison[run]);
   if (call.call.workspace == nullptr) return;
-  char* workspace = static_cast<char*>(call.call.workspace);
+  device_.fill(static_cast<char*>(call.call.workspace) - (run == 0 ? kGuardBytes : 0), protocol::kPoison[run],
+               padded_workspace(call.call.workspace_bytes) + kGuardBytes);
+}
+
+void Executor::fetch_workspace_guards(const Call& call, int run) {
+  if (call.call.workspace == nullptr) return;
+  char* guards = reinterpret_cast<char*>(request_.load()->workspace_guards[run].data());
+  const char* workspace = static_cast<char*>(call.call.workspace);
   const auto used = static_cast<int64_t>(call.call.workspace_bytes);
   const int64_t lead = run == 0 ? kGuardBytes : 0;
   const int64_t tail = padded_workspace(used) - used + kGuardBytes - lead;
-  if (is_upload) return device_.fill(workspace - lead, protocol::kPoison[run], lead + used + tail);
-  if (lead > 0) device_.download(reinterpret_cast<char*>(guards.data()), workspace - lead, lead);
-  if (tail > 0) device_.download(reinterpret_cast<char*>(guards.data()) + lead, workspace + used, tail);
+  if (lead > 0) device_.download(guards, workspace - lead, lead);
+  if (tail > 0) device_.download(guards + lead, workspace + used, tail);
 }
 
 bool Executor::capture(const std::function<void()>& queue) {
@@ -141,19 +170,30 @@ bool Executor::capture(const std::function<void()>& queue) {
   return false;
 }
 
-/// Calls the kernel on other inputs, and returns whether it has also captured such a call in a graph.
+/// Calls the kernel on other inputs, and returns whether it has also captured such a call in a graph. It then
+/// replays the graph once or twice, so that the replay which is judged is not the first. The workspace stays
+/// as each call leaves it, as in a model.
 bool Executor::rehearse(const Call& call) {
-  transfer(call, 0, Transfer::upload_other_inputs);
-  device_.synchronize();
+  const auto upload = [&] {  // every time, since a call may overwrite some inputs
+    transfer(call, 0, Transfer::upload_other_inputs);
+    device_.synchronize();
+  };
+  poison_workspace(call, 0);
+  upload();
   kernel_is_running_ = true;
   run_and_collect(call);
   device_.synchronize();
   // A Python function allocates its results, which a graph could not keep.
-  const bool has_graphs = python_ == nullptr && backend_.device == KARAT_DEVICE_CUDA;
-  if (!has_graphs) return false;
-  transfer(call, 0, Transfer::upload_other_inputs);  // the call may have overwritten some
+  if (python_ != nullptr || backend_.device != KARAT_DEVICE_CUDA) return false;
+  upload();
+  if (!capture([&] { run_kernel(call); })) return false;
+  device_.launch_graph();
+  if (request_.load()->seed % 2 == 1) {  // for state that flips at every replay
+    upload();
+    device_.launch_graph();
+  }
   device_.synchronize();
-  return capture([&] { run_kernel(call); });
+  return true;
 }
 
 void Executor::check(int run) {
@@ -161,13 +201,15 @@ void Executor::check(int run) {
   if (run == 0) runs_overlap_ = false;
   prepare(call, run);
   mappings_.trim();
-  const bool has_graph = run == 0 && request_.load()->replays && rehearse(call);
+  const bool replays = run == 0 && request_.load()->replays;
+  const bool has_graph = replays && rehearse(call);
   // The second run, because the first may spend longer loading or compiling than the stream can be held.
   const bool is_late = run == 1 && request_.load()->inputs_arrive_late;
   // The first run's download goes on meanwhile, unless a kernel on another stream could write into it.
   if (is_late && runs_overlap_) device_.synchronize();
   if (is_late) device_.hold();
   transfer(call, run, Transfer::upload);
+  if (!replays) poison_workspace(call, run);
   if (!is_late) device_.synchronize();
   kernel_is_running_ = true;
   has_graph ? device_.launch_graph() : run_and_collect(call);

@@ -33,7 +33,9 @@ class Executor {
   void run_and_collect(const Call& call);
   enum class Transfer : uint8_t { upload, upload_other_inputs, download };
   void transfer(const Call& call, int run, Transfer direction);
-  void transfer_workspace(const Call& call, int run, bool is_upload);
+  void transfer_copies(const protocol::Image& image, char* on_device, char* in_lane, bool is_upload);
+  void poison_workspace(const Call& call, int run);
+  void fetch_workspace_guards(const Call& call, int run);
   bool capture(const std::function<void()>& queue);
   bool rehearse(const Call& call);
   void check(int run);
