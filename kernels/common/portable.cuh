@@ -63,25 +63,36 @@ inline void check_cuda(cudaError_t status, const char* what) {
   if (status != cudaSuccess) throw Error(std::string(what) + ": " + cudaGetErrorString(status));
 }
 
-inline DeviceInfo device_info() {
+inline int current_device() {
   int device = 0;
   check_cuda(cudaGetDevice(&device), "finding the GPU");
-  const auto attribute = [&](cudaDeviceAttr which) {
-    int value = 0;
-    check_cuda(cudaDeviceGetAttribute(&value, which, device), "querying the GPU");
-    return value;
-  };
-  return {.sm_count = attribute(cudaDevAttrMultiProcessorCount),
-          .compute_capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
-                                attribute(cudaDevAttrComputeCapabilityMinor)};
+  return device;
 }
 
+inline int device_attribute(cudaDeviceAttr which) {
+  int value = 0;
+  check_cuda(cudaDeviceGetAttribute(&value, which, current_device()), "querying the GPU");
+  return value;
+}
+
+inline DeviceInfo device_info() {
+  return {.sm_count = device_attribute(cudaDevAttrMultiProcessorCount),
+          .compute_capability = 10 * device_attribute(cudaDevAttrComputeCapabilityMajor) +
+                                device_attribute(cudaDevAttrComputeCapabilityMinor)};
+}
+
+/// All threads share a kernel's limit. So it rises once, to all that the GPU has, and no call can lower it
+/// under another's launch.
 template <class... Params>
 void reserve_shared_memory(void (*kernel)(Params...), size_t bytes) {
   if (bytes <= 48 * 1024) return;
-  check_cuda(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
-      "reserving shared memory");
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "querying a kernel");
+  if (bytes <= static_cast<size_t>(attributes.maxDynamicSharedSizeBytes)) return;
+  const int most = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) -
+                   static_cast<int>(attributes.sharedSizeBytes);
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+             "reserving shared memory");
 }
 
 /// Throws Error if the launch fails. A grid without blocks does nothing.

@@ -31,17 +31,28 @@ inline bool tma_can_address(const TensorView& view) {
          reinterpret_cast<uintptr_t>(view.data) % 16 == 0;
 }
 
+template <class Function>
+Function driver_function(const char* name) {
+  void* function = nullptr;
+  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
+  return reinterpret_cast<Function>(function);
+}
+
+/// A new thread has no context. The runtime gives it one at its first launch, but the driver's functions fail
+/// before that.
+inline void ensure_context() {
+  static const auto get_context = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  get_context(&context);
+  if (context == nullptr) check_cuda(cudaSetDevice(current_device()), "giving the thread a context");
+}
+
 /// Describes a tensor for boxes of the extents `box`, which are in the order of its axes. A box whose rows
 /// are kSwizzleBytes long is swizzled, unless `swizzle` is false. Loads fill what lies outside with zeros.
 inline CUtensorMap make_tensor_map(const TensorView& view, std::initializer_list<int> box,
                                    bool swizzle = true) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check_cuda(
-        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-        "finding cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
+  static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
+  ensure_context();
   const int bytes = size_of(view.dtype);
   const CUtensorMapDataType type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                    : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
