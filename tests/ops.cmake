@@ -29,5 +29,11 @@ foreach(backend emulator cuda vendor)
   karat_verify_test(corpus ${backend} corpus --suite corpus)
 endforeach()
 
+# A new thread starts on GPU 0, so this test asks for no other.
+karat_backend_library(new_threads kernels/new_threads.cpp)
+target_link_libraries(new_threads PRIVATE ${CMAKE_DL_LIBS})
+add_test(NAME kernels.new_threads COMMAND karat verify --backend $<TARGET_FILE:new_threads> --suite fuzz --cases 40)
+set_tests_properties(kernels.new_threads PROPERTIES LABELS "kernels;gpu" SKIP_RETURN_CODE 77)
+
 add_test(NAME golden.check COMMAND karat golden check)
 set_tests_properties(golden.check PROPERTIES LABELS golden)
