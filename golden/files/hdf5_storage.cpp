@@ -115,7 +115,7 @@ std::string last_error() {
     return 0;
   };
   H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, keep_first, &cause);
-  const std::string text = "HDF5 says: " + cause.substr(0, cause.find('\n'));
+  std::string text = "HDF5 says: " + cause.substr(0, cause.find('\n'));
   if (cause.find("version") == std::string::npos) return text;
   return text +
          ". Unless the file is damaged, it needs a newer HDF5 than this karat's " H5_VERSION

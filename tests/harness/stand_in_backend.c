@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 static karat_status run(const karat_kernel* self, const karat_call* call, karat_message* message) {
+  (void)self;
   const char* error = getenv("STAND_IN_KERNEL_ERROR");
   if (error != NULL) return karat_say(message, KARAT_ERROR, error);
   const float* a = karat_find_tensor(call, "a")->data;

@@ -3,24 +3,23 @@
  * STAND_IN_FAILS="cuInit 803" makes that function return that error; "cuCtxSynchronize 214 9" does so from
  * its ninth call on. STAND_IN_VERSION, STAND_IN_MAJOR and STAND_IN_MODE set the driver's CUDA version, the
  * compute capability and the compute mode. */
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
 static int setting(const char* name, int fallback) {
   const char* text = getenv(name);
-  return text != NULL ? atoi(text) : fallback;
+  return text != NULL ? strtol(text, NULL, 10) : fallback;
 }
 
 static int status_of(const char* function) {
   static int calls;
   const char* text = getenv("STAND_IN_FAILS");
-  char name[64];
-  int status = 0;
-  int first = 1;
-  if (text == NULL || sscanf(text, "%63s %d %d", name, &status, &first) < 2) return 0;
-  return strcmp(name, function) == 0 && ++calls >= first ? status : 0;
+  const size_t length = strlen(function);
+  if (text == NULL || strncmp(text, function, length) != 0 || text[length] != ' ') return 0;
+  char* rest = NULL;
+  const int status = strtol(text + length, &rest, 10);
+  return ++calls >= strtol(rest, NULL, 10) ? status : 0;
 }
 
 #define DOES(function, parameters, work) \
@@ -33,7 +32,7 @@ static int status_of(const char* function) {
 #define COPIES(function) DOES(function, (void* to, const void* from, size_t bytes), memcpy(to, from, bytes))
 
 // clang-format off
-DOES(cuGetErrorString, (int status, const char** text), *text = "stand-in error")
+DOES(cuGetErrorString, (int status, const char** text), *text = status != 0 ? "stand-in error" : "no error")
 DOES(cuDriverGetVersion, (int* version), *version = setting("STAND_IN_VERSION", 99000))
 DOES(cuDeviceGetCount, (int* count), *count = 1)
 DOES(cuDeviceGetName, (char* name), strcpy(name, "Stand-in GPU"))
