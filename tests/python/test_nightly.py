@@ -54,6 +54,8 @@ def test_a_reported_case_as_an_entry_keeps_the_run_green(fuzz):
         ("add n=33; device *H100*", {"skips_last", "subtracts_last"}),
         ("add n=500", {"skips_last", "subtracts_last"}),
         ("add n=500; where n>32", set()),
+        ("add n=33; where n>32; unless n=1", set()),
+        ("add n=33; where n>32; unless n>33", {"skips_last", "subtracts_last"}),
         ("add n=33; where n%2=1", {"skips_last", "subtracts_last"}),
     ],
 )
@@ -100,6 +102,7 @@ def test_an_entry_that_passes_fails_the_run(program, fuzz):
         ("add n=3; kernel", "takes a value"),
         ("add n=3; where k>1", "no dim or attribute 'k'"),
         ("add n=3; where n>5", "needs n>5"),
+        ("add n=3; unless n<5", "must not fit"),
         ("add n=3; far", "a tensor that spans 2 GiB"),
         ("add n=3; may-pass", "needs the clauses kernel and kind"),
     ],

@@ -20,13 +20,14 @@ void check_kinds(const Names& kinds) {
 }
 
 void read_clause(KnownFailure& entry, const std::string& name, const std::string& text) {
-  const Names clauses = {"kernel", "kind", "where", "device", "far", "may-pass"};
+  const Names clauses = {"kernel", "kind", "where", "unless", "device", "far", "may-pass"};
   if (!contains(clauses, name)) fail("unknown clause '{}'; {}", name, suggest(name, clauses));
   if (text.empty() != (name == "far" || name == "may-pass"))
     fail("the clause {} takes {} value, got '{}'", name, text.empty() ? "a" : "no", text);
   if (name == "kernel") entry.kernels = {text};
   if (name == "kind") entry.kinds = split(text, ", ");
   if (name == "where") entry.where = entry.where.value_or(Filter()) & Filter::parse(text);
+  if (name == "unless") entry.unless = Filter::parse(text);
   if (name == "device") entry.device = text;
   if (name == "far") entry.is_far = true;
   if (name == "may-pass") entry.may_pass = true;
@@ -53,6 +54,10 @@ KnownFailure read_entry(const std::string& line) {
   if (entry.may_pass && (entry.kernels.empty() || entry.kinds.empty()))
     fail("may-pass needs the clauses kernel and kind, since a case that passes does not show them");
   if (entry.is_far && !reaches_far(entry.example)) fail("far needs a case with a tensor that spans 2 GiB");
+  if (entry.unless) {
+    entry.unless->check_keys({entry.example.op});
+    if (entry.unless->admits(entry.example)) fail("the case must not fit its own unless clause");
+  }
   if (entry.where) {
     entry.where->check_keys({entry.example.op});
     if (const auto objection = entry.where->objection(entry.example))
@@ -82,6 +87,7 @@ bool KnownFailure::covers(const Case& c, const KernelResult& result) const {
   if ((kernels.empty() || kinds.empty()) &&
       std::none_of(observed.begin(), observed.end(), fills_what_is_unnamed))
     return false;
+  if (unless && unless->admits(c)) return false;
   if (is_far) return reaches_far(c) && (!where || where->admits(c));
   return where ? where->admits(c) : has_all_of(c, example);
 }

@@ -20,6 +20,7 @@ struct KnownFailure {
   Names kinds;
   /// Without it, the entry covers the cases that have all that the example has.
   std::optional<Filter> where;
+  std::optional<Filter> unless;
   std::string device = "*";
   /// It covers the cases in which a tensor spans 2 GiB, whichever tensor that is.
   bool is_far = false;

@@ -19,6 +19,7 @@ FP8 = (
 WEIGHT_BLOCKS = f"{FP8} b_block_n=128 b_scale.strides=dense out_dtype=bf16 accumulate=false"
 WEIGHT_GRADIENT = f"{FP8} b_block_n=1 out_dtype=f32 accumulate=true"
 BY_ROWS = "grouping=m_contiguous,m_psum attr.align=128 m%128=0 group_ids.align=4 group_ends.align=4"
+SUMMED = "dtype=bf16 expr=bmk_bnk_mn m%64=0 n%64=0 k%64=0"
 BY_MASK = "grouping=m_masked layout=nt group_sizes.align=4"
 BY_TERMS = "grouping=k_contiguous m%8=0 k%128=0 out_dtype=f32 accumulate=true alias=true group_sizes.align=4"
 
@@ -109,7 +110,7 @@ def subscripts(expr: str) -> str:
 
 
 @kernel("einsum", "by_head", f"{BF16} expr=bhr_hdr_bhd,bhd_hdr_bhr out_dtype=bf16 accumulate=false")
-@kernel("einsum", "summed", "dtype=bf16 expr=bmk_bnk_mn m%64=0 n%64=0 k%64=0 out_dtype=bf16 accumulate=false")
+@kernel("einsum", "summed", f"{SUMMED} out_dtype=bf16 accumulate=false", "flush_subnormals")  # atomics flush
 def einsum(a: Tensor, b: Tensor, d: Tensor, expr: str, **_: object) -> None:
     deep_gemm.einsum(subscripts(expr), a, b, d)
 
