@@ -68,6 +68,7 @@ double median(std::vector<double> times) {
 
 const Contender& fastest(const std::vector<Contender>& contenders) {
   std::vector<double> times;
+  times.reserve(contenders.size());
   for (const Contender& each : contenders)
     times.push_back(contenders.size() > 1 ? median(each.time(Timing::cold)) : 0);
   return contenders[std::min_element(times.begin(), times.end()) - times.begin()];
@@ -142,6 +143,7 @@ std::vector<BenchRow> bench_case(const Benchmark& benchmark, Runner& ours, const
 
   const Contender& rival = fastest(rivals);
   std::vector<BenchRow> rows;
+  rows.reserve(mine.passed.size());
   for (const Contender& kernel : mine.passed) rows.push_back(time_row(benchmark, kernel, rival));
   return rows;
 }
