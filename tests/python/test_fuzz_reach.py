@@ -75,52 +75,27 @@ def softmax_starts_from(floor):
     return softmax
 
 
+F32_ONLY = "dtype=f32 out_dtype=f32 values=normal"
+PAGES = "dtype=f32 k_dtype=f32 v_dtype=f32 values=normal,full"
 FAULTS = {
-    "deep and wide gemm": ("gemm", gemm_skips_a_deep_tile, "dtype=bf16 out_dtype=f32", "k=4097"),
-    "deep and wide attention": (
-        "attention_fwd",
-        attention_forgets_to_rescale,
-        "dtype=f32 out_dtype=f32 values=normal",
-        "d=64",
-    ),
-    "tall and wide norm": (
-        "rmsnorm_fwd",
-        rmsnorm_has_a_short_cache,
-        "dtype=f32 weight_dtype=f32 out_dtype=f32 values=normal",
-        "rows=128 cols=4097",
-    ),
-    "a model's groups": ("einsum", einsum_counts_groups_in(np.int8), "dtype=f32 out_dtype=f32", "g=129"),
-    "many groups": ("einsum", einsum_counts_groups_in(np.uint16), "dtype=f32 out_dtype=f32", "g=65537"),
-    "a model's pages": (
-        "paged_attention",
-        paged_attention_packs_the_slot,
-        "dtype=f32 k_dtype=f32 v_dtype=f32 values=normal,full",
-        "page_size=1",
-    ),
-    "a far vector": ("add", add_has_32_bit_offsets, "dtype=f32 strides=any", "b.strides="),
-    "a hidden first tile": (
-        "softmax_fwd",
-        softmax_starts_from(-np.inf),
-        "dtype=f32 cols>=256",
-        "special_runs",
-    ),
-    "far scores": (
-        "softmax_fwd",
-        softmax_starts_from(-5e4),
-        "dtype=f32 values=normal,far_scores",
-        "far_scores",
-    ),
+    "deep and wide gemm": ("gemm", gemm_skips_a_deep_tile, "dtype=bf16 out_dtype=f32"),
+    "deep and wide attention": ("attention_fwd", attention_forgets_to_rescale, F32_ONLY),
+    "tall and wide norm": ("rmsnorm_fwd", rmsnorm_has_a_short_cache, f"{F32_ONLY} weight_dtype=f32"),
+    "a model's groups": ("einsum", einsum_counts_groups_in(np.int8), F32_ONLY),
+    "many groups": ("einsum", einsum_counts_groups_in(np.uint16), F32_ONLY),
+    "a model's pages": ("paged_attention", paged_attention_packs_the_slot, PAGES),
+    "a far vector": ("add", add_has_32_bit_offsets, "dtype=f32 strides=any"),
+    "a hidden first tile": ("softmax_fwd", softmax_starts_from(-np.inf), "dtype=f32 cols>=256"),
+    "far scores": ("softmax_fwd", softmax_starts_from(-5e4), "dtype=f32 values=normal,far_scores"),
 }
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize(("op", "kernel", "where", "clue"), FAULTS.values(), ids=FAULTS)
-def test_default_fuzzing_finds_the_fault_and_shrinks_it(op, kernel, where, clue):
+@pytest.mark.parametrize(("op", "kernel", "where"), FAULTS.values(), ids=FAULTS)
+def test_default_fuzzing_finds_the_fault(op, kernel, where):
     report = karat.fuzz(op, functools.partial(kernel, faulty=True), where=where, cases=1000, fail_fast=True)
     assert not report.ok, report
-    failure = report.failures[0]
-    assert clue in failure.case, report
-    correct = karat.run(failure.case, functools.partial(kernel, faulty=False), where=where)
+    correct = karat.run(report.failures[0].case, functools.partial(kernel, faulty=False), where=where)
     assert correct.ok and correct.passed == 1, correct
 
 

@@ -70,6 +70,8 @@ TEST_P(EveryOp, ComparesMostElementsAndRejectsZerosInEveryValueClass) {
     }
     // `special` is there to spoil some results and see that the others survive.
     EXPECT_GT(compared, elements / (Values{name}.is_special() ? 10 : 2)) << name;
+    // In tensors as small as the goldens', these often make zero the right result, or leave none.
+    if (name == "codes" || name == "constant" || name == "special_runs") continue;
     EXPECT_LE(weak, std::ssize(op().golden_cases) / 3) << name;
   }
 }

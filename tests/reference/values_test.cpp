@@ -28,10 +28,13 @@ struct Checksum {
 // new behaviour a new name.
 TEST(Values, ReleasedClassesNeverChange) {
   const std::map<std::string, uint64_t> released = {
-      {"normal", 0x0C7E2DDAEF626BB5},   {"positive", 0xBFD788BB4ADF7B31}, {"integers", 0xF693B2DA4B744CD8},
-      {"outliers", 0x613B39BE95547272}, {"offset", 0x3573E466942F9A84},   {"tiny", 0x5EDCAFC6CEC941C2},
-      {"huge", 0x2946281FEA776A9C},     {"special", 0x036D24A9595251B8},  {"structured", 0x484454EAD67DE3DA},
-      {"codes", 0x530C77D7A81466B9}};
+      {"normal", 0x0C7E2DDAEF626BB5},       {"positive", 0xBFD788BB4ADF7B31},
+      {"integers", 0xF693B2DA4B744CD8},     {"outliers", 0x613B39BE95547272},
+      {"offset", 0x3573E466942F9A84},       {"tiny", 0x5EDCAFC6CEC941C2},
+      {"huge", 0x2946281FEA776A9C},         {"special", 0x036D24A9595251B8},
+      {"structured", 0x484454EAD67DE3DA},   {"codes", 0x530C77D7A81466B9},
+      {"special_runs", 0x0B7C46C55B69B0B5}, {"constant", 0x7ACE6AC6627779F7},
+      {"two_valued", 0x9D235EF3DC4A9243}};
   for (const std::string& name : all_value_classes()) {
     Checksum checksum;
     for (const Format& format : kFormats) {

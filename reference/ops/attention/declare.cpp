@@ -199,10 +199,13 @@ TensorSpecs backward_tensors(const Case& c) {
   return specs;
 }
 
-/// Narrow heads save little, since every pair takes an exponential and every head a tile.
+/// Narrow heads save little, since every pair takes an exponential and every head a tile. For a very wide
+/// one, a kernel computes the scores again for each part of a result.
 double work(const Case& c) {
   const double heads = static_cast<double>(c["b"]) * static_cast<double>(c["h"]);
-  return std::max({c.flops(), 256 * visible_pairs(c), 0x1p13 * heads});
+  const auto result_width = static_cast<double>(c["dvo"] + (c.params.contains("grad_dtype") ? c["d"] : 0));
+  return std::max(
+      {c.flops(), 256 * visible_pairs(c), heads * (0x1p13 + static_cast<double>(c["d"]) * result_width)});
 }
 
 Names value_classes() { return common_classes_and({kFarScores, kSparseValues, kFullValues, kIdleValues}); }
