@@ -192,7 +192,8 @@ class CaseReader {
       read_array(expected.sigma, group, "sigma", DType::f64, entries);
     }
     if (group.has("state")) read_array(expected.state, group, "state", DType::u8, entries);
-    if (std::any_of(expected.state.begin(), expected.state.end(), [](State s) { return s > State::written; }))
+    if (std::any_of(expected.state.begin(), expected.state.end(),
+                    [](State s) { return s > State::bracketed; }))
       fail("{} has an unknown state", spec.name);
     return expected;
   }

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "reference/check/state_map.h"
+#include "reference/core/random.h"
 
 namespace karat {
 namespace {
@@ -41,6 +42,10 @@ class Rule {
     return !(tolerance_.is_plain() ? plain(expected_.value[i], 0)
                                    : bounded(expected_.value[i], expected_.bound[i], 0))
                 .passes;
+  }
+
+  [[nodiscard]] bool is_nonzero(int64_t i) const {
+    return expected_.kind == Expectation::Kind::bounded && stored(expected_.value[i]) != 0;
   }
 
  private:
@@ -83,6 +88,8 @@ class Rule {
 void merge(Comparison& total, const Comparison& part) {
   total.compared += part.compared;
   total.wrong += part.wrong;
+  total.has_nonzero = total.has_nonzero || part.has_nonzero;
+  total.is_sampled = total.is_sampled || part.is_sampled;
   total.rejects_zeros = total.rejects_zeros || part.rejects_zeros;
   if (part.worst >= 0 &&
       (part.worst_use > total.worst_use || (part.worst_use == total.worst_use && part.worst < total.worst))) {
@@ -91,18 +98,20 @@ void merge(Comparison& total, const Comparison& part) {
   }
 }
 
-void scan_for_non_finite(Comparison& total, const Expectation& expected, const Tensor& actual) {
-  const bool may_be_infinite = !(expected.magnitude_limit < format_of(expected.dtype).largest);
+void scan_for_impossible(Comparison& total, const Expectation& expected, const Tensor& actual,
+                         const Tolerance& tolerance) {
   if (!(expected.magnitude_limit < format_of(DType::f32).largest)) return;
+  const Format& format = format_of(expected.dtype);
+  const double limit = expected.magnitude_limit + tolerance.plain_bound(expected.magnitude_limit) +
+                       (1 + tolerance.extra_ulps) * ulp(format, expected.magnitude_limit);
+  const double largest = limit < format.largest ? limit : kInfinity;
   const StateMap states(expected);
   std::mutex mutex;
   parallel_ranges(actual.size(), 1, [&](int64_t begin, int64_t end) {
     int64_t count = 0;
     int64_t first = -1;
     for (int64_t i = begin; i < end; ++i) {
-      const double got = actual[i];
-      const bool is_impossible = std::isnan(got) || (std::isinf(got) && !may_be_infinite);
-      if (is_impossible && states[i] == State::checked && count++ == 0) first = i;
+      if (!(std::abs(actual[i]) <= largest) && states[i] == State::checked && count++ == 0) first = i;
     }
     const std::scoped_lock lock(mutex);
     if (count > 0 && (total.impossible == 0 || first < total.first_impossible))
@@ -140,21 +149,50 @@ Comparison compare(const Expectation& expected, const Tensor& actual, const Tole
   parallel_ranges(expected.size(), 1, [&](int64_t begin, int64_t end) {
     Comparison part;
     for (int64_t i = begin; i < end; ++i) {
-      if (expected.state_at(i) != State::checked) continue;
+      const State state = expected.state_at(i);
+      const bool is_bracketed = state == State::bracketed;
+      if (state != State::checked && !is_bracketed &&
+          !(state == State::checked_if_finite && std::isfinite(actual[expected.position(i)])))
+        continue;
       const Outcome outcome = rule.judge(i, actual, expected.position(i));
+      if (is_bracketed) part.is_sampled = true;
+      if (is_bracketed && outcome.passes) continue;
       ++part.compared;
       if (!outcome.passes) ++part.wrong;
       if (outcome.use > part.worst_use) {
         part.worst = i;
         part.worst_use = outcome.use;
       }
-      if (!part.rejects_zeros) part.rejects_zeros = rule.rejects_zero(i);
+      if (part.rejects_zeros) continue;
+      part.rejects_zeros = rule.rejects_zero(i);
+      part.has_nonzero = part.has_nonzero || part.rejects_zeros || rule.is_nonzero(i);
     }
     const std::scoped_lock lock(mutex);
     merge(total, part);
   });
-  if (expected.is_sampled()) scan_for_non_finite(total, expected, actual);
+  if (expected.is_sampled()) scan_for_impossible(total, expected, actual, tolerance);
+  total.is_sampled = total.is_sampled || expected.is_sampled();
   return total;
+}
+
+double relative_limit(const Expectation& expected, const Tolerance& tolerance) {
+  constexpr int64_t kProbes = 1024;
+  if (expected.kind != Expectation::Kind::bounded) return 0;
+  const Random random(0);
+  const int64_t run = ceil_div(expected.size(), kProbes);
+  std::vector<double> limits;
+  double squares = 0;
+  for (int64_t first = 0; first < expected.size(); first += run) {
+    const int64_t i = first + random.below(first, std::min(run, expected.size() - first));
+    const double value = expected.value[i];
+    if (expected.state_at(i) != State::checked || !std::isfinite(value)) continue;
+    limits.push_back(tolerance.is_plain() ? tolerance.plain_bound(value) : expected.bound[i]);
+    squares += value * value;
+  }
+  if (squares == 0) return 0;
+  const auto median = limits.begin() + std::ssize(limits) / 2;
+  std::nth_element(limits.begin(), median, limits.end());
+  return *median / std::sqrt(squares / static_cast<double>(limits.size()));
 }
 
 bool admits(const Expectation& expected, int64_t entry, const Tensor& actual, int64_t position,
@@ -172,10 +210,10 @@ std::string element_name(std::string_view name, const Tensor& tensor, int64_t sc
 std::string describe(const Comparison& comparison, std::string_view name, const Expectation& expected,
                      const Tensor& actual, const Tolerance& tolerance) {
   if (comparison.wrong == 0) {
-    return fmt::format("{} of {} elements are not finite though every result is; {} = {}",
-                       comparison.impossible, actual.size(),
-                       element_name(name, actual, comparison.first_impossible),
-                       actual[comparison.first_impossible]);
+    return fmt::format(
+        "{} of {} elements are not finite, or larger than the {:.3g} that no result exceeds; {} = {}",
+        comparison.impossible, actual.size(), expected.magnitude_limit,
+        element_name(name, actual, comparison.first_impossible), actual[comparison.first_impossible]);
   }
   const int64_t i = comparison.worst;
   const int64_t position = expected.position(i);

@@ -15,13 +15,20 @@ struct Comparison {
   double worst_use = 0;
   /// Whether some compared element would reject a zero.
   bool rejects_zeros = false;
-  /// Outside the sample of a sampled reference: elements that are NaN or infinite though none can be, and the
+  /// Whether the right result has anything but zeros among those.
+  bool has_nonzero = false;
+  /// Some elements were not computed, and only held to a wide bound.
+  bool is_sampled = false;
+  /// Outside the sample of a sampled reference: elements that are NaN, or larger than any can be, and the
   /// first.
   int64_t impossible = 0;
   int64_t first_impossible = -1;
 };
 
 Comparison compare(const Expectation& expected, const Tensor& actual, const Tolerance& tolerance);
+
+/// The median limit of the compared elements over their RMS, from a thousand of them or so.
+double relative_limit(const Expectation& expected, const Tolerance& tolerance);
 
 /// Whether the scalar at `position` of `actual` would be right for that entry of `expected`.
 bool admits(const Expectation& expected, int64_t entry, const Tensor& actual, int64_t position,

@@ -66,6 +66,7 @@ Names diagnose(FailureKind kind, const Case& c, const Tensors& inputs, const Exp
     const Expectation& expectation = expected.at(name);
     if (compare(expectation, actual, model.tolerances[expectation.dtype]).wrong == 0) continue;
     const Errors errors(c, inputs, name, expectation, actual, model);
+    if (errors.wrong.empty()) continue;
     if (const auto place = locate(errors)) lines.push_back(*place);
     if (const auto cause = is_numerical ? explain(errors) : std::nullopt) lines.push_back(*cause);
   }

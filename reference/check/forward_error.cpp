@@ -1,13 +1,10 @@
 #include "reference/check/forward_error.h"
 
-#include "reference/check/judge.h"
+#include "reference/model/expect.h"
 #include "reference/ops/catalogue.h"
 
 namespace karat {
 namespace {
-
-/// The first moves every element up, and the others move each one up or down at random.
-constexpr int kPatterns = 3;
 
 /// The forward results, from the params and inputs that the two ops share. Inputs of the forward op alone,
 /// such as a bias that is added last, are zero.
@@ -28,61 +25,14 @@ Expected forward_results(const Op& forward, const Case& c, const Tensors& inputs
   return compute_expected(forward_case, shared, model);
 }
 
-/// How far a kernel's own result may be from a saved one: its bound, and the rounding of both.
-double step_at(const Tensor& saved, const Expectation& result, double unit, int64_t i) {
-  return result.bound[i] + 2 * unit * std::abs(saved[i]);
-}
-
-Tensor steps(const Tensor& saved, const Expectation& result, double unit) {
-  Tensor all(DType::f64, saved.shape());
-  for (int64_t i = 0; i < saved.size(); ++i)
-    all.set(i, result.state_at(i) == State::checked ? step_at(saved, result, unit, i) : kInfinity);
-  return all;
-}
-
-Tensor moved(Tensor saved, const Expectation& result, double unit, int pattern) {
-  const Random random(pattern);
-  for (int64_t i = 0; i < saved.size(); ++i) {
-    if (result.state_at(i) != State::checked || !std::isfinite(saved[i])) continue;
-    const double step = step_at(saved, result, unit, i);
-    saved.set(i, saved[i] + (pattern == 0 || random.below(i, 2) == 0 ? step : -step));
-  }
-  return saved;
-}
-
-void widen(Expectation& output, const Expectation& rerun) {
-  if (output.kind != Expectation::Kind::bounded) return;
-  if (output.state.empty() && !output.is_sampled()) output.add_states();
-  for (int64_t i = 0; i < output.size(); ++i) {
-    if (output.state_at(i) != State::checked || !std::isfinite(output.value[i])) continue;
-    const double change = std::abs(rerun.value[i] - output.value[i]);
-    if (rerun.state_at(i) == State::checked && std::isfinite(change)) {
-      output.bound[i] += change;
-    } else if (!output.is_sampled()) {
-      output.state[i] = State::unspecified;
-    }
-  }
-  // The noise model knows nothing of this error.
-  output.sigma.clear();
-  output.drift.clear();
-}
-
-/// Offers the reference the errors as inputs. Returns whether it made use of them.
-bool carry_in_reference(const Case& c, Tensors inputs, const Model& model, const Expected& results,
-                        Expected& expected) {
-  for (const auto& [name, result] : results)
-    inputs[name + "_error"] = steps(inputs.at(name), result, model.tolerances[result.dtype].unit);
-  Expected carried = compute_expected(c, inputs, model);
-  const auto is_unchanged = [&](const auto& entry) {
-    const Expectation& before = expected.at(entry.first);
-    for (int64_t i = 0; i < std::ssize(before.bound); ++i) {
-      if (before.state_at(i) == State::checked && entry.second.bound[i] > before.bound[i]) return false;
-    }
-    return true;
-  };
-  if (std::all_of(carried.begin(), carried.end(), is_unchanged)) return false;
-  expected = std::move(carried);
-  return true;
+/// How far a kernel's own result may be from a saved one: its limit, and the rounding of both.
+Tensor errors_of(const Tensor& saved, const Expectation& result, const Tolerance& stored) {
+  Tensor errors(DType::f64, saved.shape());
+  parallel_for(saved.size(), [&](int64_t i) {
+    const double rounding = stored.unit * std::abs(saved[i]) + (result.bound[i] > 0 ? stored.underflow : 0);
+    errors.set(i, result.state_at(i) == State::checked ? result.bound[i] + 2 * rounding : kInfinity);
+  });
+  return errors;
 }
 
 }  // namespace
@@ -91,24 +41,17 @@ const Op* forward_of(const Op& backward) {
   return backward.forward.empty() ? nullptr : &find_op(backward.forward);
 }
 
-void add_forward_error(const Case& c, const Tensors& inputs, const Model& model, const Names& ignored,
-                       Expected& expected) {
+Expected expected_after_forward(const Case& c, const Tensors& inputs, Model model, const Names& ignored) {
   const auto is_ignored = [&](const auto& entry) { return contains(ignored, entry.first); };
-  if (std::none_of(inputs.begin(), inputs.end(), is_ignored)) return;
-  Expected results = forward_results(*forward_of(*c.op), c, inputs, model);
-  std::erase_if(results, [&](const auto& entry) {
-    return !is_ignored(entry) || !inputs.contains(entry.first) ||
-           entry.second.kind != Expectation::Kind::bounded;
-  });
-  if (carry_in_reference(c, inputs, model, results, expected)) return;
-  for (const auto& [name, result] : results) {
-    Tensors changed = inputs;
-    for (int pattern = 0; pattern < kPatterns; ++pattern) {
-      changed[name] = moved(inputs.at(name), result, model.tolerances[result.dtype].unit, pattern);
-      for (const auto& [output, rerun] : compute_expected(c, changed, model))
-        widen(expected.at(output), rerun);
+  Tensors errors;
+  if (std::any_of(inputs.begin(), inputs.end(), is_ignored)) {
+    for (const auto& [name, result] : forward_results(*forward_of(*c.op), c, inputs, model)) {
+      if (contains(ignored, name) && inputs.contains(name) && result.kind == Expectation::Kind::bounded)
+        errors[name] = errors_of(inputs.at(name), result, model.tolerances[result.dtype]);
     }
+    model.input_errors = &errors;
   }
+  return compute_expected(c, inputs, model);
 }
 
 }  // namespace karat

@@ -27,13 +27,26 @@ const Expectation& expectation_for(const Case& c, const Expected& expected, cons
   return wanted;
 }
 
-void judge_noise(Verdict& verdict, NoisePolicy policy, const std::string& name, const Expectation& expected,
-                 const Tensor& actual) {
-  const Noise noise = measure_noise(expected, actual);
+void judge_noise(Verdict& verdict, const Case& c, const std::string& name, const Expectation& expected,
+                 const Tensor& actual, const Tolerance& tolerance) {
+  const NoisePolicy policy = noise_policy(c);
+  // The test of parts needs a noise model that holds on any inputs, which a user's op has not promised.
+  if (expected.sigma.empty() || tolerance.is_plain() || (c.op->is_own && policy == NoisePolicy::off)) return;
+  const Deviations deviations(expected, actual, tolerance.extra_ulps);
+  if (const auto part = c.op->is_own ? std::nullopt : deviations.noisy_part()) {
+    verdict.noise_use = std::max(verdict.noise_use, part->rms / part->rms_limit);
+    verdict.noise_only = true;
+    return add_failure(verdict, FailureKind::imprecise,
+                       fmt::format("{}{} is within its limits but noisier than correct arithmetic: RMS error "
+                                   "{:.3g} sigma (limit {:.3g})",
+                                   name, part->place, part->rms, part->rms_limit));
+  }
+  if (policy == NoisePolicy::off) return;
+  const Noise noise = deviations.whole();
   verdict.noise_use = std::max(verdict.noise_use, noise.use());
   if (noise.use() <= 1) return;
   const std::string line = fmt::format(
-      "{} is within its bound but noisier than correct arithmetic: RMS error {:.3g} sigma (limit {:.3g}), "
+      "{} is within its limits but noisier than correct arithmetic: RMS error {:.3g} sigma (limit {:.3g}), "
       "bias {:+.3g} sigma (limit {:.3g}; negative is toward zero)",
       name, noise.rms, noise.rms_limit, noise.mean, noise.mean_limit);
   if (policy == NoisePolicy::warn) return add_line(verdict, "warning: " + line);
@@ -51,26 +64,37 @@ Verdict judge(const Case& c, const Tensors& inputs, const Expected& expected, co
   const bool runs_own_check = !c.op->is_own || outputs.size() == expected.size();
   for (const auto& [name, actual] : outputs) {
     const Expectation& expectation = expectation_for(c, expected, name, actual);
-    const Comparison comparison = compare(expectation, actual, model.tolerances[expectation.dtype]);
+    const Tolerance& tolerance = model.tolerances[expectation.dtype];
+    const Comparison comparison = compare(expectation, actual, tolerance);
     if (comparison.wrong > 0 || comparison.impossible > 0) {
       add_failure(verdict, FailureKind::wrong_value,
-                  describe(comparison, name, expectation, actual, model.tolerances[expectation.dtype]));
+                  describe(comparison, name, expectation, actual, tolerance));
+    } else if (expectation.check_whole && !tolerance.is_plain()) {
+      if (const auto wrong = expectation.check_whole(actual))
+        add_failure(verdict, FailureKind::wrong_value, fmt::format("in {}, {}", name, *wrong));
     }
     const auto own_check =
         runs_own_check ? std::count(expectation.state.begin(), expectation.state.end(), State::written) : 0;
     verdict.bound_use = std::max(verdict.bound_use, comparison.worst_use);
     verdict.compared += comparison.compared + own_check;
     verdict.elements += actual.size();
-    verdict.sampled = verdict.sampled || expectation.is_sampled();
-    verdict.outputs.push_back({.name = name,
-                               .compared = comparison.compared + own_check,
-                               .elements = actual.size(),
-                               .sampled = expectation.is_sampled(),
-                               .weak = actual.size() > 0 && !comparison.rejects_zeros && own_check == 0,
-                               .exact = expectation.kind != Expectation::Kind::bounded && own_check == 0});
+    const bool zeros_would_pass =
+        !comparison.rejects_zeros && own_check == 0 && (comparison.has_nonzero || comparison.compared == 0);
+    const OutputSummary summary = {.name = name,
+                                   .compared = comparison.compared + own_check,
+                                   .elements = actual.size(),
+                                   .relative_limit = relative_limit(expectation, tolerance),
+                                   .sampled = comparison.is_sampled,
+                                   .weak = actual.size() > 0 && zeros_would_pass,
+                                   .exact = expectation.kind != Expectation::Kind::bounded && own_check == 0};
+    verdict.sampled = verdict.sampled || summary.sampled;
+    verdict.outputs.push_back(summary);
     rejects_zeros = rejects_zeros || comparison.rejects_zeros || own_check > 0;
   }
-  verdict.weak = verdict.elements > 0 && !rejects_zeros;
+  for (OutputSummary& output : verdict.outputs) {
+    output.weak = output.weak || (!rejects_zeros && output.elements > 0);
+    verdict.weak = verdict.weak || output.weak;
+  }
   if (verdict.failed()) return verdict;
 
   if (c.op->check_outputs && runs_own_check) {
@@ -79,12 +103,8 @@ Verdict judge(const Case& c, const Tensors& inputs, const Expected& expected, co
       return verdict;
     }
   }
-  const NoisePolicy policy = noise_policy(c);
-  for (const auto& [name, actual] : outputs) {
-    if (policy != NoisePolicy::off && !model.tolerances[actual.dtype()].is_plain()) {
-      judge_noise(verdict, policy, name, expected.at(name), actual);
-    }
-  }
+  for (const auto& [name, actual] : outputs)
+    judge_noise(verdict, c, name, expected.at(name), actual, model.tolerances[actual.dtype()]);
   return verdict;
 }
 

@@ -24,8 +24,7 @@ class StateMap {
                entry_of_column_[position % cols_]];
   }
   [[nodiscard]] bool must_be_written(int64_t position) const {
-    const State state = (*this)[position];
-    return state == State::checked || state == State::written;
+    return karat::must_be_written((*this)[position]);
   }
 
  private:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "reference/core/tensor.h"
@@ -14,7 +15,14 @@ enum class State : uint8_t {
   unspecified = 1,  ///< may hold anything
   untouched = 2,    ///< keeps the bits it had before the call
   written = 3,      ///< must be written; the op's own check judges the value
+  /// Checked if it is finite. It does not depend on a NaN or infinity, but 0 times one may reach it.
+  checked_if_finite = 4,
+  bracketed = 5,  ///< not computed in a sample, and held to a wide bound
 };
+
+constexpr bool must_be_written(State state) {
+  return state != State::unspecified && state != State::untouched;
+}
 
 /// One output. It is seen as a matrix of scalars whose columns are the last axis; `value`, `bound`, `drift`,
 /// `sigma` and `state` are row-major over that matrix, or over the sampled rows and columns of it.
@@ -33,8 +41,7 @@ struct Expectation {
   Tensor bits;
   Array<double> value;  ///< unrounded, after any FP8 scale
   Array<double> bound;
-  Array<double>
-      drift;  ///< the pull toward zero that truncating hardware may show; empty without a noise model
+  Array<double> drift;  ///< the part of the error that need not average out; empty without a noise model
   Array<double> sigma;  ///< the expected spread of the error; empty without a noise model
   Array<State> state;   ///< empty when every element is checked
 
@@ -43,6 +50,8 @@ struct Expectation {
   std::vector<int64_t> sampled_cols;
   /// When sampled: no result, in the sample or not, is larger than this.
   double magnitude_limit = kInfinity;
+  /// When sampled, and if set: says what is wrong with the output as a whole. Files do not keep it.
+  std::function<std::optional<std::string>(const Tensor&)> check_whole;
 
   /// Each of these sizes the arrays of its kind, for the reference to fill.
   Tensor& make_exact();

@@ -125,10 +125,9 @@ struct Op {
   /// Set by register_op.
   bool is_own = false;
 
-  /// For a gradient: the op whose results it takes as inputs, under their own names.
+  /// For a gradient: the op whose results it takes as inputs, under their own names. Its reference reads them
+  /// with Precision::input, which knows their error in a kernel that computes them again.
   std::string forward;
-  /// Whether the reference itself carries the errors of forward results that a kernel recomputes.
-  bool takes_input_errors = false;
   /// Whether its bounds come from perturbed reruns, and not from an error model.
   bool has_estimated_bound = false;
   /// The inputs that come first in its PyTorch and JAX signatures. The rest follow as they are declared.

@@ -1,6 +1,7 @@
 #include "reference/core/tensor.h"
 
 #include <mutex>
+#include <numeric>
 
 #include "reference/core/error.h"
 #include "reference/core/text.h"
@@ -24,6 +25,12 @@ const float* value_table(DType dtype) {
 }
 
 }  // namespace
+
+Indices index_range(int64_t first, int64_t end) {
+  Indices indices(end - first);
+  std::iota(indices.begin(), indices.end(), first);
+  return indices;
+}
 
 int64_t count_elements(const Shape& shape) {
   if (std::find(shape.begin(), shape.end(), 0) != shape.end()) return 0;

@@ -11,6 +11,10 @@
 namespace karat {
 
 using Shape = std::vector<int64_t>;
+using Indices = std::vector<int64_t>;
+
+/// first, first + 1, ..., end - 1.
+Indices index_range(int64_t first, int64_t end);
 
 int64_t count_elements(const Shape& shape);
 /// Row-major strides, in elements.

@@ -1,6 +1,6 @@
 // Shares a product among the threads, in tiles.
+#include "reference/core/array.h"
 #include "reference/model/multiply_tile.h"
-#include "reference/ops/gemm/product.h"
 
 namespace karat {
 namespace {
@@ -19,7 +19,7 @@ void multiply(const TileProduct& tile) {
 
 }  // namespace
 
-void multiply_nt(const double* a, const double* b, double* out, int64_t m, int64_t n, int64_t k) {
+void add_product_nt(const double* a, const double* b, double* out, int64_t m, int64_t n, int64_t k) {
   const int64_t tiles_across = ceil_div(n, kTile);
   parallel_for(ceil_div(m, kTile) * tiles_across, kTile * k, [&](int64_t tile) {
     const int64_t i = tile / tiles_across * kTile;

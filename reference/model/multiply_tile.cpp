@@ -9,7 +9,7 @@ namespace karat {
 
 void multiply_tile(const TileProduct& tile) {
   using Matrix = Eigen::Matrix<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
-  Eigen::Map<Matrix>(tile.out, tile.rows, tile.pitch).leftCols(tile.cols).noalias() =
+  Eigen::Map<Matrix>(tile.out, tile.rows, tile.pitch).leftCols(tile.cols).noalias() +=
       Eigen::Map<const Matrix>(tile.a, tile.rows, tile.terms) *
       Eigen::Map<const Matrix>(tile.b, tile.cols, tile.terms).transpose();
 }

@@ -1,11 +1,14 @@
-// One thread's part of multiply_nt.
+// The references' one matrix product, and one thread's part of it.
 #pragma once
 
 #include <cstdint>
 
 namespace karat {
 
-/// out = a * b^T for row-major a [rows,terms] and b [cols,terms]. The rows of `out` are `pitch` apart.
+/// out += a * b^T for row-major a [m,k], b [n,k] and out [m,n]. Each thread computes whole tiles of `out`.
+void add_product_nt(const double* a, const double* b, double* out, int64_t m, int64_t n, int64_t k);
+
+/// out += a * b^T for row-major a [rows,terms] and b [cols,terms]. The rows of `out` are `pitch` apart.
 struct TileProduct {
   const double* a;
   const double* b;

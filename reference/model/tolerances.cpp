@@ -143,29 +143,46 @@ double Model::narrow_underflow(DType dtype) const {
   return allows(Allowance::narrow_intermediates) ? tolerances[dtype].underflow : 0;
 }
 
-SumError Model::sum_of_products(DType operands, DType result, int64_t terms) const {
+SumError Model::plain_sum(DType operands, int64_t terms) const {
   const Tolerance& row = tolerances[operands];
   const auto k = static_cast<double>(terms);
-  SumError error{.bound = row.sum_base + k * row.sum_per_term,
-                 .drift = row.drift_base + k * row.drift_per_term,
-                 .sigma = 0,
-                 .underflow = (k + 32) * 2 * underflow(),  // a truncation loses a whole step
-                 .exact_limit = std::exp2(row.exact_bits)};
+  const double drift = row.drift_base + k * row.drift_per_term;
+  // What an override adds to the bound is granted whole: 8 sigmas reach it for any terms.
+  static const Tolerances kDefaults;
+  const double bound = row.sum_base + k * row.sum_per_term;
+  const double added =
+      std::max(bound - kDefaults[operands].sum_base - k * kDefaults[operands].sum_per_term, 0.0);
+  // The table's drift is that of terms with one sign. FP8 products are truncated one by one, so where signs
+  // differ most of it is noise.
+  return {.bound = bound,
+          .drift = format_of(operands).bits <= 8 ? drift / 4 : drift,
+          .sigma = drift / 2 + added * std::sqrt(k) / 8,
+          .underflow = (k + 32) * 2 * underflow(),  // a truncation loses a whole step
+          .exact_limit = std::exp2(row.exact_bits)};
+}
+
+SumError Model::sum_of_products(DType operands, DType result, int64_t terms) const {
+  SumError error = plain_sum(operands, terms);
+  const auto k = static_cast<double>(terms);
   if (operands == DType::f32 && allows(Allowance::tf32)) {
     // Both operands may be truncated, by up to two units each and by 0.7 of a unit on average.
-    error.bound += 4 * tolerances[DType::tf32].unit;
-    error.drift += 2 * tolerances[DType::tf32].unit;
+    const double tf32 = tolerances[DType::tf32].unit;
+    error.bound += 4 * tf32;
+    error.drift += 2 * tf32;
+    error.sigma += tf32;
   }
   if (format_of(operands).bits <= 8 && allows(Allowance::fp8_fast_accum)) {
-    error.bound += k / 32 * 34 * 0x1p-13;
-    error.drift += k / 32 * 4 * 0x1p-13;
+    // Every product is truncated to the accumulator's last bit, and after each 32 so is the accumulator.
+    constexpr double kLastBit = 0x1p-13;
+    error.bound += k / 32 * 34 * kLastBit;
+    error.drift += (std::sqrt(k) + k / 32) * kLastBit / 4;
+    error.sigma += std::hypot(0.6 * std::sqrt(k), k / 256) * kLastBit;
   }
-  error.sigma = error.drift / 2;
   if (allows(Allowance::narrow_partial_sums)) {
-    // Each slice is rounded, and rounded again as it joins the total. Slices have at least 16 terms.
+    // Each slice is rounded, and so is the running total that it joins. Slices have at least 16 terms.
     const auto slices = static_cast<double>(std::clamp<int64_t>(ceil_div(terms, 16), 1, 64));
     error.bound += (slices + 1) * tolerances[result].unit;
-    error.sigma += std::sqrt(slices + 1) * tolerances[result].unit / 2;
+    error.sigma = std::hypot(error.sigma, std::sqrt(0.6 * slices + 1.4) * tolerances[result].unit / 2);
     error.underflow += 2 * slices * tolerances[result].underflow;
     error.exact_limit = std::min(error.exact_limit, 1 / tolerances[result].unit);
   }

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "reference/core/dtype.h"
+#include "reference/core/tensor.h"
 #include "reference/core/text.h"
 
 namespace karat {
@@ -67,6 +68,7 @@ enum class Allowance : uint8_t {
   narrow_partial_sums,
   flush_subnormals,
   modulus_pivots,
+  expanded_differences,
 };
 
 struct AllowanceInfo {
@@ -75,7 +77,7 @@ struct AllowanceInfo {
   std::string_view meaning;
 };
 
-inline constexpr std::array<AllowanceInfo, 7> kAllowances = {{
+inline constexpr std::array<AllowanceInfo, 8> kAllowances = {{
     {Allowance::tf32, "tf32", "f32 operands of a product are cut to tf32"},
     {Allowance::fp8_fast_accum, "fp8_fast_accum",
      "FP8 products stay in the tensor core's narrow accumulator"},
@@ -87,6 +89,8 @@ inline constexpr std::array<AllowanceInfo, 7> kAllowances = {{
     {Allowance::narrow_partial_sums, "narrow_partial_sums",
      "split-k partial sums are kept in the output dtype"},
     {Allowance::modulus_pivots, "modulus_pivots", "complex pivots may be ranked by modulus"},
+    {Allowance::expanded_differences, "expanded_differences",
+     "a sum over x - mu may be taken as two sums, which cancel"},
 }};
 
 class Allowances {
@@ -121,6 +125,9 @@ struct Model {
   Allowances allowances;
   /// A product of more multiply-adds than this is computed on a sample of its rows and columns.
   double sampling_threshold = kInfinity;
+  /// For a kernel that computes some inputs again: how far its own may be from each element of the given
+  /// ones.
+  const Tensors* input_errors = nullptr;
 
   [[nodiscard]] bool allows(Allowance allowance) const { return allowances.has(allowance); }
   /// Whether this is the model that goldens are stored under, sampling aside.
@@ -145,6 +152,8 @@ struct Model {
   [[nodiscard]] double narrow_underflow(DType dtype) const;
 
   [[nodiscard]] SumError sum_of_products(DType operands, DType result, int64_t terms) const;
+  /// The same for a sum that no allowance reaches.
+  [[nodiscard]] SumError plain_sum(DType operands, int64_t terms) const;
 };
 
 }  // namespace karat

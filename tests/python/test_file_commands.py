@@ -92,10 +92,10 @@ def test_widened_results(program):
     assert "d must hold bf16" in compare(program, "gemm out_dtype=bf16", wide, {"d": d}, status=2)
 
 
-def test_noise_only_warns(program):
+def test_slight_noise_only_warns(program):
     a, b = (RANDOM.normal(size=(64, 4096)).astype(np.float32) for _ in range(2))
-    d = a @ b.T + RANDOM.normal(scale=0.01, size=(64, 64)).astype(np.float32)
-    assert "warning: d is within its bound but noisier" in compare(
+    d = a @ b.T + RANDOM.normal(scale=0.003, size=(64, 64)).astype(np.float32)
+    assert "warning: d is within its limits but noisier" in compare(
         program, "gemm", {"a": a, "b": b}, {"d": d}
     )
 

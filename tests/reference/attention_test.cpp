@@ -3,22 +3,14 @@
 
 #include "reference/check/forward_error.h"
 #include "reference/ops/attention/attention_case.h"
-#include "reference/ops/gemm/product.h"
+#include "reference/ops/attention/attention_core.h"
 #include "tests/reference/support.h"
 
 namespace karat {
 namespace {
 
-Indices first_indices(int64_t count) {
-  Indices indices(count);
-  std::iota(indices.begin(), indices.end(), 0);
-  return indices;
-}
-
-Panel panel_of(const Vectors& vectors, int64_t count) {
-  Panel panel;
-  panel.load_values(vectors, first_indices(count));
-  return panel;
+Doubles values_of(const Vectors& vectors, int64_t count) {
+  return load_values(vectors, index_range(0, count));
 }
 
 /// A kernel that rounds P * M and dS as flash kernels do, and is otherwise exact unless it is given a fault.
@@ -35,26 +27,28 @@ struct Flash {
     Attention attention = problem.head(n, a);
     int64_t rows = problem.queries(n).length;
     int64_t cols = problem.keys(n).length;
-    Panel q = panel_of(attention.q, rows);
-    Panel k = panel_of(attention.k, cols);
-    Panel v = panel_of(attention.v, cols);
+    Doubles q = values_of(attention.q, rows), k = values_of(attention.k, cols),
+            v = values_of(attention.v, cols);
 
+    [[nodiscard]] Doubles scores() const {
+      const Pairs pairs(attention, index_range(0, rows), index_range(0, cols));
+      Doubles s = attention.scale * multiply(q, k);
+      if (attention.bias) s += pairs.bias;
+      return pairs.hidden.select(-kInfinity, s);
+    }
     [[nodiscard]] std::vector<double> factors(int64_t i) const {
       std::vector<double> m(cols, 1);
-      if (attention.dropout) attention.dropout(i, k.indices, m.data());
+      if (attention.dropout) attention.dropout(i, index_range(0, cols), m.data());
       return m;
     }
     [[nodiscard]] int64_t row(const RowMap& map, int64_t i) const {
       return map.row(n, problem.tokens(map, n).first_slot + i, map.is_per_query ? a : a / problem.group);
     }
     /// Adds weights * x to the part of `sums` that `map` names.
-    void add(Array<double>& sums, const RowMap& map, const Array<double>& weights, const Panel& x) const {
-      const int64_t count = problem.tokens(map, n).length;
-      Array<double> transposed, product(count * x.width);
-      transpose(x.values, x.count(), x.width, transposed);
-      multiply_nt(weights.data(), transposed.data(), product.data(), count, x.width, x.count());
-      for (int64_t i = 0; i < count; ++i) {
-        for (int64_t p = 0; p < x.width; ++p) sums[row(map, i) * x.width + p] += product[i * x.width + p];
+    void add(Array<double>& sums, const RowMap& map, const Doubles& weights, const Doubles& x) const {
+      const Doubles product = multiply(weights, x.transpose());
+      for (int64_t i = 0; i < product.rows(); ++i) {
+        for (int64_t p = 0; p < x.cols(); ++p) sums[row(map, i) * x.cols() + p] += product(i, p);
       }
     }
   };
@@ -64,14 +58,14 @@ struct Flash {
     return round_to(dtype, x * scale, is_fp8(dtype) ? Overflow::saturate : Overflow::standard) / scale;
   }
 
-  void forward(const Head& head, const Scores& scores, Sums& sums) const {
-    const DType dtype = head.q.dtype;
+  void forward(const Head& head, const Doubles& scores, Sums& sums) const {
+    const DType dtype = head.attention.q.dtype;
     const double p_scale = head.problem.factor("p_scale");
-    Array<double> weights(head.rows * head.cols, 0);
+    Doubles weights = Doubles::Zero(head.rows, head.cols);
     for (int64_t i = 0; i < head.rows; ++i) {
       std::vector<double> s(head.cols - dropped_keys);
       for (int64_t j = 0; j < std::ssize(s); ++j)
-        s[j] = rounds_scores ? round_to(dtype, scores[i * head.cols + j]) : scores[i * head.cols + j];
+        s[j] = rounds_scores ? round_to(dtype, scores(i, j)) : scores(i, j);
       const double max = std::ranges::max(s);
       if (max == -kInfinity) continue;
       double sum = padding_keys > 0 ? static_cast<double>(padding_keys) * std::exp(-max) : 0;
@@ -79,39 +73,36 @@ struct Flash {
       const double early = normalises_first ? sum : 1;
       const std::vector<double> m = head.factors(i);
       for (int64_t j = 0; j < std::ssize(s); ++j)
-        weights[i * head.cols + j] = narrowed(s[j] / early * m[j], dtype, p_scale) * early / sum;
+        weights(i, j) = narrowed(s[j] / early * m[j], dtype, p_scale) * early / sum;
     }
     head.add(sums.at("o"), head.problem.o, weights, head.v);
   }
 
-  void backward(const Head& head, const Scores& scores, Sums& sums) const {
+  void backward(const Head& head, const Doubles& scores, Sums& sums) const {
     const AttentionCase& problem = head.problem;
-    const DType dtype = head.q.dtype;
-    const Panel o = panel_of(problem.vectors("o", problem.o, head.n, head.a), head.rows);
-    const Panel dout = panel_of(problem.vectors("dout", problem.o, head.n, head.a), head.rows);
-    const DType ds_dtype = is_fp8(dtype) && is_fp8(dout.dtype) ? dout.dtype : dtype;
+    const DType dtype = head.attention.q.dtype;
+    const Doubles o = values_of(problem.vectors("o", problem.o, head.n, head.a), head.rows);
+    const Doubles dout = values_of(problem.vectors("dout", problem.o, head.n, head.a), head.rows);
+    const DType ds_dtype =
+        is_fp8(dtype) && is_fp8(problem.c.dtype("grad_dtype")) ? problem.c.dtype("grad_dtype") : dtype;
     const double p_scale = problem.factor("p_scale");
     const double ds_scale = problem.factor("ds_scale");
-    Dots dp;
-    dp.compute(dout, head.v, nullptr);
-    Array<double> p(head.rows * head.cols, 0), ds = p, transposed;
+    const Doubles dp = multiply(dout, head.v);
+    Doubles p = Doubles::Zero(head.rows, head.cols), ds = p;
     for (int64_t i = 0; i < head.rows; ++i) {
       const double lse = problem.lse_unit * problem.inputs.at("lse")[head.row(problem.lse, i)];
-      const auto first = o.values.begin() + i * o.width;
-      const double delta = std::inner_product(first, first + o.width, &dout.values[i * o.width], 0.0);
+      const double delta = (o.row(i) * dout.row(i)).sum();
       const std::vector<double> m = head.factors(i);
       for (int64_t j = 0, at = i * head.cols; j < head.cols - dropped_keys; ++j, ++at) {
-        if (scores[at] == -kInfinity) continue;
-        const double exact = std::exp((rounds_scores ? round_to(dtype, scores[at]) : scores[at]) - lse);
-        p[at] = narrowed(exact * m[j], dtype, p_scale);
-        ds[at] = narrowed(problem.scale * exact * (m[j] * dp.value[at] - delta), ds_dtype, ds_scale);
+        if (scores(at) == -kInfinity) continue;
+        const double exact = std::exp((rounds_scores ? round_to(dtype, scores(at)) : scores(at)) - lse);
+        p(at) = narrowed(exact * m[j], dtype, p_scale);
+        ds(at) = narrowed(problem.scale * exact * (m[j] * dp(at) - delta), ds_dtype, ds_scale);
       }
     }
     head.add(sums.at("d" + problem.q.tensor), problem.q, ds, head.k);
-    transpose(ds, head.rows, head.cols, transposed);
-    head.add(sums.at("d" + problem.k.tensor), problem.k, transposed, head.q);
-    transpose(p, head.rows, head.cols, transposed);
-    head.add(sums.at("d" + problem.v.tensor), problem.v, transposed, dout);
+    head.add(sums.at("d" + problem.k.tensor), problem.k, ds.transpose(), head.q);
+    head.add(sums.at("d" + problem.v.tensor), problem.v, p.transpose(), dout);
   }
 
   /// `o`, or the gradients of q, k and v.
@@ -126,8 +117,7 @@ struct Flash {
     for (int64_t index = 0; index < problem.b * problem.h; ++index) {
       const Head head = {problem, index / problem.h, index % problem.h};
       if (head.rows == 0 || head.cols == 0) continue;
-      Scores scores(head.attention, nullptr);
-      scores.compute(head.q, head.k);
+      const Doubles scores = head.scores();
       is_backward ? backward(head, scores, sums) : forward(head, scores, sums);
     }
     Tensors outputs;
@@ -258,7 +248,7 @@ TEST(Attention, ABackwardThatRecomputesTheForwardGetsItsError) {
   const Problem recomputed(line + " out_dtype=f32");
   const Tensors gradients = Flash{}(recomputed);
   EXPECT_TRUE(problem.verdict_on(gradients).failed());
-  add_forward_error(problem.c, problem.inputs, problem.model, {"o", "lse"}, problem.expected);
+  problem.expected = expected_after_forward(problem.c, problem.inputs, problem.model, {"o", "lse"});
   EXPECT_TRUE(passes(problem.verdict_on(gradients)));
   EXPECT_TRUE(problem.verdict_on(Flash{.dropped_keys = 1}(recomputed)).failed());
 }

@@ -66,7 +66,7 @@ TEST_P(EveryOp, ComparesMostElementsAndRejectsZerosInEveryValueClass) {
       EXPECT_TRUE(passes(verdict)) << c.line();
       compared += verdict.compared;
       elements += verdict.elements;
-      weak += verdict.weak ? 1 : 0;
+      weak += verdict.elements > 0 && std::ranges::all_of(verdict.outputs, &OutputSummary::weak) ? 1 : 0;
     }
     // `special` is there to spoil some results and see that the others survive.
     EXPECT_GT(compared, elements / (Values{name}.is_special() ? 10 : 2)) << name;

@@ -153,7 +153,7 @@ TEST(Describe, NamesTheElementAndWhatWasExpected) {
   EXPECT_EQ(element_name("lu", Tensor(c64, {2, 3}), 9), "lu[1,1].imag");
 }
 
-/// The noise of `rows` rows whose values are all `value`, with sigma 1, and whose errors are error(row,
+/// The noise of `rows` rows whose values are about `value`, with sigma 1, and whose errors are error(row,
 /// column).
 template <class ErrorAt>
 Noise noise_of(int64_t rows, double value, double drift, const ErrorAt& error) {
@@ -162,7 +162,10 @@ Noise noise_of(int64_t rows, double value, double drift, const ErrorAt& error) {
   expected.drift.assign(rows * 8, drift);
   expected.sigma.assign(rows * 8, 1);
   Tensor actual(f64, expected.shape);
-  for (int64_t i = 0; i < actual.size(); ++i) actual.set(i, value + error(i / 8, i % 8));
+  for (int64_t i = 0; i < actual.size(); ++i) {
+    expected.value[i] += static_cast<double>(i) / 64;
+    actual.set(i, expected.value[i] + error(i / 8, i % 8));
+  }
   return measure_noise(expected, actual);
 }
 

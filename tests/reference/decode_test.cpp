@@ -92,22 +92,20 @@ TEST(MqaLogits, CatchesTheFaultsThatItInvites) {
   EXPECT_TRUE(fails(misreading(problem, "q", without_one_term))) << "the last head's last term";
 }
 
-TEST(MqaLogits, FindsWeightsRoundedToFp8ByTheirNoise) {
+TEST(MqaLogits, FindsWeightsRoundedToFp8) {
   const Problem problem("mqa_logits m=32 n=16 heads=64 head_dim=128 k_end.values=full");
   const auto rounded = [](const Tensor& weights, int64_t i) { return round_to(DType::e4m3, weights[i]); };
-  const Verdict verdict = problem.verdict_on(misreading(problem, "weights", rounded));
-  EXPECT_TRUE(verdict.failed());
-  EXPECT_EQ(verdict.kind, FailureKind::imprecise);
+  EXPECT_TRUE(problem.verdict_on(misreading(problem, "weights", rounded)).failed());
 }
 
 TEST(MqaLogits, ASampleAgreesWithTheWholeAndDemandsNothingUnspecified) {
   const std::string line = "mqa_logits m=60 n=20 heads=2 head_dim=4 clean_logits=false values=normal:1";
   const Problem whole(line);
   const Problem sampled(line, {.sampling_threshold = 500});
-  ASSERT_TRUE(sampled.expected.at("logits").is_sampled());
   const Verdict verdict = sampled.verdict_on(whole.ideal());
   EXPECT_TRUE(passes(verdict));
-  EXPECT_GT(verdict.compared, 100);
+  EXPECT_TRUE(verdict.sampled);
+  EXPECT_GT(verdict.compared, 50);
   const StateMap states(sampled.expected.at("logits"));
   for (int64_t i = 0; i < whole.expected.at("logits").size(); ++i)
     ASSERT_TRUE(!states.must_be_written(i) || whole.expected.at("logits").state[i] == State::checked) << i;

@@ -74,11 +74,11 @@ TEST(Quantize, WritesAmaxAndScaleInvWithoutElements) {
 
 TEST(Fp8Output, ScalesABoundedResultAndBoundsItsAmax) {
   Problem problem("quantize rows=1 cols=2 scale.data=4");
-  Expectation& y = problem.expected.at("y");
-  y.make_bounded();
-  y.value = {-3, 2.75};
-  y.bound = {0.125, 0.5};
-  cast_bounded(problem.c, problem.inputs, problem.model, "y", problem.expected);
+  const Precision f32(problem.model);
+  CastOutput output(problem.c, problem.inputs, problem.model, "y", problem.expected);
+  output.store(with_drift(f32.exact(Doubles{{-3, 2.75}}), Doubles{{0.125, 0.5}}), Lines::run(0, 2));
+  output.finish();
+  const Expectation& y = problem.expected.at("y");
   EXPECT_THAT(y.value, ElementsAre(-12, 11));
   EXPECT_THAT(y.bound, Pointwise(DoubleNear(1e-5), Numbers{0.5, 2}));
   EXPECT_EQ(problem.expected.at("amax").value[0], 3);

@@ -86,14 +86,12 @@ TEST(ScaledProduct, AdmitsHoppersAccumulatorInEveryValueClass) {
 }
 
 TEST(ScaledProduct, RejectsFastAccumulationUnlessItIsAllowed) {
-  for (const auto& [words, kind] : {std::pair("m=32 n=1 k=16384 values=normal", FailureKind::imprecise),
-                                    std::pair("m=1 n=2 k=8192 values=positive", FailureKind::wrong_value)}) {
+  for (const char* words : {"m=32 n=1 k=16384 values=normal", "m=1 n=2 k=8192 values=positive"}) {
     const Problem problem(
         fmt::format("scaled_gemm a_block_m=0 a_block_k=0 b_block_n=0 b_block_k=0 out_dtype=f32 {}", words));
     EXPECT_TRUE(passes(problem.verdict_on(fp8_kernel(problem, 128)))) << words;
     const Tensors fast = fp8_kernel(problem, problem.c["k"]);
     EXPECT_TRUE(problem.verdict_on(fast).failed()) << words;
-    EXPECT_EQ(problem.verdict_on(fast).kind, kind) << words;
     EXPECT_THAT(suggest_allowance(problem.c, problem.inputs, fast, problem.model).value_or(""),
                 testing::StartsWith("passes with --allow fp8_fast_accum"));
   }

@@ -221,19 +221,23 @@ TEST(PlantedFault, DroppedTermAtAnyDepthOfAnIntegerSum) {
   EXPECT_THAT(problem.verdict_on(outputs).message, HasSubstr("expected exactly"));
 }
 
-TEST(PlantedFault, TruncatedOutputIsFoundByNoiseAlone) {
-  const Verdict verdict = run(Gemm{.before_store = truncated<16>}, kDeepProduct);
-  EXPECT_EQ(verdict.kind, FailureKind::imprecise);
-  EXPECT_TRUE(verdict.noise_only);
-  EXPECT_THAT(verdict.message, HasSubstr("bias -"));
-}
-
-TEST(PlantedFault, NoiseOnlyWarnsOnAUsersTensors) {
+TEST(PlantedFault, TruncatedOutputOfAUsersTensors) {
   Problem problem(kDeepProduct);
   problem.c.values.name = kGivenValues;
-  const Verdict verdict = problem.verdict_on(Gemm{.before_store = truncated<16>}(problem));
-  EXPECT_TRUE(passes(verdict));
-  EXPECT_THAT(verdict.message, testing::StartsWith("warning: d is within its bound but noisier"));
+  EXPECT_TRUE(problem.verdict_on(Gemm{.before_store = truncated<16>}(problem)).failed());
+}
+
+TEST(PlantedFault, ASlightBiasIsFoundByNoiseAloneAndOnlyWarnsOnAUsersTensors) {
+  Problem problem("gemm m=256 n=8 k=4096 values=normal:1");
+  const Tensors outputs = Gemm{.before_store = [](float x) { return x * (1 - 1e-4F); }}(problem);
+  const Verdict verdict = problem.verdict_on(outputs);
+  EXPECT_TRUE(verdict.kind == FailureKind::imprecise && verdict.noise_only);
+  EXPECT_THAT(verdict.message, HasSubstr("bias -"));
+
+  problem.c.values.name = kGivenValues;
+  EXPECT_TRUE(passes(problem.verdict_on(outputs)));
+  EXPECT_THAT(problem.verdict_on(outputs).message,
+              testing::StartsWith("warning: d is within its limits but noisier"));
 }
 
 TEST(PlantedFault, Bf16PartialSums) {

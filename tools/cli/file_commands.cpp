@@ -25,9 +25,7 @@ BoundCase bind_arguments(const Options& options) {
   return bound;
 }
 
-bool has_result(const Expectation& expected, int64_t i) {
-  return expected.state_at(i) == State::checked || expected.state_at(i) == State::written;
-}
+bool has_result(const Expectation& expected, int64_t i) { return must_be_written(expected.state_at(i)); }
 
 /// In f64 or c128, with NaN where the op fixes no result. Exact integers keep their dtype.
 Tensor unrounded(const Expectation& expected) {

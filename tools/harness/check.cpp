@@ -208,8 +208,7 @@ const Expected& Problem::expected(const Model& model, const Names& ignored) {
   for (const auto& [allowances, names, expected] : computed_) {
     if (allowances == model.allowances && names == ignored) return expected;
   }
-  Expected expected = compute_expected(case_, inputs_, model);
-  add_forward_error(case_, inputs_, model, ignored, expected);
+  Expected expected = expected_after_forward(case_, inputs_, model, ignored);
   return std::get<Expected>(computed_.emplace_back(model.allowances, ignored, std::move(expected)));
 }
 
@@ -239,8 +238,8 @@ KernelResult check_staged(StagedCase& staged, Problem& problem, const KernelInfo
 Names diagnose(const Problem& problem, const KernelResult& result) {
   if (result.outputs.empty()) return {};
   const Model model = problem.model(result.allowances);
-  Expected expected = compute_expected(problem.c(), problem.inputs(), model);
-  add_forward_error(problem.c(), problem.inputs(), model, result.kernel->ignored_inputs, expected);
+  const Expected expected =
+      expected_after_forward(problem.c(), problem.inputs(), model, result.kernel->ignored_inputs);
   return diagnose(result.verdict.kind, problem.c(), problem.inputs(), expected, result.outputs, model);
 }
 

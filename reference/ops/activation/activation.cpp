@@ -1,6 +1,8 @@
 // activation_fwd:  y = f(x)          gated, with x = [a, g]:  y = f(a) * g
 // activation_bwd:  dx = dy * f'(x)   gated:                   dx = [dy * g * f'(a), dy * f(a)]
-// activation_kinds.cpp has the functions and their error model.
+// activation_kinds.cpp has the functions.
+#include <utility>
+
 #include "reference/ops/activation/activation_kinds.h"
 #include "reference/ops/cast/fp8_output.h"
 
@@ -26,15 +28,35 @@ void expect_relu(const Case& c, const Tensors& inputs, const Model& model, Expec
 
 }  // namespace
 
+void expect_activation(const Case& c, const Tensors& inputs, const Model& model, CastOutput& output) {
+  const Precision precision(model, c.dtype("dtype"));
+  const Activation f(c, precision);
+  const int64_t cols = c["cols"];
+  const bool gated = is_gated(c);
+  const bool is_gradient = inputs.contains("dy");
+  for_each_patch(c["rows"], cols, [&](const Lines& lines) {
+    Lines a_lines = lines;
+    for (int64_t& start : a_lines.starts) start = activated_index(start, cols, gated);
+    const Estimates a = precision.input(inputs, "x", a_lines);
+    const Estimates g = gated ? precision.input(inputs, "x", a_lines.shifted(cols)) : Estimates{};
+    if (!is_gradient) return output.store(gated ? f.value(a) * g : f.value(a), lines);
+    const Estimates dy = precision.input(inputs, "dy", lines);
+    output.store(f.gradient(dy, a, gated ? &g : nullptr), a_lines);
+    if (gated) output.store(dy * f.value(a), a_lines.shifted(cols));
+  });
+}
+
 void activation_fwd_reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
   if (c.is("kind", "relu")) return expect_relu(c, inputs, model, expected);
-  expect_activation(c, inputs, model, expected.at("y"));
-  cast_bounded(c, inputs, model, "y", expected);
+  CastOutput y(c, inputs, model, "y", expected);
+  expect_activation(c, inputs, model, y);
+  y.finish();
 }
 
 void activation_bwd_reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
-  expect_activation(c, inputs, model, expected.at("dx"));
-  cast_bounded(c, inputs, model, "dx", expected);
+  CastOutput dx(c, inputs, model, "dx", expected);
+  expect_activation(c, inputs, model, dx);
+  dx.finish();
 }
 
 }  // namespace karat

@@ -11,156 +11,115 @@
 
 #include <numbers>
 
-#include "reference/ops/estimate.h"
-
 namespace karat {
 namespace {
 
-enum class Function : uint8_t { gelu, silu, qgelu, relu, srelu, gelu_erf };
+using std::numbers::inv_sqrtpi;
+using std::numbers::sqrt2;
 
 constexpr double kLargestActivated = 1e19;  ///< beyond it x^2 nears the end of f32
 constexpr double kSaturated = 0x1p-64;
 
-Function function_of(const Case& c) {
+int function_index(const Case& c) {
   const Names& kinds = is_gated(c) ? kGatedKinds : kPlainKinds;
-  return static_cast<Function>(std::find(kinds.begin(), kinds.end(), c.text("kind")) - kinds.begin());
+  return static_cast<int>(std::find(kinds.begin(), kinds.end(), c.text("kind")) - kinds.begin());
 }
 
-struct Activated {
-  Estimate value;
-  Estimate slope;
-  double slope_over_step = 0;  ///< |f' / p|
-};
-
-class Activation {
- public:
-  Activation(const Case& c, const Model& model)
-      : math_(model, c.dtype("dtype")),
-        function_(function_of(c)),
-        is_defined_everywhere_(c.is("kind", "relu")),
-        relu_at_nan_(c.is("relu_nan", "propagate") ? kNaN : 0),
-        // The tanh instruction behind fast math is good to 2^-11, and any sigmoid may be built on it.
-        tanh_error_(model.allows(Allowance::fast_math) ? 0x1p-11 + math_.function
-                    : function_ == Function::gelu      ? math_.function
-                                                       : 0),
-        lost_step_(4 / math_.largest + 2 * math_.underflow) {}
-
-  Activated operator()(double x) const {
-    if (std::abs(x) > kLargestActivated && !is_defined_everywhere_)
-      return {Estimate::unspecified(), Estimate::unspecified()};
-    if (function_ == Function::relu || function_ == Function::srelu) return rectified(x);
-    if (std::isnan(x)) return {{kNaN, 0}, {kNaN, 0}};
-    const Step step = function_ == Function::gelu_erf ? normal_step(x) : sigmoid_step(x);
-    const double slope = step.p.value + step.x_dp.value;
-    const double last_sum = 2 * math_.unit * (step.p.value + std::abs(step.x_dp.value));
-    Estimate value = math_.product(math_.input(x), step.p);
-    if (x != 0) value.bound += math_.underflow;  // x / 2 may come first
-    return {value,
-            {slope, step.p.bound + step.x_dp.bound + last_sum},
-            step.p.value > 0 ? std::abs(slope) / step.p.value : 0};
-  }
-
- private:
-  struct Step {
-    Estimate p;
-    Estimate x_dp;  ///< x * p'(x)
-  };
-
-  [[nodiscard]] Activated rectified(double x) const {
-    if (std::isnan(x)) return {{relu_at_nan_, 0}, {relu_at_nan_, 0}};
-    if (x <= 0) return {};
-    const Estimate input = math_.input(x);
-    if (function_ == Function::relu) return {input, {1, input.bound > 0 ? 1.0 : 0.0}};
-    return {math_.product(input, input), math_.product({2, 0}, input)};
-  }
-
-  /// The error of a step that a kernel takes from a number near 1, given the smaller of p and 1 - p.
-  static double cancellation(double tail, double error) { return tail < kSaturated ? tail : error; }
-
-  [[nodiscard]] Step sigmoid_step(double x) const {
-    constexpr double kGeluFactor = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-    const bool is_gelu = function_ == Function::gelu;
-    const double linear = is_gelu ? kGeluFactor * x : function_ == Function::qgelu ? 1.702 * x : x;
-    const double cubic = is_gelu ? 0.044715 * x * x * linear : 0;
-    // Of t and of x * t': the constants, the products and the sum, and the change of base for exp2.
-    const double t_unit = (is_gelu ? 8 : 4) * math_.unit;
-    const double t = linear + cubic;
-    const double e = std::exp(-std::abs(t));
-    const double p = (t < 0 ? e : 1) / (1 + e);
-    const double q = (t < 0 ? 1 : e) / (1 + e);
-    const double tail = std::min(p, q);
-
-    const double from_exp = e > 0 ? p * q * std::expm1(std::abs(t) * t_unit + math_.function) : 0;
-    const double from_quotient = p * (math_.unit + math_.function);
-    const double from_tanh = tanh_error_ > 0 ? cancellation(tail, tanh_error_) : 0;
-    const double p_error = from_exp + std::max(from_quotient, from_tanh) + lost_step_;
-    const double q_error = tail == q && q < kSaturated ? from_exp + q : p_error + math_.unit;
-
-    const double x_dt = linear + 3 * cubic;
-    const double pq_error = p * q_error + q * p_error + p_error * q_error;
-    const double x_dp_error = pq_error + (p * q + pq_error) * (t_unit + 3 * math_.unit);
-    return {{p, p_error}, {x_dt * p * q, e > 0 ? std::abs(x_dt) * x_dp_error + math_.underflow : 0}};
-  }
-
-  [[nodiscard]] Step normal_step(double x) const {
-    const double tail = std::erfc(std::abs(x) / std::numbers::sqrt2) / 2;
-    const double p = x < 0 ? tail : 1 - tail;
-    const double x_dp = x * std::exp(-x * x / 2) * std::numbers::inv_sqrtpi / std::numbers::sqrt2;
-    // erfc is allowed twice the error of exp, as in CUDA.
-    const double from_erf = std::max(cancellation(tail, 2 * math_.function), 2 * p * math_.function);
-    const double p_error = 3 * math_.unit * std::abs(x_dp) + from_erf + lost_step_;
-    if (x_dp == 0) return {{p, p_error}, {}};
-    const double from_exp = std::expm1((2 * x * x + 3) * math_.unit + math_.function);
-    // oneDNN adds x * p' to 1/2 before it adds erf / 2, so in the tail the whole term is rounded away.
-    const double absorbed = std::min(std::abs(x_dp), math_.unit);
-    return {{p, p_error}, {x_dp, std::max(std::abs(x_dp) * from_exp, absorbed) + std::abs(x) * lost_step_}};
-  }
-
-  Rounding math_;
-  Function function_;
-  bool is_defined_everywhere_;
-  double relu_at_nan_;
-  double tanh_error_;
-  double lost_step_;  ///< a step this small may come out as 0, because exp(-t) overflows
-};
-
-/// PyTorch's silu forms dy * p first. That may underflow, and `growth` then magnifies what it lost.
-Estimate with_early_underflow(Estimate result, double growth, const Rounding& math) {
-  if (std::isfinite(result.value)) result.bound += std::min(std::abs(result.value), growth * math.underflow);
-  return result;
-}
+/// The error of a step that a kernel takes from a number near 1, given the smaller of p and 1 - p.
+Doubles cancellation(const Doubles& tail, double error) { return (tail < kSaturated).select(tail, error); }
 
 }  // namespace
 
-void expect_activation(const Case& c, const Tensors& inputs, const Model& model, Expectation& r) {
-  const Tensor& x = inputs.at("x");
-  const Tensor* dy = inputs.contains("dy") ? &inputs.at("dy") : nullptr;
-  const int64_t cols = c["cols"];
-  const bool gated = is_gated(c);
-  const Rounding math(model, c.dtype("dtype"));
-  const Activation activation(c, model);
-  r.make_bounded();
-  r.add_states();
-  // Unfused code holds the result in the input dtype, where it may overflow although the output has room.
-  const bool is_narrowed =
-      model.allows(Allowance::narrow_intermediates) && c.dtype("out_dtype") != c.dtype("dtype");
-  const auto store = [&](Estimate result, int64_t i) {
-    const bool is_lost =
-        is_narrowed && std::isfinite(result.value) && std::abs(result.value) + result.bound > math.largest;
-    (is_lost ? Estimate::unspecified() : result).store(r, i);
+Activation::Activation(const Case& c, const Precision& precision)
+    : precision_(precision),
+      function_(static_cast<Function>(function_index(c))),
+      is_defined_everywhere_(c.is("kind", "relu")),
+      relu_at_nan_(c.is("relu_nan", "propagate") ? kNaN : 0),
+      // The tanh instruction behind fast math is good to 2^-11, and any sigmoid may be (1 + tanh) / 2.
+      tanh_error_(precision.model.allows(Allowance::fast_math) ? 0x1.1p-12 + precision.function
+                  : function_ == Function::gelu                ? precision.function
+                                                               : 0),
+      lost_step_(4 / precision.largest + precision.underflow) {}
+
+Estimates Activation::value(const Estimates& x) const {
+  if (!is_rectified()) return in_range(x, rounded(x * step(x.value, false).p));
+  const Estimates positive = rectified(x.value, x.value);
+  return in_range(x, function_ == Function::relu ? positive : square(positive));
+}
+
+Estimates Activation::gradient(const Estimates& dy, const Estimates& x, const Estimates* gate) const {
+  const auto times = [&](const Estimates& slope) {
+    return gate != nullptr ? product(dy, in_range(x, slope), *gate) : dy * in_range(x, slope);
   };
-  parallel_for(c["rows"] * cols, 8, [&](int64_t i) {
-    const int64_t at = activated_index(i, cols, gated);
-    const Activated f = activation(x[at]);
-    if (dy == nullptr) return store(gated ? math.product(f.value, math.input(x[at + cols])) : f.value, i);
-    const Estimate gradient = math.input((*dy)[i]);
-    if (!gated)
-      return store(with_early_underflow(math.product(gradient, f.slope), f.slope_over_step, math), i);
-    const Estimate g = math.input(x[at + cols]);
-    const double growth = f.slope_over_step * std::max(std::abs(g.value), 1.0);
-    store(with_early_underflow(math.product(gradient, f.slope, g), growth, math), at);
-    store(math.product(gradient, f.value), at + cols);
-  });
+  if (function_ == Function::srelu) return times(rectified(x.value, x.value) * 2);
+  if (function_ == Function::relu) {
+    const Doubles may_be_flushed = (x.value > 0 && x.bound > 0).cast<double>();
+    return times(with_drift(rectified(x.value, Doubles::Ones(x.rows(), x.cols())), may_be_flushed));
+  }
+  const auto [p, x_dp] = step(x.value, true);
+  const Estimates slope = rounded(p) + rounded(x_dp, 2);
+  Estimates result = times(slope);
+  // The slope is a multiple of p. If dy meets p first, the other factors magnify what that loses to
+  // underflow.
+  Doubles others = (p.value > 0).select(slope.value.abs() / p.value, 0);
+  if (gate != nullptr) others *= gate->value.abs().max(1);
+  const Doubles lost = result.value.abs().min(others * precision_.underflow);
+  return with_drift(std::move(result), lost);
+}
+
+Estimates Activation::in_range(const Estimates& x, Estimates result) const {
+  return is_defined_everywhere_ ? result
+                                : unspecified_where(x.value.abs() > kLargestActivated, std::move(result));
+}
+
+Estimates Activation::rectified(const Doubles& x, const Doubles& where_positive) const {
+  return precision_.exact(x.isNaN().select(relu_at_nan_, (x > 0).select(where_positive, 0)));
+}
+
+Activation::Step Activation::step(const Doubles& x, bool wants_slope) const {
+  // From here on the step is exactly 0 or 1 even in fp64, and it does not matter what its argument does.
+  const double reach = function_ == Function::gelu ? 30 : function_ == Function::gelu_erf ? 40 : 750;
+  const Estimates near =
+      precision_.exact(x.unaryExpr([=](double each) { return std::clamp(each, -reach, reach); }));
+  return function_ == Function::gelu_erf ? normal_step(near, wants_slope) : sigmoid_step(near, wants_slope);
+}
+
+Activation::Step Activation::sigmoid_step(const Estimates& x, bool wants_slope) const {
+  const bool is_gelu = function_ == Function::gelu;
+  const Estimates linear = x * (is_gelu ? 2 * sqrt2 * inv_sqrtpi : function_ == Function::qgelu ? 1.702 : 1);
+  const Estimates cubic = is_gelu ? square(x) * 0.044715 * linear : Estimates{};
+  const Estimates t = rounded(is_gelu ? linear + cubic : linear, 2);  // the change of base for exp2
+
+  const Doubles e = t.value.unaryExpr([](double each) { return std::exp(-std::abs(each)); });
+  const Doubles tail = e / (1 + e);
+  const Doubles p = (t.value < 0).select(tail, 1 / (1 + e));
+  const Doubles slope = tail / (1 + e) * (t.bound + precision_.function).exp();
+  const Doubles from_exp = slope * precision_.function;
+  Doubles from_quotient = p * (precision_.unit + precision_.function);
+  if (tanh_error_ > 0) from_quotient = from_quotient.max(cancellation(tail, tanh_error_));
+  Step result = {.p = function_of(t, p, slope, from_exp + from_quotient + lost_step_)};
+  if (!wants_slope) return result;
+
+  const Doubles q = (t.value < 0).select(1 / (1 + e), tail);
+  const Doubles from_difference = (q < kSaturated).select(q, from_quotient + lost_step_ + precision_.unit);
+  const Estimates x_dt = is_gelu ? linear + cubic * 3 : linear;
+  result.x_dp = x_dt * result.p * function_of(t, q, slope, from_exp + from_difference);
+  return result;
+}
+
+Activation::Step Activation::normal_step(const Estimates& x, bool wants_slope) const {
+  const Doubles tail = x.value.unaryExpr([](double each) { return std::erfc(std::abs(each) / sqrt2) / 2; });
+  const Doubles p = (x.value < 0).select(tail, 1 - tail);
+  const Estimates zero = precision_.exact(Doubles::Zero(1, 1));
+  const Estimates density = exp_minus(rounded(square(x) * -0.5, 2), zero) * (inv_sqrtpi / sqrt2);
+  // erfc is allowed twice the error of exp, as in CUDA.
+  const Doubles from_erf = cancellation(tail, 2 * precision_.function).max(2 * precision_.function * p);
+  Step result = {.p = function_of(rounded(x, 3), p, density.most(), from_erf + lost_step_)};
+  if (!wants_slope) return result;
+  // The slope is 1/2 + erf/2 + x * p' in any order, so the last term may be rounded beside 1/2.
+  const Estimates x_dp = x * density;
+  result.x_dp = with_drift(x_dp, x_dp.value.abs().min(precision_.unit) + x.value.abs() * lost_step_);
+  return result;
 }
 
 }  // namespace karat

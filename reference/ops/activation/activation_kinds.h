@@ -1,11 +1,49 @@
-// The activation functions and their error model.
+// The activation functions and their slopes, in the error arithmetic.
 #pragma once
 
+#include "reference/model/estimates.h"
 #include "reference/ops/activation/activation.h"
 
 namespace karat {
 
-/// Leaves the value, bound and state of the activation in `r`, or of its gradient if `inputs` has `dy`.
-void expect_activation(const Case& c, const Tensors& inputs, const Model& model, Expectation& r);
+class Activation {
+ public:
+  Activation(const Case& c, const Precision& precision);
+
+  /// f(x)
+  [[nodiscard]] Estimates value(const Estimates& x) const;
+  /// dy * f'(x), times `gate` if there is one.
+  [[nodiscard]] Estimates gradient(const Estimates& dy, const Estimates& x,
+                                   const Estimates* gate = nullptr) const;
+
+ private:
+  enum class Function : uint8_t { gelu, silu, qgelu, relu, srelu, gelu_erf };
+
+  /// p(x), and x * p'(x) if it is wanted.
+  struct Step {
+    Estimates p, x_dp;
+  };
+
+  [[nodiscard]] bool is_rectified() const {
+    return function_ == Function::relu || function_ == Function::srelu;
+  }
+  [[nodiscard]] Estimates in_range(const Estimates& x, Estimates result) const;
+  [[nodiscard]] Estimates rectified(const Doubles& x, const Doubles& where_positive) const;
+  [[nodiscard]] Step step(const Doubles& x, bool wants_slope) const;
+  [[nodiscard]] Step sigmoid_step(const Estimates& x, bool wants_slope) const;
+  [[nodiscard]] Step normal_step(const Estimates& x, bool wants_slope) const;
+
+  const Precision& precision_;
+  Function function_;
+  bool is_defined_everywhere_;
+  double relu_at_nan_;
+  double tanh_error_;
+  double lost_step_;  ///< a step this small may come out as 0, because exp(-t) overflows
+};
+
+class CastOutput;
+
+/// Gives `output` the activation, or its gradient if `inputs` has `dy`.
+void expect_activation(const Case& c, const Tensors& inputs, const Model& model, CastOutput& output);
 
 }  // namespace karat

@@ -3,8 +3,6 @@
 #include <numbers>
 #include <utility>
 
-#include "reference/model/expect.h"
-
 namespace karat {
 namespace {
 
@@ -184,11 +182,6 @@ int64_t AttentionCase::bias_row(int64_t n, int64_t a, int64_t i) const {
 Narrowing AttentionCase::probability_narrowing() const {
   // A kernel may leave the factor 1 / (1 - dropout) to the end.
   return {c.dtype("dtype"), factor("p_scale") / kept_factor, factor("p_scale")};
-}
-
-bool AttentionCase::wants_noise_model() const {
-  // The noise test averages over distinct rows, and a single FP8 number makes only a few dozen of them.
-  return noise_policy(c) != NoisePolicy::off && !(is_fp8(c.dtype("dtype")) && q.width() == 1);
 }
 
 Attention::PerPair AttentionCase::bias_of(int64_t n, int64_t a) const {

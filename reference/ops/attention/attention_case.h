@@ -2,7 +2,7 @@
 // n is a sequence, a a query head, i a query and j a key; i and j count from the start of their sequence.
 #pragma once
 
-#include "reference/ops/attention/attention_core.h"
+#include "reference/ops/attention/attention_head.h"
 #include "reference/ops/common.h"
 
 namespace karat {
@@ -71,7 +71,6 @@ class AttentionCase {
   [[nodiscard]] int64_t bias_row(int64_t n, int64_t a, int64_t i) const;
   /// How P * M is rounded.
   [[nodiscard]] Narrowing probability_narrowing() const;
-  [[nodiscard]] bool wants_noise_model() const;
 
   const Case& c;
   const Tensors& inputs;

@@ -1,212 +1,255 @@
 #include "reference/ops/attention/attention_core.h"
 
 #include <numbers>
-#include <numeric>
-
-#include "reference/ops/gemm/product.h"
 
 namespace karat {
 namespace {
 
-/// Not a power of two, which would put a transposed tile's rows in the same cache sets.
-constexpr int64_t kTileKeys = 120;
+/// The products with scale, two FP8 factors and log2(e), which is rounded itself, may come in any order.
+constexpr double kFoldedConstants = 7;
 
-/// What the second pass over the keys learns about one query.
-struct RowErrors {
-  double denominator = 0;  ///< relative: the sum of the errors of P
-  double highest = 0;      ///< that any P may be
-  Spread spread;
+/// The codes, and one factor for each vector.
+std::pair<Doubles, Doubles> read(const Vectors& vectors, const Indices& wanted) {
+  Doubles codes(std::ssize(wanted), vectors.width), factors(std::ssize(wanted), 1);
+  for (int64_t i = 0; i < codes.rows(); ++i)
+    factors(i) = vectors.read(wanted[i], codes.data() + i * codes.cols());
+  return {std::move(codes), std::move(factors)};
+}
+
+Estimates capped(const Estimates& z, double cap) {
+  // tanh has a slope of at most 1. Written with an exponential, its error is absolute.
+  const Precision& precision = *z.precision;
+  const Doubles ones = Doubles::Ones(z.rows(), z.cols());
+  return function_of(z, cap * (z.value / cap).tanh(), ones,
+                     ones * (2 * cap * (precision.function + precision.unit)));
+}
+
+/// An online softmax multiplies its sums by an exponential whenever a tile raises the maximum.
+double rescaling_error(const Model& model, int64_t terms) {
+  return static_cast<double>(terms) / 8 * (model.function() + model.unit());
+}
+
+ProductRules weighted_rules(const Precision& precision, const Indices& terms, DType x,
+                            const Narrowing& narrowing, DType result) {
+  const Model& model = precision.model;
+  ProductRules rules = ProductRules::of(model, narrowing.dtype, x, step_dtype(result), terms);
+  rules.weight_unit = model.tolerances[narrowing.dtype].unit;
+  // The exponent of a weight is about this large, and its rounding becomes a relative error.
+  constexpr double kTypicalExponent = 8;
+  rules.coarsest_unit = std::max(rules.weight_unit, kTypicalExponent * precision.unit);
+  for (size_t i = 0; i < terms.size(); ++i) {
+    SumError& error = rules.errors[i];
+    error.bound += rescaling_error(model, terms[i]);
+    error.sigma += rescaling_error(model, terms[i]) / kDeviations;
+    error.underflow /= std::clamp(narrowing.least_scale, 0x1p-126, 1.0);
+  }
+  return rules;
+}
+
+/// How far the sum of a row's P may be from 1, which moves lse and, alike, all of the row's o.
+class Denominators {
+ public:
+  explicit Denominators(int64_t rows)
+      : bound_(Eigen::ArrayXd::Zero(rows)),
+        drift_(bound_),
+        variance_(bound_),
+        shared_sigma_(bound_),
+        highest_(bound_) {}
+
+  void add(const Estimates& p, const Panel& k) {
+    bound_ += p.bound.rowwise().sum();
+    drift_ += p.drift.rowwise().sum();
+    variance_ += p.variance.rowwise().sum();
+    highest_ = highest_.max(p.most().rowwise().maxCoeff());
+    // As far as keys are alike, beyond chance, so are the errors of their scores.
+    const auto count = static_cast<double>(k.values.rows());
+    const double likeness = (k.values.colwise().sum().square().sum() / k.values.square().sum() - 1) / count;
+    shared_sigma_ +=
+        p.variance.sqrt().rowwise().sum() * (likeness < 1 ? std::sqrt(std::max(likeness, 0.0)) : 1);
+  }
+
+  [[nodiscard]] bool is_known(int64_t row) const { return bound_(row) < std::numbers::e - 1; }
+  [[nodiscard]] double limit(int64_t row, const Regularity& weights) const {
+    const double variance = variance_(row) * (weights.has_few_values ? weights.repeats : 1);
+    return std::min(bound_(row),
+                    drift_(row) + kDeviations * std::hypot(std::sqrt(variance), shared_sigma_(row)));
+  }
+  [[nodiscard]] double highest(int64_t row) const { return highest_(row); }
+
+ private:
+  Eigen::ArrayXd bound_, drift_, variance_, shared_sigma_, highest_;
 };
 
 }  // namespace
 
-Span cover(const Indices& indices, const std::function<Span(int64_t)>& span_of) {
-  Span all;
-  for (const int64_t index : indices) {
-    const Span one = span_of(index);
-    if (one.size() == 0) continue;
-    all = all.size() == 0 ? one : Span{std::min(all.begin, one.begin), std::max(all.end, one.end)};
-  }
-  return all;
+Panel load_panel(const Vectors& vectors, const Indices& wanted) {
+  auto [codes, factors] = read(vectors, wanted);
+  return {vectors.dtype, std::move(codes), factors};
 }
 
-void for_each_tile(Span span, const std::function<void(const Indices&)>& body) {
-  Indices tile;
-  for (int64_t first = span.begin; first < span.end; first += kTileKeys) {
-    tile.resize(std::min(kTileKeys, span.end - first));
-    std::iota(tile.begin(), tile.end(), first);
-    body(tile);
-  }
+Doubles load_values(const Vectors& vectors, const Indices& wanted) {
+  const auto [codes, factors] = read(vectors, wanted);
+  return codes.colwise() * factors.col(0);
 }
 
-Scores::Scores(const Attention& attention, const Model* model) : attention_(attention), model_(model) {
-  if (model == nullptr) return;
-  const DType step = step_dtype(attention.q.dtype);
-  // Products with scale, two FP8 factors and log2(e), which is rounded itself; the bias; the subtraction.
-  score_unit_ = 8 * model->unit() + 2 * model->narrow_unit(step);
-  exp_error_ = model->function() + 2 * model->narrow_unit(step);
+Pairs::Pairs(const Attention& attention, const Indices& queries, const Indices& keys)
+    : hidden(std::ssize(queries), std::ssize(keys)) {
+  if (attention.bias) bias.resize(hidden.rows(), hidden.cols());
+  for (int64_t i = 0; i < hidden.rows(); ++i) {
+    const Span visible = attention.keys_of(queries[i]);
+    for (int64_t j = 0; j < hidden.cols(); ++j) hidden(i, j) = !visible.contains(keys[j]);
+    if (attention.bias) attention.bias(queries[i], keys, bias.data() + i * bias.cols());
+  }
+  if (!attention.bias) return;
+  hidden = hidden || bias == -kInfinity;
+  bias = hidden.select(0, bias);
+}
+
+Doubles dropout_factors(const Attention& attention, const Indices& queries, const Indices& keys) {
+  Doubles factors(std::ssize(queries), std::ssize(keys));
+  for (int64_t i = 0; i < factors.rows(); ++i)
+    attention.dropout(queries[i], keys, factors.data() + i * factors.cols());
+  return factors;
+}
+
+ProductRules dot_rules(const Model& model, const Panel& a, const Panel& b) {
+  ProductRules rules = ProductRules::of(model, a.dtype, b.dtype, DType::f32, {a.values.cols()});
+  SumError& error = rules.errors.front();
+  // Unfused code rounds its scaled operands, or each product.
+  const double narrow = model.narrow_unit(step_dtype(b.dtype));
+  error.bound += narrow;
+  error.sigma = std::hypot(error.sigma, narrow / std::numbers::sqrt2);
+  rules.rounds_operands = rules.rounds_operands || narrow > 0;
+  rules.operand_underflow += model.narrow_underflow(step_dtype(b.dtype));
+  // A short sum in f32 errs so little that its worst case will do.
+  rules.wants_noise_model = error.bound > 0x1p-15;
+  return rules;
+}
+
+Estimates dots(const Precision& precision, const Panel& a, const Panel& b) {
+  ProductSum sums(precision, dot_rules(precision.model, a, b), a.values.rows(), b.values.rows());
+  sums.add(a, b);
+  if (precision.dtype == DType::f32) return finite(sums.result());
+  return unspecified_where(sums.sizes() > precision.largest, rounded(finite(sums.result())));
+}
+
+Estimates probabilities(const Attention& attention, const Pairs& pairs, const Panel& q, const Panel& k,
+                        const Estimates& lse) {
+  const Precision& precision = *lse.precision;
+  Estimates scores =
+      rounded_in_f32(zero_where(pairs.hidden, dots(precision, q, k)) * attention.scale, kFoldedConstants);
+  if (attention.soft_cap > 0) scores = capped(scores, attention.soft_cap);
+  if (attention.bias) {
+    const double unit = precision.unit + (kFoldedConstants - 1) * precision.model.unit();
+    scores = with_drift(scores + finite(precision.exact(pairs.bias)), pairs.bias.abs() * unit);
+  }
+  Estimates p = exp_minus(scores, lse);
   // Attention kernels use the exponential that flushes its subnormal results.
-  exp_underflow_ = 0x1p-126 + model->narrow_underflow(step);
+  const Doubles flushed = p.most().min(0x1p-126);
+  return zero_where(pairs.hidden, with_drift(std::move(p), flushed));
 }
 
-void Scores::compute(const Panel& q, const Panel& k) {
-  dots_.compute(q, k, model_);
-  bias_.assign(k.count(), 0);
-  const double cap = attention_.soft_cap;
-  for (int64_t row = 0; row < q.count(); ++row) {
-    const Span keys = attention_.keys_of(q.indices[row]);
-    if (attention_.bias) attention_.bias(q.indices[row], k.indices, bias_.data());
-    for (int64_t col = 0, pair = row * k.count(); col < k.count(); ++col, ++pair) {
-      double& score = dots_.value[pair];
-      if (!keys.contains(k.indices[col]) || bias_[col] == -kInfinity) {
-        score = -kInfinity;
-        continue;
-      }
-      const double scaled = std::isfinite(score) ? attention_.scale * score : kNaN;
-      const double capped = cap > 0 ? cap * std::tanh(scaled / cap) : scaled;
-      score = capped + bias_[col];
-      if (model_ == nullptr) continue;
-      double& bound = dots_.bound[pair];
-      bound = std::abs(attention_.scale) * bound + score_unit_ * (std::abs(scaled) + std::abs(bias_[col]));
-      // tanh has a slope of at most 1. Written with an exponential, its error is absolute.
-      if (cap > 0) bound += 2 * exp_error_ * cap;
-      if (model_->may_overflow(std::numbers::log2e * std::max(std::abs(scaled), score))) bound = kInfinity;
-    }
+Estimates with_rounded_lse(Estimates x, const Estimates& lse) {
+  if (x.precision->dtype == DType::f32) return x;
+  const Doubles error = x.most().colwise() * (x.precision->unit * lse.value.col(0).abs()).expm1();
+  return with_noise(std::move(x), error);
+}
+
+WeightedSums::WeightedSums(const Precision& precision, const Indices& terms, const Vectors& x,
+                           const Narrowing& narrowing, DType result)
+    : model_(precision.model),
+      narrowing_(narrowing),
+      rules_(weighted_rules(precision, terms, x.dtype, narrowing, result)),
+      sums_(precision, rules_, std::ssize(terms), x.width),
+      totals_(Eigen::ArrayXd::Zero(std::ssize(terms))),
+      largest_x_(Doubles::Zero(1, x.width)) {}
+
+Estimates WeightedSums::narrowed(Estimates weights) const {
+  const Tolerance& format = model_.tolerances[narrowing_.dtype];
+  const double underflow = std::max(format.underflow, rules_.operand_underflow) / narrowing_.least_scale;
+  const double smallest_normal = underflow / format.unit;
+  const Doubles most = weights.most();
+  for (int64_t i = 0; i < most.rows(); ++i) {
+    // On tensor cores a subnormal weight also counts as the smallest normal one.
+    const double step = underflow + rules_.error(i).bound * smallest_normal;
+    weights.bound.row(i) += format.unit * most.row(i) + (2 * most.row(i)).min(step);
   }
+  weights.variance += (format.unit / 2 * most).max(most.min(0.7 * underflow)).square();
+  weights.drift += (most < underflow).select(most, 0);  // all that round to 0 err the same way
+  const double largest = format.largest / narrowing_.most_scale;
+  if (most.sum() < largest) return weights;
+  const Mask overflows = (is_fp8(narrowing_.dtype) ? Doubles(weights.value.abs()) : most) > largest;
+  return unspecified_where(overflows, std::move(weights));
 }
 
-Estimate Scores::probability(int64_t pair, double lse, double offset_size) const {
-  const double exponent = dots_.value[pair] - lse;
-  const double error = dots_.bound[pair] + score_unit_ * offset_size + exp_error_;
-  const double p = std::exp(exponent);
-  // The polynomial is at least exp(error) - 1.
-  const double bound =
-      error < 1 ? p * error * (1 + error * (0.5 + error / 4)) : std::exp(exponent + error) - p;
-  return {p, bound + std::min(p + bound, exp_underflow_)};
+void WeightedSums::add(const Estimates& weights, const Panel& x) {
+  totals_ += weights.most().rowwise().sum();
+  largest_x_ = largest_x_.max(x.sizes.colwise().maxCoeff());
+  sums_.add(narrowed(weights), x.transposed());
 }
 
-RunningSoftmax::RunningSoftmax(int64_t rows, int64_t width)
-    : width_(width), max_(rows, -kInfinity), sum_(rows), o_(rows * width) {}
-
-void RunningSoftmax::add(const Attention& attention, const Indices& queries) {
-  const Span span = cover(queries, attention.keys_of);
-  if (span.size() == 0) return;
-  Panel q, k, v;
-  q.load_values(attention.q, queries);
-  Scores scores(attention, nullptr);
-  Array<double> weights, factors, transposed, product(q.count() * width_);
-  for_each_tile(span, [&](const Indices& keys) {
-    k.load_values(attention.k, keys);
-    scores.compute(q, k);
-    const int64_t cols = k.count();
-    weights.resize(q.count() * cols);
-    factors.assign(cols, 1);
-    for (int64_t row = 0; row < q.count(); ++row) {
-      double highest = max_[row];
-      for (int64_t col = 0; col < cols; ++col) highest = std::max(highest, scores[row * cols + col]);
-      const double rescale = highest > max_[row] ? std::exp(max_[row] - highest) : 1;
-      max_[row] = highest;
-      sum_[row] *= rescale;
-      for (int64_t col = 0; col < width_; ++col) o_[row * width_ + col] *= rescale;
-      if (attention.dropout && width_ > 0) attention.dropout(queries[row], keys, factors.data());
-      for (int64_t col = 0, pair = row * cols; col < cols; ++col, ++pair) {
-        const double weight = scores[pair] == -kInfinity ? 0 : std::exp(scores[pair] - highest);
-        sum_[row] += weight;
-        weights[pair] = weight * factors[col];
-      }
-    }
-    if (width_ == 0) return;
-    v.load_values(attention.v, keys);
-    transpose(v.values, cols, width_, transposed);
-    multiply_nt(weights.data(), transposed.data(), product.data(), q.count(), width_, cols);
-    for (size_t i = 0; i < product.size(); ++i) o_[i] += product[i];
-  });
+Estimates WeightedSums::result(const Eigen::ArrayXd& headroom) const {
+  const Doubles reach = multiply(totals_ * headroom, largest_x_.transpose());
+  return unspecified_where(reach > Precision(model_).largest, sums_.result());
 }
 
-namespace {
-
-/// The second pass: sums P * M * v, given each query's maximum and lse from the first.
-std::vector<RowErrors> sum_values(const Attention& attention, const Indices& queries,
-                                  const RunningSoftmax& softmax, const SumRules& rules, const Model& model,
-                                  WeightedSums& sums) {
-  std::vector<RowErrors> errors(queries.size());
-  Panel q, k, v;
-  q.load(attention.q, queries);
-  Scores scores(attention, &model);
-  std::vector<double> factors;
-  // Before normalising, every row's largest weight is 1. Times a factor, it is rounded alike in all of them.
-  const bool rounds_one = attention.dropout || is_fp8(rules.weights.dtype);
-  for_each_tile(cover(queries, attention.keys_of), [&](const Indices& keys) {
-    k.load(attention.k, keys);
-    scores.compute(q, k);
-    sums.start(k.count());
-    factors.assign(keys.size(), 1);
-    for (int64_t row = 0; row < q.count(); ++row) {
-      const double lse = softmax.lse(row);
-      const double offset_size = std::max(std::abs(lse), std::abs(softmax.max(row)));
-      if (attention.dropout) attention.dropout(queries[row], keys, factors.data());
-      for (int64_t col = 0, pair = row * k.count(); col < k.count(); ++col, ++pair) {
-        if (scores[pair] == -kInfinity) continue;
-        const Estimate p = scores.probability(pair, lse, offset_size);
-        const double below_max = softmax.max(row) - scores[pair];
-        errors[row].denominator += p.bound;
-        errors[row].highest = std::max(errors[row].highest, p.value + p.bound);
-        // Keys that a large bias has switched off say nothing about the others.
-        if (below_max < 16) errors[row].spread.add(below_max);
-        if (factors[col] == 0) continue;
-        sums.set(row, col, {p.value * factors[col], p.bound * factors[col]}, rounds_one && below_max < 0.1);
-      }
-    }
-    v.load(attention.v, keys);
-    sums.add(v);
-  });
-  return errors;
-}
-
-}  // namespace
-
-Attended attend(const Attention& attention, const Indices& queries, const SumRules& rules,
-                const Model& model) {
+Attended attend(const Precision& precision, const Attention& attention, const Indices& queries,
+                const Narrowing& narrowing, DType result) {
+  const Model& model = precision.model;
   const int64_t rows = std::ssize(queries);
-  const int64_t width = attention.v.width;
   RunningSoftmax softmax(rows, 0);
   softmax.add(attention, queries);
-  Indices terms;
-  for (const int64_t query : queries) terms.push_back(attention.keys_of(query).size());
-  WeightedSums sums(terms, attention.v, rules, model);
-  const std::vector<RowErrors> errors = sum_values(attention, queries, softmax, rules, model, sums);
-
-  Attended attended = {.o = std::vector<Noisy>(rows * width, {Estimate::unspecified()}),
-                       .lse = std::vector(rows, Estimate::unspecified()),
-                       .peak = std::vector(rows, Estimate::unspecified())};
-  const double narrow = model.narrow_unit(step_dtype(attention.q.dtype));
-  for (int64_t row = 0; row < rows; ++row) {
-    if (!(errors[row].denominator < std::numbers::e - 1)) continue;
-    const auto count = static_cast<double>(terms[row]);
-    // The denominator's terms, its additions and rescales, and the division by it.
-    const double summing = model.sum(terms[row]) + (count / 8 + 2) * (model.function() + model.unit());
-    const double shared = (1 + errors[row].denominator) * (1 + summing + 2 * narrow) - 1;
-    for (int64_t col = 0; col < width; ++col) {
-      Noisy& o = attended.o[row * width + col] = sums.result(row, col, count);
-      if (o.is_unspecified()) continue;
-      o.bound += shared * (std::abs(o.value) + o.bound);
-      o.drift += 2 * narrow * std::abs(o.value);
-      if (!errors[row].spread.is_wide()) o.sigma = 0;
-    }
-    const double lse = softmax.lse(row);
-    if (lse == -kInfinity) {
-      attended.lse[row] = {lse, 0};
-      attended.peak[row] = {};
-      continue;
-    }
-    const double max = softmax.max(row);
-    const double last_steps =
-        (model.function() + 4 * model.unit() + 2 * narrow) * (1 + std::abs(max) + lse - max);
-    attended.lse[row] = {lse, std::log1p(shared) + last_steps};
-    const double peak = std::exp(max - lse);
-    attended.peak[row] = {peak, errors[row].highest * (1 + shared) - peak};
+  Indices terms(rows);
+  Doubles max(rows, 1), lse(rows, 1);
+  for (int64_t i = 0; i < rows; ++i) {
+    terms[i] = attention.keys_of(queries[i]).size();
+    max(i) = softmax.max(i);
+    lse(i) = softmax.lse(i);
   }
-  return attended;
+  const Mask is_empty = lse == -kInfinity;
+  max = is_empty.select(0, max);
+  const Doubles known_lse = is_empty.select(0, lse);
+  // A kernel subtracts a running maximum, or lse.
+  const Estimates offset = finite(with_drift(
+      precision.exact(known_lse), known_lse.abs().max(max.abs()) * (kFoldedConstants * model.unit())));
+
+  WeightedSums sums(precision, terms, attention.v, narrowing, result);
+  Denominators denominators(rows);
+  const Panel q = load_panel(attention.q, queries);
+  for_each_tile(cover(queries, attention.keys_of), [&](const Indices& keys) {
+    const Panel k = load_panel(attention.k, keys);
+    Estimates p = probabilities(attention, Pairs(attention, queries, keys), q, k, offset);
+    denominators.add(p, k);
+    if (attention.dropout) p = p * precision.exact(dropout_factors(attention, queries, keys));
+    sums.add(p, load_panel(attention.v, keys));
+  });
+
+  // The relative error of the denominator: its terms, its additions and its rescales.
+  const double narrow = precision.unit - model.unit();
+  const std::vector<Regularity> regularity = sums.regularity();
+  Eigen::ArrayXd counts(rows), relative(rows), highest(rows);
+  Mask is_open(rows, 1);
+  for (int64_t i = 0; i < rows; ++i) {
+    const double summing = model.sum(terms[i]) + rescaling_error(model, terms[i] + 16);
+    relative(i) = (1 + denominators.limit(i, regularity[i])) * (1 + summing) - 1;
+    counts(i) = static_cast<double>(terms[i]);
+    highest(i) = denominators.highest(i);
+    is_open(i) = !denominators.is_known(i);
+  }
+  const auto finish = [&](const Estimates& x, const Doubles& error) {
+    return unspecified_where(is_open, with_drift(x, error));
+  };
+  // Unfused code rounds the denominator and the quotient, or lse.
+  const auto normalised = [&](Estimates x) {
+    return narrow > 0 ? with_rounded_lse(rounded(std::move(x), 2), offset) : x;
+  };
+  const Estimates o = sums.result(counts);
+  const Doubles last_steps =
+      (model.function() + 4 * model.unit() + 2 * narrow) * (1 + max.abs() + known_lse - max);
+  const Doubles peak = is_empty.select(0, (max - known_lse).exp());
+  return {.o = normalised(finish(o, o.most().colwise() * relative)),
+          .lse = finish(precision.exact(lse), last_steps.colwise() + relative.log1p() + 2 * narrow),
+          .peak = normalised(finish(precision.exact(peak), (-peak).colwise() + highest * (1 + relative)))};
 }
 
 }  // namespace karat

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "reference/ops/attention/attention.h"
-#include "reference/ops/attention/attention_results.h"
+#include "reference/ops/attention/attention_plan.h"
 #include "reference/ops/cast/cast.h"
 #include "reference/ops/op_classes.h"
 

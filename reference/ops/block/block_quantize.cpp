@@ -2,6 +2,7 @@
 // block_dequantize:            x = rn_out(rn_f32(q * s))
 // Every step is one correctly rounded f32 operation, which makes both ops bit-exact.
 #include "reference/ops/block/block.h"
+#include "reference/ops/cast/fp8_output.h"
 
 namespace karat {
 namespace {
@@ -34,9 +35,16 @@ double round_ties_to_zero(const Format& format, double y) {
   return magnitude > 0 ? std::copysign(magnitude, y) : 0;
 }
 
-/// Element i is `value_at(i)`: exactly, or to within `relative` if that is not 0. A NaN is unspecified.
-template <class ValueAt>
-void expect(Expectation& expected, double relative, const ValueAt& value_at) {
+/// The scale of each element's block.
+template <class Scales>
+Doubles scales_of(const Scales& scales, const ScaleBlocks& blocks, const Lines& lines) {
+  Doubles each(lines.count(), lines.length);
+  lines.for_each([&](int64_t i, int64_t at) { each(i) = scales[blocks.block_of(at)]; });
+  return each;
+}
+
+/// The elements are `values(lines)`: exactly, or to within `relative` if that is not 0. A NaN is unspecified.
+void expect(Expectation& expected, double relative, const std::function<Doubles(const Lines&)>& values) {
   expected.overflow = Overflow::saturate;
   expected.add_states();
   if (relative > 0) {
@@ -44,12 +52,15 @@ void expect(Expectation& expected, double relative, const ValueAt& value_at) {
   } else {
     expected.make_exact();
   }
-  parallel_for(expected.size(), [&](int64_t i) {
-    const double value = value_at(i);
-    if (std::isnan(value)) expected.state[i] = State::unspecified;
-    if (relative == 0) return expected.bits.set(i, value, Overflow::saturate);
-    expected.value[i] = value;
-    expected.bound[i] = std::abs(value) * relative;
+  for_each_patch(1, expected.size(), [&](const Lines& lines) {
+    const Doubles patch = values(lines);
+    if (relative == 0) store(patch, lines, expected.bits, Overflow::saturate);
+    lines.for_each([&](int64_t i, int64_t at) {
+      if (std::isnan(patch(i))) expected.state[at] = State::unspecified;
+      if (relative == 0) return;
+      expected.value[at] = patch(i);
+      expected.bound[at] = std::abs(patch(i)) * relative;
+    });
   });
 }
 
@@ -65,10 +76,14 @@ void block_quantize_reference(const Case& c, const Tensors& inputs, const Model&
   const double division = is_approximate ? model.function() + model.unit() : 0;
   const bool ties_to_zero = c.is("tie", "zero") && !is_approximate;
 
-  expect(expected.at("scale"), division, [&](int64_t block) { return scales[block]; });
-  expect(expected.at("q"), 3 * division, [&](int64_t i) {
-    const double y = rn_f32(x[i] * rn_f32(1 / scales[blocks.block_of(i)]));
-    return ties_to_zero && !std::isnan(y) ? round_ties_to_zero(format, y) : y;
+  expect(expected.at("scale"), division, [&](const Lines& run) -> Doubles {
+    return Eigen::Map<const Doubles>(&scales[run.starts.front()], 1, run.length);
+  });
+  expect(expected.at("q"), 3 * division, [&](const Lines& lines) -> Doubles {
+    const Doubles y = rn_f32(load(x, lines) * rn_f32(scales_of(scales, blocks, lines).inverse()));
+    return y.unaryExpr([&](double each) {
+      return ties_to_zero && !std::isnan(each) ? round_ties_to_zero(format, each) : each;
+    });
   });
   excuse_flushed(expected.at("scale"), model, [&](int64_t block) { return is_f32_subnormal(scales[block]); });
   excuse_flushed(expected.at("q"), model, [&](int64_t i) {
@@ -82,7 +97,9 @@ void block_dequantize_reference(const Case& c, const Tensors& inputs, const Mode
   const Tensor& scale = inputs.at("scale");
   const ScaleBlocks blocks(c);
   Tensor& x = expected.at("x").make_exact();
-  parallel_for(x.size(), [&](int64_t i) { x.set(i, rn_f32(q[i] * scale[blocks.block_of(i)])); });
+  for_each_patch(1, x.size(), [&](const Lines& lines) {
+    store(rn_f32(load(q, lines) * scales_of(scale, blocks, lines)), lines, x);
+  });
   excuse_flushed(expected.at("x"), model, [&](int64_t i) {
     const double s = scale[blocks.block_of(i)];
     return is_f32_subnormal(s) || is_f32_subnormal(q[i] * s);

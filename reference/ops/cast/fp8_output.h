@@ -7,6 +7,7 @@
 // Every function here does the plain thing, or nothing, for any other `out_dtype`.
 #pragma once
 
+#include "reference/model/amax.h"
 #include "reference/ops/cast/cast.h"
 
 namespace karat {
@@ -16,9 +17,27 @@ namespace karat {
 void cast_exact(const Case& c, const Tensors& inputs, const Model& model, const Tensor& r,
                 const std::string& name, Expected& expected);
 
-/// For an op that has left the value and bound of r in expected[name]: scales them, and fills `amax` and
-/// `scale_inv`.
-void cast_bounded(const Case& c, const Tensors& inputs, const Model& model, const std::string& name,
-                  Expected& expected);
+/// The output `name` of an op that computes r, with `amax` and `scale_inv`.
+class CastOutput {
+ public:
+  CastOutput(const Case& c, const Tensors& inputs, const Model& model, const std::string& name,
+             Expected& expected);
+
+  /// Takes a part of r, from any thread.
+  void store(Estimates r, const Lines& lines);
+  void finish();
+
+ private:
+  const Case& case_;
+  const Tensors& inputs_;
+  const Precision f32_;
+  const bool is_scaled_;
+  Expected& expected_;
+  Expectation& output_;
+  Amax amax_;
+};
+
+/// One correctly rounded f32 operation on each element.
+inline Doubles rn_f32(const Doubles& x) { return x.cast<float>().cast<double>(); }
 
 }  // namespace karat

@@ -13,7 +13,8 @@ void dequantize_reference(const Case& /*c*/, const Tensors& inputs, const Model&
   const Tensor& x = inputs.at("x");
   const double scale_inv = inputs.at("scale_inv")[0];
   Tensor& y = expected.at("y").make_exact();
-  parallel_for(y.size(), [&](int64_t i) { y.set(i, rn_f32(x[i] * scale_inv)); });
+  for_each_patch(1, y.size(),
+                 [&](const Lines& lines) { store(rn_f32(load(x, lines) * scale_inv), lines, y); });
   excuse_flushed(expected.at("y"), model, [&](int64_t i) {
     return is_f32_subnormal(scale_inv) || is_f32_subnormal(x[i] * scale_inv);
   });

@@ -1,7 +1,7 @@
 // What the declarations, inputs and references of the decoding ops share.
 #pragma once
 
-#include "reference/ops/attention/attention_core.h"
+#include "reference/ops/attention/attention_head.h"
 #include "reference/ops/common.h"
 #include "reference/ops/decode/paging.h"
 

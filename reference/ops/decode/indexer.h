@@ -1,9 +1,12 @@
-// The score of mqa_logits and paged_mqa_logits, in fp64 with its error model:
+// The score of mqa_logits and paged_mqa_logits:
 //
 //   L(i,j) = scale[j] * sum_h weights[i,h] * max(0, q[i,h,:] . key[j,:])
 #pragma once
 
-#include "reference/ops/attention/attention_core.h"
+#include "reference/core/expected.h"
+#include "reference/core/random.h"
+#include "reference/model/tolerances.h"
+#include "reference/ops/attention/attention_head.h"
 
 namespace karat {
 
@@ -16,12 +19,12 @@ struct Indexer {
   int64_t rows_per_sequence;  ///< so many rows in a run share their keys
   bool moves_left;            ///< a row's first key is in column 0
   bool cleans;                ///< the other columns are -infinity, not unspecified
-  bool wants_noise_model;
+  Random sampling;
 };
 
-/// Fills `logits`, on a sample of its rows if the model says that the whole costs too much. A result is
-/// unspecified if its key or query has a NaN, which max(0, x) may or may not keep, or if a weight or its
-/// scale is not finite.
-void expect_logits(const Indexer& indexer, const Model& model, Expectation& logits);
+/// Fills `logits`, on a sample of its rows if the model says that the whole costs too much; the other rows
+/// are bracketed. A result is unspecified if its key or query has a NaN, which max(0, x) may or may not keep,
+/// or if a weight or its scale is not finite.
+void expect_logits(const Indexer& indexer, const Model& model, Expected& expected);
 
 }  // namespace karat

@@ -3,7 +3,7 @@
 // mqa_logits:        row i sees keys k_start[i] <= j < min(k_end[i], n)
 // paged_mqa_logits:  row b * next_n + u sees the first tokens of sequence b, up to and including itself.
 //                    A page holds its slots' e4m3 values, and after all of them their f32 scales.
-#include "reference/model/expect.h"
+#include "reference/model/sampling.h"
 #include "reference/ops/decode/decode.h"
 #include "reference/ops/decode/indexer.h"
 
@@ -20,8 +20,8 @@ void mqa_logits_reference(const Case& c, const Tensors& inputs, const Model& mod
        .rows_per_sequence = c["m"],
        .moves_left = c["max_seqlen_k"] > 0,
        .cleans = c.flag("clean_logits"),
-       .wants_noise_model = noise_policy(c) != NoisePolicy::off},
-      model, expected.at("logits"));
+       .sampling = sampling_stream(c, inputs)},
+      model, expected);
 }
 
 void paged_mqa_logits_reference(const Case& c, const Tensors& inputs, const Model& model,
@@ -43,9 +43,6 @@ void paged_mqa_logits_reference(const Case& c, const Tensors& inputs, const Mode
     return Span{0, per_token ? static_cast<int64_t>(lengths[row])
                              : paging.length(row / next_n) - next_n + row % next_n + 1};
   };
-  // The noise policy does not look at tensors of bytes.
-  const bool has_random_keys =
-      contains({"normal", "outliers", std::string(kGivenValues)}, c.values_of("kv_cache").name);
   expect_logits({.q = inputs.at("q"),
                  .weights = inputs.at("weights"),
                  .read_key = read_key,
@@ -53,8 +50,8 @@ void paged_mqa_logits_reference(const Case& c, const Tensors& inputs, const Mode
                  .rows_per_sequence = next_n,
                  .moves_left = false,
                  .cleans = c.flag("clean_logits"),
-                 .wants_noise_model = has_random_keys && noise_policy(c) != NoisePolicy::off},
-                model, expected.at("logits"));
+                 .sampling = sampling_stream(c, inputs)},
+                model, expected);
 }
 
 }  // namespace karat

@@ -4,9 +4,8 @@
 //
 // K[t] and V[t] belong to KV head h / (heads / kv_heads); 8-bit ones are multiplied by their token's scale.
 // Length 0 gives zeros. A kernel may round the exponentials to `dtype`.
-#include "reference/model/expect.h"
+#include "reference/ops/attention/attention_core.h"
 #include "reference/ops/decode/decode.h"
-#include "reference/ops/gemm/product.h"
 
 namespace karat {
 namespace {
@@ -42,14 +41,9 @@ struct Cache {
 }  // namespace
 
 void paged_attention_reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
-  Expectation& out = expected.at("out");
-  out.make_bounded();
+  Expectation& out = bounded_sum(expected, "out");
   if (out.size() == 0) return;
-  out.add_states();
-  const SumRules rules = {.weights = {.dtype = out.dtype},
-                          .result = out.dtype,
-                          .wants_noise_model = noise_policy(c) != NoisePolicy::off};
-  if (rules.wants_noise_model) out.add_noise_model();
+  const Precision precision(model, out.dtype);
   const Tensor& q = inputs.at("q");
   const Paging paging(c, inputs);
   const Cache keys(c, inputs, "k");
@@ -81,11 +75,9 @@ void paged_attention_reference(const Case& c, const Tensors& inputs, const Model
                                  .keys_of = [&](int64_t) { return Span{0, length}; },
                                  .scale = scale,
                                  .soft_cap = soft_cap};
-    Attended attended = attend(attention, rows, rules, model);
-    for (int64_t i = 0; i < std::ssize(attended.o); ++i) {
-      attended.o[i].bound += static_cast<double>(length) * lost_per_token;
-      attended.o[i].store(out, first_row * width + i);
-    }
+    const Estimates o = attend(precision, attention, rows, {.dtype = out.dtype}, out.dtype).o;
+    const Doubles lost = Doubles::Constant(o.rows(), width, static_cast<double>(length) * lost_per_token);
+    store(with_drift(o, lost), Lines::rows(first_row, rows.back() + 1, width), out);
   });
 }
 

@@ -1,6 +1,6 @@
 #include "reference/ops/gemm/contraction.h"
 
-#include "reference/model/expect.h"
+#include "reference/model/sampling.h"
 #include "reference/ops/gemm/gemm.h"
 
 namespace karat {
@@ -98,7 +98,7 @@ Products Contraction::frame(const Tensors& inputs) const {
   if (count_elements(shape_of(shape(d_axes_))) == 0) return {};
   return {.columns = index_range(0, dim('n')),
           .addend = case_.flag("accumulate") ? &inputs.at("c") : nullptr,
-          .wants_noise_model = noise_policy(case_) != NoisePolicy::off};
+          .sampling = sampling_stream(case_, inputs)};
 }
 
 Products Contraction::products(const Tensors& inputs) const {

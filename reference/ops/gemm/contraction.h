@@ -27,7 +27,7 @@ class Contraction {
   [[nodiscard]] Product product(const Tensors& inputs) const;
   /// Moves such a product to group e.
   [[nodiscard]] Product for_group(Product product, int64_t e) const;
-  /// The columns, the addend and the noise model, but no product yet.
+  /// The columns and the addend, but no product yet.
   [[nodiscard]] Products frame(const Tensors& inputs) const;
   /// One product per group of `d`.
   [[nodiscard]] Products products(const Tensors& inputs) const;

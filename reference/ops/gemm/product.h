@@ -1,4 +1,4 @@
-// Matrix products in fp64 with their error model. Eigen stays behind this header.
+// The matrix products that fill an output, wherever their operands lie.
 #pragma once
 
 #include "reference/core/expected.h"
@@ -6,11 +6,6 @@
 #include "reference/model/tolerances.h"
 
 namespace karat {
-
-using Indices = std::vector<int64_t>;
-
-/// first, first + 1, ..., end - 1.
-Indices index_range(int64_t first, int64_t end);
 
 /// Matrices inside a tensor, with the summed index as their columns: element (i, p) of matrix e is scalar
 /// start + e * group_step + i * row_step + p * term_step.
@@ -51,7 +46,7 @@ struct Products {
   std::vector<Product> parts;
   Indices columns;                 ///< ascending: the output column of each row j of b
   const Tensor* addend = nullptr;  ///< shaped like the output
-  bool wants_noise_model = false;
+  Random sampling = Random(0);
 };
 
 /// Fills `d`, on a sample if the model says that the whole costs too much.
@@ -60,8 +55,5 @@ void expect_products(Products products, const Model& model, Expectation& d);
 /// Where the tiny and huge classes of both operands lie, so that sums of `terms` products reach the ends of
 /// `result` but seldom overflow f32.
 Magnitudes product_magnitudes(DType result, int64_t terms);
-
-/// out = a * b^T for row-major a [m,k], b [n,k] and out [m,n]. Each thread computes whole tiles of `out`.
-void multiply_nt(const double* a, const double* b, double* out, int64_t m, int64_t n, int64_t k);
 
 }  // namespace karat

@@ -1,40 +1,12 @@
 // Reading the operands of products, for their sums and for choosing a sample of them.
 #pragma once
 
+#include <span>
+
+#include "reference/model/sums.h"
 #include "reference/ops/gemm/product.h"
 
 namespace karat {
-
-/// Calls `visit(r, p, code, scale)` for term p of each rows[r]. One thread walks a whole row.
-template <class Visit>
-void walk(const Product& product, const Operand& operand, const Indices& rows, const Visit& visit) {
-  constexpr int64_t kBand =
-      64;  // rows and terms walked together, so that either storage order is read in runs
-  const Matrices& codes = operand.codes;
-  const Matrices& scales = operand.scales;
-  const int64_t terms = product.all_terms();
-  parallel_for(ceil_div(std::ssize(rows), kBand), kBand * terms, [&](int64_t band) {
-    std::array<int64_t, kBand> code_at{};
-    std::array<int64_t, kBand> scale_at{};
-    for (int64_t first = 0; first < terms; first += kBand) {
-      const int64_t count = std::min(kBand, terms - first);
-      for (int64_t q = 0; q < count; ++q) {
-        const int64_t e = product.first_group + (first + q) / product.terms;
-        const int64_t p = (first + q) % product.terms;
-        code_at[q] = codes.start + e * codes.group_step + p * codes.term_step;
-        scale_at[q] = scales.start + e * scales.group_step + p / operand.block_terms * scales.term_step;
-      }
-      for (int64_t r = band * kBand; r < std::min((band + 1) * kBand, std::ssize(rows)); ++r) {
-        const int64_t code_row = rows[r] * codes.row_step;
-        const int64_t scale_row = rows[r] / operand.block_rows * scales.row_step;
-        for (int64_t q = 0; q < count; ++q) {
-          visit(r, first + q, (*codes.tensor)[code_row + code_at[q]],
-                scales.tensor != nullptr ? (*scales.tensor)[scale_row + scale_at[q]] : 1.0);
-        }
-      }
-    }
-  });
-}
 
 /// What the error model has to know about one row of an operand.
 struct RowRange {
@@ -49,10 +21,33 @@ struct RowRange {
     if (size > largest_code && size < kInfinity) largest_code = size;
     if (factor > largest_scale) largest_scale = factor;
     if (factor < smallest_scale && factor > 0) smallest_scale = factor;
-    is_integer = is_integer && size <= 2048 && size == std::trunc(size) && factor >= 1 &&
+    is_integer = is_integer && size <= 2048 && size == static_cast<int>(size) && factor >= 1 &&
                  factor == power_of_two(exponent_of(factor));
   }
 };
+
+/// Reads some rows of an operand a few hundred terms at a time, and learns their ranges on the way.
+class OperandReader {
+ public:
+  static constexpr int64_t kTerms = 256;
+
+  OperandReader(const Product& product, const Operand& operand, std::span<const int64_t> rows,
+                const Model& model)
+      : product_(product), operand_(operand), rows_(rows), model_(model), ranges_(rows.size()) {}
+
+  /// The terms from `first` on.
+  Panel read(int64_t first);
+  [[nodiscard]] const std::vector<RowRange>& ranges() const { return ranges_; }
+
+ private:
+  const Product& product_;
+  const Operand& operand_;
+  std::span<const int64_t> rows_;
+  const Model& model_;
+  std::vector<RowRange> ranges_;
+};
+
+ProductRules rules_of(const Product& product, const Model& model, DType result);
 
 /// The most that an f32 intermediate may reach, in whichever order a kernel applies the scales.
 inline double scaled_intermediate(const RowRange& a, const RowRange& b, int64_t terms) {
@@ -61,17 +56,14 @@ inline double scaled_intermediate(const RowRange& a, const RowRange& b, int64_t 
          a.largest_scale * b.largest_scale;
 }
 
-/// Products run side by side where there are enough for every thread; otherwise each uses all threads.
-inline void for_each_part(const Products& products, const std::function<void(int64_t)>& body) {
-  constexpr int64_t kMany = 32;
-  const int64_t count = std::ssize(products.parts);
-  const Product& first = products.parts.front();
-  const int64_t cost = (std::ssize(first.rows) + 1) * std::ssize(products.columns) * (first.all_terms() + 1);
-  parallel_for(count, count >= kMany ? cost : 1, body);
+/// What a step on the way to a scaled product loses to underflow is multiplied by the remaining factors.
+inline double scaled_underflow(const RowRange& a, const RowRange& b, int64_t terms, const Model& model) {
+  const double others = std::max(a.largest_code, 1.0) * std::max(b.largest_code, 1.0) *
+                        std::max({a.largest_scale, b.largest_scale, 1.0});
+  return 2 * model.underflow() * static_cast<double>(terms) * others;
 }
 
-/// Chooses a sample, unless the products are cheap or may have non-finite results, which a scan could not
-/// judge.
+/// Chooses a sample, and a check of the rest, unless the products are cheap or may have non-finite results.
 void choose_sample(const Products& products, const Model& model, Expectation& d);
 
 }  // namespace karat

@@ -4,6 +4,28 @@
 namespace karat {
 namespace {
 
+struct RowMoments {
+  double mean = 0;
+  double mean_square = 0;
+  double variance = 0;
+
+  RowMoments(const Tensor& x, int64_t row) {
+    const int64_t cols = x.shape()[1];
+    for (int64_t i = row * cols; i < (row + 1) * cols; ++i) {
+      mean += x[i];
+      mean_square += x[i] * x[i];
+    }
+    const auto count = static_cast<double>(cols);
+    mean /= count;
+    mean_square /= count;
+    for (int64_t i = row * cols; i < (row + 1) * cols; ++i) variance += (x[i] - mean) * (x[i] - mean);
+    variance /= count;
+  }
+
+  /// What epsilon is added to.
+  [[nodiscard]] double spread(bool centered) const { return centered ? variance : mean_square; }
+};
+
 /// Even the cube of rsigma then stays within f32.
 constexpr int kLargestExponent = 30;
 /// From about 2^16, the error that an f32 mean may have exceeds a unit spread, and any result would pass.

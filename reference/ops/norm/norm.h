@@ -9,18 +9,6 @@ inline constexpr float kDefaultEpsilon = 1e-6F;
 
 inline bool is_layernorm(const Case& c) { return c.op->name.starts_with("layernorm"); }
 
-struct RowMoments {
-  double mean = 0;
-  double mean_magnitude = 0;
-  double mean_square = 0;
-  double variance = 0;
-
-  RowMoments(const Tensor& x, int64_t row);
-
-  /// What epsilon is added to.
-  [[nodiscard]] double spread(bool centered) const { return centered ? variance : mean_square; }
-};
-
 TensorSpec norm_x(const Case& c);
 TensorSpec norm_weight(const Case& c, std::string name);
 MakeFunction make_norm_dy, make_mu, make_rsigma;

@@ -1,50 +1,31 @@
 // softmax_bwd, per line:   dx = scale * y * (dy - sum of the visible dy * y), and exactly 0 where hidden
 //
 // y is taken as given. The difference cancels on a peaked line, so the bound follows the sizes of its terms.
-#include "reference/ops/estimate.h"
-#include "reference/ops/softmax/softmax.h"
+#include "reference/model/sums.h"
+#include "reference/ops/softmax/softmax_block.h"
 
 namespace karat {
 
 void softmax_bwd_reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
-  const Tensor& dy = inputs.at("dy");
-  const Tensor& y = inputs.at("y");
-  Expectation& dx = expected.at("dx");
-  dx.make_bounded();
-  dx.add_states();
-  const SoftmaxLines lines(c, inputs);
+  const Precision precision(model, c.dtype("dtype"));
+  Expectation& output = bounded(expected, "dx");
+  const SoftmaxLines all(c, inputs);
   const double scale = c.real("scale");
-  const double step = model.unit() + model.narrow_unit(dx.dtype);
-  const double underflow = 2 * model.underflow() + model.narrow_underflow(dx.dtype);
-  const double largest_step = Rounding(model, dx.dtype).largest;
-
-  parallel_for(lines.count(), lines.length(), [&](int64_t line) {
-    const int64_t end = lines.start(line) + lines.length() * lines.step();
-    double sum = 0;
-    double magnitude = 0;
-    double sum_error = 0;
-    for (int64_t i = lines.start(line); i < end; i += lines.step()) {
-      if (!is_visible(lines, i)) continue;
-      sum += dy[i] * y[i];
-      magnitude += std::abs(dy[i] * y[i]);
-      sum_error += underflow * (1 + std::abs(dy[i]) + std::abs(y[i]));
-    }
-    sum_error += (model.sum(lines.length()) + 2 * step) * magnitude;
-
-    for (int64_t i = lines.start(line); i < end; i += lines.step()) {
-      dx.value[i] = dx.bound[i] = 0;
-      if (!is_visible(lines, i)) continue;
-      const double terms = std::abs(dy[i]) + std::abs(sum) + sum_error;
-      const double factors = std::max(std::abs(scale), 1.0) * std::max(std::abs(y[i]), 1.0);
-      if (!((terms + magnitude) * factors < largest_step)) {
-        dx.value[i] = kNaN;
-        dx.state[i] = State::unspecified;
-      } else if (y[i] != 0) {
-        dx.value[i] = scale * y[i] * (dy[i] - sum);
-        dx.bound[i] =
-            std::abs(scale * y[i]) * (sum_error + 4 * step * terms) + underflow * factors * (2 + terms);
-      }
-    }
+  const double factor = std::max(std::abs(scale), 1.0);
+  for_each_block(all.count(), all.length(), [&](int64_t first, int64_t end) {
+    const SoftmaxBlock block(all, first, end);
+    const auto visible = [&](const char* name) {
+      return finite(zero_where(block.hidden, precision.input(inputs, name, block.lines)));
+    };
+    const Estimates dy = visible("dy"), y = visible("y");
+    const Estimates total = rounded(dot(dy, y));
+    const Estimates dx = y * (rounded(dy) - rounded(total)) * scale;
+    // The factors may go into each term of the difference, in any order, where they can overflow or
+    // underflow.
+    const Doubles terms = (dy.most().colwise() + total.most().col(0)) * y.most().max(1) * factor;
+    const Doubles lost = (y.most() > 0).select((terms + 2 * factor) * precision.underflow, 0);
+    store(zero_where(block.hidden, unspecified_where(terms > precision.largest, with_drift(dx, lost))),
+          block.lines, output);
   });
 }
 

@@ -2,146 +2,80 @@
 //                          y = exp(z - m) / sum of the visible exp(z - m), and exactly 0 where hidden
 //
 // A kernel forms z and z - m in f32, and their absolute errors become relative errors of y.
-#include "reference/ops/softmax/softmax.h"
+#include "reference/model/sums.h"
+#include "reference/ops/softmax/softmax_block.h"
 
 namespace karat {
 namespace {
 
 constexpr double kMaskFill = -10000;
 
-/// Computes lines of `y` one at a time.
-class LineReference {
- public:
-  LineReference(const Case& c, const Tensors& inputs, const Model& model, Expectation& y)
-      : lines_(c, inputs),
-        x_(inputs.at("x")),
-        y_(y),
-        model_(model),
-        scale_(c.real("scale")),
-        fills_hidden_(c.is("mask_fill", "minus_10000")),
-        empty_row_(c.text("empty_row")),
-        narrow_(model.narrow_unit(y.dtype)),
-        // The products with scale and log2(e), the rounding of log2(e) itself, and the subtraction.
-        score_unit_(4 * model.unit() + 2 * narrow_),
-        z_(lines_.length()) {}
+/// The maximum of each line, and how often a running maximum rises on the way. NaN if the line has one.
+struct Maxima {
+  Doubles value, records;
 
-  void compute(int64_t line) {
-    start_ = lines_.start(line);
-    const Scores scores = read_scores();
-    if (scores.is_invalid) return leave_unspecified();
-    if (scores.visible == 0) return fill_empty();
-    const double m =
-        fills_hidden_ && scores.visible < lines_.length() ? std::max(scores.max, kMaskFill) : scores.max;
-    if (std::isinf(scores.max) || score_error(m, m) > 1) return leave_unspecified();
-    if (fills_hidden_) {
-      // Next to the fill value, the rounding of z decides whether the line is zeroed.
-      const double distance = std::abs(scores.max - kMaskFill);
-      if (distance > 0 && distance <= score_error(m, 0)) return leave_unspecified();
-      if (m == kMaskFill) return fill(0, 0);
-    }
-    normalize(m, scores.records);
-  }
-
- private:
-  struct Scores {
-    double max = -kInfinity;  ///< of the visible z
-    int64_t visible = 0;
-    int64_t records = 0;  ///< how often a running maximum rises
-    bool is_invalid = false;
-  };
-
-  [[nodiscard]] int64_t index(int64_t t) const { return start_ + t * lines_.step(); }
-  [[nodiscard]] double score_error(double z, double m) const {
-    return score_unit_ * (std::abs(z) + std::abs(m));
-  }
-
-  Scores read_scores() {
-    using enum SoftmaxLines::Visibility;
-    Scores scores;
-    for (int64_t t = 0; t < lines_.length(); ++t) {
-      const SoftmaxLines::Visibility visibility = lines_.visibility(index(t));
-      if (visibility != visible) {
-        z_[t] = fills_hidden_ ? kMaskFill : -kInfinity;
-        scores.is_invalid = scores.is_invalid || visibility == invalid_mask_byte;
-        continue;
+  Maxima(const Doubles& z, const Mask& hidden)
+      : value(Doubles::Constant(z.rows(), 1, -kInfinity)), records(Doubles::Zero(z.rows(), 1)) {
+    for (int64_t i = 0; i < z.rows(); ++i) {
+      for (int64_t j = 0; j < z.cols(); ++j) {
+        if (hidden(i, j) || z(i, j) <= value(i) || std::isnan(value(i))) continue;
+        value(i) = z(i, j);
+        ++records(i);
       }
-      z_[t] = scale_ * x_[index(t)];
-      scores.is_invalid = scores.is_invalid || std::isnan(z_[t]);
-      scores.records += z_[t] > scores.max ? 1 : 0;
-      scores.max = std::max(scores.max, z_[t]);
-      ++scores.visible;
-    }
-    return scores;
-  }
-
-  /// At least exp(x) - 1 for 0 <= x <= 3. Beyond that the score lies so far below m that its exponential is
-  /// 0.
-  static double growth(double x) { return x * (1 + x * (0.5 + x / 2)); }
-
-  void normalize(double m, int64_t records) {
-    double sum = 0;
-    double sum_error = 0;
-    for (int64_t t = 0; t < lines_.length(); ++t) {
-      const double e = std::exp(z_[t] - m);
-      y_.value[index(t)] = e;
-      sum += e;
-      if (e > 0) sum_error += e * score_error(z_[t], m);
-    }
-    // Shared by the line: the sum's terms and additions, one exp and one product for each rescale of an
-    // online kernel, then the element's own exp, the reciprocal and the product.
-    const double rescales = static_cast<double>(records) * (model_.function() + model_.unit());
-    const double shared =
-        model_.sum(lines_.length()) + rescales + 3 * model_.function() + model_.unit() + 3 * narrow_;
-    const double underflow = 8 * model_.underflow() + model_.narrow_underflow(y_.dtype);
-    const double lost_from_sum = static_cast<double>(lines_.length()) * underflow / sum;
-    for (int64_t t = 0; t < lines_.length(); ++t) {
-      const double y = y_.value[index(t)] / sum;
-      const double relative =
-          y > 0 ? growth(score_error(z_[t], m) + sum_error / sum + shared + lost_from_sum) : 0;
-      y_.value[index(t)] = y;
-      y_.bound[index(t)] = std::isinf(z_[t]) ? 0 : y * relative + underflow;
     }
   }
-
-  void fill(double value, double bound, State state = State::checked) {
-    for (int64_t t = 0; t < lines_.length(); ++t) {
-      y_.value[index(t)] = value;
-      y_.bound[index(t)] = bound;
-      y_.state[index(t)] = state;
-    }
-  }
-  void leave_unspecified() { fill(kNaN, 0, State::unspecified); }
-
-  void fill_empty() {
-    if (fills_hidden_ || empty_row_ == "zero") return fill(0, 0);
-    if (empty_row_ == "unspecified") return leave_unspecified();
-    const double uniform = 1 / static_cast<double>(lines_.length());
-    fill(uniform, uniform * (model_.function() + narrow_));
-  }
-
-  SoftmaxLines lines_;
-  const Tensor& x_;
-  Expectation& y_;
-  const Model& model_;
-  double scale_;
-  bool fills_hidden_;
-  std::string empty_row_;
-  double narrow_;
-  double score_unit_;
-  Array<double> z_;
-  int64_t start_ = 0;
 };
+
+Estimates softmax(const Precision& precision, const Doubles& z, const Doubles& m, const Doubles& records) {
+  // Both are multiplied by scale and by log2(e), which is rounded itself.
+  const Estimates scores = rounded_in_f32(rounded(precision.exact((z == -kInfinity).select(0, z)), 2), 1);
+  const Estimates max = rounded_in_f32(rounded(precision.exact(m)), 2);
+  const Estimates e = zero_where(z == -kInfinity, exp_minus(scores, max));
+  const Estimates total = rounded(sum(e));
+  // An online kernel takes an exp and a product whenever its maximum rises.
+  const Model& model = precision.model;
+  return e / with_drift(total, total.most() * records * (model.function() + model.unit()));
+}
 
 }  // namespace
 
 void softmax_fwd_reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
-  Expectation& y = expected.at("y");
-  y.make_bounded();
-  y.add_states();
-  const SoftmaxLines lines(c, inputs);
-  parallel_ranges(lines.count(), lines.length(), [&](int64_t begin, int64_t end) {
-    LineReference line_reference(c, inputs, model, y);
-    for (int64_t line = begin; line < end; ++line) line_reference.compute(line);
+  const Precision precision(model, c.dtype("dtype"));
+  Expectation& output = bounded(expected, "y");
+  const SoftmaxLines all(c, inputs);
+  const bool fills_hidden = c.is("mask_fill", "minus_10000");
+  const bool empty_is_uniform = !fills_hidden && c.is("empty_row", "uniform");
+  const bool empty_is_open = !fills_hidden && c.is("empty_row", "unspecified");
+  const double score_unit = 2 * (precision.unit + model.unit());
+  const double scale = c.real("scale");
+  for_each_block(all.count(), all.length(), [&](int64_t first, int64_t end) {
+    const SoftmaxBlock block(all, first, end);
+    Doubles z =
+        block.hidden.select(fills_hidden ? kMaskFill : -kInfinity, scale * load(inputs.at("x"), block.lines));
+    const Maxima visible(z, block.hidden);
+    Doubles m = visible.value;
+    Mask is_open = block.has_invalid_mask, is_zero = Mask::Zero(z.rows(), 1);
+    for (int64_t i = 0; i < z.rows(); ++i) {
+      if (block.hidden.row(i).all()) {
+        is_open(i) = is_open(i) || empty_is_open;
+        is_zero(i) = true;
+        continue;
+      }
+      if (fills_hidden && block.hidden.row(i).any()) m(i) = std::max(m(i), kMaskFill);
+      const double error = score_unit * std::abs(m(i));
+      // Next to the fill value, the rounding of z decides whether the line is zeroed.
+      const double distance = std::abs(visible.value(i) - kMaskFill);
+      const bool is_at_fill = fills_hidden && distance > 0 && distance <= error;
+      is_open(i) = is_open(i) || !std::isfinite(visible.value(i)) || 2 * error > 1 || is_at_fill;
+      is_zero(i) = fills_hidden && m(i) == kMaskFill;
+    }
+    Estimates y = zero_where(is_zero, softmax(precision, z, m, visible.records));
+    for (int64_t i = 0; i < z.rows() && empty_is_uniform; ++i) {
+      if (!is_zero(i)) continue;
+      y.value.row(i) = 1 / static_cast<double>(z.cols());
+      y.bound.row(i) = y.drift.row(i) = y.value.row(i) * precision.function;
+    }
+    store(unspecified_where(is_open, std::move(y)), block.lines, output);
   });
 }
 

@@ -2,37 +2,43 @@
 // cast_transpose:  y = cast(r)   y_t[j,i] = y[i,j]   dbias[j] = sum over i of r[i,j], unscaled and unrounded
 //                  r is x, dy, or the gradient of an activation, as `fusion` says
 #include "reference/ops/transpose/transpose.h"
+
+#include "reference/model/sums.h"
 #include "reference/ops/activation/activation_kinds.h"
 #include "reference/ops/cast/fp8_output.h"
-#include "reference/ops/estimate.h"
 
 namespace karat {
 namespace {
 
-/// Calls `move(from, to)` with the index of each element of a matrix of this shape, and its index in the
-/// transpose.
-template <class Move>
-void for_each_transposed(const Shape& shape, const Move& move) {
-  constexpr int64_t kStrip = 32;  // columns that stay in the cache together
+template <class Word>
+void transpose_words(const void* x, const Shape& shape, void* y) {
+  using Words = Eigen::Array<Word, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+  constexpr int64_t kSide = 32;  // of a tile that stays in the cache
   const int64_t rows = shape[0];
   const int64_t cols = shape[1];
-  if (rows == 0) return;
-  parallel_for(ceil_div(cols, kStrip), rows * kStrip, [&](int64_t strip) {
-    for (int64_t i = 0; i < rows; ++i) {
-      for (int64_t j = strip * kStrip; j < std::min(cols, (strip + 1) * kStrip); ++j)
-        move(i * cols + j, j * rows + i);
-    }
+  const Eigen::Map<const Words> from(static_cast<const Word*>(x), rows, cols);
+  Eigen::Map<Words> to(static_cast<Word*>(y), cols, rows);
+  const int64_t across = ceil_div(cols, kSide);
+  parallel_for(ceil_div(rows, kSide) * across, kSide * kSide, [&](int64_t tile) {
+    const int64_t i = tile / across * kSide, height = std::min(kSide, rows - i);
+    const int64_t j = tile % across * kSide, width = std::min(kSide, cols - j);
+    to.block(j, i, width, height) = from.block(i, j, height, width).transpose();
   });
 }
 
 void transpose_bits(const Tensor& x, Tensor& y) {
-  for_each_transposed(x.shape(), [&](int64_t from, int64_t to) { y.set_code(to, x.code(from)); });
+  const int bytes = element_bytes(x.dtype());
+  const auto transpose = bytes == 1   ? transpose_words<uint8_t>
+                         : bytes == 2 ? transpose_words<uint16_t>
+                         : bytes == 4 ? transpose_words<uint32_t>
+                                      : transpose_words<uint64_t>;
+  transpose(x.data(), x.shape(), y.data());
 }
 
 template <class T>
 Array<T> transposed(const Array<T>& x, const Shape& shape) {
   Array<T> y(x.size());
-  if (!x.empty()) for_each_transposed(shape, [&](int64_t from, int64_t to) { y[to] = x[from]; });
+  if (!x.empty()) transpose_words<std::conditional_t<sizeof(T) == 1, uint8_t, T>>(x.data(), shape, y.data());
   return y;
 }
 
@@ -44,45 +50,11 @@ void expect_transposed(const Expectation& y, Expectation& y_t) {
   y_t.state = transposed(y.state, y.shape);
 }
 
-class ColumnSum {
- public:
-  void add(Estimate term) {
-    sum_ += term.value;
-    carried_ += term.bound;
-    if (std::isfinite(term.value)) magnitude_ += std::abs(term.value);
-    is_integral_ = is_integral_ && term.bound == 0 && term.value == std::trunc(term.value);
-  }
-
-  [[nodiscard]] Estimate result(const Model& model, int64_t rows) const {
-    if (model.may_overflow(magnitude_ + carried_)) return Estimate::unspecified();
-    const bool is_exact = is_integral_ && magnitude_ <= std::exp2(model.tolerances[DType::f32].exact_bits);
-    if (is_exact || !std::isfinite(sum_)) return {sum_, 0};
-    return {sum_, carried_ + model.sum(rows) * (magnitude_ + carried_) +
-                      static_cast<double>(rows) * model.underflow()};
-  }
-
- private:
-  double sum_ = 0;
-  double magnitude_ = 0;
-  double carried_ = 0;
-  bool is_integral_ = true;
-};
-
-/// `term(i)` is element i of r.
-template <class Term>
-void expect_dbias(const Case& c, const Model& model, const Term& term, Expected& expected) {
-  if (!has_dbias(c)) return;
-  const int64_t rows = c["rows"];
-  const int64_t cols = c["cols"];
-  Expectation& dbias = expected.at("dbias");
-  dbias.make_bounded();
-  dbias.add_states();
-  parallel_ranges(cols, std::max<int64_t>(rows, 1), [&](int64_t begin, int64_t end) {
-    std::vector<ColumnSum> sums(end - begin);
-    for (int64_t i = 0; i < rows; ++i) {
-      for (int64_t j = begin; j < end; ++j) sums[j - begin].add(term(i * cols + j));
-    }
-    for (int64_t j = begin; j < end; ++j) sums[j - begin].result(model, rows).store(dbias, j);
+/// Calls `r` on the columns, a few at a time, and sums them.
+void expect_dbias(const Case& c, Expected& expected, const std::function<Estimates(const Lines&)>& r) {
+  Expectation& dbias = bounded_sum(expected, "dbias");
+  for_each_block(c["cols"], c["rows"], [&](int64_t first, int64_t end) {
+    store(sum(r(Lines::columns(first, end, c["rows"], c["cols"]))), Lines::run(first, end), dbias);
   });
 }
 
@@ -94,21 +66,26 @@ void transpose_reference(const Case& /*c*/, const Tensors& inputs, const Model& 
 }
 
 void cast_transpose_reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
-  Expectation& y = expected.at("y");
-  if (has_activation(c)) {
-    expect_activation(c, inputs, model, y);
-    const auto term = [&](int64_t i) {
-      return y.state[i] == State::unspecified ? Estimate::unspecified() : Estimate{y.value[i], y.bound[i]};
-    };
-    expect_dbias(c, model, term, expected);
-    cast_bounded(c, inputs, model, "y", expected);
+  const Precision precision(model, c.dtype("dtype"));
+  const auto input = [&](const char* name, const Lines& lines) {
+    return precision.input(inputs, name, lines);
+  };
+  if (!has_activation(c)) {
+    cast_exact(c, inputs, model, inputs.at(source_name(c)), "y", expected);
+    if (has_dbias(c)) expect_dbias(c, expected, [&](const Lines& columns) { return input("dy", columns); });
+  } else if (CastOutput y(c, inputs, model, "y", expected); has_dbias(c)) {
+    const Activation f(c, precision);
+    expect_dbias(c, expected, [&](const Lines& columns) {
+      Estimates r = f.gradient(input("dy", columns), input("x", columns));
+      y.store(r, columns);
+      return r;
+    });
+    y.finish();
   } else {
-    const Tensor& r = inputs.at(source_name(c));
-    const Rounding math(model, r.dtype());
-    expect_dbias(c, model, [&](int64_t i) { return math.input(r[i]); }, expected);
-    cast_exact(c, inputs, model, r, "y", expected);
+    expect_activation(c, inputs, model, y);
+    y.finish();
   }
-  expect_transposed(y, expected.at("y_t"));
+  expect_transposed(expected.at("y"), expected.at("y_t"));
 }
 
 std::optional<std::string> check_orientations(const Case& /*c*/, const Tensors& /*inputs*/,

@@ -27,7 +27,7 @@ def attend(s: Array, v: Array, math: Arithmetic, p_scale: Array) -> tuple[Array,
     largest = s.max(1, keepdims=True)
     weights = math.exp(s - largest)
     total = weights.sum(1, keepdims=True)
-    lse = (largest + np.log(total))[:, 0]
+    lse = math.step(largest + math.step(np.log(math.step(total))))[:, 0]
     if math.allowance == "narrow_intermediates":
         weights, total = math.step(weights / total), np.ones_like(total)
     return math.split_product(rounded(weights * p_scale, math.dtype), v.T) / (total * p_scale), lse

@@ -40,5 +40,4 @@ def einsum(x: Tensors, math: Arithmetic) -> Tensors:
 
 
 def hc_prenorm_gemm(x: Tensors, math: Arithmetic) -> Tensors:
-    squares = math.step(x["a"] * x["a"])
-    return {"d": math.product(x["a"], x["b"])[None], "sqr_sum": squares.sum(1)[None]}
+    return {"d": math.product(x["a"], x["b"])[None], "sqr_sum": math.step((x["a"] * x["a"]).sum(1))[None]}

@@ -124,7 +124,12 @@ def rowwise_rows() -> Iterator[Row]:
         yield from rows_of(rowwise.norm_fwd, f"{norm}_fwd {wide} out_dtype={{1}} {{2}}", "y", with_fp8)
         yield from rows_of(rowwise.norm_fwd, f"{norm}_fwd {wide}", statistics, floats([FAST], [STEPS]))
         yield from rows_of(rowwise.norm_bwd, f"{norm}_bwd {wide}", "dx", floats([], [STEPS]))
-        yield from rows_of(rowwise.norm_bwd, f"{norm}_bwd {tall}", sums, floats([], [STEPS, SPLIT]))
+        yield from rows_of(
+            rowwise.norm_bwd,
+            f"{norm}_bwd rows=4096 cols=256 dtype={{0}} weight_dtype={{0}}",
+            sums,
+            floats([], [STEPS, SPLIT]),
+        )
     for kind, forward, backward in [
         ("gelu", rowwise.gelu_fwd, rowwise.gelu_bwd),
         ("swiglu", rowwise.swiglu_fwd, rowwise.swiglu_bwd),

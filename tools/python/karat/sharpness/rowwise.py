@@ -28,7 +28,8 @@ def row_means(values: Array) -> Array:
 def norm_fwd(x: Tensors, math: Arithmetic) -> Tensors:
     mu = row_means(x["x"]) if "beta" in x else np.zeros_like(x["x"][:, :1])
     centered = math.step(x["x"] - mu)
-    rsigma = math.function(1 / np.sqrt(row_means(math.step(centered * centered)) + EPSILON))
+    variance = math.step(row_means(math.step(centered * centered)))
+    rsigma = math.step(math.function(1 / np.sqrt(math.step(variance + EPSILON))))
     y = math.step(centered * rsigma) * x["gamma"]
     y = math.step(y) + x["beta"] if "beta" in x else y
     return {"y": y * x.get("scale", 1), "mu": mu[:, 0], "rsigma": rsigma[:, 0]}

@@ -45,7 +45,15 @@ def eager(mapping: Mapping) -> Mapping:
     return mapping
 
 
-def native(where: str = "") -> Callable[[Mapping], Mapping]:
+def eager_with(allow: str) -> Callable[[Mapping], Mapping]:
+    def decorate(mapping: Mapping) -> Mapping:
+        declare(mapping, "eager", mapping, allow=allow)
+        return mapping
+
+    return decorate
+
+
+def native(where: str = "", allow: str = "") -> Callable[[Mapping], Mapping]:
     """The kernel `native`, which runs PyTorch's 16-bit kernels, so that every step is rounded.
 
     The mapping passes its inputs through its parameter `widen`, which by default converts them to f32.
@@ -53,7 +61,7 @@ def native(where: str = "") -> Callable[[Mapping], Mapping]:
 
     def decorate(mapping: Mapping) -> Mapping:
         run = functools.partial(mapping, widen=lambda tensor: tensor)
-        declare(mapping, "native", run, f"dtype=f16,bf16 {where}", "narrow_intermediates")
+        declare(mapping, "native", run, f"dtype=f16,bf16 {where}", f"narrow_intermediates,{allow}")
         return mapping
 
     return decorate

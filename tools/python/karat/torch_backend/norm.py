@@ -3,13 +3,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from karat.torch_backend.mapping import compiled, eager, native
+from karat.torch_backend.mapping import compiled, eager, eager_with, native
 from karat.torch_backend.tensors import Widen, fill, store, to_f32
 
 # PyTorch's 16-bit kernels take one dtype throughout.
 ONE_DTYPE = "weight_dtype=dtype out_dtype=dtype"
 # torch.compile drops a rounding between two steps that it fuses.
 UNROUNDED_GAIN = "round_gamma=false"
+# On the CPU, layer norm's backward takes mu out of its sums.
+CPU_GRADIENT = "" if torch.cuda.is_available() else "expanded_differences"
 
 
 def gain(gamma: Tensor, widen: Widen, *, zero_centered_gamma: bool, round_gamma: bool, **_: object) -> Tensor:
@@ -43,8 +45,8 @@ def layernorm_fwd(
     rsigma.copy_(rstd[:, 0])
 
 
-@native(ONE_DTYPE)
-@eager
+@native(ONE_DTYPE, CPU_GRADIENT)
+@eager_with(CPU_GRADIENT)
 @compiled(UNROUNDED_GAIN)
 def layernorm_bwd(
     dy: Tensor,
