@@ -176,6 +176,17 @@ def test_f16_scales_leave_paged_attention_in_f16(program):
     )
 
 
+def test_hc_prenorm_gemm_takes_any_f32_weights(program):
+    b = RANDOM.normal(size=(5, 40)).astype(np.float32)
+    safetensors.numpy.save_file({"a": A, "b": b}, "in.safetensors")
+    cut = (b.view(np.uint32) & 0xFFFFE000).view(np.float32)
+    for weights, status in [(b, 0), (cut, 0), (np.float32(b.astype(BF16)), 1)]:
+        np.savez("out.npz", d=A32 @ weights.T)
+        program(
+            "compare", "hc_prenorm_gemm", "--inputs", "in.safetensors", "--outputs", "out.npz", status=status
+        )
+
+
 def test_empty_flat_and_wide_integer_tensors(program):
     np.savez("in.npz", a=np.zeros((0, 3), np.float32), b=np.zeros((2, 3), np.float32))
     assert reference(program, "gemm", "in.npz")[1]["d"].shape == (0, 2)
