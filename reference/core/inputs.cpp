@@ -16,10 +16,10 @@ void check_tf32(const Case& c, const std::string& name, const Tensor& tensor) {
 
 }  // namespace
 
-void fill_from_class(Tensor& tensor, const Making& making, const Magnitudes& magnitudes) {
+void fill_from_class(Tensor& tensor, const InputContext& context, const Magnitudes& magnitudes) {
   // An op's own class shapes the tensors whose `make` knows it; the others are normal.
-  const bool is_common = contains(all_value_classes(), making.values.name);
-  fill_values(tensor, is_common ? making.values : Values{.seed = making.values.seed}, making.random,
+  const bool is_common = contains(all_value_classes(), context.values.name);
+  fill_values(tensor, is_common ? context.values : Values{.seed = context.values.seed}, context.random,
               magnitudes);
 }
 
@@ -35,12 +35,12 @@ Tensor make_input(const Case& c, const TensorSpec& spec, const Tensors& earlier)
   const Values& values = c.values_of(spec.name);
   c.require(values.name != kGivenValues,
             "values=given means that {} comes from a file; pass it with --inputs", spec.name);
-  const Making making{
+  const InputContext context{
       .c = c, .values = values, .random = Random(values.seed).fork(spec.name), .earlier = earlier};
   if (spec.make) {
-    spec.make(tensor, making);
+    spec.make(tensor, context);
   } else {
-    fill_from_class(tensor, making, spec.magnitudes);
+    fill_from_class(tensor, context, spec.magnitudes);
   }
   return tensor;
 }

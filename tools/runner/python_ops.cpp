@@ -157,15 +157,16 @@ TensorSpec make_spec(const DeclaredTensor& declared, const Case& c) {
   for (const Axis& axis : declared.shape) axes.push_back(axis.extent(c));
   spec.set_axes(std::move(axes));
   if (!declared.below.empty()) {
-    spec.make = [limit = std::max<int64_t>(declared.below[0].extent(c).value(), 1)](Tensor& tensor,
-                                                                                    const Making& making) {
+    spec.make = [limit = std::max<int64_t>(declared.below[0].extent(c).value(), 1)](
+                    Tensor& tensor, const InputContext& context) {
       // One draw in eight is the last index, where a kernel's tail handling shows.
       for (int64_t i = 0; i < tensor.size(); ++i)
-        tensor.set(i, static_cast<double>(std::min(making.random.below(i, limit + limit / 8), limit - 1)));
+        tensor.set(i, static_cast<double>(std::min(context.random.below(i, limit + limit / 8), limit - 1)));
     };
   } else if (!declared.values.empty()) {
-    spec.make = [name = declared.values, magnitudes = spec.magnitudes](Tensor& tensor, const Making& making) {
-      fill_values(tensor, {name, making.values.seed}, making.random, magnitudes);
+    spec.make = [name = declared.values, magnitudes = spec.magnitudes](Tensor& tensor,
+                                                                       const InputContext& context) {
+      fill_values(tensor, {name, context.values.seed}, context.random, magnitudes);
     };
   }
   return spec;

@@ -22,24 +22,24 @@ bool repeats_queries(const Case& c) {
          c["window_left"] < 0 && c.is("bias_type", "none") && !c.flag("segments") && c.real("dropout") == 0;
 }
 
-bool poisons_padding(const Making& making) { return making.values.seed % 2 == 1; }
+bool poisons_padding(const InputContext& context) { return context.values.seed % 2 == 1; }
 
 /// The stream of one side's lengths and offsets. The two sides share one in self-attention.
-Random side_stream(const Making& making, const std::string& side) {
-  const Case& c = making.c;
-  const Random random(making.values.seed);
+Random side_stream(const InputContext& context, const std::string& side) {
+  const Case& c = context.c;
+  const Random random(context.values.seed);
   const bool is_self =
       c["sq"] == c["skv"] && (random.below(0, 3) > 0 || (c.is("packing", "qkv") && c.is("format", "thd")));
   return random.fork(is_self ? "q" : side);
 }
 
-int64_t draw_length(const Making& making, const std::string& side, int64_t n, int64_t sequences,
+int64_t draw_length(const InputContext& context, const std::string& side, int64_t n, int64_t sequences,
                     int64_t longest) {
-  const Random random = side_stream(making, side);
-  if (making.values.name == kFullValues) return longest;
+  const Random random = side_stream(context, side);
+  if (context.values.name == kFullValues) return longest;
   // For half the seeds the queries stay, and have no keys.
-  const bool may_idle = side == "kv" || making.c.is("packing", "qkv") || making.values.seed / 4 % 2 == 1;
-  if (may_idle && is_idle(making.values, random, n)) return 0;
+  const bool may_idle = side == "kv" || context.c.is("packing", "qkv") || context.values.seed / 4 % 2 == 1;
+  if (may_idle && is_idle(context.values, random, n)) return 0;
   const int64_t kind = random.below(2 * n, 10);
   const int64_t any = 1 + random.below(2 * n + 1, longest);
   if (kind < 3) return longest;
@@ -51,31 +51,31 @@ void add_lengths(TensorSpecs& specs, const Case& c, const std::string& side) {
   if (!c.is("format", "thd")) {
     if (!c.text("mask").starts_with("padding")) return;
     specs.emplace_back(input("seqlens_" + side, DType::i32, {c.dim("b")})).make =
-        [side](Tensor& lengths, const Making& making) {
+        [side](Tensor& lengths, const InputContext& context) {
           for (int64_t n = 0; n < lengths.size(); ++n)
-            lengths.set_code(n, draw_length(making, side, n, lengths.size(), making.c["s" + side]));
+            lengths.set_code(n, draw_length(context, side, n, lengths.size(), context.c["s" + side]));
         };
     return;
   }
   specs.emplace_back(input("cu_seqlens_" + side, DType::i32, {c.dim("b") + 1})).make =
-      [side](Tensor& totals, const Making& making) {
+      [side](Tensor& totals, const InputContext& context) {
         const int64_t b = totals.size() - 1;
         for (int64_t n = 0, total = 0; n < b; ++n) {
-          const int64_t left = making.c["t" + side] - total;
-          const int64_t longest = std::min({making.c["s" + side], left, ceil_div(3 * left, 2 * (b - n))});
-          total += draw_length(making, side, n, b, longest);
+          const int64_t left = context.c["t" + side] - total;
+          const int64_t longest = std::min({context.c["s" + side], left, ceil_div(3 * left, 2 * (b - n))});
+          total += draw_length(context, side, n, b, longest);
           totals.set_code(n + 1, total);
         }
       };
   TensorSpec& offsets = specs.emplace_back(input("offsets_" + side, DType::i32, {c.dim("b") + 1}));
   offsets.optional = true;
-  offsets.make = [side](Tensor& starts, const Making& making) {
-    const Case& own = making.c;
-    const Tensor& totals = making.earlier.at("cu_seqlens_" + side);
+  offsets.make = [side](Tensor& starts, const InputContext& context) {
+    const Case& own = context.c;
+    const Tensor& totals = context.earlier.at("cu_seqlens_" + side);
     const bool has_both = own.options_of("offsets_q").present && own.options_of("offsets_kv").present;
     const int64_t spare = own["t" + side] - static_cast<int64_t>(totals[totals.size() - 1]);
     const int64_t widest = has_both || !own.is("packing", "qkv") ? std::max<int64_t>(spare, 0) : 0;
-    const Random random = side_stream(making, side).fork("gaps");
+    const Random random = side_stream(context, side).fork("gaps");
     for (int64_t n = 0, gaps = 0; n < starts.size(); ++n) {
       if (random.below(2 * n, 3) > 0)
         gaps += std::min(widest - gaps, 1 + random.below(2 * n + 1, 2 * widest / starts.size() + 1));
@@ -102,9 +102,9 @@ void for_each_vector(const AttentionCase& problem, const RowMap& map, const Body
 /// and the others show whether they spread.
 void confine_specials(Tensor& tensor, const AttentionCase& problem, const RowMap& map) {
   const int64_t count = problem.b * problem.hk;
-  const int64_t spoiled = count > 1 ? Random(problem.c.values.seed).below(1, count) : -1;
+  const int64_t chosen = count > 1 ? Random(problem.c.values.seed).below(1, count) : -1;
   for_each_vector(problem, map, [&](int64_t n, int64_t head, int64_t, int64_t first) {
-    if (n * problem.hk + head / (map.heads / problem.hk) == spoiled) return;
+    if (n * problem.hk + head / (map.heads / problem.hk) == chosen) return;
     for (int64_t p = first; p < first + map.width(); ++p) {
       if (!(std::abs(tensor[p]) < format_of(tensor.dtype()).largest)) tensor.set(p, 0);
     }
@@ -166,8 +166,9 @@ Magnitudes magnitudes_of(const Case& c, Part part) {
 /// A [1] f32 input that `draw` makes from the inputs before it.
 TensorSpec scale_input(std::string name, std::function<double(const AttentionCase&, const Random&)> draw) {
   TensorSpec spec = input(std::move(name), DType::f32, kOneElement);
-  spec.make = [draw = std::move(draw)](Tensor& scale, const Making& making) {
-    scale.set(0, std::clamp(draw(AttentionCase(making.c, making.earlier), making.random), 0x1p-120, 0x1p120));
+  spec.make = [draw = std::move(draw)](Tensor& scale, const InputContext& context) {
+    scale.set(0,
+              std::clamp(draw(AttentionCase(context.c, context.earlier), context.random), 0x1p-120, 0x1p120));
   };
   return spec;
 }
@@ -199,22 +200,22 @@ double draw_scale_inv(const Tensor& stored, const Random& random) {
 void add_vectors(TensorSpecs& specs, const Case& c, const std::string& name, DType dtype,
                  const std::vector<Part>& parts) {
   TensorSpec& spec = specs.emplace_back(input(name, dtype, RowMap::of(c, parts.front()).axes));
-  spec.make = [parts](Tensor& tensor, const Making& making) {
-    const AttentionCase problem(making.c, making.earlier);
-    fill_from_class(tensor, making, magnitudes_of(making.c, parts.front()));
+  spec.make = [parts](Tensor& tensor, const InputContext& context) {
+    const AttentionCase problem(context.c, context.earlier);
+    fill_from_class(tensor, context, magnitudes_of(context.c, parts.front()));
     std::vector<RowMap> maps;
     for (const Part part : parts) {
-      maps.push_back(RowMap::of(making.c, part));
-      if (making.values.is_special()) confine_specials(tensor, problem, maps.back());
-      if (making.values.name == kFarScores) offset_scores(tensor, problem, maps.back(), part);
-      if (making.values.name == kSparseValues && part == Part::v) thin_values(tensor, problem, maps.back());
+      maps.push_back(RowMap::of(context.c, part));
+      if (context.values.is_special()) confine_specials(tensor, problem, maps.back());
+      if (context.values.name == kFarScores) offset_scores(tensor, problem, maps.back(), part);
+      if (context.values.name == kSparseValues && part == Part::v) thin_values(tensor, problem, maps.back());
     }
-    if (parts.front() == Part::q && repeats_queries(making.c)) {
+    if (parts.front() == Part::q && repeats_queries(context.c)) {
       for_each_repeat(
           tensor.data(), tensor.dtype(), problem,
           [](uint8_t* query, const uint8_t* earlier, int64_t bytes) { std::memcpy(query, earlier, bytes); });
     }
-    if (poisons_padding(making)) poison_padding(tensor, problem, maps);
+    if (poisons_padding(context)) poison_padding(tensor, problem, maps);
   };
   if (!is_fp8(dtype)) return;
   specs.push_back(
@@ -224,13 +225,13 @@ void add_vectors(TensorSpecs& specs, const Case& c, const std::string& name, DTy
 }
 
 /// The value class, with some pairs and some whole rows hidden by -infinity in one case of three.
-void make_bias(Tensor& bias, const Making& making) {
-  const AttentionCase problem(making.c, making.earlier);
-  fill_from_class(bias, making, {.huge_exponent = 6});
+void make_bias(Tensor& bias, const InputContext& context) {
+  const AttentionCase problem(context.c, context.earlier);
+  fill_from_class(bias, context, {.huge_exponent = 6});
   const Shape& shape = bias.shape();
-  const Random hiding = making.random.fork("hiding");
+  const Random hiding = context.random.fork("hiding");
   const bool hides = problem.bias_scale > 0 && hiding.below(0, 3) == 0;
-  const bool poisons = poisons_padding(making) && shape[0] == problem.b;
+  const bool poisons = poisons_padding(context) && shape[0] == problem.b;
   if (bias.size() == 0) return;
   parallel_for(bias.size() / shape[3], shape[3], [&](int64_t row) {
     const int64_t n = row / (shape[1] * shape[2]);
@@ -247,24 +248,24 @@ void make_bias(Tensor& bias, const Making& making) {
 }
 
 /// Runs that cover the same share of both sides, or ids scattered at random. No id is special.
-void make_segment_ids(Tensor& ids, const Making& making) {
-  const Random shared = Random(making.values.seed).fork("segments");
+void make_segment_ids(Tensor& ids, const InputContext& context) {
+  const Random shared = Random(context.values.seed).fork("segments");
   const int64_t length = ids.shape().back();
   const int64_t kinds = 2 + shared.below(0, 4);
   const bool is_scattered = shared.below(1, 3) == 0;
   parallel_for(ids.size(), [&](int64_t i) {
     const Random cuts = shared.fork(i / length);
-    int64_t id = is_scattered ? making.random.below(i, kinds) : 0;
+    int64_t id = is_scattered ? context.random.below(i, kinds) : 0;
     for (int64_t cut = 1; cut < kinds && !is_scattered; ++cut)
       id += i % length > cuts.below(cut, length) ? 1 : 0;
     ids.set(i, static_cast<double>(id - 1));
   });
 }
 
-void make_keep_mask(Tensor& mask, const Making& making) {
-  const double dropout = making.c.real("dropout");
+void make_keep_mask(Tensor& mask, const InputContext& context) {
+  const double dropout = context.c.real("dropout");
   parallel_for(mask.size(),
-               [&](int64_t i) { mask.set_code(i, making.random.uniform(i) >= dropout ? 1 : 0); });
+               [&](int64_t i) { mask.set_code(i, context.random.uniform(i) >= dropout ? 1 : 0); });
 }
 
 /// Leaves room for a weight of 1, which a kernel that has not yet normalised rounds too.
@@ -275,8 +276,8 @@ double draw_p_scale(const AttentionCase& problem, const Random& random) {
 }
 
 /// The forward's `o` or `lse`.
-void make_saved(Tensor& saved, const Making& making, bool is_lse) {
-  const AttentionCase problem(making.c, making.earlier);
+void make_saved(Tensor& saved, const InputContext& context, bool is_lse) {
+  const AttentionCase problem(context.c, context.earlier);
   RowMap map = is_lse ? problem.lse : problem.o;
   if (is_lse) map.shape.push_back(1);
   const double scale = 1 / (is_lse ? problem.lse_unit : problem.factor("o_scale_inv"));
@@ -293,9 +294,9 @@ void make_saved(Tensor& saved, const Making& making, bool is_lse) {
   };
   const int64_t width = is_lse ? 0 : map.width();
 
-  std::atomic<bool> is_periodic = repeats_queries(making.c);
+  std::atomic<bool> is_periodic = repeats_queries(context.c);
   if (is_periodic) {
-    const Tensor& q = making.earlier.at(problem.q.tensor);
+    const Tensor& q = context.earlier.at(problem.q.tensor);
     for_each_repeat(q.data(), q.dtype(), problem,
                     [&](const uint8_t* query, const uint8_t* earlier, int64_t bytes) {
                       if (std::memcmp(query, earlier, bytes) != 0) is_periodic = false;
@@ -325,7 +326,7 @@ void make_saved(Tensor& saved, const Making& making, bool is_lse) {
               block.below(problem.queries(n).length));
     });
   }
-  if (poisons_padding(making)) poison_padding(saved, problem, {map});
+  if (poisons_padding(context)) poison_padding(saved, problem, {map});
 }
 
 }  // namespace
@@ -371,9 +372,9 @@ TensorSpecs saved_attention_inputs(const Case& c) {
     }));
   }
   specs.emplace_back(input("o", c.dtype("out_dtype"), RowMap::of(c, Part::o).axes)).make =
-      [](Tensor& o, const Making& making) { make_saved(o, making, false); };
+      [](Tensor& o, const InputContext& context) { make_saved(o, context, false); };
   specs.emplace_back(input("lse", DType::f32, RowMap::of_lse(c).axes)).make =
-      [](Tensor& lse, const Making& making) { make_saved(lse, making, true); };
+      [](Tensor& lse, const InputContext& context) { make_saved(lse, context, true); };
   add_vectors(specs, c, "dout", c.dtype("grad_dtype"), {Part::o});
   return specs;
 }

@@ -5,38 +5,39 @@
 namespace karat {
 
 /// Neighbouring blocks differ widely. The tiny and huge classes push products past the ends of the output.
-void make_block_scales(Tensor& scale, const Making& making) {
-  const std::string& name = making.values.name;
-  if (making.values.is_special() || name == "codes") return fill_from_class(scale, making);
-  const Format& in = format_of(making.c.dtype("dtype"));
-  const Format& out = format_of(making.c.dtype("out_dtype"));
+void make_block_scales(Tensor& scale, const InputContext& context) {
+  const std::string& name = context.values.name;
+  if (context.values.is_special() || name == "codes") return fill_from_class(scale, context);
+  const Format& in = format_of(context.c.dtype("dtype"));
+  const Format& out = format_of(context.c.dtype("out_dtype"));
   int centre = 0;
   if (name == "tiny") centre = out.min_exponent - in.min_exponent;
   if (name == "huge") centre = exponent_of(out.largest) - exponent_of(in.largest) - 4;
   parallel_for(scale.size(), [&](int64_t i) {
-    const double power = power_of_two(centre + static_cast<int>(making.random.below(2 * i, 13)) - 6);
-    scale.set(i, power * (1 + making.random.uniform(2 * i + 1)), Overflow::saturate);
+    const double power = power_of_two(centre + static_cast<int>(context.random.below(2 * i, 13)) - 6);
+    scale.set(i, power * (1 + context.random.uniform(2 * i + 1)), Overflow::saturate);
   });
 }
 
 /// Cuts k at random places; at whole rows if the tensors lack room for just any cut.
-void make_k_group_sizes(Tensor& sizes, const Making& making) {
-  const Case& c = making.c;
+void make_k_group_sizes(Tensor& sizes, const InputContext& context) {
+  const Case& c = context.c;
   const bool has_room = c["scale_rows"] >= kScaleRows.most(c) && c["out_rows"] >= kOutRows.most(c);
   const int64_t step = has_room ? 1 : kOutRows.k_per_row(c);
   std::vector<int64_t> ends(sizes.size(), c["k"]);
   for (int64_t e = 1; e < sizes.size(); ++e) {
-    const int64_t place = making.values.name == kBalanced ? c["k"] / step * e / sizes.size()
-                                                          : making.random.below(2 * e + 1, c["k"] / step + 1);
-    ends[e] = is_empty_group(making, e, 5) ? ends[e - 1] : place * step;
+    const int64_t place = context.values.name == kBalanced
+                              ? c["k"] / step * e / sizes.size()
+                              : context.random.below(2 * e + 1, c["k"] / step + 1);
+    ends[e] = is_empty_group(context, e, 5) ? ends[e - 1] : place * step;
   }
   std::sort(ends.begin(), ends.end());
   for (int64_t e = 0; e < sizes.size(); ++e) sizes.set_code(e, ends[e] - (e > 0 ? ends[e - 1] : 0));
 }
 
-void make_powers_of_two(Tensor& scale, const Making& making) {
+void make_powers_of_two(Tensor& scale, const InputContext& context) {
   parallel_for(scale.size(), [&](int64_t i) {
-    scale.set(i, power_of_two(static_cast<int>(making.random.below(i, 254)) - 126));
+    scale.set(i, power_of_two(static_cast<int>(context.random.below(i, 254)) - 126));
   });
 }
 

@@ -13,8 +13,9 @@ double draw_fp8_scale(const Random& random, DType fp8, double largest) {
 
 TensorSpec fp8_scale_input(const LargestResult& largest_result) {
   TensorSpec scale = input("scale", DType::f32, kOneElement);
-  scale.make = [largest_result](Tensor& tensor, const Making& making) {
-    tensor.set(0, draw_fp8_scale(making.random, making.c.dtype("out_dtype"), largest_result(making.earlier)));
+  scale.make = [largest_result](Tensor& tensor, const InputContext& context) {
+    tensor.set(0,
+               draw_fp8_scale(context.random, context.c.dtype("out_dtype"), largest_result(context.earlier)));
   };
   return scale;
 }
@@ -23,20 +24,21 @@ TensorSpec fp8_amax_input(const LargestResult& largest_result) {
   TensorSpec amax_in = input("amax_in", DType::f32, kOneElement);
   amax_in.optional = true;
   amax_in.make = [largest_result](Tensor& tensor,
-                                  const Making& making) {  // as often above this call's amax as below
-    tensor.set(0, 2 * making.random.uniform(0) * std::min(largest_result(making.earlier), 0x1p126));
+                                  const InputContext& context) {  // as often above this call's amax as below
+    tensor.set(0, 2 * context.random.uniform(0) * std::min(largest_result(context.earlier), 0x1p126));
   };
   return amax_in;
 }
 
 /// Mostly moderate; the tiny and huge classes push the product past the ends of the output dtype.
-void make_scale_inv(Tensor& tensor, const Making& making) {
-  const Format& in = format_of(making.c.dtype("dtype"));
-  const Format& out = format_of(making.c.dtype("out_dtype"));
-  int exponent = static_cast<int>(making.random.below(0, 13)) - 6;
-  if (making.values.name == "tiny") exponent = out.min_exponent - in.min_exponent - 3;
-  if (making.values.name == "huge") exponent = exponent_of(out.largest) - exponent_of(in.largest);
-  tensor.set(0, power_of_two(exponent) * (making.random.below(1, 4) == 0 ? 1 : 1 + making.random.uniform(2)));
+void make_scale_inv(Tensor& tensor, const InputContext& context) {
+  const Format& in = format_of(context.c.dtype("dtype"));
+  const Format& out = format_of(context.c.dtype("out_dtype"));
+  int exponent = static_cast<int>(context.random.below(0, 13)) - 6;
+  if (context.values.name == "tiny") exponent = out.min_exponent - in.min_exponent - 3;
+  if (context.values.name == "huge") exponent = exponent_of(out.largest) - exponent_of(in.largest);
+  tensor.set(0,
+             power_of_two(exponent) * (context.random.below(1, 4) == 0 ? 1 : 1 + context.random.uniform(2)));
 }
 
 }  // namespace karat

@@ -7,7 +7,7 @@ namespace {
 
 TensorSpecs dense_tensors(const Case& c) {
   const DimExpr m = c.dim("m");
-  const auto made = [](TensorSpec spec, void (*make)(Tensor&, const Making&)) {
+  const auto made = [](TensorSpec spec, void (*make)(Tensor&, const InputContext&)) {
     spec.make = make;
     return spec;
   };

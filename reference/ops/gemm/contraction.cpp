@@ -57,8 +57,9 @@ TensorSpecs Contraction::tensors() const {
     for (const char axis : sides_[s].axes)
       blocks.push_back(count_blocks(case_.dim({&axis, 1}), block(sides_[s], axis)));
     specs.push_back(input(sides_[s].name + "_scale", case_.dtype("scale_dtype"), blocks));
-    specs.back().make = [code_dtype = specs[s].dtype, magnitudes](Tensor& scales, const Making& making) {
-      make_operand_scales(scales, making, code_dtype, magnitudes);
+    specs.back().make = [code_dtype = specs[s].dtype, magnitudes](Tensor& scales,
+                                                                  const InputContext& context) {
+      make_operand_scales(scales, context, code_dtype, magnitudes);
     };
   }
   const bool accumulates = case_.flag("accumulate");

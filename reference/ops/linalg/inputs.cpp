@@ -95,22 +95,22 @@ class Shaper {
 
 /// A class of whole matrices takes the first of a batch and about half of the others; the rest are normal. So
 /// does `special`, since a NaN in an early column leaves most of a matrix unspecified.
-void make_matrices(Tensor& tensor, const Making& making) {
+void make_matrices(Tensor& tensor, const InputContext& context) {
   // Squares overflow and underflow here, but factors and their round-off do not.
   const int range = scalar_dtype(tensor.dtype()) == DType::f32 ? 96 : 900;
-  fill_from_class(tensor, making, {.tiny_exponent = -range, .huge_exponent = range});
-  const std::string& name = making.values.name;
-  if (tensor.size() == 0 || (!making.values.is_special() && !contains(kMatrixClasses, name))) return;
+  fill_from_class(tensor, context, {.tiny_exponent = -range, .huge_exponent = range});
+  const std::string& name = context.values.name;
+  if (tensor.size() == 0 || (!context.values.is_special() && !contains(kMatrixClasses, name))) return;
 
-  const Batch batch(making.c);
+  const Batch batch(context.c);
   const int64_t parts = is_complex(tensor.dtype()) ? 2 : 1;
   const int64_t size = batch.m * batch.n * parts;
-  const Random choices = making.random.fork("matrices");
+  const Random choices = context.random.fork("matrices");
   parallel_for(batch.count, size, [&](int64_t b) {
     const bool is_chosen = b == 0 || choices.below(b, 2) == 0;
-    if (making.values.is_special()) {
+    if (context.values.is_special()) {
       for (int64_t i = b * size; !is_chosen && i < (b + 1) * size; ++i)
-        tensor.set(i, making.random.normal(i));
+        tensor.set(i, context.random.normal(i));
     } else if (is_chosen) {
       Matrix<Complex> a = batch.matrix<Complex>(tensor, b);
       Shaper(a, choices.fork(b), tensor.dtype(), range).shape(name);

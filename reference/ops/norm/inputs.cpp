@@ -32,24 +32,24 @@ constexpr int kLargestExponent = 30;
 constexpr int kLargestOffsetExponent = 14;
 
 /// From the case's class. A special value spoils its row, so every other row gets none and has to survive.
-void fill_norm_rows(Tensor& matrix, const Making& making, const Magnitudes& magnitudes) {
-  fill_from_class(matrix, making, magnitudes);
-  if (!making.values.is_special()) return;
+void fill_norm_rows(Tensor& matrix, const InputContext& context, const Magnitudes& magnitudes) {
+  fill_from_class(matrix, context, magnitudes);
+  if (!context.values.is_special()) return;
   const int64_t cols = matrix.shape()[1];
   parallel_for(matrix.size(), [&](int64_t i) {
-    if ((i / cols + making.values.seed) % 2 == 0) matrix.set(i, making.random.normal(i));
+    if ((i / cols + context.values.seed) % 2 == 0) matrix.set(i, context.random.normal(i));
   });
 }
 
-void make_x(Tensor& x, const Making& making) {
-  const int huge = making.values.name == "offset" ? kLargestOffsetExponent : kLargestExponent;
-  fill_norm_rows(x, making, {.tiny_exponent = -kLargestExponent, .huge_exponent = huge});
+void make_x(Tensor& x, const InputContext& context) {
+  const int huge = context.values.name == "offset" ? kLargestOffsetExponent : kLargestExponent;
+  fill_norm_rows(x, context, {.tiny_exponent = -kLargestExponent, .huge_exponent = huge});
 }
 
 /// A statistic that the forward pass would have saved.
 template <class Statistic>
-void make_saved(Tensor& tensor, const Making& making, Statistic statistic) {
-  const Tensor& x = making.earlier.at("x");
+void make_saved(Tensor& tensor, const InputContext& context, Statistic statistic) {
+  const Tensor& x = context.earlier.at("x");
   parallel_for(tensor.size(), x.shape()[1],
                [&](int64_t row) { tensor.set(row, statistic(RowMoments(x, row))); });
 }
@@ -65,24 +65,24 @@ TensorSpec norm_x(const Case& c) {
 TensorSpec norm_weight(const Case& c, std::string name) {
   TensorSpec weight = input(std::move(name), c.dtype("weight_dtype"), {c.dim("cols")});
   // One infinite weight spoils every row's gradient, and the amax of an FP8 output.
-  weight.make = [](Tensor& tensor, const Making& making) {
-    Making finite = making;
-    if (making.values.is_special()) finite.values.name = "outliers";
+  weight.make = [](Tensor& tensor, const InputContext& context) {
+    InputContext finite = context;
+    if (context.values.is_special()) finite.values.name = "outliers";
     fill_from_class(tensor, finite, {.tiny_exponent = -10, .huge_exponent = 6});
   };
   return weight;
 }
 
-void make_norm_dy(Tensor& dy, const Making& making) {
-  fill_norm_rows(dy, making, {.tiny_exponent = -20, .huge_exponent = 8});
+void make_norm_dy(Tensor& dy, const InputContext& context) {
+  fill_norm_rows(dy, context, {.tiny_exponent = -20, .huge_exponent = 8});
 }
 
-void make_mu(Tensor& mu, const Making& making) {
-  make_saved(mu, making, [](const RowMoments& row) { return row.mean; });
+void make_mu(Tensor& mu, const InputContext& context) {
+  make_saved(mu, context, [](const RowMoments& row) { return row.mean; });
 }
 
-void make_rsigma(Tensor& rsigma, const Making& making) {
-  make_saved(rsigma, making, [centered = is_layernorm(making.c)](const RowMoments& row) {
+void make_rsigma(Tensor& rsigma, const InputContext& context) {
+  make_saved(rsigma, context, [centered = is_layernorm(context.c)](const RowMoments& row) {
     return 1 / std::sqrt(row.spread(centered) + kDefaultEpsilon);
   });
 }
