@@ -25,10 +25,10 @@ inline bool is_idle(const Values& values, const Random& random, int64_t i) {
 }
 
 /// Whether group e, of some that have to cover a dim, is empty. In most classes that is one in `times`.
-inline bool is_empty_group(const Making& making, int64_t e, int64_t times) {
-  if (making.values.name == kBalanced) return false;
-  return making.values.name == kIdleValues ? making.random.below(2 * e, 8) > 0
-                                           : making.random.below(2 * e, times) == 0;
+inline bool is_empty_group(const InputContext& context, int64_t e, int64_t times) {
+  if (context.values.name == kBalanced) return false;
+  return context.values.name == kIdleValues ? context.random.below(2 * e, 8) > 0
+                                            : context.random.below(2 * e, times) == 0;
 }
 
 inline Names common_classes_and(const Names& own) {

@@ -36,7 +36,8 @@ struct GappedHeads {
 
 /// Neighbouring scales differ by up to 16 times, so that the wrong one shows. In the tiny and huge classes
 /// they bring the codes, which lie at the ends of their own dtype, to `scaled`.
-void make_operand_scales(Tensor& scales, const Making& making, DType code_dtype, const Magnitudes& scaled);
+void make_operand_scales(Tensor& scales, const InputContext& context, DType code_dtype,
+                         const Magnitudes& scaled);
 MakeFunction make_group_ids, make_group_ends, make_group_sizes;
 /// Rows of `a`, or blocks of `block` rows in its scales, that belong to no group.
 void poison_spare_rows(TensorSpec& spec, int64_t block);

@@ -41,7 +41,8 @@ Panel OperandReader::read(int64_t first) {
 }
 
 ProductRules rules_of(const Product& product, const Model& model, DType result) {
-  const DType operands = product.a.codes.tensor->dtype();
+  const DType b = product.b.codes.tensor->dtype();
+  const DType operands = b == DType::f32 ? b : product.a.codes.tensor->dtype();
   return ProductRules::of(model, operands, operands, result, {product.all_terms()});
 }
 

@@ -11,7 +11,7 @@ using Finding = std::optional<std::string>;
 /// The value classes that shape whole matrices.
 inline const Names kMatrixClasses = {"singular",     "rank_deficient", "ill_conditioned", "permutation",
                                      "badly_scaled", "triangular",     "dominant"};
-void make_matrices(Tensor& tensor, const Making& making);
+void make_matrices(Tensor& tensor, const InputContext& context);
 
 void getrf(const Case& c, const Tensors& inputs, const Model& model, Expected& expected);
 void geqrf(const Case& c, const Tensors& inputs, const Model& model, Expected& expected);
