@@ -17,7 +17,9 @@ struct Regularity {
 
   /// What multiplies the variance of rounding each value, before it meets its partner in `other`.
   [[nodiscard]] double rounding_repeats(const Regularity& other) const {
-    return has_few_values ? repeats : std::max(repeats * other.coherence, 1.0);
+    // A partner that is nearly constant passes on whatever bias the roundings have.
+    const double shared = other.has_few_values ? std::max(repeats, other.repeats) : repeats;
+    return std::max({shared * other.coherence, has_few_values ? repeats : 1, 1.0});
   }
 };
 

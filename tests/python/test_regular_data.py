@@ -162,6 +162,10 @@ def test_attention(kind, scores, values):
     check_attention(kind, scores, values)
 
 
+def test_attention_whose_gradients_round_with_a_bias():
+    check_attention("bf16", "constant", "equal lines", seed=1)
+
+
 @pytest.mark.parametrize(("kind", "of_x", "of_dy"), some_pairs(NORMS))
 def test_norm_gradients(kind, of_x, of_dy):
     check_norm_gradients(kind, of_x, of_dy)

@@ -25,7 +25,7 @@ def scores(x: Tensors, math: Arithmetic) -> Array:
 def attend(s: Array, v: Array, math: Arithmetic, p_scale: Array) -> tuple[Array, Array]:
     """softmax(s) @ v and its lse. A flash kernel rounds the weights before it normalises them."""
     largest = s.max(1, keepdims=True)
-    weights = math.exp(s - largest)
+    weights = math.step(math.exp(math.step(s - largest)))
     total = weights.sum(1, keepdims=True)
     lse = math.step(largest + math.step(np.log(math.step(total))))[:, 0]
     if math.allowance == "narrow_intermediates":

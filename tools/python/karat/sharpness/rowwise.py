@@ -26,7 +26,7 @@ def row_means(values: Array) -> Array:
 
 
 def norm_fwd(x: Tensors, math: Arithmetic) -> Tensors:
-    mu = row_means(x["x"]) if "beta" in x else np.zeros_like(x["x"][:, :1])
+    mu = math.step(row_means(x["x"])) if "beta" in x else np.zeros_like(x["x"][:, :1])
     centered = math.step(x["x"] - mu)
     variance = math.step(row_means(math.step(centered * centered)))
     rsigma = math.step(math.function(1 / np.sqrt(math.step(variance + EPSILON))))
