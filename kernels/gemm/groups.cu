@@ -2,7 +2,7 @@
 // time.
 //
 // Entries that break the op's rules are clamped, so they give wrong results but no stray access.
-#include "gemm/overlap.cuh"
+#include "common/overlap.cuh"
 #include "gemm/plan.h"
 
 namespace karat::kernels::pipeline {

@@ -47,12 +47,25 @@ int64_t segment_of(const Product& p) {
   return p.is_scaled ? std::gcd(period(p.a), period(p.b)) : 0;
 }
 
+bool has_column_blocks(const Product& p) { return p.b.block_rows >= p.n || p.b.block_rows % 64 == 0; }
+
+/// Whether the scales are f32, and each `floats` rows of them contiguous and aligned.
+bool has_row_vectors(const Stack& scales, int floats) {
+  const int64_t pitches = scales.batch_stride | (scales.cols > 1 ? scales.col_stride : 0) | scales.rows;
+  return scales.dtype == DType::f32 && scales.row_stride == 1 && pitches % floats == 0 &&
+         reinterpret_cast<uintptr_t>(scales.data) % (floats * sizeof(float)) == 0;
+}
+
+bool can_scale_last(const Product& p) {
+  return p.is_scaled && segment_of(p) == 0 && !groups_terms(p) && p.batching != Batching::summed &&
+         p.a.scales.dtype == DType::f32 && p.b.block_rows == 1 && has_row_vectors(p.b.scales, 2);
+}
+
 Method method_of(const Product& p) {
   if (p.batching == Batching::k_splits) return Method::prenorm;
   if (!p.is_scaled) return Method::plain;
   if (segment_of(p) % kStepBytes != 0) return Method::short_runs;
-  const bool has_blocks = p.b.block_rows >= p.n || p.b.block_rows % 64 == 0;
-  return has_blocks ? Method::block_scales : Method::column_scales;
+  return has_column_blocks(p) || can_scale_last(p) ? Method::block_scales : Method::column_scales;
 }
 
 TermMap term_map_of(const Product& p) {
@@ -131,23 +144,35 @@ void place_operands(Plan& plan, Workspace& workspace) {
   }
 }
 
-void place_scales(Plan& plan, Workspace& workspace) {
-  // The pipeline loads whole tiles of scales, from a multiple of 4 rows, and may be two tiles past the end.
-  constexpr int kSlack = 4 * kTileM;
-  const Schedule& schedule = plan.schedule;
-  plan.a.scales.slots = static_cast<int>(round_up(plan.product.m, 4));
-  plan.b.scales.slots = schedule.tiles_across * schedule.tile_n;
-  if (plan.method == Method::block_scales) {
-    plan.b.scales = {.slots = schedule.tiles_across * block_scales_per_tile(schedule.tile_n),
-                     .slots_per_tile = block_scales_per_tile(schedule.tile_n),
-                     .tile_rows = schedule.tile_n,
-                     .slot_rows = block_scale_columns(schedule.tile_n)};
-  }
-  for (Operand* operand : {&plan.a, &plan.b}) {
-    StagedScales& scales = operand->scales;
-    scales.runs = schedule.steps * (kStepBytes / plan.run_terms());
-    scales.data = workspace.take<float>(int64_t{operand->batches} * scales.runs * scales.slots + kSlack);
-  }
+/// `is_per_row` says that the pipeline wants a scale for each of a tile's rows, and not one for each block.
+ScaleSource place_scales(const Plan& plan, const Factor& factor, int batches, bool is_per_row,
+                         Workspace& workspace) {
+  const Product& p = plan.product;
+  const auto rows = static_cast<int>(factor.values.rows);
+  ScaleSource source = {
+      .stack = factor.scales, .rows = rows, .block_rows = static_cast<int>(factor.block_rows)};
+  if (factor.block_terms >= p.k) source.stack.col_stride = 0;
+  if (factor.block_rows >= rows) source.stack.row_stride = 0;
+  if (plan.scales_last) return source;
+  source.is_bulk = is_per_row && factor.block_rows == 1 && has_row_vectors(source.stack, 4);
+  const bool follows_steps = plan.method != Method::short_runs && !groups_terms(p) &&
+                             (factor.block_terms == kStepBytes || factor.block_terms >= p.k);
+  const bool follows_rows = !is_per_row || factor.block_rows == 1 || factor.block_rows >= rows;
+  // Gathering a scale for each row slows the steps by up to 4% on an H100, which a long product does not
+  // repay.
+  constexpr double kLongProduct = 0x1p38;
+  const bool gathers_long = is_per_row && !source.is_bulk && source.stack.row_stride != 0 &&
+                            static_cast<double>(p.m * p.n) * static_cast<double>(p.k) >= kLongProduct;
+  if (factor.scales.dtype == DType::f32 && follows_steps && follows_rows && !gathers_long) return source;
+
+  const int64_t runs = int64_t{plan.schedule.steps} * (kStepBytes / plan.run_terms());
+  const int64_t pitch = round_up(is_per_row ? rows : factor.scales.rows, 4);
+  return {.stack = {workspace.take<float>(batches * runs * pitch), DType::f32, pitch, runs, runs * pitch, 1,
+                    pitch},
+          .rows = is_per_row ? static_cast<int>(pitch) : rows,
+          .block_rows = is_per_row ? 1 : source.block_rows,
+          .is_staged = true,
+          .is_bulk = is_per_row};
 }
 
 void place_output(Plan& plan, Workspace& workspace) {
@@ -171,9 +196,10 @@ void place_output(Plan& plan, Workspace& workspace) {
 std::vector<int> widths_of(const Plan& plan) {
   switch (plan.method) {
     case Method::plain:
-    case Method::block_scales:
-      if (plan.b.is_k_major) return {256, 192, 176, 128, 64};
+      if (plan.b.is_k_major) return {256, 224, 192, 176, 160, 144, 128, 96, 64, 48};
       return {256, 192, 128, 64};
+    case Method::block_scales:
+      return {256, 192, 176, 160, 128, 96, 64, 48};
     case Method::column_scales:
       return {192, 128};
     case Method::short_runs:
@@ -189,24 +215,24 @@ struct Load {
   int64_t rows;
   int64_t n;
   int64_t steps;
-  double least_step_cycles = 0;
-  int fixed_columns = 32;  ///< a narrower tile reloads A more often
+  double least_step_cycles = 450;  ///< of the thread that starts the loads
 };
 
-/// A rough time in cycles. The constants fit an H100's times for 16 and 128 rows with n and k of 4096 to
-/// 16384.
+/// A rough time in cycles. The constants fit an H100's times for every width on 16 to 2048 rows, with n and k
+/// of 1024 to 14336.
 double cost_of(const Load& load, const Schedule& schedule, int sms) {
   constexpr double kCyclesPerColumn = 4;  // of a step
-  constexpr int kEpilogueSteps = 2;
+  constexpr int kFixedColumns = 48;       // a narrower tile reloads A more often
+  constexpr int kEpilogueSteps = 3;
   constexpr double kSmBytesPerCycle = 52;
-  constexpr double kL2BytesPerCycle = 4000;
+  constexpr double kL2BytesPerCycle = 5000;
   constexpr double kMemoryBytesPerCycle = 1500;
   constexpr double kAddingCycles = 10000;
   const auto real = [](int64_t x) { return static_cast<double>(x); };
   const int64_t tiles = load.products * count_of(load.rows, schedule.panel_rows()) * schedule.tiles_across;
   const int64_t waves = count_of(tiles * schedule.splits, sms / schedule.cluster_size);
   const double step_bytes = real(std::min<int64_t>(load.rows, kTileM) + schedule.tile_n) * kStepBytes;
-  const double step = std::max({kCyclesPerColumn * (schedule.tile_n + load.fixed_columns),
+  const double step = std::max({kCyclesPerColumn * (schedule.tile_n + kFixedColumns),
                                 step_bytes / kSmBytesPerCycle, load.least_step_cycles});
   const double multiplying =
       step * real(waves) * real(count_of(load.steps, schedule.splits) + kEpilogueSteps);
@@ -219,7 +245,7 @@ double cost_of(const Load& load, const Schedule& schedule, int sms) {
   const double adding =
       schedule.splits > 1 ? kAddingCycles + 2 * schedule.splits * part_bytes / kMemoryBytesPerCycle : 0;
   // Among schedules that memory limits, the one with more slack in the rest hides latency better.
-  return std::max({multiplying, loading, reading}) + (multiplying + loading) / 16 + adding;
+  return std::max({multiplying, loading, reading}) + (multiplying + loading) / 32 + adding;
 }
 
 Load load_of(const Product& p, const Schedule& schedule, const Launch& launch) {
@@ -228,7 +254,6 @@ Load load_of(const Product& p, const Schedule& schedule, const Launch& launch) {
   if (p.batching == Batching::k_splits || groups_terms(p)) load.steps = count_of(schedule.steps, p.g);
   if (groups_rows(p) && p.batching != Batching::m_masked) load.rows = count_of(p.m, p.g);
   if (groups_rows(p) && launch.expected_m > 0) load.rows = std::min<int64_t>(launch.expected_m, p.m);
-  if (p.is_scaled) load.fixed_columns = 48;  // and FP8 waits for each step's result
   // Its loop widens A and then multiplies, with no overlap. This is an estimate.
   if (p.batching == Batching::k_splits) load.least_step_cycles = 800;
   return load;
@@ -281,14 +306,17 @@ const char* declines(const Product& p) {
   const TermMap terms = term_map_of(p);
   const int64_t steps = count_steps(p, terms);
   const int64_t panels = groups_rows(p) ? most_panels(p, kTileM) : p.g * count_of(p.m, kTileM);
-  const int64_t tiles_across = count_of(p.n, p.batching == Batching::k_splits ? 32 : 64);
+  const int64_t tiles_across = count_of(p.n, 32);
   const bool fits = steps <= kLongest / terms.step_terms && panels <= kLongest / tiles_across &&
                     (p.batching != Batching::summed || steps <= kLongest / p.g);
   return fits ? nullptr : too_large;
 }
 
 Plan make_plan(const Product& product, const Launch& launch, int sms, Splitting splitting) {
-  Plan plan = {.product = product, .method = method_of(product), .terms = term_map_of(product)};
+  Plan plan = {.product = product,
+               .method = method_of(product),
+               .scales_last = can_scale_last(product),
+               .terms = term_map_of(product)};
   Schedule& schedule = plan.schedule;
   schedule = {.m = static_cast<int>(product.m),
               .g = static_cast<int>(product.g),
@@ -307,7 +335,11 @@ Plan make_plan(const Product& product, const Launch& launch, int sms, Splitting 
     schedule.panels = workspace.take<Panel>(plan.panel_capacity);
   }
   if (groups_terms(product)) plan.terms.groups = schedule.groups = workspace.take<TermGroup>(product.g);
-  if (product.is_scaled) place_scales(plan, workspace);
+  if (product.is_scaled) {
+    plan.a.scales = place_scales(plan, product.a, plan.a.batches, true, workspace);
+    plan.b.scales =
+        place_scales(plan, product.b, plan.b.batches, plan.method != Method::block_scales, workspace);
+  }
   place_output(plan, workspace);
   plan.workspace_bytes = workspace.used();
   return plan;

@@ -2,12 +2,14 @@
 //
 //   list_groups    turns the group sizes, which stay on the device, into the scheduler's tables
 //   stage_values   copies an operand that TMA or wgmma cannot take into a k-major one that they can
-//   stage_scales   writes f32 scales in the order in which the pipeline reads them
+//   stage_scales   does the same for scales: f32, with one for each run of terms
 //   (the pipeline)
 //   add_splits     adds up the parts of a split sum, in a fixed order
 //
 // All but the pipeline is portable, so tests can run it.
 #pragma once
+
+#include <numeric>
 
 #include "gemm/product.h"
 #include "gemm/schedule.h"
@@ -24,9 +26,8 @@ enum class Method : uint8_t {
 };
 
 /// The columns of a tile that share a block scale. The blocks of B are a multiple of 64 wide.
-constexpr int block_scale_columns(int tile_n) { return tile_n % 64 == 0 ? 64 : 16; }
-/// Rounded up to the 16 bytes that TMA moves.
-constexpr int block_scales_per_tile(int tile_n) { return (tile_n / block_scale_columns(tile_n) + 3) / 4 * 4; }
+constexpr int block_scale_columns(int tile_n) { return std::gcd(tile_n, 64); }
+constexpr int block_scales_per_tile(int tile_n) { return tile_n / block_scale_columns(tile_n); }
 inline constexpr int kShortRun = 32;
 
 /// Where the terms of staged operands come from. Each `segment` terms of a group share their scales, and are
@@ -67,14 +68,13 @@ struct TermMap {
   }
 };
 
-/// [batch, run, slot] in f32. Slot s of tile t scales the rows from t * tile_rows + s * slot_rows.
-struct StagedScales {
-  float* data = nullptr;
-  int runs = 0;
-  int slots = 0;  ///< a multiple of 4
-  int slots_per_tile = 1;
-  int tile_rows = 1;
-  int slot_rows = 1;
+/// An operand's scales as the pipeline reads them, in place or in the workspace.
+struct ScaleSource {
+  Stack stack;   ///< f32 [batch, row / block_rows, run of terms]
+  int rows = 0;  ///< of the operand; a multiple of 4 if is_bulk
+  int block_rows = 1;
+  bool is_staged = false;
+  bool is_bulk = false;  ///< the copy engine can take a tile's scales in one piece; else a warp gathers them
 };
 
 /// A or B as the pipeline reads it.
@@ -83,7 +83,7 @@ struct Operand {
   int batches = 1;
   bool is_k_major = true;
   bool is_staged = false;
-  StagedScales scales;
+  ScaleSource scales;
 };
 
 /// Whether a plan may split sums to keep more multiprocessors at work, which takes workspace.
@@ -92,6 +92,8 @@ enum class Splitting : uint8_t { allowed, never };
 struct Plan {
   Product product;
   Method method = Method::plain;
+  /// No scale changes along k, so the steps take scales of 1, and each finished sum its row's and column's.
+  bool scales_last = false;
   Schedule schedule;
   int panel_capacity = 0;
   TermMap terms;
@@ -102,9 +104,6 @@ struct Plan {
 
   [[nodiscard]] int run_terms() const { return method == Method::short_runs ? kShortRun : kStepBytes; }
   [[nodiscard]] bool has_tables() const { return schedule.panels != nullptr || schedule.groups != nullptr; }
-  [[nodiscard]] bool changes_operands() const { return has_tables() || a.is_staged || b.is_staged; }
-  /// Whether a kernel runs before the pipeline.
-  [[nodiscard]] bool prepares() const { return changes_operands() || product.is_scaled; }
 };
 
 /// Why the pipeline cannot take the product, or null if it can.

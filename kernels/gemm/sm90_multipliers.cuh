@@ -73,40 +73,13 @@ struct Promoted {
   static constexpr int kTileN = kWidth;
   static constexpr bool kPerColumn = kMethod != Method::block_scales;
   static constexpr int kRuns = kMethod == Method::short_runs ? kStepBytes / kShortRun : 1;
-  static constexpr int kBSlots = kPerColumn ? kWidth : block_scales_per_tile(kWidth);
   /// Two sets of 256 columns do not fit in the registers, so such a tile's halves take turns.
   static constexpr int kPartN = kWidth == 256 ? 128 : kWidth;
+  /// Whether there are registers for a second set of partial sums.
+  static constexpr bool kOverlaps = kMethod == Method::block_scales && kWidth <= 128;
   using TileB = Tile<kWidth>;
+  using Scales = StageScales<kRuns, kWidth, kPerColumn ? 1 : block_scale_columns(kWidth)>;
   using Sums = float[kWidth / 2];
-
-  struct alignas(16) Scales {
-    float a[kRuns][kTileM + 4];  ///< from the multiple of 4 rows at or before the tile's first
-    float b[kRuns][kBSlots];
-
-    struct Source {
-      const float* a;
-      const float* b;
-    };
-
-    /// Of the job's next step.
-    __device__ static Source locate(const Problem& problem, const Job& job) {
-      const auto start = [&](const Input& input) {
-        const int64_t line = int64_t{input.batch_of(job)} * input.scales.runs + job.term / kStepBytes * kRuns;
-        return input.scales.data + line * input.scales.slots;
-      };
-      return {start(problem.a) + (job.row & ~3), start(problem.b) + job.col / kWidth * kBSlots};
-    }
-
-    /// Moves `source` on to the next step of its batch.
-    __device__ void load(const Problem& problem, Source& source, sm90::Barrier& full) {
-#pragma unroll 1
-      for (int run = 0; run < kRuns; ++run) {
-        sm90::load_bytes(a[run], source.a, sizeof a[run], full);
-        sm90::load_bytes(b[run], source.b, sizeof b[run], full);
-        source = {source.a + problem.a.scales.slots, source.b + problem.b.scales.slots};
-      }
-    }
-  };
 
   __device__ __forceinline__ static void multiply(Sums& sums, const Problem& problem, const Job& job,
                                                   int steps, Feed<Promoted>& feed) {
@@ -114,7 +87,12 @@ struct Promoted {
 #pragma unroll
     for (float& sum : sums) sum = 0;
     const int row = job.row % 4 + feed.warp * kChunkRows + static_cast<int>(threadIdx.x % kWarpSize / 4);
-    if (problem.a.dtype == e4m3 && problem.b.dtype == e4m3) return loop<e4m3, e4m3>(sums, row, steps, feed);
+    if (problem.a.dtype == e4m3 && problem.b.dtype == e4m3) {
+      if constexpr (kOverlaps)
+        return overlapped_loop<e4m3, e4m3>(sums, row, steps, feed);
+      else
+        return loop<e4m3, e4m3>(sums, row, steps, feed);
+    }
     if (problem.a.dtype == e4m3) return loop<e4m3, e5m2>(sums, row, steps, feed);
     if (problem.b.dtype == e4m3) return loop<e5m2, e4m3>(sums, row, steps, feed);
     loop<e5m2, e5m2>(sums, row, steps, feed);
@@ -126,7 +104,10 @@ struct Promoted {
   __device__ __forceinline__ static void loop(Sums& sums, int row, int steps, Feed<Promoted>& feed) {
     float partial[kPartN / 2];
     Descriptors tiles = descriptors(feed);
-#pragma unroll 1
+    // Only the usual dtypes are worth the code of an unrolled loop.
+    constexpr bool kIsUsual =
+        kTypeA == DType::e4m3 && kTypeB == DType::e4m3 && kMethod == Method::block_scales;
+#pragma unroll(kIsUsual ? 4 : 1)
     for (int step = 0; step < steps; ++step) {
       const Scales& scales = feed.scales();
       const int stage = feed.ring.stage;
@@ -168,6 +149,45 @@ struct Promoted {
       }
       if (!is_next_full && step + 1 < steps) feed.wait();
     }
+  }
+
+  /// A narrow tile's wgmmas are too short for the other warpgroup to cover the wait for them. So each step
+  /// starts before the one before it is added.
+  template <DType kTypeA, DType kTypeB>
+  __device__ __forceinline__ static void overlapped_loop(Sums& sums, int row, int steps,
+                                                         Feed<Promoted>& feed) {
+    Sums even, odd;
+    start_run<kTypeA, kTypeB>(even, descriptors(feed), 0, 0);
+#pragma unroll 1
+    for (; steps > 2; steps -= 2) {
+      add_step<kTypeA, kTypeB, true>(sums, even, odd, row, feed);
+      add_step<kTypeA, kTypeB, true>(sums, odd, even, row, feed);
+    }
+    if (steps == 1) return add_step<kTypeA, kTypeB, false>(sums, even, odd, row, feed);
+    add_step<kTypeA, kTypeB, true>(sums, even, odd, row, feed);
+    add_step<kTypeA, kTypeB, false>(sums, odd, even, row, feed);
+  }
+
+  /// Adds the step in flight, whose result is `partial`. With kStartsNext, it first starts the next into
+  /// `next`.
+  template <DType kTypeA, DType kTypeB, bool kStartsNext>
+  __device__ __forceinline__ static void add_step(Sums& sums, Sums& partial, Sums& next, int row,
+                                                  Feed<Promoted>& feed) {
+    const int stage = feed.ring.stage;
+    const float row_scales[2] = {feed.scales().a[0][row], feed.scales().a[0][row + 8]};
+    float block_scales[Scales::kBSlots];
+#pragma unroll
+    for (int i = 0; i < Scales::kBSlots; ++i) block_scales[i] = feed.scales().b[0][i];
+    feed.ring.advance();
+    if constexpr (kStartsNext) {
+      feed.wait();
+      start_run<kTypeA, kTypeB>(next, descriptors(feed), 0, 0);
+    }
+    sm90::wgmma_wait<kStartsNext ? 1 : 0>();
+    sm90::pin(partial);
+    feed.release(stage);
+    add_by_block(sums, partial, row_scales, block_scales);
+    sm90::pin(sums);
   }
 
   struct Descriptors {

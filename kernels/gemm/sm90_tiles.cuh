@@ -31,7 +31,7 @@ inline TensorView view_for_tma(const Stack& stack, int batches, bool transposed)
 
 struct Input {
   CUtensorMap map;
-  StagedScales scales;
+  ScaleSource scales;
   DType dtype;
   bool is_k_major;
   bool has_batches;

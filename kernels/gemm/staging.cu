@@ -1,6 +1,6 @@
 // The copies into and out of the pipeline's workspace: operands, scales and the parts of split sums.
+#include "common/overlap.cuh"
 #include "gemm/elements.cuh"
-#include "gemm/overlap.cuh"
 #include "gemm/plan.h"
 
 namespace karat::kernels::pipeline {
@@ -148,7 +148,7 @@ constexpr int kBlockSlots = 4 * kThreads / kBlockRuns;
 struct ScaleCopy {
   struct Side {
     Factor source;
-    StagedScales target;
+    ScaleSource target;
     int64_t items;
   };
   Side sides[2];
@@ -162,26 +162,26 @@ __global__ void __launch_bounds__(kThreads) stage_scales_kernel(const __grid_con
   for (int64_t item = blockIdx.x; item < a_items + copy.sides[1].items; item += gridDim.x) {
     const bool is_a = item < a_items;
     const Factor& source = copy.sides[is_a ? 0 : 1].source;
-    const StagedScales& target = copy.sides[is_a ? 0 : 1].target;
-    const auto [line, across] = divide(is_a ? item : item - a_items, ceil_div(target.slots, kBlockSlots));
-    const auto [batch, down] = divide(line, ceil_div(target.runs, kBlockRuns));
+    const Stack& target = copy.sides[is_a ? 0 : 1].target.stack;
+    const int64_t slot_rows = copy.sides[is_a ? 0 : 1].target.block_rows;
+    const auto [line, across] = divide(is_a ? item : item - a_items, ceil_div(target.rows, kBlockSlots));
+    const auto [batch, down] = divide(line, ceil_div(target.cols, kBlockRuns));
     const auto run = static_cast<int>(down * kBlockRuns + threadIdx.x % kBlockRuns);
     const auto first_slot =
         static_cast<int>(across * kBlockSlots) + static_cast<int>(threadIdx.x) / kBlockRuns * 4;
-    if (run >= target.runs || first_slot >= target.slots) continue;
+    if (run >= target.cols || first_slot >= target.rows) continue;
     const TermMap::Source from = copy.terms.source_of(run * copy.run_terms);
     const int block = (is_a ? from.group.first_a_block : from.group.first_b_block) +
                       from.term / static_cast<int>(source.block_terms);
-    const int first_row = first_slot / target.slots_per_tile * target.tile_rows +
-                          first_slot % target.slots_per_tile * target.slot_rows;
     // Padding gets the scale 0: its terms are zeros, and any other bits might be NaN.
     const int rows = from.count > 0 && block < source.scales.cols ? static_cast<int>(source.values.rows) : 0;
     float scales[4] = {};
     const auto gather = [&](const auto& load) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int row = first_row + i * target.slot_rows;
-        const int64_t index = source.scales.index(batch, row / static_cast<int>(source.block_rows), block);
+        const int64_t row = (first_slot + i) * slot_rows;
+        const int64_t index =
+            source.scales.index(batch, static_cast<int>(row) / static_cast<int>(source.block_rows), block);
         if (row < rows) scales[i] = load(index);
       }
     };
@@ -191,7 +191,7 @@ __global__ void __launch_bounds__(kThreads) stage_scales_kernel(const __grid_con
     } else {
       gather([&](int64_t index) { return load_element({source.scales.data, DType::e8m0}, index); });
     }
-    *reinterpret_cast<float4*>(target.data + (batch * target.runs + run) * target.slots + first_slot) = {
+    *reinterpret_cast<float4*>(static_cast<float*>(target.data) + target.index(batch, first_slot, run)) = {
         scales[0], scales[1], scales[2], scales[3]};
   }
 }
@@ -253,12 +253,11 @@ void stage_values(const Plan& plan, const Launch& launch) {
 }
 
 void stage_scales(const Plan& plan, const Launch& launch) {
-  if (!plan.product.is_scaled) return;
   const auto side = [](const Factor& source, const Operand& target) {
-    const StagedScales& scales = target.scales;
-    return ScaleCopy::Side{
-        source, scales,
-        int64_t{target.batches} * ceil_div(scales.runs, kBlockRuns) * ceil_div(scales.slots, kBlockSlots)};
+    const Stack& scales = target.scales.stack;
+    const int64_t items =
+        target.batches * ceil_div(scales.cols, kBlockRuns) * ceil_div(scales.rows, kBlockSlots);
+    return ScaleCopy::Side{source, target.scales, target.scales.is_staged ? items : 0};
   };
   const ScaleCopy copy = {
       {side(plan.product.a, plan.a), side(plan.product.b, plan.b)}, plan.terms, plan.run_terms()};
@@ -271,7 +270,7 @@ void add_splits(const Plan& plan, const Launch& launch) {
   if (splits == 1) return;
   const auto add = [&](const Stack& parts, const Product& whole) {
     const SplitSum sum = {parts, whole, splits, plan.d_batches / splits * parts.batch_stride / 4};
-    launch_overlapped(add_splits_kernel, {blocks_for(ceil_div(sum.quads, kThreads), launch), kThreads}, {},
+    launch_overlapped(add_splits_kernel, {blocks_for(ceil_div(sum.quads, kThreads), launch), kThreads},
                       launch, sum);
   };
   add(plan.d, plan.product);

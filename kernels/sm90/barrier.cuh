@@ -29,6 +29,11 @@ class Barrier {
                  : "memory");
   }
 
+  /// Arrives once the cp.async copies that this thread has started are complete.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   /// Arrives at this barrier's twin in block `rank` of the cluster.
   __device__ void arrive_in_block(uint32_t rank) {
     uint32_t remote;

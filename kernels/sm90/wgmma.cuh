@@ -32,7 +32,7 @@ __device__ void wgmma_wait() {
 template <int kCount>
 __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 /// sums = (accumulate ? sums : 0) + A * B, for a 64-row A and a (2 * kCount)-column B, over 32 bytes of k.

@@ -39,11 +39,13 @@ std::vector<float> load_tile(const Operand& operand, const Job& job, int first_r
 }
 
 float scale_at(const Plan& plan, const Operand& operand, const Job& job, int term, int row) {
-  const StagedScales& scales = operand.scales;
-  const int64_t line =
-      int64_t{operand.batches > 1 ? job.batch : 0} * scales.runs + (job.term + term) / plan.run_terms();
-  const int slot = row / scales.tile_rows * scales.slots_per_tile + row % scales.tile_rows / scales.slot_rows;
-  return scales.data[line * scales.slots + slot];
+  const Stack& stack = operand.scales.stack;
+  const int64_t first =
+      stack.index(operand.batches > 1 ? job.batch : 0, 0, (job.term + term) / plan.run_terms());
+  const float* run = static_cast<const float*>(stack.data) + first;
+  if (operand.scales.is_bulk && (reinterpret_cast<uintptr_t>(run) % 16 != 0 || operand.scales.rows % 4 != 0))
+    throw Error("the copy engine cannot load scales of the plan");
+  return run[row / operand.scales.block_rows * stack.row_stride];
 }
 
 void add_step(const Plan& plan, const Job& job, int rows, int cols, std::vector<float>& sums,

@@ -1,0 +1,128 @@
+// The scales of an FP8 product, on their way from global memory into a stage.
+#pragma once
+
+#include "gemm/sm90_tiles.cuh"
+#include "sm90/warp_mma.cuh"
+
+namespace karat::kernels::pipeline {
+
+/// A lane's place in one operand's scales. A tile has kSlots of them in a run, each for kSlotRows rows. They
+/// land from place `first_row % 4` on, since the copy engine starts at a multiple of 16 bytes. The places of
+/// rows past the operand's end keep stale values, which reach only sums that are not stored. Several runs to
+/// a step are always staged, so kAlwaysBulk spares them the registers for gathering.
+template <int kSlots, int kSlotRows, bool kAlwaysBulk>
+class ScaleCursor {
+ public:
+  __device__ ScaleCursor(const Input& input, const Job& job, int first_row, int run, int capacity)
+      : source_(input.scales) {
+    const int row = is_bulk() ? first_row & ~3 : first_row + lane() * kSlotRows;
+    rows_left_ = source_.rows - row;
+    bulk_bytes_ = is_bulk() ? std::clamp(rows_left_, 0, capacity) * 4 : 0;
+    next_ = static_cast<const float*>(source_.stack.data) +
+            source_.stack.index(input.batch_of(job), row / source_.block_rows, run);
+  }
+
+  /// What each load() adds to the barrier's bytes.
+  [[nodiscard]] __device__ int bulk_bytes() const { return bulk_bytes_; }
+
+  __device__ void skip(int runs) { next_ += runs * source_.stack.col_stride; }
+
+  /// The whole warp starts loading one run's scales, and moves on to the next.
+  __device__ __forceinline__ void load(float* places, int skew, sm90::Barrier& full) {
+    if (!is_bulk()) {
+#pragma unroll
+      for (int slot = 0; slot < kSlots; slot += kWarpSize) {
+        if (slot + lane() < kSlots && slot * kSlotRows < rows_left_)
+          sm90::copy_float(places[skew + slot + lane()], next_ + slot * source_.stack.row_stride, true);
+      }
+    } else if (bulk_bytes_ > 0 && sm90::is_elected()) {
+      sm90::load_bytes(places, next_, bulk_bytes_, full);
+    }
+    skip(1);
+  }
+
+ private:
+  [[nodiscard]] __device__ bool is_bulk() const { return kAlwaysBulk || (kSlotRows == 1 && source_.is_bulk); }
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+  const ScaleSource& source_;
+  const float* next_;
+  int rows_left_;
+  int bulk_bytes_;
+};
+
+/// A stage's scales, for kRuns runs of terms and a tile kWidth wide. Each of B's covers kColumns columns.
+template <int kRuns, int kWidth, int kColumns>
+struct alignas(16) StageScales {
+  static constexpr int kBSlots = kWidth / kColumns;
+
+  float a[kRuns][kTileM + 4];
+  float b[kRuns][ceil_div(kBSlots, 4) * 4];
+
+  /// The lanes that gather. Each arrives at a stage's barrier when its copies have landed.
+  static int count_gathering_lanes(const Plan& plan) {
+    if (!plan.a.scales.is_bulk) return kWarpSize;
+    return plan.b.scales.is_bulk ? 0 : std::min(kBSlots, kWarpSize);
+  }
+
+  /// Follows a job from its next step to the end of that step's batch.
+  struct Cursor {
+    ScaleCursor<kTileM, 1, (kRuns > 1)> a;
+    ScaleCursor<kBSlots, kColumns, (kRuns > 1)> b;
+    int skew;
+
+    __device__ Cursor(const Input& input_a, const Input& input_b, const Job& job)
+        : a(input_a, job, job.row, job.term / kStepBytes * kRuns, kTileM + 4),
+          b(input_b, job, job.col, job.term / kStepBytes * kRuns, kWidth),
+          skew(job.row % 4) {}
+
+    __device__ void skip_step() {
+      a.skip(kRuns);
+      b.skip(kRuns);
+    }
+  };
+
+  __device__ __forceinline__ void load(Cursor& cursor, int gathering_lanes, sm90::Barrier& full) {
+    if (sm90::is_elected()) full.arrive_expecting(kRuns * (cursor.a.bulk_bytes() + cursor.b.bulk_bytes()));
+#pragma unroll 1
+    for (int run = 0; run < kRuns; ++run) {
+      cursor.a.load(a[run], cursor.skew, full);
+      cursor.b.load(b[run], 0, full);
+    }
+    if (static_cast<int>(threadIdx.x % kWarpSize) < gathering_lanes) full.arrive_after_copies();
+  }
+
+  /// The whole block calls it.
+  __device__ void fill_with_ones() {
+    if (threadIdx.x < kTileM + 4) a[0][threadIdx.x] = 1;
+    if (threadIdx.x < kBSlots) b[0][threadIdx.x] = 1;
+  }
+};
+
+/// Multiplies a warp's finished sums by the scales of their rows and columns, for Plan::scales_last.
+template <int kCount>
+__device__ __forceinline__ void scale_sums(float (&sums)[kCount], const Input& a, const Input& b,
+                                           const Job& job, int first_row) {
+  const auto scales_from = [&](const Input& input, int row) {
+    const Stack& stack = input.scales.stack;
+    return static_cast<const float*>(stack.data) + stack.index(input.batch_of(job), row, 0);
+  };
+  const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+  float row_scales[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    row_scales[half] =
+        __ldg(scales_from(a, min(first_row + lane / 4 + 8 * half, a.scales.rows - 1) / a.scales.block_rows));
+  const int first_col = job.col + lane % 4 * 2;
+  const float* column_scales = scales_from(b, first_col);
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    const float2 pair = 2 * i < b.scales.rows - first_col
+                            ? __ldg(reinterpret_cast<const float2*>(column_scales + 2 * i))
+                            : float2{};
+#pragma unroll
+    for (int e = 0; e < 4; ++e) sums[i + e] *= row_scales[e / 2] * (e % 2 == 0 ? pair.x : pair.y);
+  }
+}
+
+}  // namespace karat::kernels::pipeline
