@@ -43,9 +43,41 @@ struct Tiling {
   }
 };
 
+/// The query heads of one group that share a tile, when each has too few queries to fill it. Row r of the
+/// tile is head r % heads of query r / heads.
+struct Packing {
+  int heads = 1;
+  int reciprocal = 1 << 16;
+
+  /// For at most 256 heads and rows, which keeps query_of exact.
+  static Packing of(int heads) { return {heads, ceil_div(1 << 16, heads)}; }
+  [[nodiscard]] __device__ int query_of(int row) const { return row * reciprocal >> 16; }
+  [[nodiscard]] __device__ int head_of(int row) const { return row - query_of(row) * heads; }
+};
+
+/// How a problem with too few tiles to fill the GPU is cut up further.
+struct Division {
+  /// A tile's sum is this many jobs, each with its own result. Those of a tile of queries share out its keys,
+  /// and those of a tile of keys the query heads of its group.
+  int parts = 1;
+  Packing packing;
+};
+
+/// Whether tiles of 128 queries beat tiles of 192, which are faster when they are full and many.
+bool prefers_short_tiles(const Problem& problem, int sms);
+
+/// Whether blocks have to take jobs from a counter. Clearing that costs more than it gains on a few equal
+/// jobs.
+bool needs_counter(const Problem& problem, int jobs, int blocks);
+
+/// The fastest divisions by a rough cost, for tiles of `rows` rows and head sizes padded to `channels`.
+Division divide_forward(const Problem& problem, int rows, int channels, bool may_pack, int sms);
+Division divide_backward(const Problem& problem, int rows, int channels, int sms);
+
 /// A tile of rows, which are queries or keys, against the columns on the other side that it sees.
 struct Job {
   int sequence, head;
+  int result_head;  ///< head * parts + the job's part
   int first_row;
   int first_column;
   int steps;      ///< tiles of columns: at least 1, or 0 if the job has no rows
@@ -56,11 +88,12 @@ struct Job {
 /// mask makes longest go first, so that blocks finish together.
 struct Schedule {
   Tiling tiling;
+  Division division;
   bool rows_are_keys;
   int columns;  ///< in a step
-  int heads;
-  int lanes;  ///< heads of all sequences; in thd a lane runs through every sequence
-  int tiles;  ///< in a lane
+  int heads;    ///< with a tile of their own, times the parts
+  int lanes;    ///< heads of all sequences; in thd a lane runs through every sequence
+  int tiles;    ///< in a lane
   int section;
   int jobs;
 
@@ -73,20 +106,25 @@ struct Schedule {
   }
 
   /// The problem has at least one sequence.
-  static Schedule of(const Problem& problem, bool rows_are_keys, int rows, int columns) {
+  static Schedule of(const Problem& problem, bool rows_are_keys, int rows, int columns,
+                     const Division& division = {}) {
     // Half of an H100's L2, which keeps what both of its halves read twice, less room for the outputs.
     constexpr int64_t kCacheBytes = 16 << 20;
+    // Two waves, so that the last section's short jobs can even out its long ones.
+    constexpr int kLeastJobs = 256;
     const Side& side = rows_are_keys ? problem.keys : problem.queries;
-    const Tiling tiling = Tiling::of(side, problem.b, rows);
-    const int heads = rows_are_keys ? problem.hk : problem.h;
+    const Tiling tiling = Tiling::of(side, problem.b, rows / division.packing.heads);
+    const int heads = (rows_are_keys ? problem.hk : problem.h / division.packing.heads) * division.parts;
     const int lanes = side.thd ? heads : heads * problem.b;
     const int tiles = side.thd ? static_cast<int>(tiling.count) : tiling.per_sequence;
-    const int64_t tokens =
-        rows_are_keys ? int64_t{problem.queries.longest} * problem.group : problem.keys.longest;
+    const int64_t tokens = rows_are_keys ? int64_t{problem.queries.longest} * problem.group / division.parts
+                                         : problem.keys.longest;
     const int64_t fitting =
         std::max<int64_t>(kCacheBytes / (int64_t{2} * (problem.d + problem.dvo)) / (tokens + 1), 1);
-    const int64_t section = rows_are_keys ? fitting : fitting * problem.group;
+    const int64_t section = std::max<int64_t>(rows_are_keys ? fitting : fitting * (heads / problem.hk),
+                                              ceil_div(kLeastJobs, tiles));
     return {.tiling = tiling,
+            .division = division,
             .rows_are_keys = rows_are_keys,
             .columns = columns,
             .heads = heads,
@@ -108,8 +146,11 @@ struct Schedule {
                                          static_cast<int>(lane / heads * tiles + tile));
 
     const Sequence sequence = problem.sequence(place.sequence);
+    const auto head = static_cast<int>(lane % heads / division.parts * division.packing.heads);
+    const auto part = static_cast<int>(lane % division.parts);
     Job job = {.sequence = place.sequence,
-               .head = static_cast<int>(lane % heads),
+               .head = head,
+               .result_head = head * division.parts + part,
                .first_row = place.first_row,
                .band = rows_are_keys ? sequence.transposed() : sequence};
     if (job.first_row < 0 || job.first_row >= job.band.q.length) return job;
@@ -117,7 +158,20 @@ struct Schedule {
     const Range seen = job.band.keys_of(Range{job.first_row, job.first_row + tiling.rows});
     job.first_column = seen.empty() ? 0 : seen.begin - seen.begin % columns;
     job.steps = seen.empty() ? 1 : ceil_div(seen.end - job.first_column, columns);
+    if (!rows_are_keys && division.parts > 1) keep_part(job, part);
     return job;
+  }
+
+ private:
+  __device__ void keep_part(Job& job, int part) const {
+    const int each = ceil_div(job.steps, division.parts);
+    if (part * each < job.steps) {
+      job.first_column += part * each * columns;
+      job.steps = std::min(each, job.steps - part * each);
+    } else {
+      job.first_column = job.band.kv.length = 0;
+      job.steps = 1;
+    }
   }
 };
 

@@ -18,7 +18,8 @@ struct PassShape {
 /// Passes that together make every gradient.
 struct Recipe {
   void (*launch_passes)(const Problem&, const BackwardTensors&, const Launch&);
-  int query_tile;   ///< every step over queries lies within one tile of this many
+  int query_tile;  ///< every step over queries lies within one tile of this many
+  int channels;
   int dq_channels;  ///< of PerQuery::dq_sums; 0 without them
 };
 
@@ -33,7 +34,7 @@ Recipe recipe() {
   return {[](const Problem& problem, const BackwardTensors& tensors, const Launch& launch) {
             (launch_pass<kDType, kPasses.shape, kPasses.pass>(problem, tensors, launch), ...);
           },
-          std::max(query_tile, kGroupRows), dq_channels};
+          std::max(query_tile, kGroupRows), std::max({kPasses.shape.channels...}), dq_channels};
 }
 
 // On an H100 at length 4096, these two passes are 6% faster without turns.
@@ -84,22 +85,24 @@ bool shares_dbias(const AttentionBwdArgs& args) {
 struct Plan {
   Problem problem;
   Recipe passes;
+  Division division;
   Workspace workspace;
   Unpacked<AttentionInput> inputs;
   Unpacked<AttentionOutput> gradients;
   StagedInput q{inputs.q, workspace}, k{inputs.k, workspace}, v{inputs.v, workspace}, dout;
   StagedOutput dq{gradients.q, problem.q.dtype, workspace};
-  StagedOutput dk{gradients.k, problem.q.dtype, workspace};
-  StagedOutput dv{gradients.v, problem.q.dtype, workspace};
+  StagedOutput dk{gradients.k, problem.q.dtype, workspace, division.parts};
+  StagedOutput dv{gradients.v, problem.q.dtype, workspace, division.parts};
   unsigned* counter = workspace.take<unsigned>(1);
   PerQuery per_query;
   TensorView dbias;
 
-  Plan(const AttentionBwdArgs& args, bool in_one_pass, void* memory)
+  Plan(const AttentionBwdArgs& args, bool in_one_pass, const Launch& launch)
       : problem(Problem::of(args.attention)),
         passes(problem.q.dtype == DType::f16 ? recipe_for<DType::f16>(problem, in_one_pass)
                                              : recipe_for<DType::bf16>(problem, in_one_pass)),
-        workspace(memory),
+        division(divide_backward(problem, 2 * kGroupRows, passes.channels, usable_sms(launch))),
+        workspace(launch.workspace),
         inputs(unpack(args.attention.inputs, args.attention)),
         gradients(unpack(args.gradients, args.attention)),
         dout(canonical(args.dout, args.attention.format), workspace),
@@ -134,6 +137,7 @@ void run_plan(const Plan& plan, const AttentionBwdArgs& args, const Launch& laun
                                    .dq = plan.dq.used,
                                    .dk = plan.dk.used,
                                    .dv = plan.dv.used,
+                                   .division = plan.division,
                                    .dbias = Strided::of(plan.dbias),
                                    .shares_dbias = shares_dbias(args),
                                    .per_query = plan.per_query,
@@ -162,20 +166,24 @@ const char* HopperAttentionBwd<kKind>::declines(const AttentionBwdArgs& args) {
     return "a head size is above 128";
   if (attention::shares_dbias(args) != (kKind == HopperBackward::shared_bias))
     return kKind == HopperBackward::shared_bias ? "no bias is broadcast" : "the bias is broadcast";
-  const attention::Plan plan(args, false, nullptr);
-  if (kIsPlain && (plan.dout.is_copy || plan.dq.is_copy || plan.dk.is_copy || plan.dv.is_copy))
+  const auto [dq, dk, dv] = attention::unpack(args.gradients, args.attention);
+  const auto is_storable = [&](const AttentionOutput& gradient) {
+    return attention::is_storable(gradient.values, problem.q.dtype);
+  };
+  if (kIsPlain && !(attention::is_loadable(attention::canonical(args.dout, args.attention.format).values) &&
+                    is_storable(dq) && is_storable(dk) && is_storable(dv)))
     return "a gradient's heads are not whole, aligned 16-byte words";
   return nullptr;
 }
 
 template <HopperBackward kKind>
-size_t HopperAttentionBwd<kKind>::workspace_bytes(const AttentionBwdArgs& args, const Launch& /*launch*/) {
-  return attention::Plan(args, kKind == HopperBackward::one_pass, nullptr).workspace.bytes();
+size_t HopperAttentionBwd<kKind>::workspace_bytes(const AttentionBwdArgs& args, const Launch& launch) {
+  return attention::Plan(args, kKind == HopperBackward::one_pass, launch).workspace.bytes();
 }
 
 template <HopperBackward kKind>
 void HopperAttentionBwd<kKind>::run(const AttentionBwdArgs& args, const Launch& launch) {
-  attention::run_plan({args, kKind == HopperBackward::one_pass, launch.workspace}, args, launch);
+  attention::run_plan({args, kKind == HopperBackward::one_pass, launch}, args, launch);
 }
 
 template struct HopperAttentionBwd<HopperBackward::one_pass>;

@@ -24,7 +24,8 @@ constexpr bool makes_dv(Pass pass) { return pass != Pass::dq && pass != Pass::dk
 /// Canonical views with aligned rows. The gradients have the inputs' dtype, or are f32.
 struct BackwardTensors {
   TensorView q, k, v, dout, dq, dk, dv;
-  Strided dbias;  ///< f32 zeros
+  Division division;  ///< of the passes over keys; dk and dv have a head for each part
+  Strided dbias;      ///< f32 zeros
   bool shares_dbias;
   PerQuery per_query;
   unsigned* counter;
@@ -37,6 +38,7 @@ struct BackwardParams {
   Strided ds_result;  ///< dq or dk
   Strided dv, dbias;
   bool shares_dbias;
+  int members;  ///< the query heads of a job over keys
 };
 
 /// Whether parts of dS K go through shared memory to the copy engine, or from registers to atomics. On an
@@ -82,8 +84,9 @@ __device__ __forceinline__ void load_backward(const BackwardParams& params,
   loader.template for_each_job<kPass == Pass::all>(
       shared.resident, params.resident, rows, [&](const Job& job) {
 #pragma unroll 1
-        for (int member = 0; member < (kRowsAreKeys ? problem.group : 1); ++member) {
-          const int head = kRowsAreKeys ? job.head * problem.group + member : job.head / problem.group;
+        for (int member = 0; member < (kRowsAreKeys ? params.members : 1); ++member) {
+          const int head =
+              kRowsAreKeys ? job.result_head * params.members + member : job.head / problem.group;
           const int64_t entries = kRowsAreKeys ? params.per_query.first_of(problem, job.sequence, head) : 0;
 #pragma unroll 1
           for (int step = 0; step < job.steps; ++step) {
@@ -218,9 +221,9 @@ __device__ __forceinline__ void compute_backward(const BackwardParams& params,
     if constexpr (kDs) sm90::pin(ds_sums);
     if constexpr (kDv) sm90::pin(dv_sums);
 
-    const int members = kRowsAreKeys ? problem.group : 1;
+    const int members = kRowsAreKeys ? params.members : 1;
 #pragma unroll 1
-    for (int head = job.head * members; head < (job.head + 1) * members; ++head) {
+    for (int head = job.result_head * members; head < (job.result_head + 1) * members; ++head) {
       const int64_t entries = kPass == Pass::all ? params.per_query.first_of(problem, job.sequence, head) : 0;
       const int end = job.first_column + job.steps * kShape.columns;
 #pragma unroll 1
@@ -303,9 +306,11 @@ __device__ __forceinline__ void compute_backward(const BackwardParams& params,
 
     const int first_row = job.first_row + warp * kWarpRows;
     const auto store = [&](const Strided& tensor, const auto& sums, int channels, float factor) {
-      const RowTarget target = {tensor.index(job.sequence, job.band.q.first_slot + first_row, job.head),
-                                job.band.q.length - first_row, channels};
-      store_rows<kDType>(tensor, target, sums, {factor, factor});
+      const int64_t start = tensor.index(job.sequence, job.band.q.first_slot + first_row, job.result_head);
+      const auto target_of = [&](int row) {
+        return RowTarget{start + tensor.index(0, row), first_row + row < job.band.q.length ? channels : 0};
+      };
+      store_rows<kDType>(tensor, target_of, sums, {factor, factor});
     };
     if constexpr (kDs) store(params.ds_result, ds_sums, problem.d, 1);
     if constexpr (kDv)
@@ -336,9 +341,11 @@ void launch_pass(const Problem& problem, const BackwardTensors& tensors, const L
                            .ds_result = Strided::of(kKeys ? tensors.dk : tensors.dq),
                            .dv = Strided::of(tensors.dv),
                            .dbias = tensors.dbias,
-                           .shares_dbias = tensors.shares_dbias};
-  launch_jobs<kShape, BackwardShared<kShape, kPass>>(backward_kernel<kDType, ShapeType<kShape>, kPass>,
-                                                     params, problem, kKeys, tensors.counter, launch);
+                           .shares_dbias = tensors.shares_dbias,
+                           .members = problem.group / tensors.division.parts};
+  launch_jobs<kShape, BackwardShared<kShape, kPass>>(
+      backward_kernel<kDType, ShapeType<kShape>, kPass>, params, problem, kKeys,
+      kKeys ? tensors.division : Division{}, tensors.counter, launch);
 }
 
 }  // namespace karat::kernels::attention

@@ -7,12 +7,14 @@
 #include <cfloat>
 
 #include "attention/sm90_scores.cuh"
+#include "common/overlap.cuh"
 
 namespace karat::kernels::attention {
 
 /// Canonical views with aligned rows. q, k and v are 16-bit; o has their dtype, or is f32.
 struct ForwardTensors {
   TensorView q, k, v, o, lse;
+  Division division;  ///< o and lse have a head for each part
   Amax p_amax;
   unsigned* counter;
 };
@@ -96,8 +98,21 @@ __device__ __forceinline__ void load_forward(const ForwardParams& params, Forwar
   });
 }
 
+/// Where one of a warp's rows goes in o and lse.
+struct ResultRow {
+  int slot, head;
+  bool exists;
+
+  __device__ static ResultRow of(const Job& job, const Division& division, int row_in_tile) {
+    const int query = job.first_row + division.packing.query_of(row_in_tile);
+    return {job.band.q.first_slot + query,
+            job.result_head + division.packing.head_of(row_in_tile) * division.parts,
+            query < job.band.q.length};
+  }
+};
+
 /// Writes a warp's lse, and gives each of the thread's rows the factor that takes its sums to `o`.
-__device__ __forceinline__ void finish_softmax(const ForwardParams& params, const Job& job, int first_row,
+__device__ __forceinline__ void finish_softmax(const ForwardParams& params, const Job& job, int warp,
                                                const RunningSoftmax& softmax, float (&factors)[2]) {
   const Problem& problem = params.work.problem;
   const float unit = __int_as_float((127 - params.headroom) << 23);
@@ -111,9 +126,9 @@ __device__ __forceinline__ void finish_softmax(const ForwardParams& params, cons
     highest = fmaxf(highest, peak);
     factors[h] = peak * unit * problem.dropout.kept_factor * problem.v.scale_inv.get();
     const float lse = softmax.offsets[h] + static_cast<float>(params.headroom) + log2f(total);
-    const int row = first_row + row_of(2 * h);
-    if (row < job.band.q.length && lane_index() % 4 == 0) {
-      params.lse.at<float>(job.sequence, job.band.q.first_slot + row, job.head) =
+    const auto row = ResultRow::of(job, params.work.schedule.division, warp * kWarpRows + row_of(2 * h));
+    if (row.exists && lane_index() % 4 == 0) {
+      params.lse.at<float>(job.sequence, row.slot, row.head) =
           problem.lse_in_base_2 ? lse : lse * (1 / kLog2E);
     }
   }
@@ -130,13 +145,15 @@ __device__ __forceinline__ void compute_forward(const ForwardParams& params, For
   Reader values(control.second);
   const Turns<kShape> turns(warp / 4);
   const int group_row = warp / 4 * kGroupRows;
+  const Division& division = params.work.schedule.division;
   const float dot_factor = problem.dot_scale() * kLog2E;
 
   for (int count = 0;; ++count) {
     const auto& q = shared.q[queries.wait()][0];
     const Job& job = control.jobs[count % control.kJobs];
     if (job.steps == 0) return;
-    const WarpScores<kDType, kShape, false> scorer(problem, job, warp, dot_factor);
+    const WarpScores<kDType, kShape, false> scorer(problem, job, warp, dot_factor,
+                                                   kShape.general ? Packing{} : division.packing);
     int column = job.first_column;
     const int last_column = column + (job.steps - 1) * kShape.columns;
     RunningSoftmax softmax;
@@ -187,14 +204,15 @@ __device__ __forceinline__ void compute_forward(const ForwardParams& params, For
       softmax.rescale(sums);
     }
     start_sums(sums, weights, shared.v[values.wait()]);
-    const int first_row = job.first_row + warp * kWarpRows;
     float factors[2];
-    finish_softmax(params, job, first_row, softmax, factors);
+    finish_softmax(params, job, warp, softmax, factors);
     finish<0>(sums);
     values.release();
-    const RowTarget target = {params.o.index(job.sequence, job.band.q.first_slot + first_row, job.head),
-                              job.band.q.length - first_row, problem.dvo};
-    store_rows<kDType>(params.o, target, sums, factors);
+    const auto target_of = [&](int row_in_warp) {
+      const auto row = ResultRow::of(job, division, warp * kWarpRows + row_in_warp);
+      return RowTarget{params.o.index(job.sequence, row.slot, row.head), row.exists ? problem.dvo : 0};
+    };
+    store_rows<kDType>(params.o, target_of, sums, factors);
   }
 }
 
@@ -203,6 +221,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     forward_kernel(const __grid_constant__ ForwardParams params) {
   constexpr Shape kShape = Config::kShape;
   auto& shared = *shared_memory<ForwardShared<kShape>>();
+  let_next_kernel_start();
   shared.control.init(1, 1);
   split_roles<kShape>([&] { load_forward(params, shared); },
                       [&](int warp) { compute_forward<kDType>(params, shared, warp); });
@@ -210,7 +229,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 
 template <DType kDType, Shape kShape>
 void launch_forward(const Problem& problem, const ForwardTensors& tensors, const Launch& launch) {
-  ForwardParams params = {.q = make_token_map(tensors.q, kShape.rows()),
+  ForwardParams params = {.q = make_token_map(tensors.q, kShape.rows(), tensors.division.packing.heads),
                           .k = make_token_map(tensors.k, kShape.columns),
                           .v = make_token_map(tensors.v, kShape.columns),
                           .o = Strided::of(tensors.o),
@@ -218,7 +237,7 @@ void launch_forward(const Problem& problem, const ForwardTensors& tensors, const
                           .p_amax = tensors.p_amax,
                           .headroom = is_fp8(problem.q.dtype) ? 14 : 0};
   launch_jobs<kShape, ForwardShared<kShape>>(forward_kernel<kDType, ShapeType<kShape>>, params, problem,
-                                             false, tensors.counter, launch);
+                                             false, tensors.division, tensors.counter, launch);
 }
 
 }  // namespace karat::kernels::attention

@@ -102,9 +102,12 @@ __global__ void __launch_bounds__(kThreads, 3)
       sums[4 * j + 3] = four.w;
     }
     const int first_channel = part.channel_box * kBoxChannels;
-    const RowTarget target = {dq.index(place.sequence, tokens.first_slot + first_row, head, first_channel),
-                              tokens.length - first_row, problem.d - first_channel};
-    store_rows<kDType>(dq, target, sums, {1, 1});
+    const int64_t start = dq.index(place.sequence, tokens.first_slot + first_row, head, first_channel);
+    const auto target_of = [&](int row) {
+      return RowTarget{start + dq.index(0, row),
+                       first_row + row < tokens.length ? problem.d - first_channel : 0};
+    };
+    store_rows<kDType>(dq, target_of, sums, {1, 1});
   }
 }
 

@@ -144,7 +144,7 @@ class Turns {
 struct Work {
   Problem problem;
   Schedule schedule;
-  unsigned* taken;  ///< counts the jobs after each block's first; null if there are none
+  unsigned* taken;  ///< counts the jobs after each block's first; null if blocks take them in rotation
 };
 
 /// The loading warp. All its lanes make every call.
@@ -161,7 +161,7 @@ class Loader {
                                                const CUtensorMap* maps, const Side& side,
                                                const LoadColumns& load_columns) {
     int count = 0;
-    for (int index = static_cast<int>(blockIdx.x); index < work_.schedule.jobs; index = next_index()) {
+    for (int index = static_cast<int>(blockIdx.x); index < work_.schedule.jobs; index = next_index(index)) {
       // Every consumer has left the job that was in this place: it has released a later one.
       Job& job = control_.jobs[count % Control<kShape>::kJobs];
       if (lane_index() == 0) job = work_.schedule.job(work_.problem, index);
@@ -180,7 +180,8 @@ class Loader {
 #pragma unroll 1
       for (int i = 0; i < kResidents; ++i) {
         load<kClean>(resident[stage][i], control_.resident.full[stage], maps[i], side, job.sequence, job.head,
-                     job.band.q, job.first_row);
+                     job.band.q, job.first_row,
+                     work_.schedule.tiling.rows * work_.schedule.division.packing.heads);
       }
       load_columns(job);
       ++count;
@@ -193,15 +194,16 @@ class Loader {
 
   /// Loads tokens from `first` on. TMA fills what lies outside the tensor with zeros, but past the end of a
   /// shorter sequence lies anything. With kClean that becomes zeros too, since 0 times NaN is NaN.
+  /// The map's boxes have `box_rows` rows.
   template <bool kClean, int kRows>
   __device__ __forceinline__ void load(Tile<kRows, kShape.channels>& tile, Barrier& full,
                                        const CUtensorMap& map, const Side& side, int sequence, int head,
-                                       const Tokens& tokens, int first) {
+                                       const Tokens& tokens, int first, int box_rows = kRows) {
     const int valid = tokens.length - first;
     const bool cleans = kClean && valid < kRows && tokens.first_slot + tokens.length < side.slots;
     if (lane_index() == 0) {
       Barrier& barrier = cleans ? control_.landed : full;
-      barrier.arrive_expecting(sizeof tile);
+      barrier.arrive_expecting(box_rows * (sizeof tile / kRows));
 #pragma unroll
       for (int box = 0; box < tile.kBoxes; ++box) {
         sm90::load_box(tile.boxes[box], map,
@@ -224,8 +226,8 @@ class Loader {
   }
 
  private:
-  __device__ int next_index() const {
-    if (work_.taken == nullptr) return work_.schedule.jobs;
+  __device__ int next_index(int index) const {
+    if (work_.taken == nullptr) return index + static_cast<int>(gridDim.x);
     const unsigned taken = lane_index() == 0 ? atomicAdd(work_.taken, 1U) : 0;
     return static_cast<int>(gridDim.x + __shfl_sync(kWholeWarp, taken, 0));
   }
@@ -250,22 +252,22 @@ __device__ __forceinline__ void split_roles(const Produce& produce, const Consum
   }
 }
 
-/// For boxes of `rows` tokens of one head, from a canonical view with aligned rows.
-inline CUtensorMap make_token_map(TensorView view, int rows) {
+/// For boxes of `rows` rows, shared by `heads` heads, from a canonical view with aligned rows.
+inline CUtensorMap make_token_map(TensorView view, int rows, int heads = 1) {
   for (const Axis axis : {kSequence, kSlot, kHead}) {
     if (view.shape[axis] == 1) view.strides[axis] = kBoxChannels;  // unused, but it has to be aligned
   }
-  return sm90::make_tensor_map(view, {1, rows, 1, kBoxChannels});
+  return sm90::make_tensor_map(view, {1, rows / heads, heads, kBoxChannels});
 }
 
 /// Fills in `params.work` and launches. `counter` is workspace.
 template <Shape kShape, class Shared, class Params>
 void launch_jobs(void (*kernel)(Params), Params& params, const Problem& problem, bool rows_are_keys,
-                 unsigned* counter, const Launch& launch) {
+                 const Division& division, unsigned* counter, const Launch& launch) {
   static_assert(sizeof(Shared) <= sm90::kSharedMemoryBytes);
-  const Schedule schedule = Schedule::of(problem, rows_are_keys, kShape.rows(), kShape.columns);
+  const Schedule schedule = Schedule::of(problem, rows_are_keys, kShape.rows(), kShape.columns, division);
   const int blocks = std::min(schedule.jobs, usable_sms(launch));
-  params.work = {problem, schedule, blocks < schedule.jobs ? counter : nullptr};
+  params.work = {problem, schedule, needs_counter(problem, schedule.jobs, blocks) ? counter : nullptr};
   if (params.work.taken != nullptr) {
     check_cuda(cudaMemsetAsync(counter, 0, sizeof *counter, static_cast<cudaStream_t>(launch.stream)),
                "clearing a counter");

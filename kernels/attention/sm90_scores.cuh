@@ -19,11 +19,16 @@ class WarpScores {
   static_assert(!kShape.general || kColumns == 32 || (kColumns == 64 && !kRowsAreKeys),
                 "kept_bits() has these layouts");
 
-  /// `dot_factor` takes a dot product to a score in base 2.
-  __device__ WarpScores(const Problem& problem, const Job& job, int warp, float dot_factor)
-      : problem_(problem), job_(job), first_row_(job.first_row + warp * kWarpRows), dot_factor_(dot_factor) {
-    const Range first = job.band.keys_of(first_row_);
-    const Range last = job.band.keys_of(first_row_ + kWarpRows - 1);
+  /// `dot_factor` takes a dot product to a score in base 2. A general instance packs no heads.
+  __device__ WarpScores(const Problem& problem, const Job& job, int warp, float dot_factor,
+                        const Packing& packing = {})
+      : problem_(problem),
+        job_(job),
+        packing_(packing),
+        first_row_(job.first_row + warp * kWarpRows),
+        dot_factor_(dot_factor) {
+    const Range first = job.band.keys_of(token_of(0));
+    const Range last = job.band.keys_of(token_of(kWarpRows - 1));
     seen_by_all_ = {last.begin, dot_factor > 0 ? std::min(first.end, last.end) : 0};
   }
 
@@ -104,9 +109,14 @@ class WarpScores {
     return kRowsAreKeys ? Pair{column, row} : Pair{row, column};
   }
 
+  /// Only the first tile of a sequence is ever packed, so the rows count from 0 then.
+  [[nodiscard]] __device__ int token_of(int row) const {
+    return packing_.heads == 1 ? first_row_ + row : packing_.query_of(first_row_ + row);
+  }
+
   /// The columns that the thread's row h sees, counted from its first.
   [[nodiscard]] __device__ Range seen_from(int h, int first_column) const {
-    const Range seen = job_.band.keys_of(first_row_ + row_of(2 * h));
+    const Range seen = job_.band.keys_of(token_of(row_of(2 * h)));
     const int origin = first_column + column_of(0);
     return {seen.begin - origin, seen.end - origin};
   }
@@ -169,6 +179,7 @@ class WarpScores {
 
   const Problem& problem_;
   const Job& job_;
+  Packing packing_;
   int first_row_;
   float dot_factor_;
   Range seen_by_all_;  ///< the columns that need no more than factor()

@@ -12,7 +12,7 @@ struct Extents {
 };
 
 template <int kFromBytes, int kToBytes>
-__global__ void convert_kernel(Strided from, Output to, Extents extents, int64_t packs) {
+__global__ void convert_kernel(Strided from, Output to, Extents extents, int64_t packs, int parts) {
   const int64_t length = extents.of_axis[3];
   const float scale = to.scale.get();
   float largest = 0;
@@ -21,12 +21,21 @@ __global__ void convert_kernel(Strided from, Output to, Extents extents, int64_t
     const Quotient row = divide(i, ceil_div(length, kPackSize));
     const Quotient inner = divide(row.quotient, extents.of_axis[2]);
     const Quotient outer = divide(inner.quotient, extents.of_axis[1]);
-    const auto line = [&](const Strided& tensor, int bytes) {
-      const int64_t start = tensor.index(outer.quotient, outer.remainder, inner.remainder);
+    const auto line = [&](const Strided& tensor, int bytes, int64_t head) {
+      const int64_t start = tensor.index(outer.quotient, outer.remainder, head);
       return Line{static_cast<char*>(tensor.data) + start * bytes, tensor.strides[3], length};
     };
     const int64_t first = row.remainder * kPackSize;
-    Floats values = widen(load_pack<kFromBytes>(line(from, kFromBytes), first), from.dtype);
+    const auto load_part = [&](int part) {
+      return widen(load_pack<kFromBytes>(line(from, kFromBytes, inner.remainder * parts + part), first),
+                   from.dtype);
+    };
+    Floats values = load_part(0);
+    for (int part = 1; part < parts; ++part) {
+      const Floats more = load_part(part);
+#pragma unroll
+      for (int e = 0; e < kPackSize; ++e) values[e] += more[e];
+    }
     if constexpr (kToBytes == 1) {
 #pragma unroll
       for (float& value : values.values) {
@@ -34,17 +43,17 @@ __global__ void convert_kernel(Strided from, Output to, Extents extents, int64_t
         value *= scale;
       }
     }
-    store_pack(line(to, kToBytes), first, narrow<kToBytes>(values, to.dtype));
+    store_pack(line(to, kToBytes, inner.remainder), first, narrow<kToBytes>(values, to.dtype));
   }
   if constexpr (kToBytes == 1) to.amax.include(largest);
 }
 
 }  // namespace
 
-TensorView Workspace::take_like(const TensorView& like, DType dtype) {
+TensorView Workspace::take_like(const TensorView& like, DType dtype, int parts) {
   const auto& shape = like.shape;
   TensorView view = TensorView::dense(
-      nullptr, dtype, {shape[0], shape[1], shape[2], ceil_div(shape[3], kPackSize) * kPackSize});
+      nullptr, dtype, {shape[0], shape[1], shape[2] * parts, ceil_div(shape[3], kPackSize) * kPackSize});
   view.data = take<char>(view.size() * size_of(dtype));
   view.shape[3] = shape[3];
   return view;
@@ -71,9 +80,10 @@ void StagedInput::fill(const Launch& launch) const {
   if (is_copy) convert(given, {.values = used}, launch);
 }
 
-StagedOutput::StagedOutput(const AttentionOutput& canonical_output, DType operands, Workspace& workspace)
-    : given(canonical_output), used(given.values), is_copy(!is_storable(used, operands)) {
-  if (is_copy) used = workspace.take_like(given.values, DType::f32);
+StagedOutput::StagedOutput(const AttentionOutput& canonical_output, DType operands, Workspace& workspace,
+                           int parts)
+    : given(canonical_output), used(given.values), is_copy(parts > 1 || !is_storable(used, operands)) {
+  if (is_copy) used = workspace.take_like(given.values, DType::f32, parts);
 }
 
 void StagedOutput::begin(const Problem& problem, const Side& side, const Launch& launch) const {
@@ -86,13 +96,14 @@ void StagedOutput::deliver(const Launch& launch) const {
 }
 
 void convert(const TensorView& from, const AttentionOutput& to, const Launch& launch) {
-  const auto& shape = from.shape;
+  const auto& shape = to.values.shape;
   const int64_t packs = shape[0] * shape[1] * shape[2] * ceil_div(shape[3], kPackSize);
   // Few enough warps that their updates of amax do not queue up.
   const int64_t blocks = std::min<int64_t>(ceil_div(packs, kThreads), 16 * usable_sms(launch));
   const auto run = [&](auto kernel) {
     launch_kernel(kernel, {blocks_for(blocks, launch), kThreads}, launch, Strided::of(from), Output::of(to),
-                  Extents{{shape[0], shape[1], shape[2], shape[3]}}, packs);
+                  Extents{{shape[0], shape[1], shape[2], shape[3]}}, packs,
+                  static_cast<int>(from.shape[2] / shape[2]));
   };
   if (from.dtype == DType::f32) {
     dispatch_size<1, 2, 4>(to.values.dtype, [&](auto bytes) { run(convert_kernel<4, bytes>); });

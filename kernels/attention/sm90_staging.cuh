@@ -20,8 +20,8 @@ class Workspace {
     return reinterpret_cast<T*>(piece);
   }
 
-  /// A tensor of four axes in the shape of `like`, with aligned rows.
-  TensorView take_like(const TensorView& like, DType dtype);
+  /// A tensor of four axes in the shape of `like`, with aligned rows, and `parts` times its heads.
+  TensorView take_like(const TensorView& like, DType dtype, int parts = 1);
 
   [[nodiscard]] size_t bytes() const { return bytes_; }
 
@@ -46,20 +46,21 @@ struct StagedInput {
   void fill(const Launch& launch) const;
 };
 
-/// A copy is f32.
+/// A copy is f32. A result that comes in several parts is always one, with a head for each part.
 struct StagedOutput {
   AttentionOutput given;
   TensorView used;
   bool is_copy;
 
-  StagedOutput(const AttentionOutput& canonical_output, DType operands, Workspace& workspace);
+  StagedOutput(const AttentionOutput& canonical_output, DType operands, Workspace& workspace, int parts = 1);
   /// Before the kernel: zeroes the padding.
   void begin(const Problem& problem, const Side& side, const Launch& launch) const;
-  /// After the kernel: scales and rounds a copy into place.
+  /// After the kernel: adds up, scales and rounds a copy into place.
   void deliver(const Launch& launch) const;
 };
 
-/// Queues the conversion of a tensor of four axes. It is f32, or `to` is f16 or bf16.
+/// Queues the conversion of a tensor of four axes. It is f32, or `to` is f16 or bf16. If its third
+/// axis is a multiple of `to`'s, neighbours along it are added up in order.
 void convert(const TensorView& from, const AttentionOutput& to, const Launch& launch);
 
 /// Whether the problem needs a general instance.

@@ -145,21 +145,19 @@ __device__ __forceinline__ void transpose_in_quad(uint32_t (&words)[4]) {
   }
 }
 
-/// Where a warp's 16 rows of a result go. The tensor has aligned rows of the kernel's dtype, or of f32.
+/// Where a row of a result goes. The tensor has aligned rows of the kernel's dtype, or of f32.
 struct RowTarget {
-  int64_t start;  ///< the index of the first row's first element
-  int rows;       ///< how many of the 16 exist; any number
-  int channels;
+  int64_t start;  ///< the index of its first element
+  int channels;   ///< 0 if the row does not exist
 };
 
-/// Stores row h of each thread times factors[h].
-template <DType kDType, int kCount>
-__device__ __forceinline__ void store_rows(const Strided& tensor, const RowTarget& target,
+/// Stores row h of each thread times factors[h]. `target_of(row)` places each of the warp's 16 rows.
+template <DType kDType, int kCount, class TargetOf>
+__device__ __forceinline__ void store_rows(const Strided& tensor, const TargetOf& target_of,
                                            const float (&sums)[kCount], const float (&factors)[2]) {
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    const int64_t start = target.start + row_of(2 * h) * tensor.strides[kSlot];
-    const int channels = row_of(2 * h) < target.rows ? target.channels : 0;
+    const auto [start, channels] = target_of(row_of(2 * h));
     const auto pair = [&](int j) {
       return float2{sums[4 * j + 2 * h] * factors[h], sums[4 * j + 2 * h + 1] * factors[h]};
     };

@@ -87,39 +87,77 @@ TEST(AttentionProblem, RangesHoldExactlyTheVisiblePairs) {
   }
 }
 
-TEST(AttentionSchedule, GivesEachRowOneJobThatCoversWhatItSees) {
-  constexpr int kRows = 16;
-  constexpr int kColumns = 12;
+/// How often the jobs meet each visible pair, by sequence, query head, query and key.
+std::map<std::array<int, 4>, int> count_pairs(const Problem& problem, const Schedule& schedule) {
+  const auto [parts, packing] = schedule.division;
+  const int members = schedule.rows_are_keys ? problem.group / parts : packing.heads;
+  std::map<std::array<int, 4>, int> counts;
+  for (int index = 0; index < schedule.jobs; ++index) {
+    const Job job = schedule.job(problem, index);
+    const int first_head = schedule.rows_are_keys ? job.result_head * members : job.head;
+    for (int row = job.first_row; row < job.first_row + schedule.tiling.rows; ++row) {
+      for (int column = job.first_column; column < job.first_column + job.steps * schedule.columns;
+           ++column) {
+        if (!job.band.keys_of(row).holds(column)) continue;
+        for (int head = first_head; head < first_head + members; ++head)
+          ++counts[schedule.rows_are_keys ? std::array{job.sequence, head, column, row}
+                                          : std::array{job.sequence, head, row, column}];
+      }
+    }
+  }
+  return counts;
+}
+
+/// The rows of results that the jobs write, each as often as it is written.
+int count_results(const Problem& problem, const Schedule& schedule) {
+  int rows = 0;
+  for (int index = 0; index < schedule.jobs; ++index) {
+    const Job job = schedule.job(problem, index);
+    if (job.steps > 0) rows += std::min(schedule.tiling.rows, job.band.q.length - job.first_row);
+  }
+  return rows * schedule.division.packing.heads;
+}
+
+TEST(AttentionSchedule, MeetsEachVisiblePairOnceAndWritesEveryRow) {
   for (unsigned seed = 1; seed <= 120; ++seed) {
     SCOPED_TRACE(seed);
     const RandomProblem made(seed);
     const Problem problem = Problem::of(made.attention);
     const bool rows_are_keys = seed % 2 == 0;
-    Schedule schedule = Schedule::of(problem, rows_are_keys, kRows, kColumns);
+    const Division division = {static_cast<int>(1 + seed / 2 % (rows_are_keys ? 2 : 3)),
+                               Packing::of(seed % 8 == 1 ? 2 : 1)};
+    Schedule schedule = Schedule::of(problem, rows_are_keys, 16, 12, division);
     schedule.section = std::min<int>(1 + seed % 5, schedule.lanes);
 
-    std::map<std::array<int, 3>, Range> columns_of_tile;
-    for (int index = 0; index < schedule.jobs; ++index) {
-      const Job job = schedule.job(problem, index);
-      if (job.steps == 0) continue;
-      const Range columns = {job.first_column, job.first_column + job.steps * kColumns};
-      ASSERT_TRUE(columns_of_tile.emplace(std::array{job.sequence, job.head, job.first_row}, columns).second);
+    std::map<std::array<int, 4>, int> visible;
+    for (int pair = 0; pair < made.b * kLongest * kLongest; ++pair) {
+      const int n = pair / kLongest / kLongest, i = pair / kLongest % kLongest, j = pair % kLongest;
+      for (int head = 0; head < kHeads && made.sees(n, i, j); ++head) visible[{n, head, i, j}] = 1;
     }
-
-    size_t tiles = 0;
-    for (int lane = 0; lane < made.b * schedule.heads; ++lane) {
-      const int n = lane / schedule.heads;
-      const int rows = (rows_are_keys ? made.kv : made.q).each[n];
-      tiles += ceil_div(rows, kRows);
-      for (int row = 0; row < rows; ++row) {
-        const Range columns = columns_of_tile.at({n, lane % schedule.heads, row - row % kRows});
-        for (int column = 0; column < kLongest; ++column)
-          ASSERT_TRUE(columns.holds(column) ||
-                      !(rows_are_keys ? made.sees(n, column, row) : made.sees(n, row, column)));
-      }
-    }
-    EXPECT_EQ(columns_of_tile.size(), tiles);
+    ASSERT_TRUE(count_pairs(problem, schedule) == visible);
+    EXPECT_EQ(
+        count_results(problem, schedule),
+        (rows_are_keys ? made.kv.totals.back() * kKvHeads : made.q.totals.back() * kHeads) * division.parts);
   }
+}
+
+TEST(AttentionSchedule, PacksRowsExactly) {
+  for (int heads = 1; heads <= 256; ++heads) {
+    for (int row = 0; row < 256; ++row) ASSERT_EQ(Packing::of(heads).query_of(row), row / heads);
+  }
+}
+
+TEST(AttentionSchedule, DividesOnlyWhatLeavesTheGpuIdle) {
+  const auto llama = [](int64_t b, int64_t sq, int64_t skv) {
+    const AttentionInput kv = {TensorView::dense(nullptr, DType::bf16, {b, skv, 8, 128})};
+    return Problem::of({.inputs = {{TensorView::dense(nullptr, DType::bf16, {b, sq, 32, 128})}, kv, kv}});
+  };
+  EXPECT_EQ(divide_backward(llama(1, 512, 512), 128, 128, 132).parts, 4);
+  EXPECT_EQ(divide_backward(llama(8, 4096, 4096), 128, 128, 132).parts, 1);
+  const Division decoding = divide_forward(llama(1, 4, 32768), 128, 128, true, 132);
+  EXPECT_EQ(decoding.packing.heads, 4);
+  EXPECT_EQ(decoding.parts, 16);
+  EXPECT_EQ(divide_forward(llama(1, 4096, 4096), 128, 128, true, 132).parts, 1);
 }
 
 TEST(AttentionProblem, PhiloxGivesThePublishedWords) {
