@@ -19,27 +19,29 @@ struct alignas(8) Statistics {
   float sum;
 };
 
+/// Where one sequence's partial results are.
+struct Ranges {
+  int64_t first_slot;
+  int64_t count;  ///< 0 if the sequence was not cut, and its result is already stored
+};
+
 struct PagedAttention {
   Operand q, k_pages, v_pages, k_scale, v_scale, block_tables, lengths, out;
   int64_t batch, heads, kv_heads, group, head_dim, capacity;
   Divisor page_size;
   float scale, soft_cap, inverse_cap;
-  int64_t splits;
-  Statistics* statistics;  ///< [batch, heads, splits]
-  float* partials;         ///< [batch, heads, splits, head_dim]: sums of exp(score - largest) * V
+  Ranges* ranges;          ///< [batch]
+  Statistics* statistics;  ///< [slots, heads]
+  float* partials;         ///< [slots, heads, head_dim]: sums of exp(score - largest) * V
 
-  static PagedAttention of(const PagedAttentionArgs& args, int64_t splits, const Launch& launch);
-  static size_t workspace_bytes(const PagedAttentionArgs& args, int64_t splits);
+  static PagedAttention of(const PagedAttentionArgs& args, int64_t slots, const Launch& launch);
+  static size_t workspace_bytes(const PagedAttentionArgs& args, int64_t slots);
 
   [[nodiscard]] __device__ int64_t length(int64_t b) const {
     return std::min<int64_t>(std::max(*lengths.at<int32_t>(b), 0), capacity);
   }
-  /// Ranges that start beyond the length are neither computed nor merged.
-  [[nodiscard]] __device__ int64_t tokens_per_split(int64_t length) const {
-    return ceil_div(std::max<int64_t>(divide(length + splits - 1, splits).quotient, 1), 64) * 64;
-  }
-  [[nodiscard]] __device__ int64_t partial_index(int64_t b, int64_t head, int64_t split) const {
-    return (b * heads + head) * splits + split;
+  [[nodiscard]] __device__ int64_t partial_index(int64_t slot, int64_t head) const {
+    return slot * heads + head;
   }
   /// The weights of no tokens sum to 0.
   __device__ void store(int64_t b, int64_t head, int64_t p, float weighted_sum, float weights) const {
@@ -57,7 +59,8 @@ inline int64_t capacity_of(const PagedAttentionArgs& args) {
   return static_cast<int64_t>(std::min<double>(slots, INT32_MAX));
 }
 
-void merge_partials(const PagedAttention& problem, const Launch& launch);
+/// `usual_ranges` of a sequence sizes the blocks; any number gives the right result.
+void merge_partials(const PagedAttention& problem, int64_t usual_ranges, const Launch& launch);
 
 size_t portable_attention_workspace(const PagedAttentionArgs& args, const Launch& launch);
 void run_portable_attention(const PagedAttentionArgs& args, const Launch& launch);

@@ -11,11 +11,12 @@
 namespace karat::kernels {
 namespace decode {
 
-PagedAttention PagedAttention::of(const PagedAttentionArgs& args, int64_t splits, const Launch& launch) {
+PagedAttention PagedAttention::of(const PagedAttentionArgs& args, int64_t slots, const Launch& launch) {
   const auto scale_of = [](const TensorView& pages, const TensorView& scale) {
     return size_of(pages.dtype) == 1 ? Operand::of(scale) : Operand{};
   };
-  auto* statistics = static_cast<Statistics*>(launch.workspace);
+  auto* ranges = static_cast<Ranges*>(launch.workspace);
+  auto* statistics = reinterpret_cast<Statistics*>(ranges + args.q.shape[0]);
   return {.q = Operand::of(args.q),
           .k_pages = Operand::of(args.k_pages),
           .v_pages = Operand::of(args.v_pages),
@@ -34,14 +35,15 @@ PagedAttention PagedAttention::of(const PagedAttentionArgs& args, int64_t splits
           .scale = args.scale,
           .soft_cap = args.soft_cap,
           .inverse_cap = 1 / std::max(args.soft_cap, FLT_MIN),
-          .splits = splits,
+          .ranges = ranges,
           .statistics = statistics,
-          .partials = reinterpret_cast<float*>(statistics + args.q.shape[0] * args.q.shape[1] * splits)};
+          .partials = reinterpret_cast<float*>(statistics + slots * args.q.shape[1])};
 }
 
-size_t PagedAttention::workspace_bytes(const PagedAttentionArgs& args, int64_t splits) {
-  if (args.out.size() == 0) return 0;
-  return args.q.shape[0] * args.q.shape[1] * splits * (sizeof(Statistics) + args.q.shape[2] * sizeof(float));
+size_t PagedAttention::workspace_bytes(const PagedAttentionArgs& args, int64_t slots) {
+  if (args.out.size() == 0 || slots == 0) return 0;
+  return args.q.shape[0] * sizeof(Ranges) +
+         slots * args.q.shape[1] * (sizeof(Statistics) + args.q.shape[2] * sizeof(float));
 }
 
 Logits Logits::of(const MqaLogitsArgs& args) {

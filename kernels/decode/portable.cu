@@ -1,4 +1,5 @@
 // The portable decode kernels, in f32 on the ordinary cores: any dtype, size and strides.
+#include "common/overlap.cuh"
 #include "common/team.cuh"
 #include "decode/attention.cuh"
 #include "decode/logits.cuh"
@@ -67,15 +68,20 @@ __device__ void attend(const PagedAttention& problem, int64_t b, int64_t head, i
   if (threadIdx.x == 0) problem.statistics[index] = total;
 }
 
-__global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_constant__ PagedAttention problem) {
-  for (int64_t job = blockIdx.x; job < problem.batch * problem.splits * problem.heads; job += gridDim.x) {
-    const auto [range, head] = divide(job, problem.heads);
-    const auto [b, split] = divide(range, problem.splits);
+/// Cuts every sequence into at most `splits` ranges.
+__global__ void __launch_bounds__(kThreads, 1)
+    attention_kernel(const __grid_constant__ PagedAttention problem, int64_t splits) {
+  for (int64_t job = blockIdx.x; job < problem.batch * splits * problem.heads; job += gridDim.x) {
+    const auto [slot, head] = divide(job, problem.heads);
+    const auto [b, split] = divide(slot, splits);
     const int64_t length = problem.length(b);
-    const int64_t tokens = problem.tokens_per_split(length);
-    if (split * tokens >= length) continue;
+    const int64_t tokens =
+        ceil_div(std::max<int64_t>(divide(length + splits - 1, splits).quotient, 1), 64) * 64;
+    const int64_t count = std::max<int64_t>(divide(length + tokens - 1, tokens).quotient, 1);
+    if (split >= count) continue;
+    if (split == 0 && head == 0 && threadIdx.x == 0) problem.ranges[b] = {slot, count};
     attend(problem, b, head, split * tokens, std::min((split + 1) * tokens, length),
-           problem.partial_index(b, head, split));
+           problem.partial_index(slot, head));
   }
 }
 
@@ -100,15 +106,16 @@ struct Partial {
 };
 
 /// Merges every blockDim.y-th range of a head, for columns `first`, `first` + 32, ...
-__device__ __forceinline__ Partial merge_ranges(const PagedAttention& problem, int64_t row, int64_t ranges,
-                                                int64_t first) {
+__device__ __forceinline__ Partial merge_ranges(const PagedAttention& problem, int64_t head,
+                                                const Ranges& of_sequence, int64_t first) {
+  const int64_t ranges = of_sequence.count;
   Partial total;
   for (int64_t start = threadIdx.y; start < ranges; start += int64_t{blockDim.y} * kMergeBatch) {
     Partial batch[kMergeBatch];
 #pragma unroll
     for (int k = 0; k < kMergeBatch; ++k) {
       const int64_t range = start + int64_t{blockDim.y} * k;
-      const int64_t index = row * problem.splits + range;
+      const int64_t index = problem.partial_index(of_sequence.first_slot + range, head);
       if (range < ranges) batch[k].statistics = problem.statistics[index];
 #pragma unroll
       for (int64_t i = 0, p = first; i < kLaneColumns; ++i, p += kWarpSize) {
@@ -130,10 +137,11 @@ __global__ void __launch_bounds__(kMergeWarps* kWarpSize)
   for (int64_t job = blockIdx.x; job < problem.batch * problem.heads * runs; job += gridDim.x) {
     const auto [row, run] = divide(job, runs);
     const auto [b, head] = divide(row, problem.heads);
-    const int64_t length = problem.length(b);
-    const int64_t tokens = problem.tokens_per_split(length);
+    wait_for_previous_kernel();
+    const Ranges ranges = problem.ranges[b];
+    if (ranges.count == 0) continue;
     const int64_t first = run * kMergeColumns + threadIdx.x;
-    Partial total = merge_ranges(problem, row, divide(length + tokens - 1, tokens).quotient, first);
+    Partial total = merge_ranges(problem, head, ranges, first);
     for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
       if (threadIdx.y / half == 1) *own = total;
       __syncthreads();
@@ -220,25 +228,28 @@ __global__ void __launch_bounds__(kThreads) logits_kernel(const __grid_constant_
 
 }  // namespace
 
-void merge_partials(const PagedAttention& problem, const Launch& launch) {
+void merge_partials(const PagedAttention& problem, int64_t usual_ranges, const Launch& launch) {
   const unsigned warps = std::bit_ceil(
-      static_cast<unsigned>(std::min<int64_t>(ceil_div(problem.splits, kMergeBatch), kMergeWarps)));
+      static_cast<unsigned>(std::min<int64_t>(ceil_div(usual_ranges, kMergeBatch), kMergeWarps)));
   const int64_t jobs = problem.batch * problem.heads * ceil_div(problem.head_dim, kMergeColumns);
-  launch_kernel(merge_kernel,
-                {blocks_for(jobs, launch), {kWarpSize, warps}, sizeof(Partial) * kWarpSize * warps}, launch,
-                problem);
+  const int64_t resident = int64_t{usable_sms(launch)} * kMergeWarps / warps;
+  launch_overlapped(
+      merge_kernel,
+      {blocks_for(std::min(jobs, resident), launch), {kWarpSize, warps}, sizeof(Partial) * kWarpSize * warps},
+      launch, problem);
 }
 
 size_t portable_attention_workspace(const PagedAttentionArgs& args, const Launch& /*launch*/) {
-  return PagedAttention::workspace_bytes(args, portable_splits(args));
+  return PagedAttention::workspace_bytes(args, args.q.shape[0] * portable_splits(args));
 }
 
 void run_portable_attention(const PagedAttentionArgs& args, const Launch& launch) {
   if (args.out.size() == 0) return;
-  const PagedAttention problem = PagedAttention::of(args, portable_splits(args), launch);
-  const unsigned blocks = blocks_for(problem.batch * problem.splits * problem.heads, launch);
-  launch_kernel(attention_kernel, {blocks, kThreads, sizeof(TokenTile)}, launch, problem);
-  merge_partials(problem, launch);
+  const int64_t splits = portable_splits(args);
+  const PagedAttention problem = PagedAttention::of(args, args.q.shape[0] * splits, launch);
+  const unsigned blocks = blocks_for(problem.batch * splits * problem.heads, launch);
+  launch_kernel(attention_kernel, {blocks, kThreads, sizeof(TokenTile)}, launch, problem, splits);
+  merge_partials(problem, splits, launch);
 }
 
 void run_portable_logits(const Logits& problem, const Launch& launch) {

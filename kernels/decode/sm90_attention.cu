@@ -1,9 +1,10 @@
 // paged_attention for Hopper, bound by the bytes of the cache.
 //
-// A block of four warps takes up to 8 query heads of one KV head through one range of tokens. The warps take
-// steps of 16 tokens in turn. Each has its own running softmax and its own ring of three stages, filled by
-// cp.async, so they meet only at the end. A sum may take its terms in any order: each lane reads whole packs
-// of a row into its mma fragments, and q and the result follow the order that this gives.
+// A block of four warps takes up to 8 query heads of one KV head through its share of the tokens
+// (shares.cuh). The warps take steps of 16 tokens in turn. Each has its own running softmax and its own ring
+// of three stages, filled by cp.async, so they meet only at the end. A sum may take its terms in any order:
+// each lane reads whole packs of a row into its mma fragments, and q and the result follow the order that
+// this gives.
 //
 //   scores  = q K^T     lane 4g + t: head g, tokens 2t, 2t+1, 2t+8 and 2t+9, which is a B operand as it
 //   stands sums^T += V^T p^T   lane 4g + t: heads 2t and 2t+1, the columns of packs g, g+8, ...
@@ -11,8 +12,8 @@
 // Over an 8-bit cache the second product is in tf32: p times V's scale needs the range of f32.
 //
 // Shared memory: 12 stages of 8.6 KiB at 256 bytes per row, for two blocks per multiprocessor.
-#include "common/team.cuh"
-#include "decode/attention.cuh"
+#include "common/overlap.cuh"
+#include "decode/shares.cuh"
 #include "sm90/warp_mma.cuh"
 
 namespace karat::kernels::decode {
@@ -28,6 +29,20 @@ constexpr unsigned kRound = kWarps * kStep;
 constexpr int padded_head_dim(int64_t head_dim) { return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : 256; }
 
 constexpr int blocks_per_sm(int row_bytes) { return std::min(512 / row_bytes, 4); }
+
+/// Some heads against a range of tokens.
+struct Job : TokenRange {
+  unsigned kv_head, first_head;
+  int heads;
+};
+
+/// A block's place in its work.
+struct Progress {
+  unsigned next_index = 0;  ///< of a tile of heads and a share
+  Share<kRound> share;
+  Job job = {};
+  bool is_done = false;
+};
 
 template <DType kType, int kDim, int kElementBytes>
 struct Config {
@@ -50,15 +65,11 @@ struct Config {
     Stage stages[kStages];
     Result result;
   };
-  using Shared = OfWarp[kWarps];
+  struct Shared {
+    OfWarp warps[kWarps];
+    Progress progress;  ///< registers are too few to hold it through a job
+  };
   static_assert(blocks_per_sm(kRowBytes) * (sizeof(Shared) + 1024) <= sm90::kSharedMemoryBytes + 1024);
-};
-
-/// A block's share of the problem.
-struct Job {
-  unsigned b, kv_head, first_head, split;
-  int heads;
-  unsigned first, end;
 };
 
 __device__ __forceinline__ Floats widen_codes(const Pack<1>& pack, DType dtype) {
@@ -244,7 +255,7 @@ struct Warp {
 
 template <class C>
 __device__ __forceinline__ void merge_warps(const PagedAttention& problem, const Job& job,
-                                            const typename C::Shared& shared) {
+                                            const typename C::OfWarp (&shared)[kWarps]) {
   for (int head = static_cast<int>(threadIdx.x) / kWarpSize; head < job.heads; head += kWarps) {
     Statistics total = {kLowestScore, 0};
     for (const auto& of_warp : shared)
@@ -255,15 +266,15 @@ __device__ __forceinline__ void merge_warps(const PagedAttention& problem, const
       decays[warp] = expf(shared[warp].result.statistics[head].largest - total.largest);
       total.sum = fmaf(decays[warp], shared[warp].result.statistics[head].sum, total.sum);
     }
-    const int64_t index = problem.partial_index(job.b, job.first_head + head, job.split);
-    if (threadIdx.x % kWarpSize == 0) problem.statistics[index] = total;
+    const int64_t index = problem.partial_index(job.slot, job.first_head + head);
+    if (job.slot >= 0 && threadIdx.x % kWarpSize == 0) problem.statistics[index] = total;
 #pragma unroll 1
     for (int p = static_cast<int>(threadIdx.x) % kWarpSize; p < problem.head_dim; p += kWarpSize) {
       float sum = 0;
 #pragma unroll
       for (int warp = 0; warp < kWarps; ++warp)
         sum = fmaf(decays[warp], shared[warp].result.sums[head][p], sum);
-      if (problem.splits > 1) {
+      if (job.slot >= 0) {
         problem.partials[index * problem.head_dim + p] = sum;
       } else {
         problem.store(job.b, job.first_head + head, p, sum, total.sum);
@@ -274,14 +285,13 @@ __device__ __forceinline__ void merge_warps(const PagedAttention& problem, const
 
 template <class C>
 __device__ __forceinline__ void attend(const PagedAttention& problem, const Job& job) {
-  auto& shared = *shared_memory<typename C::Shared>();
+  auto& shared = shared_memory<typename C::Shared>()->warps;
   const unsigned warp_index = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   auto& stages = shared[warp_index].stages;
   unsigned first = job.first + warp_index * kStep;
   Loader<C> loader(problem, job, first);
   Warp<C> warp{problem};
   warp.load_queries(job);
-  __syncthreads();  // the job before has been merged
 #pragma unroll 1
   for (int stage = 0; stage < kStages - 1; ++stage) loader.request(stages[stage]);
   int free_stage = kStages - 1;
@@ -301,51 +311,73 @@ __device__ __forceinline__ void attend(const PagedAttention& problem, const Job&
   merge_warps<C>(problem, job, shared);
 }
 
-/// Neighbouring blocks take the head tiles of one range, so that all but one find it in L2.
-template <class C>
-__global__ void __launch_bounds__(kThreads, blocks_per_sm(C::kRowBytes))
-    attention_kernel(const __grid_constant__ PagedAttention problem, unsigned jobs) {
+/// A job is a tile of heads and a share of the tokens.
+struct Jobs {
+  unsigned count;
+  int shares;  ///< 0 if every sequence is one, uncut
+};
+
+/// The whole warp calls it. Neighbouring blocks take the head tiles of one share, so that all but one find it
+/// in L2.
+__device__ __forceinline__ Progress advance(Progress at, const PagedAttention& problem, const Jobs& jobs) {
   const auto tiles = static_cast<unsigned>(ceil_div(problem.group, kHeadTile));
   const auto kv_heads = static_cast<unsigned>(problem.kv_heads);
-  const auto splits = static_cast<unsigned>(problem.splits);
-  for (unsigned index = blockIdx.x; index < jobs; index += gridDim.x) {
+  while (!at.share.next(problem, jobs.shares > 0 && at.job.first_head == 0 && threadIdx.x == 0, at.job)) {
+    const unsigned index = at.next_index;
+    if (index >= jobs.count) return {.is_done = true};
+    at.next_index += gridDim.x;
+    at.share = {problem, static_cast<int>(index / tiles / kv_heads), jobs.shares};
     const unsigned first_in_group = index % tiles * kHeadTile;
-    const unsigned kv_head = index / tiles % kv_heads;
-    const unsigned split = index / tiles / kv_heads % splits;
-    const unsigned b = index / tiles / kv_heads / splits;
-    const int64_t length = problem.length(b);
-    const int64_t tokens = problem.tokens_per_split(length);
-    if (split > 0 && split * tokens >= length) continue;  // a lone range writes the zeros of length 0
-    attend<C>(problem,
-              {.b = b,
-               .kv_head = kv_head,
-               .first_head = kv_head * static_cast<unsigned>(problem.group) + first_in_group,
-               .split = split,
-               .heads = static_cast<int>(std::min(problem.group - first_in_group, int64_t{kHeadTile})),
-               .first = static_cast<unsigned>(split * tokens),
-               .end = static_cast<unsigned>(std::min((split + 1) * tokens, length))});
+    at.job.kv_head = index / tiles % kv_heads;
+    at.job.first_head = at.job.kv_head * static_cast<unsigned>(problem.group) + first_in_group;
+    at.job.heads = static_cast<int>(std::min(problem.group - first_in_group, int64_t{kHeadTile}));
+  }
+  return at;
+}
+
+template <class C>
+__global__ void __launch_bounds__(kThreads, blocks_per_sm(C::kRowBytes))
+    attention_kernel(const __grid_constant__ PagedAttention problem, Jobs jobs) {
+  let_next_kernel_start();
+  Progress& progress = shared_memory<typename C::Shared>()->progress;
+  if (threadIdx.x == 0) progress = {.next_index = blockIdx.x};
+  for (;;) {
+    __syncthreads();  // the job before has been merged
+    if (threadIdx.x < kWarpSize) {
+      const Progress next = advance(progress, problem, jobs);
+      __syncwarp();
+      if (threadIdx.x == 0) progress = next;
+    }
+    __syncthreads();
+    if (progress.is_done) return;
+    attend<C>(problem, progress.job);
   }
 }
 
-int64_t head_tiles(const PagedAttentionArgs& args) {
+Jobs choose_jobs(const PagedAttentionArgs& args, const Launch& launch) {
+  const int64_t batch = args.q.shape[0];
   const int64_t kv_heads = args.k_pages.shape[0];
-  return args.q.shape[0] * kv_heads * ceil_div(args.q.shape[1] / kv_heads, kHeadTile);
+  const int64_t tiles = kv_heads * ceil_div(args.q.shape[1] / kv_heads, kHeadTile);
+  const int64_t resident = int64_t{usable_sms(launch)} *
+                           blocks_per_sm(padded_head_dim(args.q.shape[2]) * size_of(args.k_pages.dtype));
+  // Cutting costs a second kernel, which short sequences do not repay.
+  const bool cuts = capacity_of(args) > (5 * batch * tiles >= resident ? 1024 : 512);
+  const int64_t shares = cuts ? std::max<int64_t>(resident / tiles, 1) : 0;
+  return {static_cast<unsigned>(tiles * (cuts ? shares : batch)), static_cast<int>(shares)};
 }
 
-int64_t choose_splits(const PagedAttentionArgs& args, const Launch& launch) {
-  const int resident =
-      usable_sms(launch) * blocks_per_sm(padded_head_dim(args.q.shape[2]) * size_of(args.k_pages.dtype));
-  return parts_per_sequence(head_tiles(args), capacity_of(args), resident);
+int64_t count_slots(const PagedAttentionArgs& args, const Jobs& jobs) {
+  return jobs.shares > 0 ? Share<kRound>::count_slots(args.q.shape[0], jobs.shares) : 0;
 }
 
 template <class C>
-void launch_as(const PagedAttention& problem, int64_t jobs, const Launch& launch) {
-  launch_kernel(attention_kernel<C>, {blocks_for(jobs, launch), kThreads, sizeof(typename C::Shared)}, launch,
-                problem, static_cast<unsigned>(jobs));
+void launch_as(const PagedAttention& problem, const Jobs& jobs, const Launch& launch) {
+  launch_kernel(attention_kernel<C>, {blocks_for(jobs.count, launch), kThreads, sizeof(typename C::Shared)},
+                launch, problem, jobs);
 }
 
 template <DType kDType>
-void launch_by_size(const PagedAttention& problem, int64_t jobs, const Launch& launch) {
+void launch_by_size(const PagedAttention& problem, const Jobs& jobs, const Launch& launch) {
   dispatch_size<1, 2>(problem.k_pages.dtype, [&](auto bytes) {
     constexpr int kBytes = decltype(bytes)::value;
     const int head_dim = padded_head_dim(problem.head_dim);
@@ -371,15 +403,18 @@ const char* hopper_attention_declines(const PagedAttentionArgs& args) {
 }
 
 size_t hopper_attention_workspace(const PagedAttentionArgs& args, const Launch& launch) {
-  return PagedAttention::workspace_bytes(args, choose_splits(args, launch));
+  return PagedAttention::workspace_bytes(args, count_slots(args, choose_jobs(args, launch)));
 }
 
 void run_hopper_attention(const PagedAttentionArgs& args, const Launch& launch) {
-  const PagedAttention problem = PagedAttention::of(args, choose_splits(args, launch), launch);
-  const int64_t jobs = head_tiles(args) * problem.splits;
+  const Jobs jobs = choose_jobs(args, launch);
+  const PagedAttention problem = PagedAttention::of(args, count_slots(args, jobs), launch);
   (args.q.dtype == DType::f16 ? launch_by_size<DType::f16> : launch_by_size<DType::bf16>)(problem, jobs,
                                                                                           launch);
-  if (problem.splits > 1) merge_partials(problem, launch);
+  if (jobs.shares == 0) return;
+  // A long sequence among short ones has more ranges than the mean.
+  const int64_t mean_ranges = std::min(jobs.shares / problem.batch, problem.capacity / (2 * kRound));
+  merge_partials(problem, std::max<int64_t>(mean_ranges, 8), launch);
 }
 
 }  // namespace karat::kernels::decode
