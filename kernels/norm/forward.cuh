@@ -56,6 +56,16 @@ struct Statistics {
     return {problem.options.centered ? statistic(problem.mu, row) : 0, 0, statistic(problem.rsigma, row)};
   }
 
+  /// From deviations from `estimate`.
+  [[nodiscard]] __device__ __forceinline__ Floats normalise(const Floats& deviations, const Floats& gains,
+                                                            const Floats& offsets) const {
+    const float shift = -correction * rsigma;
+    Floats y;
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) y[i] = (deviations[i] * rsigma + shift) * gains[i] + offsets[i];
+    return y;
+  }
+
   __device__ void save(const Forward& problem, int64_t row) const {
     if (problem.options.centered) statistic(problem.mu, row) = estimate + correction;
     statistic(problem.rsigma, row) = rsigma;
@@ -134,13 +144,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     x.read(row, slot(stage), values);
     const Statistics statistics = centre_row(problem, row, columns, row_sums, values);
     if (row >= problem.y.rows) return;
-    const float shift = -statistics.correction * statistics.rsigma;
     columns.template store<kOutBytes>(problem.y, row, [&](int k) {
-      Floats y;
-#pragma unroll
-      for (int i = 0; i < kPackSize; ++i)
-        y[i] = (values[k][i] * statistics.rsigma + shift) * gains[k][i] + offsets[k][i];
-      return problem.cast.apply(y, cast_state);
+      return problem.cast.apply(statistics.normalise(values[k], gains[k], offsets[k]), cast_state);
     });
   });
   __syncthreads();  // the cast takes over the first stage

@@ -5,6 +5,9 @@
 
 namespace karat::kernels::norm {
 
+const char* few_rows_declines(const NormFwdArgs& args);
+void run_few_rows(const NormFwdArgs& args, const Launch& launch);
+
 const char* row_declines(const NormFwdArgs& args);
 const char* row_declines(const NormBwdArgs& args);
 void run_row(const NormFwdArgs& args, const Launch& launch);

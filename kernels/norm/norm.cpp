@@ -60,6 +60,10 @@ NormFwdArgs NormFwdArgs::from(const Call& call) {
 
 Kernels<NormFwdArgs> NormFwdArgs::kernels() {
   static constexpr Kernel<NormFwdArgs> kKernels[] = {
+      {.name = "few_rows",
+       .run = norm::run_few_rows,
+       .declines = norm::few_rows_declines,
+       .where = "rows<=2048 cols<=16384 cols%8=0 strides=padded align=16 empty=true alias=true"},
       {.name = "row", .run = norm::run_row, .declines = norm::row_declines},
 #ifdef KARAT_HOPPER
       {.name = "cluster", .run = norm::run_cluster, .declines = norm::cluster_declines, .where = kWideRows},

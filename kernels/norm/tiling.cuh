@@ -211,15 +211,19 @@ __device__ inline Floats load_floats(const Matrix& matrix, int64_t row, int64_t 
   return widen(load_pack<2>(matrix.row(row), first), matrix.dtype);
 }
 
+/// From a pack of gamma, which was stored in `dtype`.
+__device__ inline Floats gains_of(Floats gamma, DType dtype, NormGain gain) {
+  if (gain == NormGain::gamma) return gamma;
+#pragma unroll
+  for (float& value : gamma.values) value += 1;
+  const bool rounds = gain == NormGain::rounded_one_plus_gamma && dtype != DType::f32;
+  return rounds ? widen(narrow<2>(gamma, dtype), dtype) : gamma;
+}
+
 /// The gains of a pack, with zeros outside the row.
 __device__ inline Floats load_gains(const Matrix& gamma, NormGain gain, int64_t first) {
-  Floats gains = load_floats(gamma, 0, first);
-  if (gain == NormGain::gamma) return gains;
-#pragma unroll
-  for (float& value : gains.values) value += 1;
-  if (gain == NormGain::rounded_one_plus_gamma && gamma.dtype != DType::f32)
-    gains = widen(narrow<2>(gains, gamma.dtype), gamma.dtype);
-  zero_outside(gains, bits_within(first, 0, gamma.cols));
+  Floats gains = gains_of(load_floats(gamma, 0, first), gamma.dtype, gain);
+  if (gain != NormGain::gamma) zero_outside(gains, bits_within(first, 0, gamma.cols));
   return gains;
 }
 
