@@ -62,6 +62,25 @@ TEST(GemmPlan, UsesWorkspaceOnlyForFewTilesOrOddPitches) {
   EXPECT_EQ(dense_plan(4096, 4096, 4095).workspace_bytes, size_t{2} * 4096 * 4096 * 2);
 }
 
+TEST(GemmPlan, StagesScalesOnlyWhereThatPays) {
+  const auto plan_of = [](int64_t side, int64_t block_k, int64_t block_n) {
+    const int64_t blocks = block_k == 0 ? 1 : side / block_k;
+    const ScaledGemmArgs args = {.a = tensor(DType::e4m3, {side, side}),
+                                 .a_scale = tensor(DType::f32, {side, blocks}),
+                                 .b = tensor(DType::e4m3, {side, side}),
+                                 .b_scale = tensor(DType::f32, {side / block_n, blocks}),
+                                 .d = tensor(DType::bf16, {side, side}),
+                                 .blocks = {1, block_k, block_n, block_k}};
+    return make_plan(lower(args), {}, kSms);
+  };
+  EXPECT_EQ(plan_of(4096, 128, 128).workspace_bytes, 0);
+  EXPECT_TRUE(plan_of(4096, 32, 1).b.scales.is_staged);
+  EXPECT_TRUE(plan_of(8192, 128, 128).a.scales.is_staged);
+  EXPECT_FALSE(plan_of(8192, 128, 128).b.scales.is_staged);
+  EXPECT_TRUE(plan_of(8192, 0, 1).scales_last);
+  EXPECT_EQ(plan_of(8192, 0, 1).schedule.tile_n, 256);
+}
+
 TEST(GemmPlan, ReadsBf16GroupsAlongKInPlace) {
   const GroupedGemmArgs args = {.a = tensor(DType::bf16, {1000, 256}),
                                 .b = tensor(DType::bf16, {1000, 512}),
