@@ -12,7 +12,10 @@ constexpr double kLargeOutputBudget = 1 << 26;
 /// What a case may cost in a dim's first round, if the filter leaves no cheaper way to reach its size.
 constexpr double kFirstRoundBudget = 1 << 26;
 
-double cost(const Case& c) { return count_all_elements(c) + work_of(c) / 128; }
+/// An estimated bound takes several runs of the reference.
+double cost(const Case& c) {
+  return (count_all_elements(c) + work_of(c) / 128) * (c.op->has_estimated_bound ? 4 : 1);
+}
 
 int64_t largest_output(const Case& c) {
   int64_t largest = 0;
@@ -218,8 +221,9 @@ std::optional<Case> draw_many_items(const Op& op, const Filter& filter, Draw& dr
                                     bool insists) {
   const int64_t limit = int64_t{65536} << lead.round % 3;
   LargeParams params(op, filter, draw, &lead);
-  const auto tiny = [&](const Param& dim) {
-    return draw_size(dim, params.c(), filter, draw, is_count(dim) ? 1 : 3);
+  // Not 1, where many wrong indices and pitches are right by chance.
+  const auto tiny = [&](const Param& dim) -> std::optional<Value> {
+    return SizeRule(dim, params.c(), filter).nearest(is_count(dim) ? 1 : 2 + draw.below(3));
   };
   if (!params.draw_all(limit + 2 + draw.below(64), tiny, nullptr)) return std::nullopt;
   if (insists && params.c()[lead.dim.name] <= limit) return std::nullopt;

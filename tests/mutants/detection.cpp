@@ -5,6 +5,7 @@
 // Exits with 1 if a twin fails or a mutant is missed.
 #include <cstdio>
 
+#include "fuzz/schedule.h"
 #include "reference/check/compare.h"
 #include "reference/ops/catalogue.h"
 #include "tests/mutants/conventional.h"
@@ -70,6 +71,9 @@ class Family {
       left.push_back(&row);
     }
     for (int64_t i = 0; i < source.count && (i < twin_cases || !left.empty()); ++i) {
+      // The twins are written to be short, and one warp of theirs takes minutes over a large case.
+      const Schedule::Kind kind = schedule_of(op_, i, backend_.is_gpu()).kind;
+      if (kind == Schedule::Kind::model_sized || kind == Schedule::Kind::fills_gpu) continue;
       Task task = source.make(i);
       const size_t caught = std::erase_if(left, [&](Row* row) { return catches(task.problem, *row, i); });
       if (i >= twin_cases && caught == 0) continue;

@@ -130,7 +130,7 @@ def test_steering_reaches_every_combination_that_has_a_case(program, faulty):
     assert "among those never reached: add " in program(*command, "--cases", 20)
     never = report()["ops"]["add"]["coverage"]["never_reached"]
     program(*command, "--cases", 1, "--where", next(each for each in never if "(" not in each))
-    assert "never reached" not in program(*command, "--cases", 400)
+    assert "never reached" not in program(*command, "--cases", 500)
     coverage = report()["ops"]["add"]["coverage"]
     assert coverage["reached"] == coverage["combinations"] > 200
     assert coverage["never_reached"] == [] and "n=1 (strided)" in coverage["no_case_found"]

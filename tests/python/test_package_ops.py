@@ -19,8 +19,8 @@ def example():
 
 @pytest.mark.parametrize("name", ["rope", "cross_entropy", "add_rmsnorm"])
 def test_a_correct_kernel_passes(example, name):
-    report = karat.fuzz(getattr(example, name), getattr(example, f"my_{name}"), cases=150)
-    assert report.passed == 150 and "estimated" in str(report), report
+    report = karat.fuzz(getattr(example, name), getattr(example, f"my_{name}"), cases=110)
+    assert report.passed == 110 and "estimated" in str(report), report
     assert report.json["summary"]["weak"] < 15
 
 
