@@ -29,7 +29,8 @@ bool matches(const std::string& glob, const Op& op) {
 /// it.
 void add_variants(Op& op) {
   for (const std::string& name : Names(op.value_classes)) {
-    for (const std::string& variant : op.is_own&& name == "special" ? Names{} : variants_of(name)) {
+    if (op.is_own && name == "special") continue;
+    for (const std::string& variant : variants_of(name)) {
       if (!contains(op.value_classes, variant)) op.value_classes.push_back(variant);
     }
   }
