@@ -243,9 +243,8 @@ Estimates ProductSum::result() const {
       error.underflow = underflow + rules_.operand_underflow * right_totals_(j);
       total.drift(at) = total.bound(at) = bound + error.underflow;
       if (!rules_.wants_noise_model) continue;
-      const SumNoise noise(
-          error, value, squares_(at),
-          std::max(product_repeats(left[i], right[j], terms, rules_.rounds_operands), row_repeats));
+      const SumNoise noise(error, value, squares_(at),
+                           product_repeats(left[i], right[j], terms, rules_.rounds_operands), row_repeats);
       total.drift(at) = noise.drift;
       total.variance(at) = noise.variance;
       if (!is_weighted) continue;

@@ -38,13 +38,16 @@ struct Panel {
 struct SumNoise {
   double drift, variance;
 
-  /// `squares` is the sum of the terms' squares, and `repeats` what their regularity multiplies it by.
-  SumNoise(const SumError& error, double sum, double squares, double repeats) {
-    const double size = std::abs(sum);
-    // What a sum has beyond chance comes from terms of one sign, whose errors add up.
-    const double beyond_chance = size * size > 9 * squares ? size - 3 * std::sqrt(squares) : 0;
-    drift = error.drift * size + error.bound / 2 * beyond_chance + error.underflow;
-    variance = error.sigma * error.sigma * std::max(squares * repeats, size * size / 4);
+  /// `squares` is the sum of the terms' squares, and `repeats` what their regularity multiplies it by. The
+  /// variance alone is multiplied by at least `least_repeats`.
+  SumNoise(const SumError& error, double sum, double squares, double repeats, double least_repeats = 1) {
+    // What a partial sum has beyond chance comes from terms of one sign, whose errors add up.
+    const double partial_squared = std::max(sum * sum, squares * repeats);
+    const double beyond_chance =
+        partial_squared > 9 * squares ? std::sqrt(partial_squared) - 3 * std::sqrt(squares) : 0;
+    drift = error.drift * std::abs(sum) + error.bound / 2 * beyond_chance + error.underflow;
+    variance =
+        error.sigma * error.sigma * std::max(squares * std::max(repeats, least_repeats), sum * sum / 4);
   }
 };
 

@@ -83,6 +83,16 @@ def check_product(kind, left, right, seed=0):
     karat.assert_correct(case, inputs, {"d": stored(d, math.out_dtype)}, allow=math.allowance)
 
 
+def test_fp8_runs_of_one_sign_that_cancel():
+    math, random = PRODUCTS["fp8"][0], np.random.default_rng(0)
+    a = np.full((32, 256), 1.375, np.float32)
+    b = np.tile(rounded(np.linspace(-8, 8, 256, dtype=np.float32), "e4m3"), (32, 1))
+    a_scale, b_scale = random.uniform(0.25, 4, (2, 32, 2)).astype(np.float32)
+    d = math.product(a, b, np.einsum("mr,nr->rmn", a_scale, b_scale))
+    inputs = {"a": stored(a, "e4m3"), "b": stored(b, "e4m3"), "a_scale": a_scale, "b_scale": b_scale}
+    karat.assert_correct("scaled_gemm b_block_n=1", inputs, {"d": d})
+
+
 ATTENTIONS = {
     "bf16": Arithmetic("bf16", "bf16", ""),
     "tf32": Arithmetic("f32", "f32", "tf32"),
