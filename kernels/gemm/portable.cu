@@ -4,6 +4,7 @@
 // group each of the tile's rows belongs to, and then makes one pass per group that it found. Each step of a
 // pass stages 16 terms of both operands in shared memory (9 KiB), widened to f32 and scaled, with zeros
 // beyond the edges and in the rows of other groups.
+#include "common/team.cuh"
 #include "gemm/elements.cuh"
 
 namespace karat::kernels {
@@ -65,7 +66,7 @@ __device__ int64_t next_group(const Shared& shared, int64_t previous) {
   return next;
 }
 
-/// The terms of one factor that belong to group e.
+/// The terms of one factor that belong to group e. Whole warps make it together.
 class Terms {
  public:
   __device__ Terms(const Product& product, const Factor& factor, int64_t e)
@@ -79,11 +80,13 @@ class Terms {
       first = product.split_start(e);
       count_ = product.split_start(e + 1) - first;
     } else if (product.batching == Batching::k_contiguous || product.batching == Batching::k_packed) {
-      for (int64_t before = 0; before < e; ++before) {
+      for (int64_t before = threadIdx.x % kWarpSize; before < e; before += kWarpSize) {
         first += product.group_entry(before);
         first_block +=
             divide(product.group_entry(before) + factor.block_terms - 1, factor.block_terms).quotient;
       }
+      first = warp_reduce(first, Sum{});
+      first_block = warp_reduce(first_block, Sum{});
       count_ = product.group_entry(e);
     }
     if (product.batching == Batching::k_packed) {

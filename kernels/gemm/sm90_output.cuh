@@ -42,8 +42,9 @@ struct Output {
                      .head_mid = static_cast<int>(gaps.mid),
                      .head_right = static_cast<int>(gaps.right)};
     const TensorView view = view_for_tma(plan.d, plan.d_batches, false);
-    if (!output.d.has_vectors || !sm90::tma_can_address(view) ||
-        (gaps.left | gaps.right) * size % sm90::kSwizzleBytes != 0)
+    // No chunk may cross a gap. Chunks count from a tile's first column.
+    const int64_t borders = gaps.left | gaps.right | (gaps.mid > 0 ? plan.schedule.tile_n : 0);
+    if (!output.d.has_vectors || !sm90::tma_can_address(view) || borders * size % sm90::kSwizzleBytes != 0)
       return output;
     output.d_map = sm90::make_tensor_map(view, {1, kChunkRows, sm90::kSwizzleBytes / size});
     // TMA moves 16 bytes at a time, so it gets a row's last chunk only if the row ends on such a boundary.

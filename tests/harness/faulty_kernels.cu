@@ -98,7 +98,7 @@ __global__ void gemm_kernel(const float* a, const float* b, float* d, int64_t n,
       const int64_t p = backwards ? k - 1 - term : term;
       sum += operand(a[blockIdx.x * k + p]) * operand(b[j * k + p]);
     }
-    d[blockIdx.x * n + j] = fault == Fault::scales_slightly ? sum * 1.0003F : sum;
+    d[blockIdx.x * n + j] = fault == Fault::scales_slightly ? sum * 1.0001F : sum;
   }
 }
 

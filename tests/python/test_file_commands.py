@@ -94,7 +94,7 @@ def test_widened_results(program):
 
 def test_slight_noise_only_warns(program):
     a, b = (RANDOM.normal(size=(64, 4096)).astype(np.float32) for _ in range(2))
-    d = a @ b.T + RANDOM.normal(scale=0.003, size=(64, 64)).astype(np.float32)
+    d = a @ b.T * np.float32(1 + 1e-4)
     assert "warning: d is within its limits but noisier" in compare(
         program, "gemm", {"a": a, "b": b}, {"d": d}
     )

@@ -85,6 +85,16 @@ TEST(ScaledProduct, AdmitsHoppersAccumulatorInEveryValueClass) {
   }
 }
 
+TEST(ScaledProduct, ANaNUnderAScaleOfZeroNeedNotBeRead) {
+  const auto state = [](const std::string& scale) {
+    return Problem("scaled_gemm m=1 n=1 k=2 a.data=nan,1 b.data=1,1 a_scale.data=" + scale)
+        .expected.at("d")
+        .state[0];
+  };
+  EXPECT_EQ(state("0"), State::unspecified);
+  EXPECT_EQ(state("2"), State::checked);
+}
+
 TEST(ScaledProduct, RejectsFastAccumulationUnlessItIsAllowed) {
   for (const char* words : {"m=32 n=1 k=16384 values=normal", "m=1 n=2 k=8192 values=positive"}) {
     const Problem problem(

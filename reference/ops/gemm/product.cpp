@@ -50,7 +50,9 @@ class ProductEnds {
                const RowRange& b) const {
     // An infinity that meets a factor which became zero gives NaN. No FP8 code is below 2^-16.
     const bool factor_may_vanish = operand_may_vanish_ || a.smallest_scale * b.smallest_scale < 0x1p-110;
-    if (model_.may_overflow(size) || size > largest_partial_sum_ ||
+    // As in BLAS, operands under a factor of 0 need not be read.
+    const bool may_skip_nan = std::isnan(product) && (a.largest_scale == 0 || b.largest_scale == 0);
+    if (may_skip_nan || model_.may_overflow(size) || size > largest_partial_sum_ ||
         (factor_may_vanish && std::isinf(product)) ||
         (is_scaled_ && model_.may_overflow(scaled_intermediate(a, b, terms_))))
       return d.leave_unspecified(i);
