@@ -35,6 +35,8 @@ class Ranking {
       if (dtypes.size() == 1 && tensor.element_bytes >= element_bytes(only) &&
           count_elements(tensor.shape) > 1 && tensor.reading_as(only) != Reading::same)
         forced_.emplace(tensor.type, only);
+      const auto is_narrower = [&](DType dtype) { return element_bytes(dtype) < tensor.element_bytes; };
+      if (std::ranges::all_of(dtypes, is_narrower)) widened_types_.insert(tensor.type);
     }
   }
 
@@ -56,7 +58,9 @@ class Ranking {
     constexpr std::array kCosts = {1, 2, 3, 4, 100, 1000};  // by Reading
     const Reading reading = tensor.reading_as(dtype);
     const bool is_forced = reading < Reading::inexact && forced_.contains({tensor.type, dtype});
-    return is_forced ? 0 : kCosts[static_cast<size_t>(reading)];
+    const bool may_be_widened = reading == Reading::values && widened_types_.contains(tensor.type) &&
+                                element_bytes(dtype) < tensor.element_bytes;
+    return is_forced ? 0 : kCosts[static_cast<size_t>(may_be_widened ? Reading::same : reading)];
   }
 
   const GivenTensors& given_;
@@ -65,6 +69,8 @@ class Ranking {
   /// the outputs too. A tensor that is narrower than the op's, such as a scale in f16, says nothing of the
   /// others.
   std::set<std::pair<std::string, DType>> forced_;
+  /// Types that some tensor was widened to, whichever dtype it is. Others may have been, so defaults decide.
+  std::set<std::string> widened_types_;
 };
 
 Reading reading_in(const Variant& variant, const GivenTensor& tensor) {
