@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <mutex>
+#include <utility>
 
 #include "reference/check/state_map.h"
 #include "reference/core/random.h"
@@ -35,6 +36,18 @@ class Rule {
     if (tolerance_.is_plain()) return plain(value, got);
     if (!has_bits) return bounded(value, expected_.bound[i], got);
     return tolerance_.extra_ulps > 0 ? bounded(value, 0, got) : kWrong;
+  }
+
+  /// The first entry from i on that is not simply checked and correctly rounded, as nearly all are.
+  [[nodiscard]] int64_t skip_rounded(int64_t i, int64_t end, const Tensor& actual) const {
+    if (expected_.kind != Expectation::Kind::bounded || expected_.is_sampled() || is_integer(format_.dtype))
+      return i;
+    const Format format = format_;
+    for (; i < end && expected_.state_at(i) == State::checked; ++i) {
+      const double value = expected_.value[i];
+      if (!(std::abs(value) <= format.largest && round_precision(format, value) == actual[i])) break;
+    }
+    return i;
   }
 
   [[nodiscard]] bool rejects_zero(int64_t i) const {
@@ -149,6 +162,9 @@ Comparison compare(const Expectation& expected, const Tensor& actual, const Tole
   parallel_ranges(expected.size(), 1, [&](int64_t begin, int64_t end) {
     Comparison part;
     for (int64_t i = begin; i < end; ++i) {
+      const int64_t next = part.rejects_zeros ? rule.skip_rounded(i, end, actual) : i;
+      part.compared += next - std::exchange(i, next);
+      if (i == end) break;
       const State state = expected.state_at(i);
       const bool is_bracketed = state == State::bracketed;
       if (state != State::checked && !is_bracketed &&
@@ -176,7 +192,7 @@ Comparison compare(const Expectation& expected, const Tensor& actual, const Tole
 }
 
 double relative_limit(const Expectation& expected, const Tolerance& tolerance) {
-  constexpr int64_t kProbes = 1024;
+  constexpr int64_t kProbes = 256;
   if (expected.kind != Expectation::Kind::bounded) return 0;
   const Random random(0);
   const int64_t run = ceil_div(expected.size(), kProbes);

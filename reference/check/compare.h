@@ -27,7 +27,7 @@ struct Comparison {
 
 Comparison compare(const Expectation& expected, const Tensor& actual, const Tolerance& tolerance);
 
-/// The median limit of the compared elements over their RMS, from a thousand of them or so.
+/// The median limit of the compared elements over their RMS, from 256 of them.
 double relative_limit(const Expectation& expected, const Tolerance& tolerance);
 
 /// Whether the scalar at `position` of `actual` would be right for that entry of `expected`.

@@ -206,7 +206,9 @@ std::optional<NoisyPart> Deviations::noisy_part(const Shape& extents) const {
           if (!std::isnan(z_[i])) visit(part, i);
         }
       }
-      for (size_t axis = last; axis-- > 0 && ++index[axis] == shape_[axis];) index[axis] = 0;
+      for (size_t axis = last; axis-- > 0; index[axis] = 0) {
+        if (++index[axis] < shape_[axis]) break;
+      }
     }
   };
   std::vector<PartSums> parts(count_elements(counts));

@@ -22,6 +22,11 @@ inline uint64_t magnitude_code(const Format& format, double magnitude) {
   return static_cast<uint64_t>((binades << format.mantissa_bits) + steps) << unused_bits(format);
 }
 
+/// Of a value within the format's range. With a constant format this is a few instructions.
+[[gnu::always_inline]] inline uint64_t ordinary_code(const Format& format, double x) {
+  return std::bit_cast<uint64_t>(x) >> 63 << (format.bits - 1) | magnitude_code(format, std::abs(x));
+}
+
 double decode_magnitude(const Format& format, uint64_t code) {
   code >>= unused_bits(format);
   const int binades = std::max(static_cast<int>(code >> format.mantissa_bits), 1) - 1;
@@ -81,10 +86,15 @@ double round_to(DType dtype, double x, Overflow overflow) {
 }
 
 uint64_t encode(DType dtype, double x, Overflow overflow) {
+  if (std::abs(x) <= format_of(DType::f16).largest) {
+    if (dtype == DType::bf16) return ordinary_code(format_of(DType::bf16), x);
+    if (dtype == DType::f16) return ordinary_code(format_of(DType::f16), x);
+    if (dtype == DType::f32) return ordinary_code(format_of(DType::f32), x);
+  }
   dtype = scalar_dtype(dtype);
   const Format& format = format_of(dtype);
   if (dtype > DType::f64 && dtype < DType::e8m0 && std::abs(x) <= format.largest)
-    return std::bit_cast<uint64_t>(x) >> 63 << (format.bits - 1) | magnitude_code(format, std::abs(x));
+    return ordinary_code(format, x);
   const double value = round_to(dtype, x, overflow);
   if (is_integer(dtype))
     return static_cast<uint64_t>(static_cast<int64_t>(value)) & (UINT64_MAX >> (64 - format.bits));

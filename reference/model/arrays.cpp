@@ -24,12 +24,17 @@ Lines Lines::shifted(int64_t by) const {
 
 Doubles load(const Tensor& tensor, const Lines& lines) {
   Doubles values(lines.count(), lines.length);
-  if (tensor.dtype() != DType::f32) {
-    lines.for_each([&](int64_t entry, int64_t at) { values(entry) = tensor[at]; });
-    return values;
+  double* into = values.data();
+  if (tensor.dtype() == DType::f32) {
+    const auto* floats = reinterpret_cast<const float*>(tensor.data());
+    lines.for_each([=](int64_t i, int64_t at) { into[i] = floats[at]; });
+  } else if (tensor.dtype() == DType::bf16) {
+    const auto* halves = reinterpret_cast<const uint16_t*>(tensor.data());
+    lines.for_each(
+        [=](int64_t i, int64_t at) { into[i] = std::bit_cast<float>(uint32_t{halves[at]} << 16); });
+  } else {
+    lines.for_each([&](int64_t i, int64_t at) { into[i] = tensor[at]; });
   }
-  const auto* floats = reinterpret_cast<const float*>(tensor.data());
-  lines.for_each([&](int64_t entry, int64_t at) { values(entry) = floats[at]; });
   return values;
 }
 

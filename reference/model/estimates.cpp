@@ -352,7 +352,15 @@ void store(const Estimates& x, int64_t i, Expectation& output, int64_t at, State
 }
 
 void store(const Estimates& x, const Lines& lines, Expectation& output) {
-  lines.for_each([&](int64_t i, int64_t at) { store(x, i, output, at); });
+  if (lines.step != 1 || lines.length == 1 || !output.sigma.empty() || !x.is_ordinary())
+    return lines.for_each([&](int64_t i, int64_t at) { store(x, i, output, at); });
+  const Doubles limit = x.limit();
+  for (int64_t line = 0, first = 0; line < lines.count(); ++line, first += lines.length) {
+    const int64_t at = lines.starts[line];
+    std::copy_n(x.value.data() + first, lines.length, output.value.data() + at);
+    std::copy_n(limit.data() + first, lines.length, output.bound.data() + at);
+    std::fill_n(output.state.data() + at, lines.length, State::checked);
+  }
 }
 
 }  // namespace karat

@@ -31,8 +31,8 @@ Lines Results::lines(const Indices& rows) const {
 }
 
 void Results::store(Estimates x, const Indices& rows) {
-  karat::store(is_fp8(output_.dtype) ? scaled_to_fp8(std::move(x), scale_, f32_, amax_) : std::move(x),
-               lines(rows), output_);
+  if (is_fp8(output_.dtype)) x = scaled_to_fp8(std::move(x), scale_, f32_, amax_);
+  karat::store(x, lines(rows), output_);
 }
 
 void Results::admit_non_finite(const Indices& rows, const Mask& columns) {

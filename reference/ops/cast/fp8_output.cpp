@@ -61,8 +61,8 @@ CastOutput::CastOutput(const Case& c, const Tensors& inputs, const Model& model,
 }
 
 void CastOutput::store(Estimates r, const Lines& lines) {
-  karat::store(is_scaled_ ? scaled_to_fp8(std::move(r), inputs_.at("scale")[0], f32_, amax_) : std::move(r),
-               lines, output_);
+  if (is_scaled_) r = scaled_to_fp8(std::move(r), inputs_.at("scale")[0], f32_, amax_);
+  karat::store(r, lines, output_);
 }
 
 void CastOutput::finish() {

@@ -21,8 +21,9 @@ class SoftmaxLines {
   /// Where the line starts in the dense tensor.
   [[nodiscard]] int64_t start(int64_t line) const { return line / step_ * length_ * step_ + line % step_; }
 
+  [[nodiscard]] bool has_mask() const { return mask_ != nullptr || diagonal_.has_value(); }
   [[nodiscard]] Visibility visibility(int64_t index) const {
-    return mask_ == nullptr && !diagonal_ ? Visibility::visible : masked_visibility(index);
+    return has_mask() ? masked_visibility(index) : Visibility::visible;
   }
 
  private:

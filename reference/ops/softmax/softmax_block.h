@@ -13,9 +13,10 @@ struct SoftmaxBlock {
 
   SoftmaxBlock(const SoftmaxLines& all, int64_t first, int64_t end)
       : lines{index_range(first, end), all.length(), all.step()},
-        hidden(end - first, all.length()),
+        hidden(Mask::Zero(end - first, all.length())),
         has_invalid_mask(Mask::Zero(end - first, 1)) {
     for (int64_t& start : lines.starts) start = all.start(start);
+    if (!all.has_mask()) return;
     lines.for_each([&](int64_t i, int64_t at) {
       const SoftmaxLines::Visibility visibility = all.visibility(at);
       hidden(i) = visibility != SoftmaxLines::Visibility::visible;

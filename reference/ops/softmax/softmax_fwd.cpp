@@ -27,10 +27,11 @@ struct Maxima {
 };
 
 Estimates softmax(const Precision& precision, const Doubles& z, const Doubles& m, const Doubles& records) {
+  const Mask is_absent = std::isfinite(z.sum()) ? Mask::Zero(1, 1) : Mask(z == -kInfinity);
   // Both are multiplied by scale and by log2(e), which is rounded itself.
-  const Estimates scores = rounded_in_f32(rounded(precision.exact((z == -kInfinity).select(0, z)), 2), 1);
+  const Estimates scores = rounded_in_f32(rounded(zero_where(is_absent, precision.exact(z)), 2), 1);
   const Estimates max = rounded_in_f32(rounded(precision.exact(m)), 2);
-  const Estimates e = zero_where(z == -kInfinity, exp_minus(scores, max));
+  const Estimates e = zero_where(is_absent, exp_minus(scores, max));
   const Estimates total = rounded(sum(e));
   // An online kernel takes an exp and a product whenever its maximum rises.
   const Model& model = precision.model;
