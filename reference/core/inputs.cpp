@@ -16,10 +16,10 @@ void check_tf32(const Case& c, const std::string& name, const Tensor& tensor) {
 
 }  // namespace
 
-void fill_from_class(Tensor& tensor, const InputContext& context, const Magnitudes& magnitudes) {
+void fill_from_class(Tensor& tensor, const InputContext& making, const Magnitudes& magnitudes) {
   // An op's own class shapes the tensors whose `make` knows it; the others are normal.
-  const bool is_common = contains(all_value_classes(), context.values.name);
-  fill_values(tensor, is_common ? context.values : Values{.seed = context.values.seed}, context.random,
+  const bool is_common = contains(all_value_classes(), making.values.name);
+  fill_values(tensor, is_common ? making.values : Values{.seed = making.values.seed}, making.random,
               magnitudes);
 }
 

@@ -173,15 +173,15 @@ Estimates operator+(const Estimates& x, double constant) {
   return x + with_drift(x.precision->exact(Doubles::Constant(1, 1, constant)), error);
 }
 
-Estimates operator*(const Estimates& left, const Estimates& right) {
-  const Repeated fitted_left(left, right), fitted_right(right, left);
-  const Estimates &a = *fitted_left, &b = *fitted_right;
-  Estimates result = carried(a.value * b.value, b.value.abs(), a, a.most(), b);
-  round(result, a.precision->unit);
-  result = settled(std::move(result), {&a, &b});
+Estimates operator*(const Estimates& a, const Estimates& b) {
+  const Repeated fitted_a(a, b), fitted_b(b, a);
+  const Estimates &x = *fitted_a, &y = *fitted_b;
+  Estimates result = carried(x.value * y.value, y.value.abs(), x, x.most(), y);
+  round(result, x.precision->unit);
+  result = settled(std::move(result), {&x, &y});
   for (int64_t i = std::isfinite(result.value.sum()) ? result.value.size() : 0; i < result.value.size();
        ++i) {
-    if ((std::isinf(a.value(i)) && may_vanish(b, i)) || (std::isinf(b.value(i)) && may_vanish(a, i)))
+    if ((std::isinf(x.value(i)) && may_vanish(y, i)) || (std::isinf(y.value(i)) && may_vanish(x, i)))
       result.leave_unspecified(i);
   }
   return result;
@@ -197,14 +197,14 @@ Estimates operator*(Estimates x, double constant) {
   return settled(std::move(result), {&x});
 }
 
-Estimates operator/(const Estimates& left, const Estimates& right) {
-  const Repeated fitted_left(left, right), fitted_right(right, left);
-  const Estimates &a = *fitted_left, &b = *fitted_right;
-  const Doubles reciprocal = (b.value.abs() - b.bound).max(0).inverse();
-  const Doubles quotient = a.value / b.value;
-  Estimates result = carried(quotient, reciprocal, a, quotient.abs() * reciprocal, b);
-  round(result, a.precision->function + a.precision->unit);  // a reciprocal, then a product
-  return settled(std::move(result), {&a, &b});
+Estimates operator/(const Estimates& a, const Estimates& b) {
+  const Repeated fitted_a(a, b), fitted_b(b, a);
+  const Estimates &x = *fitted_a, &y = *fitted_b;
+  const Doubles reciprocal = (y.value.abs() - y.bound).max(0).inverse();
+  const Doubles quotient = x.value / y.value;
+  Estimates result = carried(quotient, reciprocal, x, quotient.abs() * reciprocal, y);
+  round(result, x.precision->function + x.precision->unit);  // a reciprocal, then a product
+  return settled(std::move(result), {&x, &y});
 }
 
 Estimates product(const Estimates& a, const Estimates& b, const Estimates& c) {
