@@ -2,7 +2,7 @@
 // k; the shapes of the tensors and of their scales, and where an element lies, follow from those.
 #pragma once
 
-#include "reference/ops/gemm/product.h"
+#include "reference/model/product.h"
 
 namespace karat {
 

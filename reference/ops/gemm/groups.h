@@ -1,7 +1,7 @@
 // The index input of the grouped products: what it means, and whether it is valid.
 #pragma once
 
-#include "reference/ops/gemm/product.h"
+#include "reference/model/product.h"
 
 namespace karat {
 

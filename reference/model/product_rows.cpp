@@ -1,4 +1,4 @@
-#include "reference/ops/gemm/product_rows.h"
+#include "reference/model/product_rows.h"
 
 namespace karat {
 

@@ -1,4 +1,4 @@
-#include "reference/ops/gemm/product_projection.h"
+#include "reference/model/product_projection.h"
 
 #include <mutex>
 

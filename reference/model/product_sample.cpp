@@ -1,6 +1,6 @@
 // Which rows and columns of a costly product are computed.
+#include "reference/model/product_projection.h"
 #include "reference/model/sampling.h"
-#include "reference/ops/gemm/product_projection.h"
 
 namespace karat {
 namespace {

@@ -2,7 +2,7 @@
 // to be c x + a (b^T x). Whatever the elements' errors are, the signs make them add up like noise.
 #pragma once
 
-#include "reference/ops/gemm/product_rows.h"
+#include "reference/model/product_rows.h"
 
 namespace karat {
 

@@ -3,8 +3,8 @@
 
 #include <span>
 
+#include "reference/model/product.h"
 #include "reference/model/sums.h"
-#include "reference/ops/gemm/product.h"
 
 namespace karat {
 

@@ -1,7 +1,7 @@
 // d = c + a * b^T, a tile at a time.
-#include "reference/ops/gemm/product.h"
+#include "reference/model/product.h"
 
-#include "reference/ops/gemm/product_rows.h"
+#include "reference/model/product_rows.h"
 
 namespace karat {
 namespace {
