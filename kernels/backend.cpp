@@ -38,6 +38,11 @@ karat_status run_call(const karat_kernel* self, const karat_call* raw, karat_mes
   });
 }
 
+void add_terms(karat_kernel& kernel, std::string_view terms) {
+  static std::deque<std::string> domains;
+  kernel.where = domains.emplace_back(std::string(kernel.where).append(terms)).c_str();
+}
+
 #ifdef KARAT_EMULATED
 /// A tensor-core kernel pays for a whole tile for each head or group, which on a CPU takes milliseconds. So
 /// there it comes last in dispatch, and its domain leaves out the cases that have thousands.
@@ -46,13 +51,12 @@ void adapt_to_emulator(std::span<karat_kernel> kernels) {
     const std::string_view name = kernel.name;
     return !name.starts_with("hopper") && !name.starts_with("mma");
   };
-  static std::deque<std::string> domains;
   for (karat_kernel& kernel : std::ranges::stable_partition(kernels, is_scalar)) {
     const std::string_view op = kernel.op;
     const char* limits = op.starts_with("attention_")                             ? " b<=128 h<=128"
                          : op.ends_with("einsum") || op.ends_with("grouped_gemm") ? " g<=1024"
                                                                                   : "";
-    kernel.where = domains.emplace_back(std::string(kernel.where) + limits).c_str();
+    add_terms(kernel, limits);
   }
 }
 #endif
@@ -68,6 +72,7 @@ void add_kernels(std::vector<karat_kernel>& list, const char* op) {
                     .allow = kernel.allow,
                     .repeatable = kernel.repeatable ? 1 : 0,
                     .context = &kernel});
+    add_terms(list.back(), " options=all");
   }
 #ifdef KARAT_EMULATED
   adapt_to_emulator(std::span(list).last(Args::kernels().size()));

@@ -6,13 +6,14 @@
 #include "reference/core/copies.h"
 #include "reference/core/guards.h"
 #include "reference/core/placement.h"
+#include "reference/core/probe.h"
 
 namespace karat {
 namespace {
 
 const Names kStridesWords = {"dense", "padded", "any"};
 constexpr const char* kDefault = "default";
-const Names kOwnKeys = {"values", "strides", "align", "empty", "alias", "stream"};
+const Names kOwnKeys = {"values", "strides", "align", "empty", "alias", "stream", "options"};
 
 Term parse_term(const std::string& word) {
   using enum Term::Test;
@@ -178,6 +179,28 @@ void check_tensor_name(const std::string& tensor, const std::vector<const Op*>& 
   fail("where: {} has no tensor '{}'; {}", subject(ops), tensor, suggest(tensor, names));
 }
 
+/// `options=` lists attributes, their words and tensors, for reference/ops/later_options.h.
+void check_options(const Term& term, const std::vector<const Op*>& ops) {
+  if (term.test != Term::Test::one_of)
+    fail("where: expected options=all or options=NAME,NAME, got '{}'", term.text);
+  if (contains(term.operands, "all")) return;
+  std::set<std::string> names = {"all"};
+  for (const Op* op : ops) {
+    for (const Param& param : op->params) {
+      names.insert(param.name);
+      names.insert(param.words.begin(), param.words.end());
+    }
+    for (const Case& c : cases_with_every_tensor(*op)) {
+      for (const TensorSpec& spec : op->tensors(c)) names.insert(spec.name);
+    }
+  }
+  for (const std::string& name : term.operands) {
+    if (!names.contains(name))
+      fail("where: {} has no option '{}'; {}", subject(ops), name,
+           suggest(name, Names(names.begin(), names.end())));
+  }
+}
+
 Strides classify(const TensorSpec& spec, const Shape& strides) {
   if (strides.empty() || strides == dense_strides(spec)) return Strides::dense;
   for (size_t axis = 0; axis + 1 < strides.size(); ++axis) {
@@ -317,7 +340,10 @@ void Filter::prefer_params(const std::vector<const Op*>& ops) {
 }
 
 void Filter::check_keys(const std::vector<const Op*>& ops) const {
-  for (const Term& term : terms_) check_term(term, ops);
+  for (const Term& term : terms_) {
+    const auto has_key = [&](const Op* op) { return op->find_param(term.key) != nullptr; };
+    (term.key == "options" && std::ranges::none_of(ops, has_key) ? check_options : check_term)(term, ops);
+  }
   for (const auto& [tensor, rule] : tensor_placements_) check_tensor_name(tensor, ops);
   Names known = all_value_classes();
   for (const Op* op : ops) {

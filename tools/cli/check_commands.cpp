@@ -161,7 +161,7 @@ ExitStatus run_command(const Options& options) {
 
   RunSettings settings = run_settings(options);
   settings.verbose = true;
-  settings.where = {};
+  settings.where = Filter::parse("options=all");
   Backend backend(backend_options(options, 1));
   Runner runner(backend, with_replay_options(settings, options, backend));
   if (!bound) {

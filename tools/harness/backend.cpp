@@ -6,6 +6,7 @@
 
 #include "reference/ops/catalogue.h"
 #include "reference/ops/displaced.h"
+#include "reference/ops/later_options.h"
 #include "tools/harness/paths.h"
 #include "tools/harness/python.h"
 
@@ -39,6 +40,16 @@ Names worker_command(const std::string& name, const std::string& device) {
   const std::string ordinal = device.empty() || device == "cpu" ? "0" : device;
   if (is_python_backend(name)) return python_command({"kernels", find_file(name), device});
   return {install_root() / "bin" / "karat-worker", find_file(name), ordinal};
+}
+
+/// To what the kernel names. `arguments` are those of a Python function.
+void narrow_domain(KernelInfo& kernel, const std::string& arguments, const std::optional<Names>& named) {
+  Filter known = kernel.domain;
+  const Names left_out = keep_to_named_options(known, *kernel.op, split(arguments, ",="));
+  if (!arguments.empty()) fit_to_arguments(kernel, split(arguments, ","), named);
+  kernel.domain = kernel.domain & known;
+  std::ranges::copy_if(left_out, std::back_inserter(kernel.never_varied),
+                       [&](const std::string& name) { return !contains(kernel.never_varied, name); });
 }
 
 }  // namespace
@@ -134,8 +145,7 @@ void Backend::read_description(const Names& fields) {
                          .domain = Filter::parse_domain(fields[at + 2]),
                          .overwrites = split(fields[at + 3], ", ")};
     kernel.domain.check_keys({kernel.op});
-    if (!fields[at + 4].empty())
-      fit_to_arguments(kernel, split(fields[at + 4], ","), options_.named_attributes);
+    narrow_domain(kernel, fields[at + 4], options_.named_attributes);
     for (const KernelInfo& earlier : kernels_) {
       if (earlier.op == kernel.op && earlier.name == kernel.name)
         fail("{} has two kernels named '{}'", kernel.op->name, kernel.name);

@@ -65,7 +65,10 @@ Names python_command(const Names& arguments) {
 
 Names attributes_named(const Filter& filter) {
   Names keys;
-  for (const Term& term : filter.terms()) keys.push_back(term.key);
+  for (const Term& term : filter.terms()) {
+    keys.push_back(term.key);
+    if (term.key == "options") keys.insert(keys.end(), term.operands.begin(), term.operands.end());
+  }
   return keys;
 }
 

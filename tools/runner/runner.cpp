@@ -1,5 +1,6 @@
 #include "tools/runner/runner.h"
 
+#include "reference/ops/later_options.h"
 #include "tools/harness/signals.h"
 #include "tools/runner/groups.h"
 #include "tools/runner/ordered_pool.h"
@@ -80,7 +81,10 @@ void Runner::enlist(const std::vector<const Op*>& ops) {
 }
 
 Filter Runner::generation_filter(const KernelInfo& kernel) const {
-  return settings_.check.strict ? settings_.where : settings_.where & kernel.domain;
+  if (!settings_.check.strict) return settings_.where & kernel.domain;
+  Filter domain = settings_.where;
+  keep_to_named_options(domain, *kernel.op);
+  return domain;
 }
 
 Problem Runner::make_problem(const Case& c) const {

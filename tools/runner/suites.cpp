@@ -4,14 +4,21 @@
 #include "fuzz/mix.h"
 #include "golden/difference.h"
 #include "reference/check/judge.h"
+#include "reference/ops/later_options.h"
 #include "tools/runner/example_cases.h"
 #include "tools/runner/own_goldens.h"
 
 namespace karat {
 namespace {
 
+bool is_wanted(const Runner& runner, const Case& c) {
+  Filter where = runner.settings().where;
+  if (runner.settings().check.strict) keep_to_named_options(where, *c.op);
+  return where.admits(c);
+}
+
 bool is_selected(const Runner& runner, const Ops& ops, const Case& c) {
-  return std::find(ops.begin(), ops.end(), c.op) != ops.end() && runner.settings().where.admits(c);
+  return std::find(ops.begin(), ops.end(), c.op) != ops.end() && is_wanted(runner, c);
 }
 
 TaskSource concatenate(const TaskSource& first, const TaskSource& second) {
@@ -126,7 +133,7 @@ TaskSource stored_tasks(const Runner& runner, const std::vector<std::filesystem:
 TaskSource listed_tasks(const Runner& runner, const std::vector<Case>& cases, const Names& labels) {
   std::vector<std::pair<Case, std::string>> selected;
   for (size_t i = 0; i < cases.size(); ++i) {
-    if (!runner.settings().where.admits(cases[i])) continue;
+    if (!is_wanted(runner, cases[i])) continue;
     check_memory(cases[i], runner.memory_limit_bytes());
     selected.emplace_back(cases[i], i < labels.size() ? labels[i] : "");
   }
