@@ -65,13 +65,25 @@ void draw_tensors(Case& c, const Filter& filter, Draw& draw, const Names& classe
   }
 }
 
+/// A default may depend on an optional input, which is drawn after the params.
+void follow_new_defaults(Case& c, const Case& before, const Filter& filter) {
+  for (const Param& param : c.op->params) {
+    if (!param.fallback || param.fallback(c) == param.fallback(before)) continue;
+    const ValueList admitted = choices(param, c, filter);
+    if (!admitted.empty() && std::ranges::count(admitted, c.value(param.name)) == 0)
+      c.params[param.name] = admitted.front();
+  }
+}
+
 /// Adds to a case that has its params all that it says about tensors. Nothing unless the result is valid.
 std::optional<Case> finish(std::optional<Case> c, const Filter& filter, Draw& draw, Contents contents,
                            const FarAxis* far = nullptr) {
   if (!c) return std::nullopt;
   const Names classes = classes_to_draw(*c->op, filter, draw, contents);
   if (classes.empty()) return std::nullopt;
+  const Case before = *c;
   draw_tensors(*c, filter, draw, classes);
+  follow_new_defaults(*c, before, filter);
   draw_placements(*c, filter, draw);
   if (far != nullptr && !stretch(*c, *far, filter, draw)) return std::nullopt;
   std::erase_if(c->options, [](const auto& entry) { return entry.second == TensorOptions{}; });

@@ -32,12 +32,16 @@ void check_addresses(const Checks& checks, const KvAppendArgs& args) {
 
 void KvAppendArgs::check() const {
   const Checks checks("kv_append");
-  const bool is_packed = kv_cache.before.present();
+  const bool is_packed = kv_cache.before.present(), is_joined = joined_cache.before.present();
   checks.tensor("k", k, kFloats, {kAny, kAny, kAny});
   checks.tensor("v", v, {k.dtype}, {k.shape[0], k.shape[1], is_packed ? k.shape[2] : kAny});
-  const Updated& first = is_packed ? kv_cache : k_cache;
-  check_cache(checks, is_packed ? "kv_cache" : "k_cache", first, *this, k.shape[2]);
-  if (!is_packed) {
+  const Updated& first = is_packed ? kv_cache : is_joined ? joined_cache : k_cache;
+  check_cache(checks,
+              is_packed   ? "kv_cache"
+              : is_joined ? "joined_cache"
+                          : "k_cache",
+              first, *this, k.shape[2] + (is_joined ? v.shape[2] : 0));
+  if (&first == &k_cache) {
     const auto& shape = k_cache.before.shape;
     checks.tensor("v_cache", v_cache.before, {first.before.dtype},
                   {shape[0], shape[1], shape[2], v.shape[2]});
@@ -45,7 +49,11 @@ void KvAppendArgs::check() const {
   }
   check_addresses(checks, *this);
   if (size_of(first.before.dtype) > 1) return;
-  checks.tensor("k_scale", k_scale, {DType::f32}, {k_scale.size() == 1 ? 1 : k.shape[1]});
+  std::vector<int64_t> rows = shape_of(first.before);
+  rows.pop_back();
+  if (is_packed) rows.erase(rows.begin() + (layout == KvLayout::hpsd ? 2 : 1));
+  checks.tensor("k_scale", k_scale, {DType::f32},
+                k_scale.rank == 3 ? rows : std::vector{k_scale.size() == 1 ? 1 : k.shape[1]});
   checks.like("v_scale", v_scale, k_scale);
 }
 
@@ -55,6 +63,7 @@ KvAppendArgs KvAppendArgs::from(const Call& call) {
           .k_cache = {call.tensor("k_cache"), call.tensor("k_cache_out")},
           .v_cache = {call.tensor("v_cache"), call.tensor("v_cache_out")},
           .kv_cache = {call.tensor("kv_cache"), call.tensor("kv_cache_out")},
+          .joined_cache = {call.tensor("joined_cache"), call.tensor("joined_cache_out")},
           .layout = call.choice<KvLayout>("kv_layout", {"hpsd", "nhd", "hnd"}),
           .slots = call.tensor("slots"),
           .batch_index = call.tensor("batch_index"),
@@ -81,7 +90,7 @@ MergeAttentionArgs MergeAttentionArgs::from(const Call& call) {
           .o = call.tensor("o"),
           .lse = call.tensor("lse"),
           .lse_is_base_2 = call.text("lse_base") == "2",
-          .plus_inf_is_empty = call.text("empty_lse") == "any_inf"};
+          .plus_inf_is_empty = call.text("empty") == "any_inf"};
 }
 
 }  // namespace karat::kernels

@@ -11,7 +11,7 @@ namespace {
 struct Side {
   Strided<3> x;
   Strided<4> cache;  ///< [pages, page_size, hk, d]
-  Strided<1> scale;
+  Strided<4> scale;  ///< [pages, page_size, hk, 1]
 };
 
 struct Append {
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kItemThreads) append_kernel(Append p) {
       if constexpr (kCacheBytes == kBytes) {
         store_pack(target, pack * kPackSize, loaded[s]);
       } else {
-        const float scale = side.scale.at<float>(side.scale.length > 1 ? head : 0);
+        const float scale = side.scale.at<float>(page, slot, head);
         Floats values = widen(loaded[s], side.x.dtype);
 #pragma unroll
         for (int i = 0; i < kPackSize; ++i) values[i] = __fdiv_rn(values[i], scale);
@@ -76,14 +76,36 @@ TensorView side_of(const TensorView& cache, KvLayout layout, int side) {
   return view;
 }
 
+/// One scale for each row of side_of's result.
+TensorView scales_of(TensorView scale, KvLayout layout) {
+  if (scale.rank == 3) {
+    scale.shape[scale.rank++] = 1;
+    return side_of(scale, layout, 0);
+  }
+  scale.strides = {0, 0, scale.size() > 1 ? scale.strides[0] : 0, 0};
+  if (scale.present()) scale.rank = 4;
+  return scale;
+}
+
+std::pair<TensorView, TensorView> keys_and_values(const KvAppendArgs& args) {
+  if (args.kv_cache.after.present())
+    return {side_of(args.kv_cache.after, args.layout, 0), side_of(args.kv_cache.after, args.layout, 1)};
+  if (!args.joined_cache.after.present())
+    return {side_of(args.k_cache.after, args.layout, 0), side_of(args.v_cache.after, args.layout, 0)};
+  TensorView keys = side_of(args.joined_cache.after, args.layout, 0), values = keys;
+  keys.shape[3] = args.k.shape[2];
+  values.shape[3] = args.v.shape[2];
+  values.data = static_cast<char*>(keys.data) + keys.shape[3] * keys.strides[3] * size_of(keys.dtype);
+  return {keys, values};
+}
+
 void run_portable(const KvAppendArgs& args, const Launch& launch) {
-  for (const Updated& cache : {args.k_cache, args.v_cache, args.kv_cache})
+  for (const Updated& cache : {args.k_cache, args.v_cache, args.kv_cache, args.joined_cache})
     copy_unless_in_place(cache.before, cache.after, launch);
-  const bool is_packed = args.kv_cache.after.present();
-  const TensorView keys = side_of((is_packed ? args.kv_cache : args.k_cache).after, args.layout, 0);
-  const TensorView values = side_of((is_packed ? args.kv_cache : args.v_cache).after, args.layout, 1);
+  const auto [keys, values] = keys_and_values(args);
   const int64_t packs = ceil_div(std::max(args.k.shape[2], args.v.shape[2]), kPackSize);
-  const Append p = {.sides = {{args.k, keys, args.k_scale}, {args.v, values, args.v_scale}},
+  const Append p = {.sides = {{args.k, keys, scales_of(args.k_scale, args.layout)},
+                              {args.v, values, scales_of(args.v_scale, args.layout)}},
                     .slots = args.position.present() ? TensorView{} : args.slots,
                     .batch_index = args.batch_index,
                     .position = args.position,

@@ -40,13 +40,12 @@ void MoePermuteArgs::check() const {
   checks.tensor("ids", ids, {DType::i32}, {kAny, kAny});
   checks.like("row_of", row_of, ids);
   checks.tensor("offsets", offsets, {DType::i32}, {kAny});
-  const int64_t experts = offsets.shape[0] - 1, rows = ids.size() + experts * (alignment - 1);
+  const int64_t experts = offsets.shape[0] - 1, rows = ids.size() + experts * (align - 1);
   checks.that(experts >= 1, "e must be at least 1", static_cast<double>(experts));
-  checks.that(alignment >= 1, "alignment must be at least 1", alignment);
-  checks.that(rows < INT32_MAX, "t * k + e * (alignment - 1) must be below 2^31 - 1",
-              static_cast<double>(rows));
+  checks.that(align >= 1, "align must be at least 1", align);
+  checks.that(rows < INT32_MAX, "t * k + e * (align - 1) must be below 2^31 - 1", static_cast<double>(rows));
   checks.tensor("order", order, {DType::i32}, {rows});
-  checks.tensor("block_expert", block_expert, {DType::i32}, {(rows + alignment - 1) / alignment});
+  checks.tensor("block_expert", block_expert, {DType::i32}, {(rows + align - 1) / align});
   if (!x.present()) return;
   checks.tensor("x", x, kFloatsAndFp8s, {ids.shape[0], kAny});
   checks.tensor("y", y, {x.dtype}, {rows, x.shape[1]});
@@ -60,7 +59,7 @@ MoePermuteArgs MoePermuteArgs::from(const Call& call) {
           .row_of = call.tensor("row_of"),
           .x = call.tensor("x"),
           .y = call.tensor("y"),
-          .alignment = static_cast<int>(call.integer("alignment"))};
+          .align = static_cast<int>(call.integer("align"))};
 }
 
 void MoeCombineArgs::check() const {

@@ -26,7 +26,7 @@ struct Permutation {
   Strided<2> ids, row_of;
   Strided<1> order, offsets, block_expert;
   int64_t routes, experts;
-  int alignment;
+  int align;
   Chunks chunks;
   int* counts;  ///< [chunks + 1, e]: of each chunk, then of those before it; the last row has each expert's
                 ///< total
@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kLargestTeam) offsets_kernel(Permutation p) {
   uint64_t total = 0;
   for (int64_t expert = threadIdx.x; expert - threadIdx.x <= p.experts; expert += blockDim.x) {
     const int64_t size = expert < p.experts ? p.counts[p.chunks.count * p.experts + expert] : 0;
-    const Prefix prefix = block_scan(ceil_div(size, p.alignment) * p.alignment, shared_memory<uint64_t>());
+    const Prefix prefix = block_scan(ceil_div(size, p.align) * p.align, shared_memory<uint64_t>());
     if (expert <= p.experts) p.offsets.at<int>(expert) = static_cast<int>(total + prefix.before);
     total += prefix.total;
   }
@@ -89,14 +89,14 @@ __global__ void __launch_bounds__(kLargestTeam) offsets_kernel(Permutation p) {
 __global__ void __launch_bounds__(kItemThreads) place_kernel(Permutation p) {
   for (int64_t item = first_item(); item < p.order.length; item += item_stride()) {
     if (item >= p.routes) {
-      const auto [expert, extra] = divide(item - p.routes, p.alignment - 1);
+      const auto [expert, extra] = divide(item - p.routes, p.align - 1);
       const int64_t row = p.offsets.at<int>(expert) + p.counts[p.chunks.count * p.experts + expert] + extra;
       if (row < p.offsets.at<int>(expert + 1)) p.order.at<int>(row) = static_cast<int>(p.routes);
     } else if (const int expert = p.of_route(p.ids, item); expert >= 0) {
       const int row = p.of_route(p.row_of, item) +=
           p.offsets.at<int>(expert) + p.counts[divide(item, p.chunks.length).quotient * p.experts + expert];
       p.order.at<int>(row) = static_cast<int>(item);
-      if (row % p.alignment == 0) p.block_expert.at<int>(row / p.alignment) = expert;
+      if (row % p.align == 0) p.block_expert.at<int>(row / p.align) = expert;
     }
   }
 }
@@ -172,7 +172,7 @@ void run_permute(const MoePermuteArgs& args, const Launch& launch) {
                          .block_expert = args.block_expert,
                          .routes = args.ids.size(),
                          .experts = args.offsets.shape[0] - 1,
-                         .alignment = args.alignment,
+                         .align = args.align,
                          .chunks = Chunks(args),
                          .counts = static_cast<int*>(launch.workspace)};
   launch_kernel(rank_kernel, grid_of_items(p.chunks.count * kWarpSize, launch), launch, p);

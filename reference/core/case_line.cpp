@@ -68,9 +68,13 @@ std::string format_data(const TensorOptions& options, const std::vector<double>&
   return join(numbers, ",");
 }
 
-/// A param may be written in capitals, as in M=2.
+/// A param may be written in capitals, as in M=2. A count whose plain name a tensor has taken may still go
+/// by it, as in slots=8 for num_slots.
 std::string canonical_key(const Op& op, const std::string& key) {
-  return op.find_param(key) == nullptr && op.find_param(lowercase(key)) != nullptr ? lowercase(key) : key;
+  for (const std::string& spelling : {key, lowercase(key), "num_" + key}) {
+    if (op.find_param(spelling) != nullptr) return spelling;
+  }
+  return key;
 }
 
 void parse_tensor_option(Case& c, std::string_view key, std::string_view text) {

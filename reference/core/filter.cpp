@@ -47,14 +47,15 @@ Term parse_term(const std::string& word) {
   return term;
 }
 
-/// `align=16` is about bytes even where an op has an attribute `align`. Any other test on it, and any term
-/// written as `attr.KEY`, is about the attribute.
+/// `align=16` is about bytes even where an op has an attribute `align`. Any other test on it, a test of
+/// `empty` against one of that attribute's words, and any term written as `attr.KEY`, is about the attribute.
 bool take_as_attribute(Term& term) {
   constexpr std::string_view kPrefix = "attr.";
   if (term.key.starts_with(kPrefix)) {
     term.key.erase(0, kPrefix.size());
     return true;
   }
+  if (term.key == "empty") return term.operands[0] == kDefault || term.operands[0].ends_with("_inf");
   return term.key == "align" &&
          (term.test != Term::Test::one_of || term.operands.size() > 1 || term.operands[0] == kDefault);
 }

@@ -18,13 +18,14 @@ struct Updated {
 struct KvAppendArgs {
   TensorView k, v;
   Updated k_cache, v_cache;
-  Updated kv_cache;  ///< in place of those two: with an axis of 2 after `pages`
+  Updated kv_cache;      ///< in place of those two: with an axis of 2 after `pages`
+  Updated joined_cache;  ///< or one whose rows hold a key and then its value
   KvLayout layout = KvLayout::hpsd;
   TensorView slots;                  ///< i64 or i32 [t]; a negative one is skipped
   TensorView batch_index, position;  ///< i32 [t], in place of `slots`; they need one of the two tables
   TensorView block_tables;           ///< i32 [batch, max_pages]
   TensorView kv_indptr, kv_indices;  ///< i32 [batch + 1] and [any]
-  TensorView k_scale, v_scale;       ///< f32 [1] or [hk], for an FP8 cache
+  TensorView k_scale, v_scale;       ///< for an FP8 cache: f32 [1], [hk], or one for each row of a cache
 
   void check() const;
   static Kernels<KvAppendArgs> kernels();

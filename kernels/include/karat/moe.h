@@ -20,14 +20,14 @@ struct MoeRouteArgs {
   static MoeRouteArgs from(const Call& call);
 };
 
-/// Groups the routes of i32 ids [t, k] by expert, in ascending order. There are t * k + e * (alignment - 1)
+/// Groups the routes of i32 ids [t, k] by expert, in ascending order. There are t * k + e * (align - 1)
 /// rows.
 struct MoePermuteArgs {
   TensorView ids;
   TensorView order, offsets, block_expert,
-      row_of;       ///< i32 [rows], [e + 1], [ceil(rows / alignment)] and [t, k]
+      row_of;       ///< i32 [rows], [e + 1], [ceil(rows / align)] and [t, k]
   TensorView x, y;  ///< optional, [t, n] and [rows, n]
-  int alignment = 1;
+  int align = 1;
 
   void check() const;
   static Kernels<MoePermuteArgs> kernels();

@@ -11,8 +11,10 @@ std::vector<Param> append_params() {
       param::dim("t"),
       param::dim("hk").by_default(1),
       param::dim("d"),
-      param::choice("packing", {"none", "kv"}),
-      param::dim("dv").following([](const Case& c) { return c.dim("d"); }).only_with("packing", {"none"}),
+      param::choice("packing", {"none", "kv", "joined"}),
+      param::dim("dv")
+          .following([](const Case& c) { return c.dim("d"); })
+          .only_with("packing", {"none", "joined"}),
       param::dim("pages").at_least(1),
       param::dim("page_size").at_least(1).trying({1, 1, 2, 3, 7, 16, 16, 32, 64}),
       param::choice("kv_layout", {"hpsd", "nhd", "hnd"}),
@@ -20,7 +22,7 @@ std::vector<Param> append_params() {
       param::dtype("cache_dtype", {f32, f16, bf16, e4m3, e5m2})
           .by_default_as("dtype")
           .one_of([](const Case& c) { return ValueList{c.text("dtype"), c.text("dtype"), "e4m3", "e5m2"}; }),
-      param::choice("kv_scale", {"tensor", "head"}).only_with("cache_dtype", {"e4m3", "e5m2"}),
+      param::choice("kv_scale", {"tensor", "head", "token"}).only_with("cache_dtype", {"e4m3", "e5m2"}),
       param::choice("address", {"slot", "position"}),
       index_dtype_param().only_with("address", {"slot"}),
       param::dim("batch").at_least(1).by_default(1).only_with("address", {"position"}),
@@ -28,13 +30,17 @@ std::vector<Param> append_params() {
       param::dim("max_pages").at_least(1).by_default(16).only_with("address", {"position"})};
 }
 
-DimExprs cache_axes(const Case& c, const DimExpr& width) {
+DimExprs row_axes(const Case& c) {
   const DimExpr pages = c.dim("pages"), page_size = c.dim("page_size"), heads = c.dim("hk");
-  const bool has_heads_first = c.is("kv_layout", "hpsd");
-  DimExprs axes = has_heads_first            ? DimExprs{heads, pages, page_size, width}
-                  : c.is("kv_layout", "nhd") ? DimExprs{pages, page_size, heads, width}
-                                             : DimExprs{pages, heads, page_size, width};
-  if (c.is("packing", "kv")) axes.insert(axes.begin() + (has_heads_first ? 2 : 1), 2);
+  return c.is("kv_layout", "hpsd")  ? DimExprs{heads, pages, page_size}
+         : c.is("kv_layout", "nhd") ? DimExprs{pages, page_size, heads}
+                                    : DimExprs{pages, heads, page_size};
+}
+
+DimExprs cache_axes(const Case& c, const DimExpr& width) {
+  DimExprs axes = row_axes(c);
+  if (c.is("packing", "kv")) axes.insert(axes.begin() + (c.is("kv_layout", "hpsd") ? 2 : 1), 2);
+  axes.push_back(width);
   return axes;
 }
 
@@ -69,17 +75,19 @@ TensorSpecs address_tensors(const Case& c) {
 
 TensorSpecs append_tensors(const Case& c) {
   const DType cache_dtype = c.dtype("cache_dtype");
-  const bool is_packed = c.is("packing", "kv");
-  const DimExpr dv = c.dim(is_packed ? "d" : "dv");
+  const DimExpr dv = c.dim(c.is("packing", "kv") ? "d" : "dv");
   TensorSpecs specs = {input("k", c.dtype("dtype"), {c.dim("t"), c.dim("hk"), c.dim("d")}),
                        input("v", c.dtype("dtype"), {c.dim("t"), c.dim("hk"), dv})};
-  TensorSpecs caches = {input(cache_of(c, "k"), cache_dtype, cache_axes(c, c.dim("d")))};
-  if (!is_packed) caches.push_back(input("v_cache", cache_dtype, cache_axes(c, dv)));
+  const DimExpr width = c.is("packing", "joined") ? c.dim("d") + dv : c.dim("d");
+  TensorSpecs caches = {input(cache_of(c, "k"), cache_dtype, cache_axes(c, width))};
+  if (c.is("packing", "none")) caches.push_back(input("v_cache", cache_dtype, cache_axes(c, dv)));
   specs.insert(specs.end(), caches.begin(), caches.end());
   for (const TensorSpec& spec : address_tensors(c)) specs.push_back(spec);
   if (is_fp8(cache_dtype)) {
     specs[0].magnitudes = specs[1].magnitudes = {-12, 8};
-    const DimExprs axes = c.is("kv_scale", "head") ? DimExprs{c.dim("hk")} : kOneElement;
+    const DimExprs axes = c.is("kv_scale", "token")  ? row_axes(c)
+                          : c.is("kv_scale", "head") ? DimExprs{c.dim("hk")}
+                                                     : kOneElement;
     for (const char* name : {"k_scale", "v_scale"})
       specs.push_back(made_by(make_scale, input(name, DType::f32, axes)));
   }
@@ -88,12 +96,18 @@ TensorSpecs append_tensors(const Case& c) {
 }
 
 void check_append_inputs(const Case& c, const Tensors& inputs) {
-  places_of_tokens(c, inputs);
+  const Indices places = places_of_tokens(c, inputs);
+  if (!inputs.contains("k_scale")) return;
+  const auto index = scale_index(c);
+  const int64_t heads = c["hk"];
   for (const char* name : {"k_scale", "v_scale"}) {
-    for (int64_t i = 0; inputs.contains(name) && i < inputs.at(name).size(); ++i) {
-      const double scale = inputs.at(name)[i];
-      c.require(scale > 0 && scale < kInfinity, "{0} must be positive and finite, got {0}[{1}] = {2}", name,
-                i, scale);
+    const Tensor& scales = inputs.at(name);
+    for (int64_t row = 0; row < std::ssize(places) * heads; ++row) {
+      if (places[row / heads] < 0) continue;
+      const int64_t i = index(places[row / heads], row % heads);
+      if (scales[i] > 0 && scales[i] < kInfinity) continue;
+      c.reject(fmt::format("{0} must be positive and finite, got {0}{1} = {2}", name,
+                           format_shape(unravel(i, scales.shape())), scales[i]));
     }
   }
 }
@@ -102,7 +116,7 @@ void check_append_inputs(const Case& c, const Tensors& inputs) {
 void make_lse_parts(Tensor& lse, const InputContext& context) {
   fill_from_class(lse, context, {.huge_exponent = 12});
   const int64_t queries = context.c["t"] * context.c["h"];
-  const bool takes_any = context.c.is("empty_lse", "any_inf");
+  const bool takes_any = context.c.is("empty", "any_inf");
   const Random empty = context.random.fork("empty"), all_empty = context.random.fork("all");
   parallel_for(lse.size(), [&](int64_t i) {
     if (empty.below(2 * i, 8) == 0 || all_empty.below(i % queries, 16) == 0)
@@ -150,7 +164,10 @@ Op declare_kv_append() {
            "t=5 hk=2 d=9 pages=2 page_size=4 packing=kv cache_dtype=e5m2 values=special:5",
            "t=8 d=6 pages=7 page_size=2 address=position batch=3 max_pages=2 values=normal:6",
            "t=8 hk=2 d=4 pages=6 page_size=3 kv_layout=nhd packing=kv address=position batch=3 table=csr "
-           "max_pages=5 kv_cache_out.alias=kv_cache values=normal:7"},
+           "max_pages=5 kv_cache_out.alias=kv_cache values=normal:7",
+           "t=5 hk=2 d=12 dv=3 pages=3 page_size=2 kv_layout=hnd packing=joined cache_dtype=e4m3 "
+           "kv_scale=token "
+           "values=normal:8"},
       .verify_cases = {"t=8 hk=2 d=64 pages=3 page_size=4 kv_layout=nhd dtype=bf16 "
                        "k_cache.strides=1073741840,128,64,1" +
                        in_place},
@@ -158,9 +175,10 @@ Op declare_kv_append() {
       .model_cases = {{"Llama 3 8B prefill", "t=2048 pages=256 " + llama},
                       {"Llama 3 70B decode, FP8 cache", "t=256 pages=512 cache_dtype=e4m3 " + llama},
                       {"DeepSeek-V3 latent cache",
-                       "t=1024 d=512 dv=64 pages=64 page_size=64 dtype=bf16" + in_place}},
+                       "t=1024 d=512 dv=64 pages=64 page_size=64 dtype=bf16 packing=joined "
+                       "joined_cache_out.alias=joined_cache"}},
       .signature = {"k", "v", "k_cache", "v_cache", "slots", "k_scale", "v_scale", "kv_cache", "batch_index",
-                    "position", "block_tables", "kv_indptr", "kv_indices"},
+                    "position", "block_tables", "kv_indptr", "kv_indices", "joined_cache"},
   };
 }
 
@@ -170,13 +188,13 @@ Op declare_merge_attention() {
       .summary = "Combine attention results over separate parts of the keys",
       .params = {param::dim("n").at_least(1).by_default(2), param::dim("t"), param::dim("h").by_default(1),
                  param::dim("d"), param::dtype("dtype", kFloatDTypes), param::choice("lse_base", {"e", "2"}),
-                 param::choice("empty_lse", {"minus_inf", "any_inf"}),
+                 param::choice("empty", {"minus_inf", "any_inf"}),
                  param::choice("empty_values", {"finite", "garbage"})},
       .tensors = merge_tensors,
       .reference = merge_attention_reference,
       .golden_cases = {"t=0 d=4", "t=9 h=2 d=16 values=normal:1",
                        "n=5 t=7 h=3 d=5 dtype=bf16 lse_base=2 o_parts.offset=1 values=outliers:2",
-                       "n=3 t=11 d=8 dtype=f16 empty_lse=any_inf empty_values=garbage values=normal:3",
+                       "n=3 t=11 d=8 dtype=f16 empty=any_inf empty_values=garbage values=normal:3",
                        "n=1 t=6 d=3 values=offset:4",
                        "n=19 t=2 h=2 d=9 lse_parts.strides=1,38,19 values=normal:5",
                        "t=3 d=2 lse_parts.data=-inf,0,1,-inf,-inf,1 empty_values=garbage"},

@@ -17,7 +17,7 @@ struct Parts {
 
   Parts(const Case& c, const Tensors& inputs, const Precision& f32, int64_t first, int64_t end) {
     Doubles given = load(inputs.at("lse_parts"), Lines::columns(first, end, c["n"], c["t"] * c["h"]));
-    if (c.is("empty_lse", "any_inf")) given = given.isInf().select(-kInfinity, given);
+    if (c.is("empty", "any_inf")) given = given.isInf().select(-kInfinity, given);
     are_all_empty = (given == -kInfinity).rowwise().all();
     z = f32.exact(given) * (c.is("lse_base", "2") ? std::numbers::ln2 : 1);
     lse = log_sum_exp(z);

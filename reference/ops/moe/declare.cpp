@@ -19,6 +19,11 @@ ValueList up_to(int64_t most, std::initializer_list<int64_t> values) {
 
 int64_t group_size(const Case& c) { return c["e"] / c["groups"]; }
 
+/// vLLM's.
+Value usual_group_top(const Case& c) {
+  return int64_t{c.options_of("bias").present && c["groups"] > 1 && group_size(c) > 1 ? 2 : 1};
+}
+
 std::vector<Param> route_params() {
   const auto count = [](const char* name) {
     return param::integer(name, 1).at_least(1).at_most(kMostChoices);
@@ -37,7 +42,7 @@ std::vector<Param> route_params() {
           count("groups_kept").by_default_as("groups").trying([](const Case& c) {
             return up_to(c["groups"], {1, 2, c["groups"] / 2, c["groups"] - 1});
           }),
-          count("group_top").trying([](const Case& c) {
+          count("group_top").by_default(usual_group_top).trying([](const Case& c) {
             return up_to(c["groups"] > 1 ? group_size(c) : 1, {1, 2, 2, 4});
           }),
           param::dim("k").by_default(1).at_least(1).at_most(kMostChoices).trying([](const Case& c) {
@@ -101,9 +106,7 @@ void make_ids(Tensor& ids, const InputContext& context) {
   }
 }
 
-DimExpr permuted_rows(const Case& c) {
-  return c.dim("t") * c.dim("k") + c.dim("e") * (c.dim("alignment") - 1);
-}
+DimExpr permuted_rows(const Case& c) { return c.dim("t") * c.dim("k") + c.dim("e") * (c.dim("align") - 1); }
 
 TensorSpecs permute_tensors(const Case& c) {
   using enum DType;
@@ -112,7 +115,7 @@ TensorSpecs permute_tensors(const Case& c) {
   if (c.flag("has_x")) specs.push_back(input("x", c.dtype("dtype"), {c.dim("t"), c.dim("n")}));
   specs.push_back(output("order", i32, {permuted_rows(c)}));
   specs.push_back(output("offsets", i32, {c.dim("e") + 1}));
-  specs.push_back(output("block_expert", i32, {ceil_div(permuted_rows(c), c.dim("alignment"))}));
+  specs.push_back(output("block_expert", i32, {ceil_div(permuted_rows(c), c.dim("align"))}));
   specs.push_back(output("row_of", i32, routes));
   if (c.flag("has_x")) specs.push_back(output("y", c.dtype("dtype"), {permuted_rows(c), c.dim("n")}));
   return specs;
@@ -162,8 +165,7 @@ TensorSpecs combine_tensors(const Case& c) {
 
 Op declare_moe_route() {
   const std::string deepseek =
-      "e=256 k=8 scoring=sigmoid bias.present=true groups=8 groups_kept=4 group_top=2 renormalize=true "
-      "factor=2.5";
+      "e=256 k=8 scoring=sigmoid bias.present=true groups=8 groups_kept=4 renormalize=true factor=2.5";
   return {
       .name = "moe_route",
       .summary = "Choose each token's experts and their weights",
@@ -174,7 +176,7 @@ Op declare_moe_route() {
       .check_outputs = check_routing,
       .golden_cases = {"t=0 e=4", "t=9 e=8 k=2 renormalize=true values=normal:1",
                        "t=5 e=70 k=6 dtype=bf16 sorted=true logits.offset=1 values=outliers:2",
-                       "t=12 e=32 k=4 scoring=sigmoid bias.present=true groups=8 groups_kept=3 group_top=2 "
+                       "t=12 e=32 k=4 scoring=sigmoid bias.present=true groups=8 groups_kept=3 "
                        "renormalize=true factor=2.5 values=normal:3",
                        "t=7 e=15 k=3 dtype=f16 scoring=sqrt_softplus groups=5 groups_kept=2 renormalize=true "
                        "epsilon=0.125 values=normal:4",
@@ -194,14 +196,14 @@ Op declare_moe_permute() {
       .name = "moe_permute",
       .summary = "Group the routes, and optionally the tokens' rows, by expert",
       .params = {param::dim("t"), param::dim("k").by_default(1), param::dim("e").at_least(1),
-                 param::integer("alignment", 1).at_least(1).at_most(1 << 16).trying({1, 1, 3, 4, 16, 64}),
+                 param::integer("align", 1).at_least(1).at_most(1 << 16).trying({1, 1, 3, 4, 16, 64}),
                  param::flag("stable", false), param::flag("has_x", false),
                  param::dim("n").by_default(128).only_with("has_x", {"true"}),
                  param::dtype("dtype", {f32, f16, bf16, e4m3, e5m2}).only_with("has_x", {"true"})},
       .check_params =
           [](const Case& c) {
             c.require(permuted_rows(c).value() < INT32_MAX,
-                      "t * k + e * (alignment - 1) must be below 2^31 - 1, got {}", permuted_rows(c).value());
+                      "t * k + e * (align - 1) must be below 2^31 - 1, got {}", permuted_rows(c).value());
           },
       .tensors = permute_tensors,
       .check_inputs = [](const Case& c,
@@ -209,16 +211,16 @@ Op declare_moe_permute() {
       .reference = moe_permute_reference,
       .check_outputs = check_permutation,
       .value_classes = {"normal", "special", "codes", kBalanced, kOneExpert, kIdleValues},
-      .golden_cases = {"t=0 e=2", "t=20 k=2 e=5 alignment=4 values=normal:1",
+      .golden_cases = {"t=0 e=2", "t=20 k=2 e=5 align=4 values=normal:1",
                        "t=150 k=3 e=7 stable=true ids.strides=1,150 values=normal:2",
-                       "t=11 k=2 e=3 alignment=3 has_x=true n=19 dtype=bf16 x.offset=1 values=codes:3",
+                       "t=11 k=2 e=3 align=3 has_x=true n=19 dtype=bf16 x.offset=1 values=codes:3",
                        "t=9 k=2 e=4 stable=true has_x=true n=16 dtype=e4m3 values=one_expert:4",
-                       "t=2 k=2 e=3 alignment=2 stable=true ids.data=2,-1,0,2"},
+                       "t=2 k=2 e=3 align=2 stable=true ids.data=2,-1,0,2"},
       .verify_cases = {"t=3 e=2 has_x=true n=40 dtype=bf16 y.strides=1073741832,1 values=balanced:0"},
       .bench_cases = {"t=4096 k=8 e=256 has_x=true n=7168 dtype=bf16 values=balanced:0",
-                      "t=4096 k=8 e=256 alignment=64"},
-      .model_cases = {{"DeepSeek-V3, indices only", "t=4096 k=8 e=256 alignment=64"},
-                      {"Mixtral", "t=2048 k=2 e=8 alignment=16 stable=true has_x=true n=4096 dtype=bf16"}},
+                      "t=4096 k=8 e=256 align=64"},
+      .model_cases = {{"DeepSeek-V3, indices only", "t=4096 k=8 e=256 align=64"},
+                      {"Mixtral", "t=2048 k=2 e=8 align=16 stable=true has_x=true n=4096 dtype=bf16"}},
       .signature = {"ids", "x"},
   };
 }

@@ -1,5 +1,5 @@
 // moe_permute groups the routes, token * k + choice, by expert, and pads each group to a multiple of
-// `alignment`.
+// `align`.
 //
 // Unless it is `stable`, the order within a group is the kernel's choice, and `row_of` and `y` follow from
 // it.
@@ -16,8 +16,8 @@ struct Groups {
     for (int64_t route = 0; route < ids.size(); ++route) {
       if (index_at(ids, route) >= 0) ++sizes[index_at(ids, route)];
     }
-    const int64_t alignment = c["alignment"];
-    for (const int64_t size : sizes) offsets.push_back(offsets.back() + round_up(size, alignment));
+    const int64_t align = c["align"];
+    for (const int64_t size : sizes) offsets.push_back(offsets.back() + round_up(size, align));
   }
 };
 
@@ -49,7 +49,7 @@ void expect_rows(const Case& c, const Tensors& inputs, const Indices& row_of, St
 void moe_permute_reference(const Case& c, const Tensors& inputs, const Model& /*model*/, Expected& expected) {
   const Tensor& ids = inputs.at("ids");
   const Groups groups(c, ids);
-  const int64_t alignment = c["alignment"];
+  const int64_t align = c["align"];
   const State chosen = c.flag("stable") ? State::checked : State::written;
   Tensor& offsets = expected.at("offsets").make_exact();
   Expectation &order = expected.at("order"), &block_expert = expected.at("block_expert");
@@ -61,8 +61,8 @@ void moe_permute_reference(const Case& c, const Tensors& inputs, const Model& /*
     set_index(offsets, expert + 1, groups.offsets[expert + 1]);
     for (int64_t row = groups.offsets[expert]; row < groups.offsets[expert + 1]; ++row) {
       set_index(order.bits, row, ids.size());
-      set_index(block_expert.bits, row / alignment, expert);
-      order.state[row] = block_expert.state[row / alignment] = State::checked;
+      set_index(block_expert.bits, row / align, expert);
+      order.state[row] = block_expert.state[row / align] = State::checked;
     }
   }
   Indices next = groups.offsets, row_of(ids.size(), -1);

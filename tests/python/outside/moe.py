@@ -12,11 +12,12 @@ SCORES = {
 
 @outside("moe_route", written_tolerance=1e-12)
 def moe_route(
-    logits, bias=0.0, k=1, scoring="softmax", groups=1, groups_kept=None, group_top=1, renormalize=False,
+    logits, bias=0.0, k=1, scoring="softmax", groups=1, groups_kept=None, group_top=None, renormalize=False,
     epsilon=0.0, factor=1.0,
 ):  # fmt: skip
     scores = SCORES[scoring](logits)
     grouped = (scores + bias).reshape(len(logits), groups, logits.shape[1] // groups)
+    group_top = group_top or (2 if np.ndim(bias) > 0 else 1)
     group_ranks = np.argsort(-np.sort(grouped)[..., -group_top:].sum(2), kind="stable").argsort()
     biased = np.where(group_ranks[..., None] < (groups_kept or groups), grouped, -np.inf).reshape(
         logits.shape
@@ -30,17 +31,17 @@ def moe_route(
 
 
 @outside("moe_permute", written_tolerance=0)
-def moe_permute(ids, stored, e, alignment=1):
+def moe_permute(ids, stored, e, align=1):
     groups = [np.flatnonzero(ids == expert) for expert in range(e)]
-    groups = [np.pad(each, (0, -len(each) % alignment), constant_values=ids.size) for each in groups]
-    sizes, rows = np.array([len(each) for each in groups]), ids.size + e * (alignment - 1)
+    groups = [np.pad(each, (0, -len(each) % align), constant_values=ids.size) for each in groups]
+    sizes, rows = np.array([len(each) for each in groups]), ids.size + e * (align - 1)
     order = np.pad(np.concatenate(groups), (0, rows - sizes.sum()), constant_values=ids.size)
     row_of = np.full(ids.size + 1, -1)
     row_of[order] = np.arange(rows)
     results = {
         "order": order,
         "offsets": np.cumsum([0, *sizes]),
-        "block_expert": np.resize(np.repeat(np.arange(e), sizes // alignment), -(-rows // alignment)),
+        "block_expert": np.resize(np.repeat(np.arange(e), sizes // align), -(-rows // align)),
         "row_of": row_of[:-1].reshape(ids.shape),
     }
     return results | ({"y": stored["x"].take(order // ids.shape[1], 0, mode="clip")} if "x" in stored else {})

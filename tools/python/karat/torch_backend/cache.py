@@ -32,25 +32,40 @@ def kv_append(
     k_cache_out: Tensor | None = None,
     v_cache_out: Tensor | None = None,
     kv_cache_out: Tensor | None = None,
+    joined_cache_out: Tensor | None = None,
     **case: Any,
 ) -> None:
     caches: list[Tensor] = []
-    for name, out in [("k_cache", k_cache_out), ("v_cache", v_cache_out), ("kv_cache", kv_cache_out)]:
+    for name, out in {
+        "k": k_cache_out,
+        "v": v_cache_out,
+        "kv": kv_cache_out,
+        "joined": joined_cache_out,
+    }.items():
         if out is not None:
-            if out.data_ptr() != case[name].data_ptr():
-                bits(out).copy_(bits(case[name]))
-            caches += out.unbind(2 if case["kv_layout"] == "hpsd" else 1) if name == "kv_cache" else [out]
+            if out.data_ptr() != case[f"{name}_cache"].data_ptr():
+                bits(out).copy_(bits(case[f"{name}_cache"]))
+            caches.append(out)
+    if case["packing"] == "kv":
+        caches = list(caches[0].unbind(2 if case["kv_layout"] == "hpsd" else 1))
+    elif case["packing"] == "joined":
+        caches = [caches[0][..., : case["d"]], caches[0][..., case["d"] :]]
     is_written, pages, slots = addresses(case)
+    axes = AXES[case["kv_layout"]]
     for side, cache in zip("kv", caches, strict=True):
         x = case[side]
-        if cache.element_size() == 1:
-            x = to_fp8(x.float() / case[f"{side}_scale"][:, None], cache.dtype)
-        bits(cache).permute(AXES[case["kv_layout"]])[pages, slots] = bits(x)[is_written]
+        if cache.element_size() > 1:
+            codes = bits(x)[is_written]
+        else:
+            scale = case[f"{side}_scale"][..., None]
+            scale = scale.permute(axes)[pages, slots] if case["kv_scale"] == "token" else scale
+            codes = bits(to_fp8(x[is_written].float() / scale, cache.dtype))
+        bits(cache).permute(axes)[pages, slots] = codes
 
 
 @eager
 def merge_attention(o_parts: Tensor, lse_parts: Tensor, o: Tensor, lse: Tensor, **case: Any) -> None:
-    if case["empty_lse"] == "any_inf":
+    if case["empty"] == "any_inf":
         lse_parts = lse_parts.masked_fill(lse_parts.isinf(), -torch.inf)
     to_natural = math.log(2) if case["lse_base"] == "2" else 1
     z = lse_parts * to_natural

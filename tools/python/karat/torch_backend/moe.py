@@ -41,11 +41,11 @@ def moe_permute(
     experts, routes = ids.flatten().long().sort(stable=case["stable"])
     experts, routes = experts[experts >= 0], routes[experts >= 0]
     sizes = experts.bincount(minlength=case["e"])
-    padding = -sizes % case["alignment"]
+    padding = -sizes % case["align"]
     rows = torch.arange(len(routes), device=ids.device) + (padding.cumsum(0) - padding)[experts]
     offsets[0], offsets[1:] = 0, (sizes + padding).cumsum(0)
     order.fill_(ids.numel())[rows] = routes.int()
-    block_expert[rows // case["alignment"]] = experts.int()
+    block_expert[rows // case["align"]] = experts.int()
     tokens, choices = routes // max(case["k"], 1), routes % max(case["k"], 1)
     row_of.fill_(-1)[tokens, choices] = rows.int()
     if y is not None:
