@@ -1,6 +1,7 @@
 // The params, tensors, inputs and cases of moe_route, moe_permute and moe_combine.
 #include "reference/ops/moe/moe.h"
 #include "reference/ops/op_classes.h"
+#include "reference/ops/work.h"
 
 namespace karat {
 namespace {
@@ -174,6 +175,7 @@ Op declare_moe_route() {
       .tensors = route_tensors,
       .reference = moe_route_reference,
       .check_outputs = check_routing,
+      .work = [](const Case& c) { return 4 * work_of_terms(c, {"t", "e"}); },
       .golden_cases = {"t=0 e=4", "t=9 e=8 k=2 renormalize=true values=normal:1",
                        "t=5 e=70 k=6 dtype=bf16 sorted=true logits.offset=1 values=outliers:2",
                        "t=12 e=32 k=4 scoring=sigmoid bias.present=true groups=8 groups_kept=3 "
@@ -237,6 +239,8 @@ Op declare_moe_combine() {
       .check_inputs = [](const Case& c,
                          const Tensors& inputs) { require_none_or_below(c, inputs, "row_of", "rows"); },
       .reference = moe_combine_reference,
+      // Many routes may name few rows.
+      .work = [](const Case& c) { return work_of_terms(c, {"t", "k", "n"}); },
       .golden_cases = {"t=0 n=4", "t=7 k=2 n=33 values=normal:1",
                        "t=5 k=8 rows=64 n=16 dtype=bf16 factor=2.5 values=outliers:2",
                        "t=6 k=3 n=9 dtype=f16 y.offset=1 out.strides=1,6 values=normal:3",

@@ -2,6 +2,7 @@
 #include "reference/ops/in_place.h"
 #include "reference/ops/op_classes.h"
 #include "reference/ops/recurrent/recurrent.h"
+#include "reference/ops/work.h"
 
 namespace karat {
 namespace {
@@ -193,6 +194,7 @@ Op declare_causal_conv1d() {
       .tensors = convolution_tensors,
       .check_inputs = check_sequences,
       .reference = causal_conv1d_reference,
+      .work = [](const Case& c) { return work_of_terms(c, {"t", "c", "w"}); },
       .value_classes = common_classes_and({kBalanced}),
       .golden_cases =
           {"t=0 c=3", "t=19 c=9 values=normal:1",
