@@ -93,8 +93,10 @@ size_t PreparedCall::run(const KernelPlan& chosen, karat_call call, std::span<ch
     call.workspace_bytes = needed;
     if (call.workspace == nullptr) return needed + kWorkspaceAlignment;
   }
-  if (karat_message error{}; chosen.kernel->run(chosen.kernel, &call, &error) != KARAT_OK)
-    fail("{} / {}: {}", case_.op->name, chosen.kernel->name, error.text);
+  for (const auto step : {chosen.plan.prepare, chosen.kernel->run}) {
+    if (karat_message error{}; step != nullptr && step(chosen.kernel, &call, &error) != KARAT_OK)
+      fail("{} / {}: {}", case_.op->name, chosen.kernel->name, error.text);
+  }
   return 0;
 }
 

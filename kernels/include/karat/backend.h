@@ -52,14 +52,19 @@ typedef struct {
   char text[512];
 } karat_message;
 
+typedef enum { KARAT_OK = 0, KARAT_UNSUPPORTED = 1, KARAT_ERROR = 2 } karat_status;
+
+struct karat_kernel;
+
 /* What a kernel says about one case. karat fills in the kernel's own declarations first. */
 typedef struct {
   size_t workspace_bytes;
   const char* allow;
   int32_t repeatable;
+  /* Optional: queues work that a model does once, such as repacking its weights into the workspace. It is
+   * called like `run`, before it, whenever the inputs have changed. Benchmarks do not time it. */
+  karat_status (*prepare)(const struct karat_kernel* self, const karat_call* call, karat_message* message);
 } karat_plan;
-
-typedef enum { KARAT_OK = 0, KARAT_UNSUPPORTED = 1, KARAT_ERROR = 2 } karat_status;
 
 typedef struct karat_kernel {
   const char* op;

@@ -45,7 +45,7 @@ char* Executor::place(int slot, int64_t bytes, int run) {
 }
 
 /// Places the buffers, lets the kernel plan, and gives it its workspace.
-void Executor::prepare(Call& call, int run) {
+void Executor::set_up(Call& call, int run) {
   protocol::Request& request = *request_;
   const karat_kernel& kernel = backend_.kernels[request.kernel];
   mappings_.start_case();
@@ -82,6 +82,7 @@ void Executor::prepare(Call& call, int run) {
   if (kernel.plan != nullptr) throw_unless_ok(kernel.plan(&kernel, &call.call, &plan, &message), message);
   karat_say(&request.allow, KARAT_OK, plan.allow != nullptr ? plan.allow : "");
   request.repeatable = plan.repeatable != 0;
+  call.prepare = plan.prepare;
   if (plan.workspace_bytes == 0) return;
   if (plan.workspace_bytes > size_t{1} << 40) {
     throw DeviceError(Status::kernel_error,
@@ -92,17 +93,22 @@ void Executor::prepare(Call& call, int run) {
   call.call.workspace_bytes = plan.workspace_bytes;
 }
 
-void Executor::run_kernel(const Call& call) {
+void Executor::call_step(decltype(karat_kernel::run) step, const Call& call) {
   const karat_kernel& kernel = backend_.kernels[request_.load()->kernel];
   karat_message message = {};
   std::optional<EmulatorWatch> emulator;
   if (backend_.device != KARAT_DEVICE_CUDA) emulator.emplace(device_, call.call, call.seed, *request_);
-  const karat_status status = kernel.run(&kernel, &call.call, &message);
+  const karat_status status = step(&kernel, &call.call, &message);
   if (emulator) {
     report_fault(static_cast<const char*>(emulator->unmapped_address));
     emulator->check();
   }
   throw_unless_ok(status, message);
+}
+
+void Executor::run_kernel(const Call& call) {
+  if (call.prepare != nullptr) call_step(call.prepare, call);
+  call_step(backend_.kernels[request_.load()->kernel].run, call);
 }
 
 void Executor::run_and_collect(const Call& call) {
@@ -213,7 +219,7 @@ bool Executor::rehearse(const Call& call) {
 void Executor::check(int run) {
   Call call;
   if (run == 0) runs_overlap_ = false;
-  prepare(call, run);
+  set_up(call, run);
   mappings_.trim();
   const bool replays = run == 0 && request_.load()->replays;
   const bool has_graph = replays && rehearse(call);
@@ -243,10 +249,11 @@ void Executor::time() {
     const char* source = place(Mappings::kCopySlot + 1, bytes, 1);
     work = [=, this] { device_.copy(target, source, bytes); };
   } else {
-    prepare(call, 0);
+    set_up(call, 0);
   }
   kernel_is_running_ = true;
   device_.time_microseconds(work);  // warms up
+  call.prepare = nullptr;
   request.microseconds = {};
   const int calls = request.in_graph ? kCallsInGraph : 1;
   if (request.in_graph) {
@@ -266,7 +273,7 @@ void Executor::find_stream() {
   protocol::Request& request = *request_;
   request.stream_use = device_.find_stream([&] {
     Call call;
-    prepare(call, 0);
+    set_up(call, 0);
     transfer(call, 0, Transfer::upload);
     kernel_is_running_ = true;
     run_kernel(call);

@@ -26,10 +26,13 @@ class Executor {
     std::array<char*, protocol::kMaxTensors> buffers;
     uint64_t seed = 0;
     karat_call call;
+    decltype(karat_plan::prepare) prepare = nullptr;
   };
 
   char* place(int slot, int64_t bytes, int run);
-  void prepare(Call& call, int run);
+  void set_up(Call& call, int run);
+  void call_step(decltype(karat_kernel::run) step, const Call& call);
+  /// The kernel's `prepare`, if it has one, and then its `run`.
   void run_kernel(const Call& call);
   void run_and_collect(const Call& call);
   enum class Transfer : uint8_t { upload, upload_other_inputs, download };
