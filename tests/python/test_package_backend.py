@@ -58,24 +58,3 @@ def add(a, b, **others):
 )
 def test_a_bad_file_names_its_fault(with_kernels, source, words):
     assert words in with_kernels(source, "fuzz", status=2)
-
-
-def test_prepare_runs_for_each_set_of_inputs_and_is_not_timed(with_kernels):
-    source = """
-calls = []
-
-def negate(b):
-    calls.append("prepare")
-    return {"negated": -b}
-
-@karat.kernel("add", prepare=negate)
-def subtract(a, negated):
-    calls.append("run")
-    open("calls", "w").write(f"{calls.count('prepare')} {calls.count('run')}")
-    return a - negated
-"""
-    with_kernels(source, "run", "add n=64 launch.replay=true", status=0)
-    assert Path("calls").read_text() == "3 3"
-    with_kernels(source, "bench", "add n=64", "--peer", "copy", status=0)
-    prepared, ran = map(int, Path("calls").read_text().split())
-    assert ran > 3 * prepared

@@ -61,18 +61,11 @@ class Message(Structure):
         self.text = data
 
 
-RunFunction = CFUNCTYPE(c_int, c_void_p, POINTER(Call), POINTER(Message))
-
-
 class Plan(Structure):
-    _fields_ = (
-        ("workspace_bytes", c_size_t),
-        ("allow", c_char_p),
-        ("repeatable", c_int32),
-        ("prepare", RunFunction),
-    )
+    _fields_ = (("workspace_bytes", c_size_t), ("allow", c_char_p), ("repeatable", c_int32))
 
 
+RunFunction = CFUNCTYPE(c_int, c_void_p, POINTER(Call), POINTER(Message))
 PlanFunction = CFUNCTYPE(c_int, c_void_p, POINTER(Call), POINTER(Plan), POINTER(Message))
 AnnounceFunction = CFUNCTYPE(None, c_char_p, c_void_p, c_size_t)
 CollectFunction = CFUNCTYPE(c_int, POINTER(Message), POINTER(Message))

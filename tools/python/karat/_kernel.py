@@ -1,7 +1,7 @@
 """The declaration of a Python function as a kernel."""
 
 import abc
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
 
@@ -32,7 +32,6 @@ class Kernel:
     arrays: Arrays = "numpy"
     repeatable: bool = False
     vary_all: bool = False
-    prepare: Callable[..., Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.op, str | OwnOp):
@@ -59,8 +58,6 @@ class Kernel:
         """In the form that the worker's PythonHooks describes."""
         takes = ByName(self.function)
         names = [name if name in takes.required else name + "=" for name in takes.declared]
-        if self.prepare is not None:  # which may bring arguments of its own
-            names = [name.rstrip("=") + "=" for name in names + ByName(self.prepare).declared]
         return ",".join(["()", *names, *["**"] * takes.takes_any, *["*"] * self.vary_all])
 
 
@@ -78,7 +75,6 @@ def kernel(
     repeatable: bool = False,
     vary_all: bool = False,
     stream: Literal["given", "default"] = "given",
-    prepare: Callable[..., Mapping[str, Any]] | None = None,
 ) -> Callable[[Function], Function]:
     """Declares a function as a kernel of `op`, for `--backend FILE.py` and for `karat.fuzz`.
 
@@ -92,8 +88,6 @@ def kernel(
     repeatable: whether the same inputs always give the same bits, which is then checked.
     vary_all: vary even the attributes that it does not declare, as for a function that takes `**kwargs`.
     stream: "default" if it launches on the default stream, whichever is current.
-    prepare: work that a model does once, which is not timed. It takes inputs, dims and attributes by name, and
-        returns a dict of arguments for the kernel, such as repacked weights.
     """
     if stream not in ("given", "default"):
         raise Error(f"a kernel's stream must be given or default, got {stream!r}")
@@ -112,7 +106,6 @@ def kernel(
                 arrays=arrays,
                 repeatable=repeatable,
                 vary_all=vary_all,
-                prepare=prepare,
             )
         )
         return function

@@ -6,7 +6,7 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -78,11 +78,7 @@ class Worker:
         self._params: dict[str, Any] = {}
         self._inputs: dict[str, Buffer] = {}
         self._outputs: dict[str, Buffer] = {}
-        self._prepared: Mapping[str, Any] = {}
         self._result: Any = None
-        self._on_prepare = _abi.RunFunction(
-            lambda _, call, message: _status_of(message[0], lambda: self._prepare(call[0]))
-        )
 
     def _choose_gpu(self, device: str) -> int | None:
         if device in ("cpu", "cpu:0"):
@@ -188,27 +184,6 @@ class Worker:
         allow = self._kernels[self._index].allow
         self._allow = comma_list(ByName(allow)(self._params) or "" if callable(allow) else allow).encode()
         plan.allow = self._allow
-        self._prepared = {}
-        if self._kernels[self._index].prepare is not None:
-            plan.prepare = self._on_prepare
-
-    def _prepare(self, call: _abi.Call) -> None:
-        kernel = self._kernels[self._index]
-        assert kernel.prepare is not None
-        prepare, framework = ByName(kernel.prepare), self._frameworks[kernel.arrays]
-        with (
-            self.turns.taking(),
-            framework.calling(call.stream, list(self._inputs.values())),
-            emulated_tensors() if self._gpu is None else contextlib.nullcontext(),
-        ):
-            inputs = {
-                name: framework.input(each) for name, each in self._inputs.items() if prepare.takes(name)
-            }
-            self._prepared = prepare(self._params | inputs)
-        if not isinstance(self._prepared, Mapping):
-            raise Error(
-                f"{kernel.name}: prepare must return a dict of arguments, got {type(self._prepared).__name__}"
-            )
 
     def _run(self, call: _abi.Call) -> None:
         self._result = None
@@ -238,7 +213,7 @@ class Worker:
                 for name, each in self._outputs.items()
                 if name in function.declared
             }
-            self._result = function({**self._params, **inputs, **outputs, **self._prepared})
+            self._result = function(self._params | inputs | outputs)
             framework.finish(self._result)
 
     def _collect(self, omitted: _abi.Message) -> None:
