@@ -45,7 +45,12 @@ Names classes_to_draw(const Op& op, const Filter& filter, Draw& draw, Contents c
 }
 
 Values draw_values(Draw& draw, const Names& classes) {
-  return {draw.among(classes), static_cast<uint64_t>(draw.below(100000))};
+  Values values = {draw.among(classes), static_cast<uint64_t>(draw.below(100000))};
+  // The seed of `codes` is its first pattern. From just short of an infinity, even a small tensor goes on
+  // through NaN to a zero and the subnormals.
+  if (values.name == "codes" && draw.one_in(2))
+    values.seed = draw.among({0x7F80, 0xFF80, 0x7C00, 0xFC00}) - draw.below(16);
+  return values;
 }
 
 /// Optional inputs, aliases and value classes.

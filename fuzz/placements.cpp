@@ -82,16 +82,21 @@ Shape tight_strides(const TensorSpec& spec, const PlacementRule& rule, int64_t p
 }
 
 void draw_placements(Case& c, const Filter& filter, Draw& draw) {
-  const bool is_plain = draw.below(5) < 2;
-  for (const TensorSpec& spec : c.tensors()) {
+  const TensorSpecs specs = c.tensors();
+  // A kernel takes its fast path when all tensors are plain, and may forget to ask one of them.
+  enum class Odd : uint8_t { none, one, all };
+  const Odd odd = draw.among(std::vector{Odd::none, Odd::one, Odd::all});
+  const TensorSpec* odd_one = odd == Odd::one && !specs.empty() ? &draw.among(specs) : nullptr;
+  for (const TensorSpec& spec : specs) {
     TensorOptions& options = c.options[spec.name];
     if (!options.alias.empty() || spec.shape.empty()) continue;
     const PlacementRule rule = filter.placement(spec.name);
+    const bool is_plain = odd != Odd::all && &spec != odd_one;
     options.strides = is_plain || spec.dense_only || count_elements(spec.shape) == 1
                           ? tight_strides(spec, rule)
                           : draw_strides(spec, rule, draw);
     if (is_plain) continue;
-    if (rule.base_align < 16 && draw.below(5) < 2)
+    if (rule.base_align < 16 && draw.below(5) < (odd == Odd::one && options.strides.empty() ? 4 : 2))
       options.offset = draw.among({1, 1, 2, 3, 4, 5, 7, 8}) * aligned_elements(spec, rule.base_align);
   }
 }

@@ -1,5 +1,7 @@
 #include "fuzz/steering.h"
 
+#include "fuzz/sizes.h"
+
 namespace karat {
 namespace {
 
@@ -11,6 +13,16 @@ constexpr uint64_t kSamples = 48;
 constexpr int kTriesPerAim = 48;
 /// A filter cannot ask for a placement, so a case is drawn again until it has one.
 constexpr uint64_t kDrawsPerAim = 32;
+/// Up to this number, a case that is not aimed is the most novel of so many offers. One thread draws them
+/// all.
+constexpr uint64_t kChosenCases = 1024;
+constexpr uint64_t kOffers = 6;
+/// A case with fewer elements in its largest tensor counts for less.
+constexpr double kElementsOfFullWeight = 1024;
+/// A first offer of no more weight than this is kept, or empty and tiny cases would all but vanish.
+constexpr float kSlightWeight = 0.125;
+/// A narrow filter can defeat the generator now and then.
+constexpr uint64_t kRetries = 16;
 
 uint64_t neighbouring_seed(uint64_t seed, uint64_t step) { return seed + (step << 48); }
 
@@ -25,10 +37,9 @@ bool Steering::may_be_aimed(uint64_t number) const {
          generator_.schedule(number).is_free();
 }
 
-Case Steering::generate_freely(uint64_t seed, uint64_t number) {
-  // A narrow filter can defeat the generator now and then.
-  for (uint64_t retry = 0; retry < 16; ++retry) {
-    if (auto c = generator_.generate(neighbouring_seed(seed, retry), number)) return *c;
+Case Steering::generate_freely(uint64_t seed, uint64_t number, uint64_t offer) {
+  for (uint64_t retry = 0; retry < kRetries; ++retry) {
+    if (auto c = generator_.generate(neighbouring_seed(seed, offer * kRetries + retry), number)) return *c;
   }
   fail("{}: too few cases fit --where for the generator to find them; name the values that you want",
        op_.name);
@@ -75,6 +86,7 @@ void Steering::survey() {
       }
     }
     seen_ = blank_;
+    novelty_ = Novelty(traits_.size());
   });
 }
 
@@ -92,30 +104,68 @@ const Coverage& Steering::blank_coverage() {
   return blank_;
 }
 
+Candidate Steering::candidate_of(const Case& c) {
+  Candidate candidate = {.traits = traits_of(c)};
+  std::erase_if(candidate.traits, [&](size_t trait) {
+    const Param* param = op_.find_param(traits_[trait].key);
+    return param != nullptr && !param->applies(c);
+  });
+  int64_t most = 0;
+  for (const TensorSpec& spec : c.tensors()) most = std::max(most, count_elements(spec.shape));
+  const auto is_zero = [&](const Param* dim) {
+    return is_free_dim(*dim) && !dim->fallback && c[dim->name] == 0;
+  };
+  const double share = std::min(1.0, static_cast<double>(most) / kElementsOfFullWeight);
+  candidate.weight = std::ranges::any_of(dims_of(op_), is_zero) ? 0 : static_cast<float>(std::sqrt(share));
+  return candidate;
+}
+
+std::optional<Steering::Pair> Steering::next_aim() {
+  while (!waiting_.empty()) {
+    const Pair pair = std::move(waiting_.back());
+    waiting_.pop_back();
+    if (seen_.pairs[Coverage::index(pair[0], pair[1])] == Coverage::kNotYet) return pair;
+  }
+  return std::nullopt;
+}
+
+uint64_t Steering::choose_offer(uint64_t number) {
+  Case best = generate_freely(seed_, number);
+  Candidate best_candidate = candidate_of(best);
+  uint64_t best_offer = 0;
+  const bool has_choice =
+      number >= kFreeCases && number < kChosenCases && best_candidate.weight > kSlightWeight;
+  for (uint64_t offer = 1; has_choice && offer < kOffers; ++offer) {
+    Case c = generate_freely(seed_, number, offer);
+    Candidate candidate = candidate_of(c);
+    if (novelty_.of(candidate) > novelty_.of(best_candidate))
+      std::tie(best, best_candidate, best_offer) = std::tuple(std::move(c), std::move(candidate), offer);
+  }
+  novelty_.add(best_candidate);
+  seen_.mark(traits_of(best), Coverage::kReached);
+  return best_offer;
+}
+
 /// Aimed cases are not generated here, which would make threads wait for each other.
-std::optional<Steering::Pair> Steering::aim_of(uint64_t number) {
-  if (!may_be_aimed(number)) return std::nullopt;
+Steering::Step Steering::step_of(uint64_t number) {
+  if (number < kFreeCases) return {};
   survey();
   const std::scoped_lock lock(mutex_);
-  for (; planned_ <= number && !waiting_.empty(); ++planned_) {
-    if (!may_be_aimed(planned_)) {
-      if (generator_.schedule(planned_).kind == Schedule::Kind::ordinary)  // the others are slow to draw
-        seen_.mark(traits_of(generate_freely(seed_, planned_)), Coverage::kReached);
-      continue;
-    }
-    for (; !waiting_.empty() && !aims_.contains(planned_); waiting_.pop_back()) {
-      const Pair& pair = waiting_.back();
-      if (seen_.pairs[Coverage::index(pair[0], pair[1])] == Coverage::kNotYet) aims_[planned_] = pair;
-    }
+  while (plan_.size() <= number && (plan_.size() < kChosenCases || !waiting_.empty())) {
+    const uint64_t next = plan_.size();
+    Step step = {.aim = may_be_aimed(next) ? next_aim() : std::nullopt};
+    if (!step.aim &&
+        generator_.schedule(next).kind == Schedule::Kind::ordinary)  // the others are slow to draw
+      step.offer = choose_offer(next);
+    plan_.push_back(std::move(step));
   }
-  const auto found = aims_.find(number);
-  return found == aims_.end() ? std::nullopt : std::optional(found->second);
+  return number < plan_.size() ? plan_[number] : Step{};
 }
 
 Steering::Generated Steering::generate(uint64_t number) {
-  const std::optional<Pair> aim = aim_of(number);
-  if (auto c = aim ? generate_with(*aim, number) : std::nullopt) return {std::move(*c)};
-  return {generate_freely(seed_, number), aim.value_or(Pair{})};
+  const Step step = step_of(number);
+  if (auto c = step.aim ? generate_with(*step.aim, number) : std::nullopt) return {std::move(*c)};
+  return {generate_freely(seed_, number, step.offer), step.aim.value_or(Pair{})};
 }
 
 }  // namespace karat

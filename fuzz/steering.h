@@ -1,7 +1,7 @@
-// One op's fuzz cases. Most come straight from the generator; some are aimed at a pair of traits that no
-// earlier case had.
+// One op's fuzz cases. Some are aimed at a pair of traits that no earlier case had, and others are the most
+// novel of a few that the generator offers.
 //
-// The aim depends on the earlier cases alone, never on verdicts or timing. Every shard and every resumed run
+// That depends on the earlier cases alone, never on verdicts or timing. Every shard and every resumed run
 // therefore works out the same plan, and case number i is the same case in all of them.
 #pragma once
 
@@ -9,6 +9,7 @@
 
 #include "fuzz/coverage.h"
 #include "fuzz/generate.h"
+#include "fuzz/novelty.h"
 #include "fuzz/traits.h"
 
 namespace karat {
@@ -35,11 +36,20 @@ class Steering {
  private:
   using Pair = std::vector<size_t>;
 
+  /// What the plan has for one number.
+  struct Step {
+    std::optional<Pair> aim;
+    uint64_t offer = 0;
+  };
+
   void survey();
   [[nodiscard]] bool may_be_aimed(uint64_t number) const;
-  Case generate_freely(uint64_t seed, uint64_t number);
+  Case generate_freely(uint64_t seed, uint64_t number, uint64_t offer = 0);
   [[nodiscard]] std::optional<Case> generate_with(const Pair& pair, uint64_t number) const;
-  std::optional<Pair> aim_of(uint64_t number);
+  Candidate candidate_of(const Case& c);
+  std::optional<Pair> next_aim();
+  uint64_t choose_offer(uint64_t number);
+  Step step_of(uint64_t number);
 
   const Op& op_;
   Generator generator_;
@@ -52,12 +62,12 @@ class Steering {
   double most_bytes_ = 0x1p22;
   double most_flops_ = 0x1p26;
 
-  /// The plan, which is made as far as it is needed, and ends when every pair has been seen or aimed at.
+  /// The plan, which is made as far as it is needed. It has an end, so that a long run pays nothing for it.
   std::mutex mutex_;
-  uint64_t planned_ = 0;
+  std::vector<Step> plan_;
   Coverage seen_;
   std::vector<Pair> waiting_;
-  std::map<uint64_t, Pair> aims_;
+  Novelty novelty_;
 };
 
 }  // namespace karat

@@ -98,6 +98,11 @@ void add_placements(std::vector<Trait>& traits, const Context& context) {
   add("strided", [](const std::string&, const TensorOptions& options) { return !options.strides.empty(); });
   add("offset", [](const std::string&, const TensorOptions& options) { return options.offset != 0; });
   add("in place", [](const std::string&, const TensorOptions& options) { return !options.alias.empty(); });
+  const auto has_aligned_rows = [rule = Filter::parse("strides=padded align=16")](const Case& c) {
+    return rule.admits(c);
+  };
+  if (!std::ranges::all_of(context.samples, has_aligned_rows))
+    traits.push_back({"aligned", "(aligned rows)", has_aligned_rows});
   std::set<std::string> optional_inputs;
   for (const Case& c : context.samples) {
     for (const auto& [name, options] : c.options) {

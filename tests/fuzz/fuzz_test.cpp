@@ -75,6 +75,21 @@ TEST(Generate, ReachesEdgeSizesLongDimsAndEveryPlacement) {
   EXPECT_THAT(seen, ::testing::UnorderedElementsAre("odd offset", "padded", "strided", "past 2^31", "alias"));
 }
 
+TEST(Generate, OftenMisalignsOneTensorAlone) {
+  const Op& op = find_op("layernorm_bwd");
+  const Filter filter = Filter::parse("cols%8=0 empty=false alias=false");
+  std::map<std::string, int> alone;
+  for (uint64_t number = 0; number < 600; ++number) {
+    Names placed;
+    const Case c = generate_ordinary_case(op, filter, 0, number).value();
+    for (const auto& [name, options] : c.options) {
+      if (options.offset != 0 || !options.strides.empty()) placed.push_back(name);
+    }
+    if (placed.size() == 1 && c.options_of(placed[0]).offset != 0) ++alone[placed[0]];
+  }
+  for (const char* tensor : {"x", "dy", "gamma", "dx", "dgamma"}) EXPECT_GE(alone[tensor], 5) << tensor;
+}
+
 TEST(Generate, OnlyLongRunsReplayAndRepeatAndAFilterHasTheLastWord) {
   for (const std::string guard : {"launch.replay", "launch.repeats"}) {
     EXPECT_THAT(sizes_of(generate("add", {}, 100), guard), ::testing::ElementsAre(0));

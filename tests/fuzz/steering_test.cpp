@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <set>
+
 #include "fuzz/choices.h"
 #include "fuzz/generate.h"
 #include "reference/ops/catalogue.h"
@@ -39,6 +41,27 @@ TEST(Steering, ReachesPairsThatTheGeneratorAloneMisses) {
   EXPECT_EQ(steered.list(Coverage::kNotYet, 10), Names{});
   EXPECT_TRUE(contains(steered.list(Coverage::kNoCase, 10), "accumulate=false (in place)"));
   EXPECT_GT(steered.count(Coverage::kReached), unaided.count(Coverage::kReached) + 10);
+}
+
+TEST(Steering, ReachesMoreTriplesThanTheGeneratorAlone) {
+  const Op& op = find_op("cast_transpose");
+  Steering steering(op, {Filter()}, 0);
+  using Triples = std::set<std::array<size_t, 3>>;
+  const auto add = [&](Triples& triples, const Case& c) {
+    const std::vector<size_t> traits = steering.traits_of(c);
+    for (size_t k = 0; k < traits.size(); ++k) {
+      for (size_t j = 0; j < k; ++j) {
+        for (size_t i = 0; i < j; ++i) triples.insert({traits[i], traits[j], traits[k]});
+      }
+    }
+  };
+  Triples steered;
+  Triples unaided;
+  for (uint64_t number = 0; number < 600; ++number) {
+    add(steered, steering.generate(number).c);
+    add(unaided, generate_case(op, Filter(), 0, number).value());
+  }
+  EXPECT_GT(steered.size(), unaided.size() * 21 / 20);
 }
 
 TEST(Steering, ATraitThatIsAFilterAdmitsTheCasesThatHaveIt) {
