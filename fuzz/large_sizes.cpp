@@ -257,6 +257,7 @@ std::optional<Case> draw_model_sized(const Op& op, const Filter& filter, Draw& d
   params.cut({.above = 128}, budget, lead.round % 4 == 1 ? 16384 : 4096);
   // Depth and width are now all that is left, and are worth more than the budget.
   params.cut({.above = 64}, 2 * budget, kDeep);
+  params.cut({.up_to = 63}, 2 * budget, kDeep);
   params.cut({.detaches = true}, lead.round == 0 ? kFirstRoundBudget : 2 * budget, kDeep);
   params.cut({.detaches = true}, lead.round == 0 ? kFirstRoundBudget : 2 * budget, 1);
   const double before = cost(params.c());
