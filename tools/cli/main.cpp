@@ -175,8 +175,8 @@ class CommandLine {
 
   void add_backend(CLI::App* app) {
     store(app, "--backend", "B",
-          "cuda, emulator, vendor, torch, deepgemm, LIB.so or FILE.py (default: cuda with a GPU, else "
-          "emulator)",
+          "cuda, emulator, vendor, torch, deepgemm, liger, flashinfer, fla, LIB.so or FILE.py (default: cuda "
+          "with a GPU, else emulator)",
           options_.backend);
     store(app, "--device", "N|cpu", "Which GPU, such as 0 or cuda:0", options_.device);
   }

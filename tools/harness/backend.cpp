@@ -13,7 +13,7 @@
 namespace karat {
 namespace {
 
-const Names kBuiltIn = {"cuda", "emulator", "vendor", "torch", "deepgemm"};
+const Names kBuiltIn = {"cuda", "emulator", "vendor", "torch", "deepgemm", "liger", "flashinfer", "fla"};
 
 constexpr int64_t kGibibyte = int64_t{1} << 30;
 constexpr int64_t kPinningStep = int64_t{8} << 20;

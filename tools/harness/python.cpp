@@ -48,7 +48,9 @@ const PythonHost& python_host() {
   return kHost;
 }
 
-bool is_python_peer(const std::string& name) { return name == "torch" || name == "deepgemm"; }
+bool is_python_peer(const std::string& name) {
+  return contains(Names{"torch", "deepgemm", "liger", "flashinfer", "fla"}, name);
+}
 
 bool is_python_backend(const std::string& name) { return is_python_peer(name) || name.ends_with(".py"); }
 

@@ -15,6 +15,7 @@ from karat import _abi
 from karat._errors import Error, NoGpuError, describe
 from karat._kernel import declared_kernels
 from karat._own_op import Turns, declared_ops
+from karat._peers import PEERS, import_peer
 from karat._references import send, serve_references
 from karat._triton import emulated_gpu
 from karat._triton.versions import objection_to_installed
@@ -41,9 +42,8 @@ def _import(source: str, device: str) -> None:
             os.environ.setdefault("TRITON_INTERPRET", "1")
         _until_exit.enter_context(emulated_gpu())
         os.environ["JAX_PLATFORMS"] = "cpu"
-    if source in ("torch", "deepgemm"):
-        importlib.import_module(f"karat.{source}_backend")
-        return
+    if source in PEERS:
+        return import_peer(source)
     file = Path(source)
     sys.argv = [source]
     sys.path.insert(0, str(file.parent))
@@ -59,7 +59,9 @@ def _serve_kernels(source: str, device: str) -> None:
         _import(source, device)
         if not declared_kernels:
             raise Error("it declares no kernel; mark a function with @karat.kernel")
-        worker = Worker(declared_kernels, device or ("0" if source == "deepgemm" else ""))
+        worker = Worker(
+            declared_kernels, device or ("0" if source in PEERS and PEERS[source].needs_gpu else "")
+        )
     except BaseException as error:
         lacks_gpu = isinstance(error, NoGpuError)
         _abi.library().karat_refuse(_abi.SOCKET, lacks_gpu, describe(error).encode(errors="replace"))

@@ -9,8 +9,17 @@ from typing import Any, NamedTuple
 from karat._errors import Error, Unsupported
 
 _MOST_RECOMPILES = 4096
+# Above the ordinary fuzz cases, each of which would compile dozens of configurations.
+_FEWEST_TUNED_ELEMENTS = 2**20
 # What makes Triton's own autotuner pass over a configuration.
 _UNFIT = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
+
+
+def tuned_if_large(elements: int) -> contextlib.AbstractContextManager[None]:
+    """Otherwise autotuners run their first configuration that fits, unless a sweep is choosing for them."""
+    module = sys.modules.get("triton.runtime.autotuner")
+    is_swept = module is not None and module.Autotuner.run.__module__ == __name__
+    return sweeping(0 if is_swept or elements >= _FEWEST_TUNED_ELEMENTS else 1, lambda _: None)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """The declaration of a Python function as a kernel."""
 
 import abc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
 
@@ -12,6 +12,26 @@ from karat._signature import ByName, comma_list, name_of
 
 Names = str | Iterable[str]
 Function = TypeVar("Function", bound=Callable[..., Any])
+Steps = Generator[Callable[[], Any], Any, Any]
+
+
+class Paused:
+    """A kernel that has prepared its launch and yielded it."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        launch = next(steps, None)
+        if not callable(launch):
+            raise Error(f"a kernel that yields must yield its launch as a function, got {launch!r}")
+        self.launch = launch
+
+    def resume(self, launched: Any) -> Any:
+        """Hands it what the launch returned, and returns its result."""
+        try:
+            self._steps.send(launched)
+        except StopIteration as stop:
+            return stop.value
+        raise Error("a kernel may yield only once")
 
 
 class TakesBuffers(abc.ABC):

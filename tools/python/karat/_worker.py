@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import inspect
 import os
 import platform
 import re
@@ -11,12 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from karat import _abi
-from karat._arrays import Buffer, load_framework
+from karat._arrays import Buffer, Framework, load_framework
 from karat._binding import declarations
 from karat._compilers import EagerGuard, sweeping
 from karat._errors import Error, NoGpuError, Unsupported, describe
-from karat._kernel import Kernel, TakesBuffers
+from karat._kernel import Kernel, Paused, TakesBuffers
 from karat._own_op import Turns
+from karat._peers import PEERS, version_of
 from karat._signature import ByName, by_output_name, comma_list
 from karat._triton import emulated_gpu, emulated_tensors, interpreter_note
 
@@ -79,6 +81,7 @@ class Worker:
         self._inputs: dict[str, Buffer] = {}
         self._outputs: dict[str, Buffer] = {}
         self._result: Any = None
+        self._paused: Paused | None = None
 
     def _choose_gpu(self, device: str) -> int | None:
         if device in ("cpu", "cpu:0"):
@@ -147,8 +150,8 @@ class Worker:
         return b"\n".join(files)
 
     def _versions(self) -> str:
-        names = [name for name in (*self._frameworks, "triton", "deep_gemm") if name in sys.modules]
-        versions = [f"{name} {sys.modules[name].__version__}" for name in names]
+        names = dict.fromkeys([*self._frameworks, "triton", *(peer.module for peer in PEERS.values())])
+        versions = [f"{name} {version_of(name)}" for name in names if name in sys.modules]
         return ", ".join([f"Python {platform.python_version()}", *versions])
 
     def _announce(self, roles: bytes, configurations: int, size: int) -> None:
@@ -172,7 +175,7 @@ class Worker:
         self._configuration = next(
             each.integer for each in call.params[: call.num_params] if each.name == b"launch.config"
         )
-        self._inputs, self._outputs = {}, {}
+        self._inputs, self._outputs, self._paused = {}, {}, None
         own_op = self._kernels[self._index].own_op
         for tensor, role in zip(
             call.tensors[: call.num_tensors], self._roles[call.num_params :], strict=True
@@ -205,20 +208,27 @@ class Worker:
                 )
                 self._result = function.function(params=self._params, inputs=inputs, outputs=outputs)
                 return
-            inputs = {
-                name: framework.input(each) for name, each in self._inputs.items() if function.takes(name)
-            }
-            outputs = {
-                name: framework.output(each)
-                for name, each in self._outputs.items()
-                if name in function.declared
-            }
-            self._result = function(self._params | inputs | outputs)
+            # Results are collected after each call but a benchmark's, which so repeats only the launch.
+            if self._paused is None:
+                self._result = function(self._arguments_of(function, framework))
+                self._paused = Paused(self._result) if inspect.isgenerator(self._result) else None
+            if self._paused is not None:
+                self._result = self._paused.launch()
             framework.finish(self._result)
+
+    def _arguments_of(self, function: ByName, framework: Framework) -> dict[str, Any]:
+        inputs = {name: framework.input(each) for name, each in self._inputs.items() if function.takes(name)}
+        outputs = {
+            name: framework.output(each) for name, each in self._outputs.items() if name in function.declared
+        }
+        return self._params | inputs | outputs
 
     def _collect(self, omitted: _abi.Message) -> None:
         kernel = self._kernels[self._index]
         result, self._result = self._result, None
+        paused, self._paused = self._paused, None
+        if paused is not None:
+            result = paused.resume(result)
         filled = [name for name in self._outputs if name in self._functions[self._index].declared]
         if filled and not hasattr(result, "shape") and not isinstance(result, dict | tuple | list):
             result = None  # such as what a launch returns

@@ -1,0 +1,25 @@
+from liger_kernel.ops import fused_moe
+from torch import Tensor
+
+import karat
+from karat._kernel import Steps
+from karat._peers import library_kernel as kernel
+
+
+def require_every_route(indices: Tensor) -> None:
+    if (indices < 0).any():
+        raise karat.Unsupported("Liger has no route without an expert")
+
+
+@kernel("moe_permute", "routing_metadata", "stable=false")
+def moe_permute(ids: Tensor, e: int) -> Steps:
+    require_every_route(ids)
+    _, offsets, _, order, row_of, *_ = yield lambda: fused_moe.compute_routing_metadata(ids, e)
+    return {"order": order, "offsets": offsets, "row_of": row_of.view_as(ids)}
+
+
+@kernel("moe_combine", "token_aggregation")
+def moe_combine(y: Tensor, row_of: Tensor, weights: Tensor) -> Steps:
+    require_every_route(row_of)
+    arguments = y, weights.flatten(), row_of.flatten(), *row_of.shape, y.shape[1]
+    return (yield lambda: fused_moe._token_aggregation(*arguments))
