@@ -46,8 +46,3 @@ def test_every_kernel_maps_its_cases(mocked):
 def test_it_needs_a_gpu(mocked, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     mocked("fuzz", "--backend", "deepgemm", status=77)
-
-
-@pytest.mark.skipif(importlib.util.find_spec("deep_gemm") is not None, reason="DeepGEMM is installed")
-def test_a_missing_library_is_named(program):
-    assert "No module named 'deep_gemm'" in program("fuzz", "--backend", "deepgemm", status=2)

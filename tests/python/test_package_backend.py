@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from conftest import write_kernels
 
 
 @pytest.fixture
@@ -58,3 +59,30 @@ def add(a, b, **others):
 )
 def test_a_bad_file_names_its_fault(with_kernels, source, words):
     assert words in with_kernels(source, "fuzz", status=2)
+
+
+YIELDING = """
+@karat.kernel("add", where="dtype=f32")
+def in_steps(a, b):
+    print("prepared")
+    flat = a.ravel(), b.ravel()
+    total = yield lambda: print("launched") or flat[0] + flat[1]
+    return total.reshape(a.shape)
+
+@karat.kernel("add", where="dtype=f32")
+def no_function(a, b):
+    yield a + b
+"""
+
+
+def test_a_benchmark_repeats_only_the_launch_that_a_kernel_yields(program):
+    kernels = (*write_kernels(YIELDING)[:2], "--kernel", "in_steps")
+    checked = program("run", *kernels, "add n=5 launch.replay=true")
+    assert checked.count("prepared") == checked.count("launched") > 1
+    timed = program("bench", *kernels, "--peer", "copy", "add n=5")
+    assert timed.count("launched") > 2 * timed.count("prepared")
+
+
+def test_a_kernel_has_to_yield_a_function(program):
+    output = program("run", *write_kernels(YIELDING)[:2], "--kernel", "no_function", "add n=5", status=1)
+    assert "must yield its launch as a function" in output

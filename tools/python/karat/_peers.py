@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.metadata
-import importlib.util
 import inspect
 import re
 import sys
@@ -33,20 +32,24 @@ PEERS = {
 }
 
 
+# The terms for attributes that a mapping does not name, where they are not `NAME=default`.
+FREE = {"dtype": "dtype=f32,f16,bf16", "align": "attr.align=default"}
+
+
 def import_peer(name: str) -> None:
     """Declares the kernels of `--backend name`."""
+    module = PEERS[name].module
     try:
-        importlib.import_module(PEERS[name].module)
-        importlib.import_module(f"karat.{name}_backend")
+        importlib.import_module(module)
     except ImportError as error:
-        module = PEERS[name].module
-        is_other_release = module in sys.modules and (error.name or "").partition(".")[0] == module
-        advice = (
-            f"this backend does not fit {module} {version_of(module)}"
-            if is_other_release
-            else f"{PEERS[name].how_to_get}, or set KARAT_PYTHON to a Python that has it"
-        )
-        raise Error(f"{error} in {sys.executable}; {advice}") from None
+        raise Error(
+            f"{sys.executable} cannot import {module} ({error}); {PEERS[name].how_to_get}, or set "
+            "KARAT_PYTHON to a Python that has it"
+        ) from None
+    try:
+        importlib.import_module(f"karat.{name}_backend")
+    except (ImportError, AttributeError) as error:
+        raise Error(f"it does not fit {module} {version_of(module)} as installed: {error}") from None
 
 
 def version_of(module: str) -> str:
@@ -72,7 +75,7 @@ def library_kernel(op: str, name: str, where: str = "", allow: Names = "") -> Ca
         declared, takes = declarations()[op], ByName(mapping)
         bounded = set(re.findall(r"(?:^| )(\w+)[=!<>%]", where))
         terms = [where] + [
-            "dtype=f32,f16,bf16" if each == "dtype" else f"{each}=default"
+            FREE.get(each, f"{each}=default")
             for each, kind in declared.params.items()
             if kind != "dim" and "." not in each and each not in {*bounded, *takes.declared}
         ]

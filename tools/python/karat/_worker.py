@@ -2,12 +2,11 @@
 
 import contextlib
 import ctypes
-import inspect
 import os
 import platform
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -211,7 +210,7 @@ class Worker:
             # Results are collected after each call but a benchmark's, which so repeats only the launch.
             if self._paused is None:
                 self._result = function(self._arguments_of(function, framework))
-                self._paused = Paused(self._result) if inspect.isgenerator(self._result) else None
+                self._paused = Paused(self._result) if isinstance(self._result, Generator) else None
             if self._paused is not None:
                 self._result = self._paused.launch()
             framework.finish(self._result)

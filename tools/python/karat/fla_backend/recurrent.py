@@ -133,10 +133,12 @@ def declare_delta_rule(name: str, function: Callable[..., Any], where: str, allo
         return o
 
 
-def declare_plain_rule(name: str, function: Callable[..., Any], where: str, decay: str = "g") -> None:
-    """These take no beta, which goes into v and is rounded there, and a key head for each value head."""
+def declare_plain_rule(
+    name: str, function: Callable[..., Any], where: str, allow: str, decay: str = "g"
+) -> None:
+    """These take a key head for each value head, and no beta, which therefore goes into v."""
 
-    @kernel("linear_recurrence", name, f"rule=plain {ANY_FORM} {where}", ROUNDED)
+    @kernel("linear_recurrence", name, f"rule=plain {ANY_FORM} {where}", allow)
     def plain_rule(
         q: Tensor,
         k: Tensor,
@@ -152,27 +154,28 @@ def declare_plain_rule(name: str, function: Callable[..., Any], where: str, deca
         state_layout: str,
     ) -> Steps:
         q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
+        written = (v * beta[..., None].float()).to(v.dtype if allow == ROUNDED else torch.float32)
         o, states = yield from recur(
             function,
-            {"q": q, "k": k, "v": (v * beta[..., None].to(torch.float32)).to(v.dtype), decay: g},
+            {"q": q, "k": k, "v": written, decay: g},
             gather(state, slots, has_state),
             scale=scale,
             cu_seqlens=cu_seqlens.long(),
             state_v_first=state_layout == "k_last",
         )
         scatter(states, slots, state, state_out)
-        return o
+        return o.to(v.dtype)
 
 
 declare_delta_rule(
     "chunk_gated_delta", gated_delta_rule.chunk_gated_delta_rule, f"decay=head {CHUNKS}", ROUNDED
 )
 declare_delta_rule("chunk_kda", kda.chunk_kda, f"decay=channel {CHUNKS}", ROUNDED)
-declare_plain_rule("chunk_simple_gla", simple_gla.chunk_simple_gla, f"decay=head {CHUNKS}")
-declare_plain_rule("chunk_gla", gla.chunk_gla, f"decay=channel {CHUNKS}")
+declare_plain_rule("chunk_simple_gla", simple_gla.chunk_simple_gla, f"decay=head {CHUNKS}", ROUNDED)
+declare_plain_rule("chunk_gla", gla.chunk_gla, f"decay=channel {CHUNKS}", ROUNDED)
 declare_delta_rule(
     "recurrent_gated_delta", gated_delta_rule.fused_recurrent_gated_delta_rule, "decay=head", "fast_math"
 )
 declare_delta_rule("recurrent_kda", kda.fused_recurrent_kda, "decay=channel", "fast_math")
-declare_plain_rule("recurrent_simple_gla", simple_gla.fused_recurrent_simple_gla, "decay=head")
-declare_plain_rule("recurrent_gla", gla.fused_recurrent_gla, "decay=channel", decay="gk")
+declare_plain_rule("recurrent_simple_gla", simple_gla.fused_recurrent_simple_gla, "decay=head", "fast_math")
+declare_plain_rule("recurrent_gla", gla.fused_recurrent_gla, "decay=channel", "fast_math", decay="gk")
