@@ -7,11 +7,13 @@ template <int kBytes, int kOutBytes>
 void run_sized(const ActivationBwdArgs& args, const Launch& launch) {
   const ActivationFunction function(args.activation);
   if (args.activation.gated) {
-    const auto [a, g] = halves_of(args.x);
-    const auto [da, dg] = halves_of(args.dx);
-    const ElementwiseShape shape(da, {&args.dy, &a, &g, &dg});
-    const GatedGradient<kBytes> op = {shape.matrix(args.dy), shape.matrix(a), shape.matrix(g), function,
-                                      shape.matrix(dg)};
+    const GateLayout layout = args.activation.layout;
+    const auto [da, dg] = gate_parts(args.dx, layout);
+    const ElementwiseShape shape(da, {&args.dy, &args.x});
+    const GatedGradient<kBytes, true> op = {Matrix::of(args.dy),
+                                            {args.x, layout},
+                                            function,
+                                            Matrix::of(layout == GateLayout::interleaved ? args.dx : dg)};
     launch_elementwise<kOutBytes>(op, shape, launch, args.fp8);
   } else {
     const ElementwiseShape shape(args.dx, {&args.dy, &args.x});

@@ -1,6 +1,4 @@
-#include "activation/functions.cuh"
-#include "common/elementwise.cuh"
-#include "common/fetch.cuh"
+#include "activation/gated_input.cuh"
 
 namespace karat::kernels {
 namespace {
@@ -20,29 +18,26 @@ struct Plain {
 
 template <int kBytes>
 struct Gated {
-  struct Loaded {
-    Fetched<kBytes> a, g;
-  };
+  using Loaded = typename GatedInput<kBytes>::Loaded;
 
-  Matrix a, g;
+  GatedInput<kBytes> x;
   ActivationFunction function;
 
-  [[nodiscard]] __device__ __forceinline__ Loaded load(Spot spot) const { return {{a, spot}, {g, spot}}; }
+  [[nodiscard]] __device__ __forceinline__ Loaded load(Spot spot) const { return x.load(spot); }
   [[nodiscard]] __device__ __forceinline__ Floats compute(const Loaded& in, Spot /*spot*/) const {
-    return function(widen(in.a.pack(), a.dtype)).value * widen(in.g.pack(), a.dtype);
+    const GatePair inputs = x.values(in);
+    return function.gated(inputs.a, inputs.g);
   }
 };
 
 template <int kBytes, int kOutBytes>
 void run_sized(const ActivationFwdArgs& args, const Launch& launch) {
   const ActivationFunction function(args.activation);
+  const ElementwiseShape shape(args.y, {&args.x});
   if (args.activation.gated) {
-    const auto [a, g] = halves_of(args.x);
-    const ElementwiseShape shape(args.y, {&a, &g});
-    launch_elementwise<kOutBytes>(Gated<kBytes>{shape.matrix(a), shape.matrix(g), function}, shape, launch,
+    launch_elementwise<kOutBytes>(Gated<kBytes>{{args.x, args.activation.layout}, function}, shape, launch,
                                   args.fp8);
   } else {
-    const ElementwiseShape shape(args.y, {&args.x});
     launch_elementwise<kOutBytes>(Plain<kBytes>{shape.matrix(args.x), function}, shape, launch, args.fp8);
   }
 }

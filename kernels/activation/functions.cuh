@@ -23,6 +23,33 @@ inline std::array<TensorView, 2> halves_of(const TensorView& view, int axis = 1)
   return {first, second};
 }
 
+/// The activated and the linear columns of a gated matrix.
+inline std::array<TensorView, 2> gate_parts(const TensorView& view, GateLayout layout) {
+  auto [first, second] = halves_of(view);
+  if (layout == GateLayout::act_last) return {second, first};
+  if (layout == GateLayout::act_first || view.size() == 0) return {first, second};
+  second.data = static_cast<char*>(view.data) + view.strides[1] * size_of(view.dtype);
+  first.strides[1] = second.strides[1] = 2 * view.strides[1];
+  return {first, second};
+}
+
+/// The activated and the linear inputs of a pack of results, or their gradients.
+struct GatePair {
+  Floats a, g;
+};
+
+/// From two neighbouring packs of an interleaved row.
+__device__ __forceinline__ GatePair deinterleaved(const Floats& first, const Floats& second) {
+  GatePair pair;
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) {
+    const Floats& source = i < kPackSize / 2 ? first : second;
+    pair.a[i] = source[2 * i % kPackSize];
+    pair.g[i] = source[2 * i % kPackSize + 1];
+  }
+  return pair;
+}
+
 __device__ __forceinline__ Floats operator*(Floats a, const Floats& b) {
 #pragma unroll
   for (int i = 0; i < kPackSize; ++i) a[i] *= b[i];
@@ -39,9 +66,14 @@ struct Activated {
 class ActivationFunction {
  public:
   explicit ActivationFunction(const Activation& activation)
-      : function_(activation.function), relu_at_nan_(activation.relu_propagates_nan ? NAN : 0) {
+      : function_(activation.function),
+        is_clamped_(activation.clamped),
+        limit_(activation.limit),
+        offset_(activation.offset),
+        relu_at_nan_(activation.relu_propagates_nan ? NAN : 0) {
     constexpr double kGeluFactor = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-    const double linear = function_ == Function::gelu    ? kGeluFactor
+    const double linear = is_clamped_                    ? activation.slope
+                          : function_ == Function::gelu  ? kGeluFactor
                           : function_ == Function::qgelu ? 1.702
                                                          : 1;
     const double cubic = function_ == Function::gelu ? kGeluFactor * 0.044715 : 0;
@@ -55,6 +87,26 @@ class ActivationFunction {
     if (function_ == Function::relu) return each(x, [&](float v) { return Point{relu(v, v), relu(v, 1)}; });
     if (function_ == Function::srelu) return each(x, [&](float v) { return squared(relu(v, v)); });
     return each(x, [&](float v) { return times_sigmoid(v); });
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Floats gated(Floats a, Floats g) const {
+    if (is_clamped_) clamp(a, g);
+    return (*this)(a).value * g;
+  }
+
+  template <bool kMayClamp>
+  [[nodiscard]] __device__ __forceinline__ GatePair gated_gradient(const Floats& dy, GatePair x) const {
+    Floats dy_a = dy, dy_g = dy;
+    if (kMayClamp && is_clamped_) {
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) {
+        if (x.a[i] > limit_) dy_a[i] = 0;
+        if (fabsf(x.g[i]) > limit_) dy_g[i] = 0;
+      }
+      clamp(x.a, x.g);
+    }
+    const Activated f = (*this)(x.a);
+    return {f.slope * dy_a * x.g, f.value * dy_g};
   }
 
  private:
@@ -83,6 +135,15 @@ class ActivationFunction {
       results.slope[i] = point.slope;
     }
     return results;
+  }
+
+  /// Also adds the offset. A NaN stays one.
+  __device__ __forceinline__ void clamp(Floats& a, Floats& g) const {
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) {
+      a[i] = a[i] > limit_ ? limit_ : a[i];
+      g[i] = (fabsf(g[i]) > limit_ ? copysignf(limit_, g[i]) : g[i]) + offset_;
+    }
   }
 
   [[nodiscard]] __device__ float relu(float x, float if_positive) const {
@@ -117,6 +178,8 @@ class ActivationFunction {
   }
 
   Function function_;
+  bool is_clamped_;
+  float limit_, offset_;
   float relu_at_nan_;
   Quadratic exponent_;  ///< -log2(e) * t / x
   Quadratic growth_;    ///< dt / dx

@@ -1,9 +1,7 @@
 // The gradient of an activation as an element-wise op, for activation_bwd and cast_transpose.
 #pragma once
 
-#include "activation/functions.cuh"
-#include "common/elementwise.cuh"
-#include "common/fetch.cuh"
+#include "activation/gated_input.cuh"
 
 namespace karat::kernels {
 
@@ -22,23 +20,24 @@ struct PlainGradient {
   }
 };
 
-template <int kBytes>
+/// Without kAnyForm it neither clamps nor interleaves, which saves registers.
+template <int kBytes, bool kAnyForm>
 struct GatedGradient {
   struct Loaded {
-    Fetched<kBytes> dy, a, g;
+    Fetched<kBytes> dy;
+    typename GatedInput<kBytes, kAnyForm>::Loaded x;
   };
 
-  Matrix dy, a, g;
+  Matrix dy;
+  GatedInput<kBytes, kAnyForm> x;
   ActivationFunction function;
   Matrix second_output;
 
-  [[nodiscard]] __device__ __forceinline__ Loaded load(Spot spot) const {
-    return {{dy, spot}, {a, spot}, {g, spot}};
-  }
+  [[nodiscard]] __device__ bool interleaves() const { return x.is_interleaved(); }
+  [[nodiscard]] __device__ __forceinline__ Loaded load(Spot spot) const { return {{dy, spot}, x.load(spot)}; }
   [[nodiscard]] __device__ __forceinline__ TwoResults compute(const Loaded& in, Spot /*spot*/) const {
-    const Activated f = function(widen(in.a.pack(), dy.dtype));
-    const Floats gradient = widen(in.dy.pack(), dy.dtype);
-    return {f.slope * gradient * widen(in.g.pack(), dy.dtype), f.value * gradient};
+    const GatePair dx = function.gated_gradient<kAnyForm>(widen(in.dy.pack(), dy.dtype), x.values(in.x));
+    return {dx.a, dx.g};
   }
 };
 

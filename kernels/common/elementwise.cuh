@@ -8,7 +8,8 @@
 //   output
 //
 // or, to work on bits, `Pack<kOutBytes> compute(...)`; or `TwoResults compute(...)` and a `Matrix
-// second_output`.
+// second_output`. If such an op's `interleaves()` is true, that matrix takes both results, in alternate
+// columns.
 #pragma once
 
 #include "common/output_cast.cuh"
@@ -25,6 +26,18 @@ struct TwoResults {
   Floats first;
   Floats second;
 };
+
+/// As two neighbouring packs.
+__device__ __forceinline__ TwoResults interleaved(const TwoResults& results) {
+  TwoResults packs;
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) {
+    Floats& target = i < kPackSize / 2 ? packs.first : packs.second;
+    target[2 * i % kPackSize] = results.first[i];
+    target[2 * i % kPackSize + 1] = results.second[i];
+  }
+  return packs;
+}
 
 /// The tensors of an element-wise op as matrices: each a single row if all are dense, so that the width is
 /// moot.
@@ -119,8 +132,11 @@ __global__ void __launch_bounds__(kElementwiseThreads)
       if constexpr (std::is_same_v<decltype(results), const Floats>) {
         store(out, cast.apply(results, cast_state));
       } else if constexpr (std::is_same_v<decltype(results), const TwoResults>) {
-        store(out, cast.apply(results.first, cast_state));
-        store(op.second_output, cast.apply(results.second, cast_state));
+        const TwoResults both = op.interleaves() ? interleaved(results) : results;
+        if (op.interleaves()) spots[u].col *= 2;
+        store(op.interleaves() ? op.second_output : out, cast.apply(both.first, cast_state));
+        if (op.interleaves()) spots[u].col += kPackSize;
+        store(op.second_output, cast.apply(both.second, cast_state));
       } else {
         store(out, results);
       }

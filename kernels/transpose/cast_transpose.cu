@@ -31,11 +31,10 @@ size_t partial_sums_bytes(const CastTransposeArgs& args, const Launch& /*launch*
 
 template <int kBytes, int kOutBytes>
 void run_gated(const CastTransposeArgs& args, const Launch& launch) {
-  const auto [a, g] = halves_of(args.x);
   const auto [da, dg] = halves_of(args.y);
   const auto [da_t, dg_t] = halves_of(args.y_t, 0);
-  const GatedGradient<kBytes> op = {
-      Matrix::of(args.dy), Matrix::of(a), Matrix::of(g), ActivationFunction(args.activation), {}};
+  const GatedGradient<kBytes, false> op = {
+      Matrix::of(args.dy), {args.x, GateLayout::act_first}, ActivationFunction(args.activation), {}};
   const TransposingOutputs out = {.y = {Matrix::of(da), Matrix::of(dg)},
                                   .y_t = {Matrix::of(da_t), Matrix::of(dg_t)}};
   launch_transposing<kOutBytes>(op, out, launch, args.fp8);

@@ -21,6 +21,8 @@ void CastTransposeArgs::check() const {
   const int64_t cols = source().shape[1];
   const int64_t width = has_activation() ? cols * activation.halves() : cols;
   if (has_activation()) checks.tensor("x", x, {dy.dtype}, {rows, width});
+  if (activation.clamped || activation.layout != GateLayout::act_first)
+    throw Error("cast_transpose: the activation must be unclamped, with its activated half first");
   checks.tensor("y", y, kFloatsAndFp8s, {rows, width});
   checks.tensor("y_t", y_t, {y.dtype}, {width, rows});
   if (dy.present() && !(has_activation() && activation.gated)) {

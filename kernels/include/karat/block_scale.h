@@ -5,8 +5,8 @@
 
 namespace karat::kernels {
 
-enum class ScaleRule : uint8_t { amax, pow2_up, mx };
-enum class Tie : uint8_t { even, zero };
+enum class ScaleRule : uint8_t { amax, pow2_up, mx, nvfp4 };
+enum class Tie : uint8_t { even, zero, away };
 enum class ScaleFormat : uint8_t { mn_major, packed_ue8m0, packed_ue8m0_k_grouped };
 
 /// The elements that share a scale; 0 stands for the whole extent.
@@ -25,6 +25,8 @@ struct BlockQuantizeArgs {
   ScaleRule scale_rule = ScaleRule::amax;
   float amax_floor = 1e-4F;
   Tie tie = Tie::even;
+  TensorView global_scale;  ///< f32 [1], for the nvfp4 rule: x is about q * scale / global_scale
+  bool swizzled = false;    ///< `scale` is dense, and padded to whole tiles of 128 x 4
 
   void check() const;
   static Kernels<BlockQuantizeArgs> kernels();
@@ -35,6 +37,8 @@ struct BlockQuantizeArgs {
 struct BlockDequantizeArgs {
   TensorView q, scale, x;
   BlockShape block;
+  TensorView global_scale;  ///< optional, f32 [1]: divides x
+  bool swizzled = false;    ///< as in BlockQuantizeArgs
 
   void check() const;
   static Kernels<BlockDequantizeArgs> kernels();

@@ -25,6 +25,8 @@ class Call {
     return static_cast<T*>(checked_data(name, sizeof(T)));
   }
 
+  /// Whether the call has such a dim or attribute.
+  [[nodiscard]] bool has(const char* name) const { return karat_find_param(&call_, name) != nullptr; }
   /// These throw Error if the call has no such dim or attribute.
   [[nodiscard]] int64_t integer(const char* name) const { return param(name).integer; }
   [[nodiscard]] float real(const char* name) const { return static_cast<float>(param(name).real); }

@@ -1,6 +1,6 @@
 // activation_fwd:  y = f(x)          gated, with x = [a, g]:  y = f(a) * g
 // activation_bwd:  dx = dy * f'(x)   gated:                   dx = [dy * g * f'(a), dy * f(a)]
-// activation_kinds.cpp has the functions.
+// activation_kinds.cpp has the functions, and the clamps of swiglu_clamped.
 #include <utility>
 
 #include "reference/ops/activation/activation_kinds.h"
@@ -28,21 +28,39 @@ void expect_relu(const Case& c, const Tensors& inputs, const Model& model, Expec
 
 }  // namespace
 
+GateColumns::GateColumns(const Case& c, int64_t cols) : cols_(cols) {
+  if (!is_gated(c)) return;
+  const std::string layout = c.params.contains("gate_layout") ? c.text("gate_layout") : "act_first";
+  if (layout == "interleaved") {
+    step_ = 2;
+    distance_ = 1;
+  } else {
+    skipped_ = cols;
+    distance_ = layout == "act_first" ? cols : -cols;
+  }
+}
+
+Lines GateColumns::activated(Lines lines) const {
+  for (int64_t& start : lines.starts) start = activated(start);
+  lines.step = step_;
+  return lines;
+}
+
+Lines GateColumns::linear(const Lines& lines) const { return activated(lines).shifted(distance_); }
+
 void expect_activation(const Case& c, const Tensors& inputs, const Model& model, CastOutput& output) {
   const Precision precision(model, c.dtype("dtype"));
   const Activation f(c, precision);
-  const int64_t cols = c["cols"];
+  const GateColumns columns(c, c["cols"]);
   const bool gated = is_gated(c);
   const bool is_gradient = inputs.contains("dy");
-  for_each_patch(c["rows"], cols, [&](const Lines& lines) {
-    Lines a_lines = lines;
-    for (int64_t& start : a_lines.starts) start = activated_index(start, cols, gated);
-    const Estimates a = precision.input(inputs, "x", a_lines);
-    const Estimates g = gated ? precision.input(inputs, "x", a_lines.shifted(cols)) : Estimates{};
-    if (!is_gradient) return output.store(gated ? f.value(a) * g : f.value(a), lines);
+  for_each_patch(c["rows"], c["cols"], [&](const Lines& lines) {
+    const Estimates a = precision.input(inputs, "x", columns.activated(lines));
+    const Estimates g = gated ? precision.input(inputs, "x", columns.linear(lines)) : Estimates{};
+    if (!is_gradient) return output.store(gated ? f.value(a) * f.linear(g) : f.value(a), lines);
     const Estimates dy = precision.input(inputs, "dy", lines);
-    output.store(f.gradient(dy, a, gated ? &g : nullptr), a_lines);
-    if (gated) output.store(dy * f.value(a), a_lines.shifted(cols));
+    output.store(f.gradient(dy, a, gated ? &g : nullptr), columns.activated(lines));
+    if (gated) output.store(f.linear_gradient(dy, a, g), columns.linear(lines));
   });
 }
 

@@ -3,6 +3,7 @@
 //
 //   silu, qgelu, gelu   p = sig(t), where t is x, 1.702 x and 2 sqrt(2/pi) (x + 0.044715 x^3)
 //   gelu_erf            p = Phi(x)
+//   swiglu_clamped      p = sig(slope x), at x = min(a, limit); the gate is clamp(g, -limit, limit) + offset
 //
 // Kernels commonly form the two gelu steps as (1 + tanh) / 2 and (1 + erf) / 2, and every 1 - p by
 // subtraction. Those errors are absolute. They end where the step is so near 0 or 1 that any f32 code has
@@ -21,6 +22,7 @@ constexpr double kLargestActivated = 1e19;  ///< beyond it x^2 nears the end of 
 constexpr double kSaturated = 0x1p-64;
 
 int function_index(const Case& c) {
+  if (is_clamped(c)) return 1;
   const Names& kinds = is_gated(c) ? kGatedKinds : kPlainKinds;
   return static_cast<int>(std::find(kinds.begin(), kinds.end(), c.text("kind")) - kinds.begin());
 }
@@ -28,13 +30,33 @@ int function_index(const Case& c) {
 /// The error of a step that a kernel takes from a number near 1, given the smaller of p and 1 - p.
 Doubles cancellation(const Doubles& tail, double error) { return (tail < kSaturated).select(tail, error); }
 
+/// A NaN stays one.
+Estimates clamped(Estimates x, double lowest, double highest) {
+  const Mask is_beyond = x.value - x.bound > highest || x.value + x.bound < lowest;
+  x.value = x.value.unaryExpr([=](double each) { return std::clamp(each, lowest, highest); });
+  return exact_where(is_beyond, std::move(x));
+}
+
+/// A gradient is 0 where its input is `excess` beyond a clamp. Kernels differ exactly at the clamp, and on
+/// whether they select that 0 or multiply by it.
+Estimates zero_beyond(const Doubles& excess, Estimates gradient) {
+  const Mask is_open =
+      excess == 0 || (excess > 0 && !(gradient.most() < gradient.precision->largest)) || excess.isNaN();
+  return unspecified_where(is_open, zero_where(excess > 0, std::move(gradient)));
+}
+
 }  // namespace
 
 Activation::Activation(const Case& c, const Precision& precision)
     : precision_(precision),
       function_(static_cast<Function>(function_index(c))),
+      clamp_(is_clamped(c) ? std::optional(Clamp{c.real("limit"), c.real("offset")}) : std::nullopt),
+      slope_(clamp_                         ? c.real("slope")
+             : function_ == Function::gelu  ? 2 * sqrt2 * inv_sqrtpi
+             : function_ == Function::qgelu ? 1.702
+                                            : 1),
       is_defined_everywhere_(c.is("kind", "relu")),
-      relu_at_nan_(c.is("relu_nan", "propagate") ? kNaN : 0),
+      relu_at_nan_(c.params.contains("relu_nan") && c.is("relu_nan", "propagate") ? kNaN : 0),
       // The tanh instruction behind fast math is good to 2^-11, and any sigmoid may be (1 + tanh) / 2.
       tanh_error_(precision.model.allows(Allowance::fast_math) ? 0x1.1p-12 + precision.function
                   : function_ == Function::gelu                ? precision.function
@@ -42,12 +64,32 @@ Activation::Activation(const Case& c, const Precision& precision)
       lost_step_(4 / precision.largest + precision.underflow) {}
 
 Estimates Activation::value(const Estimates& x) const {
+  return clamp_ ? unclamped_value(clamped(x, -kInfinity, clamp_->limit)) : unclamped_value(x);
+}
+
+Estimates Activation::linear(const Estimates& g) const {
+  return clamp_ ? clamped(g, -clamp_->limit, clamp_->limit) + clamp_->offset : g;
+}
+
+Estimates Activation::gradient(const Estimates& dy, const Estimates& x, const Estimates* gate) const {
+  if (!clamp_) return unclamped_gradient(dy, x, gate);
+  const Estimates factor = linear(*gate);
+  return zero_beyond(x.value - clamp_->limit,
+                     unclamped_gradient(dy, clamped(x, -kInfinity, clamp_->limit), &factor));
+}
+
+Estimates Activation::linear_gradient(const Estimates& dy, const Estimates& a, const Estimates& g) const {
+  return clamp_ ? zero_beyond(g.value.abs() - clamp_->limit, dy * value(a)) : dy * value(a);
+}
+
+Estimates Activation::unclamped_value(const Estimates& x) const {
   if (!is_rectified()) return in_range(x, rounded(x * step(x.value, false).p));
   const Estimates positive = rectified(x.value, x.value);
   return in_range(x, function_ == Function::relu ? positive : square(positive));
 }
 
-Estimates Activation::gradient(const Estimates& dy, const Estimates& x, const Estimates* gate) const {
+Estimates Activation::unclamped_gradient(const Estimates& dy, const Estimates& x,
+                                         const Estimates* gate) const {
   const auto times = [&](const Estimates& slope) {
     return gate != nullptr ? product(dy, in_range(x, slope), *gate) : dy * in_range(x, slope);
   };
@@ -78,7 +120,9 @@ Estimates Activation::rectified(const Doubles& x, const Doubles& where_positive)
 
 Activation::Step Activation::step(const Doubles& x, bool wants_slope) const {
   // From here on the step is exactly 0 or 1 even in fp64, and it does not matter what its argument does.
-  const double reach = function_ == Function::gelu ? 30 : function_ == Function::gelu_erf ? 40 : 750;
+  const double reach = function_ == Function::gelu       ? 30
+                       : function_ == Function::gelu_erf ? 40
+                                                         : 750 / std::min(slope_, 1.0);
   const Estimates near =
       precision_.exact(x.unaryExpr([=](double each) { return std::clamp(each, -reach, reach); }));
   return function_ == Function::gelu_erf ? normal_step(near, wants_slope) : sigmoid_step(near, wants_slope);
@@ -86,7 +130,7 @@ Activation::Step Activation::step(const Doubles& x, bool wants_slope) const {
 
 Activation::Step Activation::sigmoid_step(const Estimates& x, bool wants_slope) const {
   const bool is_gelu = function_ == Function::gelu;
-  const Estimates linear = x * (is_gelu ? 2 * sqrt2 * inv_sqrtpi : function_ == Function::qgelu ? 1.702 : 1);
+  const Estimates linear = x * slope_;
   const Estimates cubic = is_gelu ? square(x) * 0.044715 * linear : Estimates{};
   const Estimates t = rounded(is_gelu ? linear + cubic : linear, 2);  // the change of base for exp2
 

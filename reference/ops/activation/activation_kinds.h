@@ -12,9 +12,13 @@ class Activation {
 
   /// f(x)
   [[nodiscard]] Estimates value(const Estimates& x) const;
-  /// dy * f'(x), times `gate` if there is one.
+  /// What a gated kind multiplies f(a) by: g, or with the clamped kind g' + offset.
+  [[nodiscard]] Estimates linear(const Estimates& g) const;
+  /// dy * f'(x), times linear(gate) if there is one.
   [[nodiscard]] Estimates gradient(const Estimates& dy, const Estimates& x,
                                    const Estimates* gate = nullptr) const;
+  /// Of a gated kind, with respect to g.
+  [[nodiscard]] Estimates linear_gradient(const Estimates& dy, const Estimates& a, const Estimates& g) const;
 
  private:
   enum class Function : uint8_t { gelu, silu, qgelu, relu, srelu, gelu_erf };
@@ -24,6 +28,13 @@ class Activation {
     Estimates p, x_dp;
   };
 
+  struct Clamp {
+    double limit, offset;
+  };
+
+  [[nodiscard]] Estimates unclamped_value(const Estimates& x) const;
+  [[nodiscard]] Estimates unclamped_gradient(const Estimates& dy, const Estimates& x,
+                                             const Estimates* gate) const;
   [[nodiscard]] bool is_rectified() const {
     return function_ == Function::relu || function_ == Function::srelu;
   }
@@ -35,6 +46,8 @@ class Activation {
 
   const Precision& precision_;
   Function function_;
+  std::optional<Clamp> clamp_;
+  double slope_;  ///< of the sigmoid's argument at 0
   bool is_defined_everywhere_;
   double relu_at_nan_;
   double tanh_error_;

@@ -7,11 +7,14 @@ namespace karat {
 namespace {
 
 std::vector<Param> params() {
-  return with_fp8_params(
-      {param::dim("rows"), param::dim("cols"), kind_param(), param::dtype("dtype", kFloatDTypes),
+  std::vector<Param> params = with_fp8_params(
+      {param::dim("rows"), param::dim("cols"), param::choice("kind", activation_kinds()),
+       param::dtype("dtype", kFloatDTypes),
        param::dtype("out_dtype", {DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2})
            .by_default_as("dtype"),
        relu_nan_param()});
+  std::ranges::move(gate_params(), std::back_inserter(params));
+  return params;
 }
 
 TensorSpecs tensors(const Case& c, bool is_gradient) {
@@ -36,7 +39,10 @@ Names golden_cases() {
           "rows=3 cols=21 kind=qgeglu values=tiny:9",
           "rows=7 cols=17 kind=reglu dtype=bf16 values=special:6",
           "rows=3 cols=24 kind=sreglu out_dtype=e5m2 amax_nan=propagate x.strides=56,1 values=normal:11",
-          "rows=2 cols=45 kind=geglu_erf dtype=f16 values=outliers:12"};
+          "rows=2 cols=45 kind=geglu_erf dtype=f16 values=outliers:12",
+          "rows=5 cols=40 kind=swiglu_clamped gate_layout=interleaved dtype=bf16 values=normal:13",
+          "rows=6 cols=13 kind=swiglu_clamped limit=1.5 slope=1 offset=0 values=special:14",
+          "rows=3 cols=19 kind=geglu gate_layout=act_last out_dtype=e4m3 values=normal:15"};
 }
 
 /// Every 16-bit input through every function: into f32, which shows the smallest error, and into the narrow
@@ -59,6 +65,7 @@ Names verify_cases(std::string_view others) {
 Names bench_cases() {
   Names lines = row_bench_cases({"kind=swiglu dtype=bf16", "dtype=bf16 out_dtype=e4m3"});
   lines.emplace_back("rows=16384 cols=4096 kind=gelu_erf dtype=bf16 out_dtype=e4m3");
+  lines.emplace_back("rows=16384 cols=2880 kind=swiglu_clamped gate_layout=interleaved dtype=bf16");
   return lines;
 }
 
@@ -66,6 +73,8 @@ std::vector<NamedCase> model_cases() {
   return {{"Llama 3 8B MLP, 1024 tokens", "rows=1024 cols=14336 kind=swiglu dtype=bf16"},
           {"DeepSeek-V3 expert, 4096 tokens",
            "rows=4096 cols=2048 kind=swiglu dtype=bf16 out_dtype=e4m3 values=outliers:0"},
+          {"GPT-OSS expert, 4096 tokens",
+           "rows=4096 cols=2880 kind=swiglu_clamped gate_layout=interleaved dtype=bf16"},
           {"GPT-2 MLP, 4096 tokens", "rows=4096 cols=3072 dtype=f16"}};
 }
 
@@ -82,10 +91,27 @@ Op declare(Op op) {
 
 }  // namespace
 
-Param kind_param() {
+Names activation_kinds() {
   Names kinds = kPlainKinds;
   kinds.insert(kinds.end(), kGatedKinds.begin(), kGatedKinds.end());
-  return param::choice("kind", kinds);
+  kinds.emplace_back(kClampedKind);
+  return kinds;
+}
+
+std::vector<Param> gate_params() {
+  Names gated = kGatedKinds;
+  gated.emplace_back(kClampedKind);
+  return {param::choice("gate_layout", {"act_first", "act_last", "interleaved"}).only_with("kind", gated),
+          param::real("limit", 7)
+              .at_least(0)
+              .trying({7.0, 7.0, 10.0, 1.0, 0.375})
+              .only_with("kind", {kClampedKind}),
+          param::real("slope", 1.702)
+              .at_least(0x1p-8)
+              .at_most(256)
+              .trying({1.702, 1.0, 0.3})
+              .only_with("kind", {kClampedKind}),
+          param::real("offset", 1).trying({1.0, 0.0, -0.75}).only_with("kind", {kClampedKind})};
 }
 
 Param relu_nan_param() { return param::choice("relu_nan", {"zero", "propagate"}); }

@@ -27,11 +27,13 @@ std::vector<Param> cast_transpose_params() {
     const Names& names = c.is("fusion", "dgated") ? kGatedKinds : kPlainKinds;
     return ValueList(names.begin(), names.end());
   };
+  Names all_kinds = activation_kinds();
+  std::erase(all_kinds, kClampedKind);
   const Names activating = {"dact_dbias", "dgated"};
   return with_fp8_params(
       {param::dim("rows"), param::dim("cols"),
        param::choice("fusion", {"none", "dbias", "dact_dbias", "dgated"}),
-       kind_param()
+       param::choice("kind", all_kinds)
            .by_default([kinds](const Case& c) { return kinds(c).front(); })
            .one_of(kinds)
            .only_with("fusion", activating),

@@ -26,15 +26,38 @@ def value_and_slope(x, name, relu_nan):
     return [jnp.where(jnp.isnan(x), at_nan, each) for each in pair]
 
 
-def activate(x, kind, relu_nan):
-    """f and f' of the activated half, and the linear half or None."""
-    a, g = np.split(x, 2, axis=1) if kind in GATED else (x, None)
-    return *map(np.asarray, value_and_slope(a, GATED.get(kind, kind), relu_nan)), g
+def gate_columns(width, gate_layout):
+    """Of the activated inputs, and of the linear ones."""
+    if gate_layout == "interleaved":
+        return np.arange(width).reshape(-1, 2).T
+    return np.arange(width).reshape(2, -1)[:: 1 if gate_layout == "act_first" else -1]
 
 
-def gradient(dy, x, kind, relu_nan):
-    value, slope, g = activate(x, kind, relu_nan)
-    return dy * slope if g is None else np.hstack([dy * g * slope, dy * value])
+def clamped_swiglu(a, g, limit, slope, offset):
+    a = jnp.minimum(a, limit)
+    return a * jax.nn.sigmoid(slope * a) * (jnp.clip(g, -limit, limit) + offset)
+
+
+def activate(x, kind, relu_nan, gate_layout="act_first", clamp=None):
+    if kind in FUNCTIONS:
+        return np.asarray(value_and_slope(x, kind, relu_nan)[0])
+    a, g = (x[:, columns] for columns in gate_columns(x.shape[1], gate_layout))
+    return (
+        activate(a, GATED[kind], relu_nan) * g if kind in GATED else np.asarray(clamped_swiglu(a, g, *clamp))
+    )
+
+
+def gradient(dy, x, kind, relu_nan, gate_layout="act_first", clamp=None):
+    if kind in FUNCTIONS:
+        return dy * np.asarray(value_and_slope(x, kind, relu_nan)[1])
+    columns = gate_columns(x.shape[1], gate_layout)
+    a, g = (x[:, each] for each in columns)
+    if kind in GATED:
+        parts = gradient(dy * g, a, GATED[kind], relu_nan), dy * activate(a, GATED[kind], relu_nan)
+    else:
+        slopes = jax.grad(lambda a, g: clamped_swiglu(a, g, *clamp).sum(), (0, 1))(a, g)
+        parts = [dy * each for each in slopes]
+    return np.hstack(parts)[:, np.argsort(columns.ravel())]
 
 
 def with_statistics(name, r, scale, amax_in, amax_nan):
@@ -49,15 +72,39 @@ def exact_cast(r, scale, dtype, saturate):
 
 @outside("activation_fwd")
 def activation_fwd(
-    x, dtypes, kind="gelu", relu_nan="zero", scale=None, amax_in=0.0, amax_nan="ignore", saturate=True
+    x,
+    dtypes,
+    kind="gelu",
+    relu_nan="zero",
+    scale=None,
+    amax_in=0.0,
+    amax_nan="ignore",
+    saturate=True,
+    gate_layout="act_first",
+    limit=7.0,
+    slope=1.702,
+    offset=1.0,
 ):
-    value, _, g = activate(x, kind, relu_nan)
-    results = with_statistics("y", value if g is None else value * g, scale, amax_in, amax_nan)
+    value = activate(x, kind, relu_nan, gate_layout, (limit, slope, offset))
+    results = with_statistics("y", value, scale, amax_in, amax_nan)
     if kind == "relu":
         results["y"] = exact_cast(value, scale, dtypes["y"], saturate)
     return results
 
 
 @outside("activation_bwd")
-def activation_bwd(dy, x, kind="gelu", relu_nan="zero", scale=None, amax_in=0.0, amax_nan="ignore"):
-    return with_statistics("dx", gradient(dy, x, kind, relu_nan), scale, amax_in, amax_nan)
+def activation_bwd(
+    dy,
+    x,
+    kind="gelu",
+    relu_nan="zero",
+    scale=None,
+    amax_in=0.0,
+    amax_nan="ignore",
+    gate_layout="act_first",
+    limit=7.0,
+    slope=1.702,
+    offset=1.0,
+):
+    dx = gradient(dy, x, kind, relu_nan, gate_layout, (limit, slope, offset))
+    return with_statistics("dx", dx, scale, amax_in, amax_nan)

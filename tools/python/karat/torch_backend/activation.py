@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from karat.torch_backend.mapping import compiled, eager, native
+from karat.torch_backend.mapping import EVERY_OPTION, compiled, eager_with, native
 from karat.torch_backend.tensors import Widen, store, to_f32
 
 GATED = {
@@ -53,19 +53,65 @@ def gradient(dy: Tensor, x: Tensor, kind: str, relu_nan: str) -> Tensor:
     return dy * (positive.masked_fill(positive > 0, 1) if kind == "relu" else 2 * positive)
 
 
-@native()
-@eager
-@compiled()
+def gate_parts(x: Tensor, gate_layout: str) -> tuple[Tensor, Tensor]:
+    """The activated columns, and the linear ones."""
+    if gate_layout == "interleaved":
+        return x[:, 0::2], x[:, 1::2]
+    first, second = x.tensor_split(2, dim=1)
+    return (first, second) if gate_layout == "act_first" else (second, first)
+
+
+def activated_first(x: Tensor, gate_layout: str) -> Tensor:
+    return x if gate_layout == "act_first" else torch.cat(gate_parts(x, gate_layout), dim=1)
+
+
+def in_gate_layout(x: Tensor, gate_layout: str) -> Tensor:
+    if gate_layout == "interleaved":
+        return torch.stack(x.tensor_split(2, dim=1), dim=2).flatten(1)
+    return activated_first(x, gate_layout)
+
+
+def clamped_swiglu(a: Tensor, g: Tensor, *, limit: float, slope: float, offset: float, **_: object) -> Tensor:
+    a = a.clamp(max=limit)
+    return a * torch.sigmoid(slope * a) * (g.clamp(-limit, limit) + offset)
+
+
+def clamped_gradient(
+    dy: Tensor, a: Tensor, g: Tensor, *, limit: float, slope: float, offset: float, **_: object
+) -> Tensor:
+    clamped = a.clamp(max=limit)
+    da = torch.ops.aten.silu_backward(dy * (g.clamp(-limit, limit) + offset), slope * clamped)
+    dg = dy * (clamped * torch.sigmoid(slope * clamped))
+    return torch.cat([da.masked_fill(a > limit, 0), dg.masked_fill(g.abs() > limit, 0)], dim=1)
+
+
+@native(EVERY_OPTION)
+@eager_with(where=EVERY_OPTION)
+@compiled(EVERY_OPTION)
 def activation_fwd(
-    x: Tensor, y: Tensor, kind: str, relu_nan: str, widen: Widen = to_f32, **form: Any
+    x: Tensor, y: Tensor, kind: str, relu_nan: str, gate_layout: str, widen: Widen = to_f32, **form: Any
 ) -> None:
-    store(activate(widen(x), kind, relu_nan), y, **form)
+    if kind == "swiglu_clamped":
+        store(clamped_swiglu(*gate_parts(widen(x), gate_layout), **form), y, **form)
+    else:
+        store(activate(activated_first(widen(x), gate_layout), kind, relu_nan), y, **form)
 
 
-@native()
-@eager
-@compiled()
+@native(EVERY_OPTION)
+@eager_with(where=EVERY_OPTION)
+@compiled(EVERY_OPTION)
 def activation_bwd(
-    dy: Tensor, x: Tensor, dx: Tensor, kind: str, relu_nan: str, widen: Widen = to_f32, **form: Any
+    dy: Tensor,
+    x: Tensor,
+    dx: Tensor,
+    kind: str,
+    relu_nan: str,
+    gate_layout: str,
+    widen: Widen = to_f32,
+    **form: Any,
 ) -> None:
-    store(gradient(widen(dy), widen(x), kind, relu_nan), dx, **form)
+    if kind == "swiglu_clamped":
+        result = clamped_gradient(widen(dy), *gate_parts(widen(x), gate_layout), **form)
+    else:
+        result = gradient(widen(dy), activated_first(widen(x), gate_layout), kind, relu_nan)
+    store(in_gate_layout(result, gate_layout), dx, **form)

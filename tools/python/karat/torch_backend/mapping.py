@@ -13,6 +13,7 @@ import karat
 Mapping = Callable[..., None]
 
 EVERY_PLACEMENT = "strides=any align=1 empty=true alias=true"
+EVERY_OPTION = "options=all"
 
 # Far above the largest fuzz case, so that fuzzing never compiles.
 FEWEST_COMPILED_ELEMENTS = 2**25
@@ -45,9 +46,9 @@ def eager(mapping: Mapping) -> Mapping:
     return mapping
 
 
-def eager_with(allow: str) -> Callable[[Mapping], Mapping]:
+def eager_with(allow: str = "", where: str = "") -> Callable[[Mapping], Mapping]:
     def decorate(mapping: Mapping) -> Mapping:
-        declare(mapping, "eager", mapping, allow=allow)
+        declare(mapping, "eager", mapping, where, allow)
         return mapping
 
     return decorate
