@@ -1,16 +1,21 @@
-// Cross-entropy. Forward, a team reads a row once and keeps a running maximum and sum. Backward is
-// element-wise. One block adds up the rows' losses and counts the labelled rows, in a fixed order.
+// Cross-entropy. Forward, a team reads a row once and keeps a running maximum and sum; few rows are cut into
+// parts, to fill the GPU. Backward is element-wise. One block joins the parts, adds up the rows' losses and
+// counts the labelled rows, in a fixed order.
 #include <numbers>
 
+#include "common/overlap.cuh"
 #include "common/strided.cuh"
 #include "common/team.cuh"
+#include "common/whole_packs.cuh"
 #include "karat/loss.h"
 
 namespace karat::kernels {
 namespace {
 
 constexpr float kLog2e = std::numbers::log2e_v<float>;
-constexpr int kLargestRowTeam = 512;
+constexpr int kLargestRowTeam = 256;
+/// Rows are cut until there are so many teams, into parts of at least one round of loads.
+constexpr int64_t kEnoughTeams = 2048, kMostParts = 32;
 
 /// A thread has 64 bytes in flight.
 template <int kBytes>
@@ -46,18 +51,19 @@ struct Rows {
   }
 };
 
-/// Of the scores that a thread has seen.
-struct Running {
+/// Of the scores that a thread has seen, or those of a part of a row.
+struct alignas(16) Running {
   float max = -INFINITY;  ///< in units
   float powers = 0;
   float scores = 0;  ///< scaled first, as their sum in units may overflow
+  float at_label = 0;
 
   /// Bit i of `inside` says whether element i counts.
-  __device__ __forceinline__ void add(Floats x, unsigned inside, float unit) {
+  __device__ __forceinline__ void add(Floats x, unsigned inside, float unit, bool needs_scores) {
     const float log2_unit = unit * kLog2e;
     if (inside == 0xFF) {
       const auto pair = [&](int i) { return unit * x[i] + unit * x[i + 1]; };
-      scores += (pair(0) + pair(2)) + (pair(4) + pair(6));
+      if (needs_scores) scores += (pair(0) + pair(2)) + (pair(4) + pair(6));
     } else {
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) (inside >> i & 1) != 0 ? scores += unit * x[i] : x[i] = -INFINITY;
@@ -77,69 +83,105 @@ struct Running {
   }
 };
 
+struct Forward {
+  Rows rows;
+  int64_t parts, part_length;
+  Running* of_parts;  ///< [n, parts], if there are several
+  float* total;       ///< with a reduction
+};
+
+/// Writes the row's lse and loss, and returns the loss.
+__device__ float finish_row(const Rows& p, int64_t row, const Running& seen, bool is_labelled) {
+  const float lse = p.lse.at<float>(row) = seen.max * p.unit + logf(seen.powers);
+  const float smoothing = p.options.smoothing;
+  float loss = lse - seen.at_label;
+  if (smoothing > 0)
+    loss = (1 - smoothing) * loss + smoothing * (lse - seen.scores / static_cast<float>(p.logits.length));
+  return p.loss.at<float>(row) = is_labelled ? loss + p.options.z_loss * lse * lse : 0;
+}
+
 template <int kBytes>
-__global__ void __launch_bounds__(kLargestRowTeam) forward_kernel(Rows p) {
-  const float log2_unit = p.unit * kLog2e;
-  const int64_t classes = p.logits.length, pitch = int64_t{blockDim.x} * kPackSize;
-  for (int64_t top = int64_t{blockIdx.x} * blockDim.y; top < p.count;
-       top += int64_t{gridDim.x} * blockDim.y) {
-    const int64_t row = std::min<int64_t>(top + threadIdx.y, p.count - 1);
+__global__ void __launch_bounds__(kLargestRowTeam, 4) forward_kernel(const __grid_constant__ Forward f) {
+  let_next_kernel_start();
+  const Rows& p = f.rows;
+  const bool smooths = p.options.smoothing > 0;
+  const int64_t classes = p.logits.length, pitch = int64_t{blockDim.x} * kPackSize, teams = p.count * f.parts;
+  for (int64_t top = int64_t{blockIdx.x} * blockDim.y; top < teams; top += int64_t{gridDim.x} * blockDim.y) {
+    const auto [row, part] = divide(std::min<int64_t>(top + threadIdx.y, teams - 1), f.parts);
     const Line line = p.logits.line(row);
-    Running seen;
-    for (int64_t col = first_pack_start<kBytes>(line) + int64_t{threadIdx.x} * kPackSize; col < classes;
-         col += kUnroll<kBytes> * pitch) {
-      Pack<kBytes> packs[kUnroll<kBytes>];
-      const bool is_whole =
-          is_whole_and_aligned<kBytes>(line, col) && col + kUnroll<kBytes> * pitch <= classes;
-#pragma unroll
-      for (int u = 0; u < kUnroll<kBytes>; ++u) {
-        packs[u] = is_whole ? *reinterpret_cast<const Pack<kBytes>*>(line.start + (col + u * pitch) * kBytes)
-                            : load_pack<kBytes>(line, col + u * pitch);
-      }
-#pragma unroll
-      for (int u = 0; u < kUnroll<kBytes>; ++u) {
-        seen.add(p.units(widen(packs[u], p.logits.dtype)),
-                 is_whole ? 0xFF : bits_within(col + u * pitch, 0, classes), p.unit);
-      }
-    }
-    auto* scratch = shared_memory<float>();
-    seen.raise_to(team_reduce(seen.max, Max{}, -INFINITY, scratch), log2_unit);
-    const float powers = team_reduce(seen.powers, Sum{}, 0, scratch);
-    const float smoothing = p.options.smoothing;
-    const float scores = smoothing > 0 ? team_reduce(seen.scores, Sum{}, 0, scratch) : 0;
-    if (threadIdx.x != 0 || top + threadIdx.y >= p.count) continue;
-
-    const float lse = p.lse.at<float>(row) = seen.max * p.unit + logf(powers);
+    const int64_t first = first_pack_start<kBytes>(line) + part * f.part_length;
+    const int64_t end = part + 1 < f.parts ? first + f.part_length : classes;
     const int64_t label = p.labels.index(row);
-    float loss = 0;
-    if (label != p.options.ignore_index) {
-      loss = lse - p.unit * p.units({{p.logits.real(row, label)}})[0];
-      if (smoothing > 0)
-        loss = (1 - smoothing) * loss + smoothing * (lse - scores / static_cast<float>(classes));
-      loss += p.options.z_loss * lse * lse;
+    Running seen;
+    for (int64_t col = first + int64_t{threadIdx.x} * kPackSize; col < end; col += kUnroll<kBytes> * pitch) {
+      Pack<kBytes> packs[kUnroll<kBytes>];
+      const bool is_whole = is_whole_and_aligned<kBytes>(line, col) &&
+                            col + (kUnroll<kBytes> - 1) * pitch + kPackSize <= classes;
+#pragma unroll
+      for (int u = 0; u < kUnroll<kBytes>; ++u) packs[u] = load_pack<kBytes>(line, col + u * pitch, is_whole);
+#pragma unroll
+      for (int u = 0; u < kUnroll<kBytes>; ++u) {
+        const unsigned inside = is_whole ? 0xFF : bits_within(col + u * pitch, 0, classes);
+        if (inside != 0) seen.add(p.units(widen(packs[u], p.logits.dtype)), inside, p.unit, smooths);
+      }
     }
-    p.loss.at<float>(row) = loss;
+    const bool is_labelled = label != p.options.ignore_index;
+    const float at_label = is_labelled && part == 0 && threadIdx.x == 0 ? p.logits.real(row, label) : 0;
+    auto* scratch = shared_memory<float>();
+    seen.raise_to(team_reduce(seen.max, Max{}, -INFINITY, scratch), p.unit * kLog2e);
+    seen.powers = team_reduce(seen.powers, Sum{}, 0, scratch);
+    if (smooths) seen.scores = team_reduce(seen.scores, Sum{}, 0, scratch);
+    if (threadIdx.x != 0 || top + threadIdx.y >= teams) continue;
+    seen.at_label = p.unit * p.units({{at_label}})[0];
+    if (f.parts == 1) finish_row(p, row, seen, is_labelled);
+    if (f.parts > 1) f.of_parts[top + threadIdx.y] = seen;
   }
 }
 
-/// Writes the sum or mean of the losses; without `losses`, the number of labelled rows.
-__global__ void __launch_bounds__(kLargestTeam) reduce_kernel(Rows p, const float* losses, float* result) {
-  float total = 0, labelled = 0;
-  for (int64_t row = threadIdx.x; row < p.count; row += blockDim.x) {
-    if (losses != nullptr) total += losses[row];
+__device__ Running join(const Running* parts, int64_t count, float log2_unit) {
+  Running all = parts[0];
+#pragma unroll 8
+  for (int64_t i = 1; i < count; ++i) {
+    Running part = parts[i];
+    all.raise_to(fmaxf(all.max, part.max), log2_unit);
+    part.raise_to(all.max, log2_unit);
+    all.powers += part.powers;
+    all.scores += part.scores;
+  }
+  return all;
+}
+
+__device__ float count_labelled(const Rows& p) {
+  float labelled = 0;
+#pragma unroll 4
+  for (int64_t row = threadIdx.x; row < p.count; row += blockDim.x)
     labelled += p.labels.index(row) != p.options.ignore_index ? 1.0F : 0.0F;
-  }
-  total = team_reduce(total, Sum{}, 0, shared_memory<float>());
-  labelled = team_reduce(labelled, Sum{}, 0, shared_memory<float>());
-  if (threadIdx.x == 0)
-    *result = losses == nullptr                        ? labelled
-              : p.options.reduction == Reduction::mean ? total / labelled
-                                                       : total;
+  return team_reduce(labelled, Sum{}, 0, shared_memory<float>());
 }
 
-void reduce(const Rows& rows, const float* losses, void* result, const Launch& launch) {
-  const Grid grid = {1, team_block(std::max<int64_t>(rows.count / 4, kWarpSize)).x, kTeamScratchBytes};
-  launch_kernel(reduce_kernel, grid, launch, rows, losses, static_cast<float*>(result));
+__global__ void __launch_bounds__(kLargestTeam) finish_kernel(const __grid_constant__ Forward f) {
+  const Rows& p = f.rows;
+  const float divisor = p.options.reduction == Reduction::mean ? count_labelled(p) : 1;
+  wait_for_previous_kernel();
+  float total = 0;
+  for (int64_t row = threadIdx.x; row < p.count; row += blockDim.x) {
+    total += f.parts == 1 ? p.loss.at<float>(row)
+                          : finish_row(p, row, join(f.of_parts + row * f.parts, f.parts, p.unit * kLog2e),
+                                       p.labels.index(row) != p.options.ignore_index);
+  }
+  if (f.total == nullptr) return;
+  total = team_reduce(total, Sum{}, 0, shared_memory<float>());
+  if (threadIdx.x == 0) *f.total = total / divisor;
+}
+
+__global__ void __launch_bounds__(kLargestTeam) count_kernel(Rows p, float* result) {
+  let_next_kernel_start();
+  const float labelled = count_labelled(p);
+  if (threadIdx.x == 0) *result = labelled;
+}
+
+Grid one_block(int64_t rows) {
+  return {1, team_block(std::max<int64_t>(rows, kWarpSize)).x, kTeamScratchBytes};
 }
 
 /// What all of a row's gradient shares.
@@ -171,44 +213,81 @@ struct RowGradient {
   }
 };
 
+struct Backward {
+  Rows rows;
+  Strided<2> dx;
+  const float* labelled;  ///< the count of such rows, for a mean
+  int64_t tiles_per_row;
+};
+
 /// A team takes kUnroll packs for each of its threads, from one row.
 template <int kBytes>
-__global__ void __launch_bounds__(kItemThreads)
-    backward_kernel(Rows p, Strided<2> dx, const float* labelled, int64_t tiles_per_row) {
+__global__ void __launch_bounds__(kItemThreads, 4) backward_kernel(const __grid_constant__ Backward b) {
+  const Rows& p = b.rows;
   const int64_t pitch = int64_t{blockDim.x} * kPackSize;
-  for (int64_t tile = int64_t{blockIdx.x} * blockDim.y + threadIdx.y; tile < p.count * tiles_per_row;
+  for (int64_t tile = int64_t{blockIdx.x} * blockDim.y + threadIdx.y; tile < p.count * b.tiles_per_row;
        tile += int64_t{gridDim.x} * blockDim.y) {
-    const auto [row, part] = divide(tile, tiles_per_row);
-    const int64_t col = first_pack_start<kBytes>(dx.line(row)) + part * kUnroll<kBytes> * pitch +
-                        int64_t{threadIdx.x} * kPackSize;
+    const auto [row, part] = divide(tile, b.tiles_per_row);
+    const Line logits = p.logits.line(row), dx = b.dx.line(row);
+    const int64_t col =
+        first_pack_start<kBytes>(dx) + part * kUnroll<kBytes> * pitch + int64_t{threadIdx.x} * kPackSize;
+    const bool is_whole = is_whole_and_aligned<kBytes>(logits, col) &&
+                          is_whole_and_aligned<kBytes>(dx, col) &&
+                          col + (kUnroll<kBytes> - 1) * pitch + kPackSize <= dx.length;
     Pack<kBytes> packs[kUnroll<kBytes>];
 #pragma unroll
-    for (int u = 0; u < kUnroll<kBytes>; ++u)
-      packs[u] = load_pack<kBytes>(p.logits.line(row), col + u * pitch);
-    const RowGradient gradient(p, row, labelled);
+    for (int u = 0; u < kUnroll<kBytes>; ++u) packs[u] = load_pack<kBytes>(logits, col + u * pitch, is_whole);
+    if (b.labelled != nullptr) wait_for_previous_kernel();
+    const RowGradient gradient(p, row, b.labelled);
 #pragma unroll
     for (int u = 0; u < kUnroll<kBytes>; ++u) {
       const Floats values = gradient.label == p.options.ignore_index
                                 ? Floats{}
-                                : gradient.of(p, widen(packs[u], dx.dtype), col + u * pitch);
-      store_pack(dx.line(row), col + u * pitch, narrow<kBytes>(values, dx.dtype));
+                                : gradient.of(p, widen(packs[u], b.dx.dtype), col + u * pitch);
+      store_pack(dx, col + u * pitch, narrow<kBytes>(values, b.dx.dtype), is_whole);
     }
   }
 }
 
-size_t row_losses_bytes(const CrossEntropyFwdArgs& args, const Launch& /*launch*/) {
-  return args.options.reduction == Reduction::none ? 0 : (args.logits.shape[0] + 1) * sizeof(float);
+/// How the rows are cut. Every part but the last is whole rounds of a team's loads.
+struct Parts {
+  int64_t length, count;
+
+  explicit Parts(const TensorView& logits) {
+    const int64_t round = int64_t{kLargestRowTeam} * 64 / size_of(logits.dtype);
+    const int64_t wanted =
+        std::min(ceil_div(kEnoughTeams, std::max<int64_t>(logits.shape[0], 1)), kMostParts);
+    length = ceil_div(ceil_div(logits.shape[1], wanted), round) * round;
+    count = ceil_div(logits.shape[1], length);
+  }
+  [[nodiscard]] int64_t kept(int64_t rows) const { return count > 1 ? rows * count : 0; }
+};
+
+/// The parts, and then the rows' losses for a reduction.
+size_t forward_bytes(const CrossEntropyFwdArgs& args, const Launch& /*launch*/) {
+  const int64_t rows = args.logits.shape[0];
+  return Parts(args.logits).kept(rows) * sizeof(Running) +
+         (args.options.reduction == Reduction::none ? 0 : (rows + 1) * sizeof(float));
 }
 
 void run_forward(const CrossEntropyFwdArgs& args, const Launch& launch) {
   const bool reduces = args.options.reduction != Reduction::none;
-  const Rows rows(
-      args, reduces ? TensorView::dense(launch.workspace, DType::f32, {args.logits.shape[0]}) : args.loss);
-  const dim3 block = team_block(std::min<int64_t>(rows.logits.length / 64, kLargestRowTeam));
-  const Grid grid = {blocks_for(ceil_div(rows.count, block.y), launch), block, kTeamScratchBytes};
+  const int64_t rows = args.logits.shape[0];
+  const Parts parts(args.logits);
+  auto* of_parts = static_cast<Running*>(launch.workspace);
+  const Forward f = {
+      .rows = Rows(args,
+                   reduces ? TensorView::dense(of_parts + parts.kept(rows), DType::f32, {rows}) : args.loss),
+      .parts = parts.count,
+      .part_length = parts.length,
+      .of_parts = of_parts,
+      .total = reduces ? static_cast<float*>(args.loss.data) : nullptr};
+  const int64_t threads = ceil_div(args.logits.shape[1] * size_of(args.logits.dtype), 64);
+  const dim3 block = team_block(std::min<int64_t>(threads, kLargestRowTeam));
+  const Grid grid = {blocks_for(ceil_div(rows * parts.count, block.y), launch), block, kTeamScratchBytes};
   dispatch_size<2, 4>(args.logits.dtype,
-                      [&](auto bytes) { launch_kernel(forward_kernel<bytes>, grid, launch, rows); });
-  if (reduces) reduce(rows, static_cast<const float*>(launch.workspace), args.loss.data, launch);
+                      [&](auto bytes) { launch_kernel(forward_kernel<bytes>, grid, launch, f); });
+  if (reduces || parts.count > 1) launch_overlapped(finish_kernel, one_block(rows), launch, f);
 }
 
 size_t count_bytes(const CrossEntropyBwdArgs& args, const Launch& /*launch*/) {
@@ -217,16 +296,15 @@ size_t count_bytes(const CrossEntropyBwdArgs& args, const Launch& /*launch*/) {
 
 void run_backward(const CrossEntropyBwdArgs& args, const Launch& launch) {
   const Rows rows(args, args.dloss);
-  const float* labelled =
-      count_bytes(args, launch) > 0 ? static_cast<const float*>(launch.workspace) : nullptr;
-  if (labelled != nullptr) reduce(rows, nullptr, launch.workspace, launch);
+  float* labelled = count_bytes(args, launch) > 0 ? static_cast<float*>(launch.workspace) : nullptr;
+  if (labelled != nullptr) launch_kernel(count_kernel, one_block(rows.count), launch, rows, labelled);
   dispatch_size<2, 4>(args.logits.dtype, [&](auto bytes) {
     const int64_t threads = ceil_div(packs_per_line(args.dx, 1, rows.logits.length), kUnroll<bytes>);
     const dim3 block = team_block(std::min<int64_t>(threads, kItemThreads));
-    const int64_t tiles_per_row = ceil_div(threads, block.x);
-    launch_kernel(backward_kernel<bytes>,
-                  {blocks_for(ceil_div(rows.count * tiles_per_row, block.y), launch), block}, launch, rows,
-                  Strided<2>(args.dx), labelled, tiles_per_row);
+    const Backward b = {rows, args.dx, labelled, ceil_div(threads, block.x)};
+    const Grid grid = {blocks_for(ceil_div(rows.count * b.tiles_per_row, block.y), launch), block};
+    labelled != nullptr ? launch_overlapped(backward_kernel<bytes>, grid, launch, b)
+                        : launch_kernel(backward_kernel<bytes>, grid, launch, b);
   });
 }
 
@@ -234,7 +312,7 @@ void run_backward(const CrossEntropyBwdArgs& args, const Launch& launch) {
 
 Kernels<CrossEntropyFwdArgs> CrossEntropyFwdArgs::kernels() {
   static constexpr Kernel<CrossEntropyFwdArgs> kKernels[] = {
-      {.name = "online", .run = run_forward, .workspace_bytes = row_losses_bytes}};
+      {.name = "online", .run = run_forward, .workspace_bytes = forward_bytes}};
   return kKernels;
 }
 

@@ -1,10 +1,13 @@
 // moe_permute, as a stable counting sort, and moe_combine.
 //
-// A warp ranks the routes of one chunk among those to the same expert. The chunks' counts are added up for
-// each expert, and the experts' padded sizes into `offsets`. That gives each route its row. Last, a thread
-// reads one pack of a token and writes it to each of its rows.
+// In `portable`, a warp ranks the routes of one chunk among those to the same expert. The chunks' counts are
+// added up for each expert, and the experts' padded sizes into `offsets`. That gives each route its row. In
+// `one_pass`, every block counts all the routes for itself, and so needs no other. Last, a thread reads one
+// pack of a token and writes it to each of its rows.
+#include "common/overlap.cuh"
 #include "common/scan.cuh"
 #include "common/strided.cuh"
+#include "common/whole_packs.cuh"
 #include "karat/moe.h"
 
 namespace karat::kernels {
@@ -35,7 +38,84 @@ struct Permutation {
     const auto [token, choice] = divide(route, tensor.length);
     return tensor.at<int>(token, choice);
   }
+
+  __device__ void place(int64_t route, int expert, int row) const {
+    of_route(row_of, route) = row;
+    if (row < 0) return;
+    order.at<int>(row) = static_cast<int>(route);
+    if (row % align == 0) block_expert.at<int>(row / align) = expert;
+  }
 };
+
+/// The lanes of this warp that have the same expert.
+struct Peers {
+  int earlier = 0, count = 0;
+
+  __device__ explicit Peers(int expert) {
+#pragma unroll
+    for (unsigned other = 0; other < kWarpSize; ++other) {
+      const int is_peer = __shfl_sync(kWholeWarp, expert, static_cast<int>(other)) == expert ? 1 : 0;
+      count += is_peer;
+      if (other < threadIdx.x % kWarpSize) earlier += is_peer;
+    }
+  }
+  [[nodiscard]] __device__ bool is_last() const { return earlier + 1 == count; }
+};
+
+constexpr int64_t kMostRoutesInOnePass = 1 << 16;
+
+struct OnePassMemory {
+  uint64_t scan[kWarpSize];
+  int counts[2][kLargestTeam];  ///< of each expert, before the block's routes and from them on
+  int starts[kLargestTeam];
+  uint8_t of_warps[kWarpSize][kLargestTeam];
+};
+
+/// A thread has one route, and one expert or the end of the last.
+__global__ void __launch_bounds__(kLargestTeam) one_pass_kernel(const __grid_constant__ Permutation p) {
+  let_next_kernel_start();
+  OnePassMemory& shared = *shared_memory<OnePassMemory>();
+  const unsigned own = threadIdx.x, warp = own / kWarpSize;
+  const auto routes = static_cast<unsigned>(p.routes), experts = static_cast<unsigned>(p.experts);
+  const unsigned span = std::max(ceil_div(routes, blockDim.x), 1U) * blockDim.x;
+  for (unsigned first = blockIdx.x * blockDim.x; first < span; first += gridDim.x * blockDim.x) {
+    const int expert = first + own < routes ? p.of_route(p.ids, first + own) : -1;
+    shared.counts[0][own] = shared.counts[1][own] = 0;
+    for (unsigned each = own % kWarpSize; each < experts; each += kWarpSize) shared.of_warps[warp][each] = 0;
+    __syncthreads();
+    constexpr int kBatch = 8;
+    for (unsigned route = own; route < routes; route += kBatch * blockDim.x) {
+      int ids[kBatch];
+#pragma unroll
+      for (int u = 0; u < kBatch; ++u)
+        ids[u] = route + u * blockDim.x < routes ? p.of_route(p.ids, route + u * blockDim.x) : -1;
+#pragma unroll
+      for (int u = 0; u < kBatch; ++u) {
+        if (ids[u] >= 0) atomicAdd(&shared.counts[route + u * blockDim.x < first ? 0 : 1][ids[u]], 1);
+      }
+    }
+    const Peers peers(expert);
+    if (expert >= 0 && peers.is_last()) shared.of_warps[warp][expert] = peers.count;
+    __syncthreads();
+    const int size = shared.counts[0][own] + shared.counts[1][own];
+    const auto start =
+        static_cast<int>(block_scan(ceil_div<unsigned>(size, p.align) * p.align, shared.scan).before);
+    shared.starts[own] = start;
+    shared.counts[1][own] = start + size;  // where its padding starts
+    if (first == 0 && own <= experts) p.offsets.at<int>(own) = start;
+    __syncthreads();
+
+    int row = expert >= 0 ? shared.starts[expert] + shared.counts[0][expert] + peers.earlier : -1;
+    for (unsigned other = 0; other < warp && expert >= 0; ++other) row += shared.of_warps[other][expert];
+    if (first + own < routes) p.place(first + own, expert, row);
+    for (unsigned each = (first + own) / kWarpSize; each < experts; each += span / kWarpSize) {
+      for (unsigned at = shared.counts[1][each] + own % kWarpSize;
+           at < static_cast<unsigned>(shared.starts[each + 1]); at += kWarpSize)
+        p.order.at<int>(at) = static_cast<int>(routes);
+    }
+    __syncthreads();  // the next routes overwrite the counts
+  }
+}
 
 __global__ void __launch_bounds__(kItemThreads) rank_kernel(Permutation p) {
   const int lane = static_cast<int>(threadIdx.x % kWarpSize);
@@ -45,17 +125,11 @@ __global__ void __launch_bounds__(kItemThreads) rank_kernel(Permutation p) {
     const int64_t end = std::min((chunk + 1) * p.chunks.length, p.routes);
     for (int64_t route = chunk * p.chunks.length + lane; route - lane < end; route += kWarpSize) {
       const int expert = route < end ? p.of_route(p.ids, route) : -1;
-      int earlier = 0, peers = 0;
-#pragma unroll
-      for (int other = 0; other < kWarpSize; ++other) {
-        const int is_peer = __shfl_sync(kWholeWarp, expert, other) == expert ? 1 : 0;
-        peers += is_peer;
-        if (other < lane) earlier += is_peer;
-      }
+      const Peers peers(expert);
       __syncwarp();  // the counts so far are written
-      const int rank = expert >= 0 ? counts[expert] + earlier : -1;
+      const int rank = expert >= 0 ? counts[expert] + peers.earlier : -1;
       __syncwarp();  // and read
-      if (expert >= 0 && earlier + 1 == peers) counts[expert] = rank + 1;
+      if (expert >= 0 && peers.is_last()) counts[expert] = rank + 1;
       if (route < end) p.of_route(p.row_of, route) = rank;
     }
   }
@@ -93,10 +167,8 @@ __global__ void __launch_bounds__(kItemThreads) place_kernel(Permutation p) {
       const int64_t row = p.offsets.at<int>(expert) + p.counts[p.chunks.count * p.experts + expert] + extra;
       if (row < p.offsets.at<int>(expert + 1)) p.order.at<int>(row) = static_cast<int>(p.routes);
     } else if (const int expert = p.of_route(p.ids, item); expert >= 0) {
-      const int row = p.of_route(p.row_of, item) +=
-          p.offsets.at<int>(expert) + p.counts[divide(item, p.chunks.length).quotient * p.experts + expert];
-      p.order.at<int>(row) = static_cast<int>(item);
-      if (row % p.align == 0) p.block_expert.at<int>(row / p.align) = expert;
+      const int in_earlier_chunks = p.counts[divide(item, p.chunks.length).quotient * p.experts + expert];
+      p.place(item, expert, p.offsets.at<int>(expert) + in_earlier_chunks + p.of_route(p.row_of, item));
     }
   }
 }
@@ -104,27 +176,40 @@ __global__ void __launch_bounds__(kItemThreads) place_kernel(Permutation p) {
 /// The rows of the tokens, and those that the routes name.
 struct Rows {
   Strided<2> of_tokens, of_routes, row_of, weights;
-  int64_t packs, items;
+  int64_t tokens, packs;
+  bool is_whole;
 
-  Rows(const TensorView& tokens, const TensorView& routes, const TensorView& rows,
+  Rows(const TensorView& by_token, const TensorView& routes, const TensorView& rows,
        const TensorView& factors = {})
-      : of_tokens(tokens),
+      : of_tokens(by_token),
         of_routes(routes),
         row_of(rows),
         weights(factors),
-        packs(ceil_div(tokens.shape[1], kPackSize)),
-        items(tokens.shape[0] * packs) {}
+        tokens(by_token.shape[0]),
+        packs(ceil_div(by_token.shape[1], kPackSize)),
+        is_whole(has_whole_packs(by_token) && has_whole_packs(routes)) {}
 };
+
+/// A thread's packs lie a row's share apart, and are in flight together.
+constexpr int kScatteredPacks = 2;
 
 template <int kBytes>
 __global__ void __launch_bounds__(kItemThreads) scatter_kernel(Rows p) {
-  for (int64_t item = first_item(); item < p.items; item += item_stride()) {
-    const auto [token, pack] = divide(item, p.packs);
-    const Pack<kBytes> bits = load_pack<kBytes>(p.of_tokens.line(token), pack * kPackSize);
+  const int64_t lanes = ceil_div(p.packs, kScatteredPacks);
+  for (int64_t item = first_item(); item < p.tokens * lanes; item += item_stride()) {
+    const auto [token, lane] = divide(item, lanes);
+    const auto is_whole = [&, first = lane](int u) { return p.is_whole && first + u * lanes < p.packs; };
+    Pack<kBytes> bits[kScatteredPacks];
+#pragma unroll
+    for (int u = 0; u < kScatteredPacks; ++u)
+      bits[u] = load_pack<kBytes>(p.of_tokens.line(token), (lane + u * lanes) * kPackSize, is_whole(u));
+    wait_for_previous_kernel();
 #pragma unroll 1
     for (int64_t choice = 0; choice < p.row_of.length; ++choice) {
-      if (const int row = p.row_of.at<int>(token, choice); row >= 0)
-        store_pack(p.of_routes.line(row), pack * kPackSize, bits);
+      const int row = p.row_of.at<int>(token, choice);
+#pragma unroll
+      for (int u = 0; u < kScatteredPacks && row >= 0; ++u)
+        store_pack(p.of_routes.line(row), (lane + u * lanes) * kPackSize, bits[u], is_whole(u));
     }
   }
 }
@@ -132,31 +217,34 @@ __global__ void __launch_bounds__(kItemThreads) scatter_kernel(Rows p) {
 template <int kBytes>
 __global__ void __launch_bounds__(kItemThreads) combine_kernel(Rows p, float factor) {
   constexpr int kBatch = 8 / kBytes;  // the rows whose loads are in flight together
-  for (int64_t item = first_item(); item < p.items; item += item_stride()) {
+  for (int64_t item = first_item(); item < p.tokens * p.packs; item += item_stride()) {
     const auto [token, pack] = divide(item, p.packs);
     Floats sums = {};
     for (int64_t first = 0; first < p.row_of.length; first += kBatch) {
       int rows[kBatch];
+      float weights[kBatch];
       Pack<kBytes> loaded[kBatch];
 #pragma unroll
       for (int u = 0; u < kBatch; ++u)
         rows[u] = first + u < p.row_of.length ? p.row_of.at<int>(token, first + u) : -1;
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
-        if (rows[u] >= 0) loaded[u] = load_pack<kBytes>(p.of_routes.line(rows[u]), pack * kPackSize);
+        if (rows[u] < 0) continue;
+        loaded[u] = load_pack<kBytes>(p.of_routes.line(rows[u]), pack * kPackSize, p.is_whole);
+        weights[u] = p.weights.at<float>(token, first + u);
       }
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
         if (rows[u] < 0) continue;
-        const float weight = p.weights.at<float>(token, first + u);
         const Floats values = widen(loaded[u], p.of_routes.dtype);
 #pragma unroll
-        for (int i = 0; i < kPackSize; ++i) sums[i] += weight * values[i];
+        for (int i = 0; i < kPackSize; ++i) sums[i] += weights[u] * values[i];
       }
     }
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) sums[i] *= factor;
-    store_pack(p.of_tokens.line(token), pack * kPackSize, narrow<kBytes>(sums, p.of_tokens.dtype));
+    store_pack(p.of_tokens.line(token), pack * kPackSize, narrow<kBytes>(sums, p.of_tokens.dtype),
+               p.is_whole);
   }
 }
 
@@ -164,34 +252,61 @@ size_t counts_bytes(const MoePermuteArgs& args, const Launch& /*launch*/) {
   return (Chunks(args).count + 1) * (args.offsets.shape[0] - 1) * sizeof(int);
 }
 
+Permutation permutation_of(const MoePermuteArgs& args, const Launch& launch) {
+  // A single row needs no division.
+  const auto flattened = [](const TensorView& view) {
+    return view.is_dense() ? TensorView::dense(view.data, view.dtype, {view.size()}) : view;
+  };
+  return {.ids = flattened(args.ids),
+          .row_of = flattened(args.row_of),
+          .order = args.order,
+          .offsets = args.offsets,
+          .block_expert = args.block_expert,
+          .routes = args.ids.size(),
+          .experts = args.offsets.shape[0] - 1,
+          .align = args.align,
+          .chunks = Chunks(args),
+          .counts = static_cast<int*>(launch.workspace)};
+}
+
+/// It reads x early, so one of this op's own kernels has to come before it.
+void scatter(const MoePermuteArgs& args, const Launch& launch) {
+  if (!args.x.present()) return;
+  const Rows rows(args.x, args.y, args.row_of);
+  const Grid grid = grid_of_items(rows.tokens * ceil_div(rows.packs, kScatteredPacks), launch);
+  dispatch_size<1, 2, 4>(args.x.dtype,
+                         [&](auto bytes) { launch_overlapped(scatter_kernel<bytes>, grid, launch, rows); });
+}
+
+const char* one_pass_declines(const MoePermuteArgs& args) {
+  if (args.offsets.shape[0] > kLargestTeam) return "it takes up to 1023 experts";
+  return args.ids.size() > kMostRoutesInOnePass ? "it takes up to 65536 routes" : nullptr;
+}
+
+void run_one_pass(const MoePermuteArgs& args, const Launch& launch) {
+  const Permutation p = permutation_of(args, launch);
+  const unsigned threads = team_block(std::max({p.routes, p.experts + 1, int64_t{kWarpSize}})).x;
+  const unsigned blocks = blocks_for(std::max<int64_t>(ceil_div(p.routes, threads), 1), launch);
+  launch_kernel(one_pass_kernel, {blocks, threads, sizeof(OnePassMemory)}, launch, p);
+  scatter(args, launch);
+}
+
 void run_permute(const MoePermuteArgs& args, const Launch& launch) {
-  const Permutation p = {.ids = args.ids,
-                         .row_of = args.row_of,
-                         .order = args.order,
-                         .offsets = args.offsets,
-                         .block_expert = args.block_expert,
-                         .routes = args.ids.size(),
-                         .experts = args.offsets.shape[0] - 1,
-                         .align = args.align,
-                         .chunks = Chunks(args),
-                         .counts = static_cast<int*>(launch.workspace)};
+  const Permutation p = permutation_of(args, launch);
   launch_kernel(rank_kernel, grid_of_items(p.chunks.count * kWarpSize, launch), launch, p);
   launch_kernel(add_chunks_kernel, grid_of_items(p.experts * kWarpSize, launch), launch, p);
   launch_kernel(offsets_kernel,
                 {1, team_block(std::max<int64_t>(p.experts + 1, kWarpSize)).x, kWarpSize * sizeof(uint64_t)},
                 launch, p);
   launch_kernel(place_kernel, grid_of_items(p.order.length, launch), launch, p);
-  if (!args.x.present()) return;
-  const Rows rows(args.x, args.y, args.row_of);
-  dispatch_size<1, 2, 4>(args.x.dtype, [&](auto bytes) {
-    launch_kernel(scatter_kernel<bytes>, grid_of_items(rows.items, launch), launch, rows);
-  });
+  scatter(args, launch);
 }
 
 void run_combine(const MoeCombineArgs& args, const Launch& launch) {
   const Rows rows(args.out, args.y, args.row_of, args.weights);
   dispatch_size<2, 4>(args.y.dtype, [&](auto bytes) {
-    launch_kernel(combine_kernel<bytes>, grid_of_items(rows.items, launch), launch, rows, args.factor);
+    launch_kernel(combine_kernel<bytes>, grid_of_items(rows.tokens * rows.packs, launch), launch, rows,
+                  args.factor);
   });
 }
 
@@ -199,6 +314,10 @@ void run_combine(const MoeCombineArgs& args, const Launch& launch) {
 
 Kernels<MoePermuteArgs> MoePermuteArgs::kernels() {
   static constexpr Kernel<MoePermuteArgs> kKernels[] = {
+      {.name = "one_pass",
+       .run = run_one_pass,
+       .declines = one_pass_declines,
+       .where = "e<=1023 strides=any align=1 empty=true"},
       {.name = "portable", .run = run_permute, .workspace_bytes = counts_bytes}};
   return kKernels;
 }

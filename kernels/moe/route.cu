@@ -1,6 +1,8 @@
 // moe_route. A warp takes a token and keeps its scores as keys, in shared memory if they fit. Each choice is
-// the largest (key, index) below the one before, so no expert comes twice, whatever the logits hold.
+// the largest (key, index) below the one before, so no expert comes twice, whatever the logits hold. For many
+// choices the warp sorts all experts in the workspace instead.
 #include "common/scan.cuh"
+#include "common/sort.cuh"
 #include "common/strided.cuh"
 #include "karat/moe.h"
 
@@ -9,6 +11,7 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int64_t kMostSharedKeys = 3072;  // of one warp
+constexpr int64_t kMostSingleChoices = 64;
 constexpr uint64_t kAboveAll = UINT64_MAX;
 
 struct Routing {
@@ -19,6 +22,7 @@ struct Routing {
   unsigned experts, groups, groups_kept, group_top;
   bool renormalize;
   float epsilon, factor;
+  uint64_t* ranks;         ///< [t, e], for many choices
   uint32_t* spilled_keys;  ///< [t, e + groups], if shared memory is too small
 };
 
@@ -90,7 +94,7 @@ __device__ void drop_groups(const Routing& p, uint32_t* keys) {
   }
 }
 
-__global__ void __launch_bounds__(kWarps* kWarpSize) route_kernel(const __grid_constant__ Routing p) {
+__global__ void __launch_bounds__(kWarps* kWarpSize, 8) route_kernel(const __grid_constant__ Routing p) {
   const int64_t room = int64_t{p.experts} + p.groups, k = p.ids.length;
   for (int64_t token = int64_t{blockIdx.x} * kWarps + threadIdx.y; token < p.tokens;
        token += int64_t{gridDim.x} * kWarps) {
@@ -103,10 +107,18 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) route_kernel(const __grid_c
     if (p.groups_kept < p.groups) drop_groups(p, keys);
 
     // A lane owns every 32nd choice.
-    uint64_t rank = kAboveAll;
-    for (int64_t choice = 0; choice < k; ++choice) {
-      rank = warp_largest_below(rank, keys, p.experts);
-      if (choice % kWarpSize == threadIdx.x) p.ids.at<uint32_t>(token, choice) = index_of(rank);
+    if (p.ranks != nullptr) {
+      uint64_t* ranks = p.ranks + token * p.experts;
+      for (unsigned j = threadIdx.x; j < p.experts; j += kWarpSize) ranks[j] = ranked(keys[j], j);
+      sort_descending(ranks, p.experts, [] { __syncwarp(); });
+      for (int64_t choice = threadIdx.x; choice < k; choice += kWarpSize)
+        p.ids.at<uint32_t>(token, choice) = index_of(ranks[choice]);
+    } else {
+      uint64_t rank = kAboveAll;
+      for (int64_t choice = 0; choice < k; ++choice) {
+        rank = warp_largest_below(rank, keys, p.experts);
+        if (choice % kWarpSize == threadIdx.x) p.ids.at<uint32_t>(token, choice) = index_of(rank);
+      }
     }
     float total = 0;
     for (int64_t choice = threadIdx.x; choice < k; choice += kWarpSize)
@@ -120,28 +132,36 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) route_kernel(const __grid_c
 
 int64_t keys_per_token(const MoeRouteArgs& args) { return args.logits.shape[1] + args.groups; }
 
+int64_t count_ranks(const MoeRouteArgs& args) {
+  return args.ids.shape[1] > kMostSingleChoices ? args.logits.size() : 0;
+}
+
+/// The ranks, and then the keys.
 size_t spilled_bytes(const MoeRouteArgs& args, const Launch& /*launch*/) {
-  return keys_per_token(args) > kMostSharedKeys
-             ? args.logits.shape[0] * keys_per_token(args) * sizeof(uint32_t)
-             : 0;
+  const int64_t keys =
+      keys_per_token(args) > kMostSharedKeys ? args.logits.shape[0] * keys_per_token(args) : 0;
+  return count_ranks(args) * sizeof(uint64_t) + keys * sizeof(uint32_t);
 }
 
 void run_portable(const MoeRouteArgs& args, const Launch& launch) {
   const bool spills = keys_per_token(args) > kMostSharedKeys;
-  const Routing p = {.logits = args.logits,
-                     .ids = args.ids,
-                     .weights = args.weights,
-                     .bias = args.bias,
-                     .tokens = args.logits.shape[0],
-                     .scoring = args.scoring,
-                     .experts = static_cast<unsigned>(args.logits.shape[1]),
-                     .groups = static_cast<unsigned>(args.groups),
-                     .groups_kept = static_cast<unsigned>(args.groups_kept),
-                     .group_top = static_cast<unsigned>(args.group_top),
-                     .renormalize = args.renormalize,
-                     .epsilon = args.epsilon,
-                     .factor = args.factor,
-                     .spilled_keys = spills ? static_cast<uint32_t*>(launch.workspace) : nullptr};
+  auto* ranks = static_cast<uint64_t*>(launch.workspace);
+  const Routing p = {
+      .logits = args.logits,
+      .ids = args.ids,
+      .weights = args.weights,
+      .bias = args.bias,
+      .tokens = args.logits.shape[0],
+      .scoring = args.scoring,
+      .experts = static_cast<unsigned>(args.logits.shape[1]),
+      .groups = static_cast<unsigned>(args.groups),
+      .groups_kept = static_cast<unsigned>(args.groups_kept),
+      .group_top = static_cast<unsigned>(args.group_top),
+      .renormalize = args.renormalize,
+      .epsilon = args.epsilon,
+      .factor = args.factor,
+      .ranks = count_ranks(args) > 0 ? ranks : nullptr,
+      .spilled_keys = spills ? reinterpret_cast<uint32_t*>(ranks + count_ranks(args)) : nullptr};
   const Grid grid = {.blocks = blocks_for(ceil_div(p.tokens, kWarps), launch),
                      .threads = {kWarpSize, kWarps},
                      .shared_bytes = spills ? 0 : kWarps * keys_per_token(args) * sizeof(uint32_t)};

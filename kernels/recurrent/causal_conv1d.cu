@@ -1,21 +1,22 @@
 // causal_conv1d. In `window`, a thread walks one pack of channels down a run of tokens, with the weights and
-// the last three tokens in registers. `portable` has a thread for each element. A later kernel moves the
-// states on.
+// the last tokens in registers. `portable` has a thread for each element, and a later kernel moves its states
+// on.
 #include <numbers>
 
 #include "common/in_place.h"
+#include "common/whole_packs.cuh"
 #include "recurrent/sequences.cuh"
 
 namespace karat::kernels {
 namespace {
 
-constexpr int kTaps = 4;
-constexpr int kBatch = 4;  // the tokens whose loads are in flight together
+constexpr int kWindowBlocksPerSm = 2;
+constexpr int kLongestRun = 64;
 
 struct Convolution {
   Strided<2> x, y, weight;
   Strided<1> bias;
-  Strided<3> state;
+  Strided<3> state, state_out;
   SequenceTable sequences;
   int64_t tokens;
   bool silu;
@@ -26,6 +27,7 @@ struct Convolution {
         weight(args.weight),
         bias(args.bias),
         state(args.sequences.state),
+        state_out(args.sequences.state_out),
         sequences(args.sequences),
         tokens(args.x.shape[0]),
         silu(args.silu) {}
@@ -37,11 +39,11 @@ struct Convolution {
     if (!sequence.has_state || entry < 0) return {x.data, 0, 0};
     return {state.address(sequence.slot, 0, entry), state.stride_bytes[1] / size_of(x.dtype), x.length};
   }
-
-  [[nodiscard]] __device__ float activate(float sum) const {
-    return silu ? sum * reciprocal_flushing(1 + exp2_flushing(sum * -std::numbers::log2e_v<float>)) : sum;
-  }
 };
+
+__device__ float silu(float x) {
+  return x * reciprocal_flushing(1 + exp2_flushing(x * -std::numbers::log2e_v<float>));
+}
 
 __global__ void __launch_bounds__(kItemThreads) element_kernel(Convolution p) {
   for (int64_t item = first_item(); item < p.tokens * p.x.length; item += item_stride()) {
@@ -55,66 +57,152 @@ __global__ void __launch_bounds__(kItemThreads) element_kernel(Convolution p) {
       if (line.length > 0)
         sum += p.weight.real(channel, j) * load_float(line.start, channel * line.step, p.x.dtype);
     }
-    store_float(p.y.address(token, channel), 0, p.y.dtype, p.activate(sum));
+    store_float(p.y.address(token, channel), 0, p.y.dtype, p.silu ? silu(sum) : sum);
   }
 }
 
-/// For a dense weight [c, kTaps] and 16-bit elements.
-__global__ void __launch_bounds__(kItemThreads, 2) window_kernel(Convolution p, int64_t packs, int run) {
+/// The entries of a state, for one pack of channels.
+template <int kBytes, int kEntries>
+struct Entries {
+  Pack<kBytes> packs[kEntries] = {};
+
+  /// Where a channel's entries lie side by side, a pack of channels is kEntries packs in another order.
+  __device__ static bool is_by_channel(const Strided<3>& state) {
+    return state.step == 1 && state.stride_bytes[1] == int64_t{kEntries} * kBytes;
+  }
+
+  __device__ __forceinline__ static Entries load(const Strided<3>& state, int slot, int64_t col) {
+    Entries stored;
+    const bool by_channel = is_by_channel(state);
+#pragma unroll
+    for (int j = 0; j < kEntries; ++j) stored.packs[j] = load_pack<kBytes>(line_of(state, slot, col, j), 0);
+    return by_channel ? stored.transposed<kEntries, kPackSize>() : stored;
+  }
+
+  __device__ __forceinline__ void store(const Strided<3>& state, int slot, int64_t col) const {
+    const Entries stored = is_by_channel(state) ? transposed<kPackSize, kEntries>() : *this;
+#pragma unroll
+    for (int j = 0; j < kEntries; ++j) store_pack(line_of(state, slot, col, j), 0, stored.packs[j]);
+  }
+
+ private:
+  __device__ __forceinline__ static Line line_of(const Strided<3>& state, int slot, int64_t col, int j) {
+    if (is_by_channel(state)) return {state.address(slot, col) + j * sizeof(Pack<kBytes>), 1, kPackSize};
+    return {state.address(slot, col, j), state.stride_bytes[1] / kBytes, kPackSize};
+  }
+
+  /// All elements, as a matrix of kRows by kCols, from those of its transpose.
+  template <int kRows, int kCols>
+  [[nodiscard]] __device__ __forceinline__ Entries transposed() const {
+    constexpr int kBits = 8 * kBytes;
+    Entries result;
+#pragma unroll
+    for (int to = 0; to < kRows * kCols; ++to) {
+      const int from = to % kCols * kRows + to / kCols;
+      const uint32_t word = packs[from / kPackSize].words[from % kPackSize * kBits / 32];
+      result.packs[to / kPackSize].words[to % kPackSize * kBits / 32] |=
+          (word >> from * kBits % 32 & ~0U >> (32 - kBits)) << to * kBits % 32;
+    }
+    return result;
+  }
+};
+
+/// Writes the sequence's new state, and returns the old one.
+template <int kBytes, int kEntries>
+__device__ __forceinline__ Entries<kBytes, kEntries> exchange_state(const Convolution& p,
+                                                                    const Sequence& sequence, int64_t col) {
+  Entries<kBytes, kEntries> before, after;
+  const int length = sequence.end - sequence.start;
+#pragma unroll
+  for (int j = 0; j < kEntries; ++j) {
+    if (length + j >= kEntries)
+      after.packs[j] = whole_pack<kBytes>(p.x.address(sequence.end - kEntries + j), col);
+  }
+  if (sequence.has_state) before = Entries<kBytes, kEntries>::load(p.state, sequence.slot, col);
+#pragma unroll
+  for (int j = 0; j < kEntries; ++j) {
+    if (length + j >= kEntries) continue;
+    static_assert(kEntries <= 3, "a sequence that keeps an old entry has one or two tokens");
+    const Pack<kBytes>&next = before.packs[std::min(j + 1, kEntries - 1)], &last = before.packs[kEntries - 1];
+#pragma unroll
+    for (int w = 0; w < 2 * kBytes; ++w)
+      after.packs[j].words[w] = length == 1 ? next.words[w] : last.words[w];
+  }
+  after.store(p.state_out, sequence.slot, col);
+  return before;
+}
+
+/// The tokens from `first` to `end` of one sequence, which follow `before`.
+template <int kBytes, int kTaps>
+__device__ __forceinline__ void convolve(const Convolution& p, int64_t first, int64_t end, int64_t col,
+                                         const Entries<kBytes, kTaps - 1>& before) {
+  constexpr int kBatch = 8 / kBytes;  // the tokens whose loads are in flight
   const DType dtype = p.x.dtype;
+  char* x = p.x.address(first, col);
+  char* y = p.y.address(first, col);
+  auto left = static_cast<int>(end - first);
+  Pack<kBytes> loaded[kBatch];
+#pragma unroll
+  for (int u = 0; u < kBatch; ++u, x += p.x.stride_bytes[0]) {
+    if (u < left) loaded[u] = whole_pack<kBytes>(x, 0);
+  }
+  Floats weights[kTaps];  // as they are stored, channel by channel
+#pragma unroll
+  for (int j = 0; j < kTaps; ++j)
+    weights[j] = widen(whole_pack<kBytes>(p.weight.address(col), int64_t{j} * kPackSize), dtype);
+  const Floats bias = p.bias.data != nullptr ? widen(whole_pack<kBytes>(p.bias.data, col), dtype) : Floats{};
+  Floats window[kTaps];
+#pragma unroll
+  for (int j = 1; j < kTaps; ++j) window[j] = widen(before.packs[j - 1], dtype);
+
+#pragma unroll 1
+  for (; left > 0; left -= kBatch) {
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u, x += p.x.stride_bytes[0], y += p.y.stride_bytes[0]) {
+      if (u >= left) return;
+#pragma unroll
+      for (int j = 1; j < kTaps; ++j) window[j - 1] = window[j];
+      window[kTaps - 1] = widen(loaded[u], dtype);
+      if (u + kBatch < left) loaded[u] = whole_pack<kBytes>(x, 0);
+      Floats sums = bias;
+#pragma unroll
+      for (int tap = 0; tap < kPackSize * kTaps; ++tap)
+        sums[tap / kTaps] += weights[tap / kPackSize][tap % kPackSize] * window[tap % kTaps][tap / kTaps];
+#pragma unroll
+      for (int i = 0; i < kPackSize && p.silu; ++i) sums[i] = silu(sums[i]);
+      whole_pack<kBytes>(y, 0) = narrow<kBytes>(sums, dtype);
+    }
+  }
+}
+
+/// The thread that has a sequence's first token also takes the others that read its state, even from the next
+/// run, so that it alone touches that state.
+template <int kBytes, int kTaps>
+__global__ void __launch_bounds__(kItemThreads, kWindowBlocksPerSm)
+    window_kernel(const __grid_constant__ Convolution p, int64_t packs, int run) {
   for (int64_t item = first_item(); item < ceil_div(p.tokens, run) * packs; item += item_stride()) {
     const auto [tile, pack] = divide(item, packs);
     const int64_t col = pack * kPackSize, end = std::min((tile + 1) * run, p.tokens);
-    Floats weights[kTaps];  // as they are stored, channel by channel
-#pragma unroll
-    for (int j = 0; j < kTaps; ++j)
-      weights[j] = widen(
-          load_pack<2>({p.weight.data, 1, p.x.length * kTaps}, col * kTaps + int64_t{j} * kPackSize), dtype);
-    const Floats bias = widen(load_pack<2>(p.bias.line(), col), dtype);
-
     for (int64_t token = tile * run; token < end;) {
       const Sequence sequence = p.sequences.holding(token);
-      const int64_t stop = std::min<int64_t>(end, sequence.end);
-      if (sequence.slot < 0) {
-        token = stop;
-        continue;
-      }
-      Floats past[kTaps - 1];
+      const int64_t past_state = std::min<int64_t>(int64_t{sequence.start} + kTaps - 1, sequence.end);
+      const bool is_first = token == sequence.start;
+      const int64_t first = is_first ? token : std::max(token, past_state);
+      token = std::max<int64_t>(std::min<int64_t>(end, sequence.end), past_state);
+      if (sequence.slot < 0 || first >= token) continue;
+      Entries<kBytes, kTaps - 1> before;
+      if (is_first) before = exchange_state<kBytes, kTaps - 1>(p, sequence, col);
 #pragma unroll
-      for (int j = 0; j < kTaps - 1; ++j)
-        past[j] = widen(load_pack<2>(p.input(sequence, token - (kTaps - 1) + j), col), dtype);
-#pragma unroll 1
-      for (; token < stop; token += kBatch) {
-        Pack<2> loaded[kBatch];
-#pragma unroll
-        for (int u = 0; u < kBatch; ++u)
-          loaded[u] = load_pack<2>(p.x.line(std::min(token + u, stop - 1)), col);
-#pragma unroll
-        for (int u = 0; u < kBatch; ++u) {
-          const Floats now = widen(loaded[u], dtype);
-          Floats sums = bias;
-#pragma unroll
-          for (int i = 0; i < kPackSize; ++i) {
-#pragma unroll
-            for (int j = 0; j < kTaps; ++j)
-              sums[i] +=
-                  weights[i / 2][i % 2 * kTaps + j] * (j < kTaps - 1 ? past[j % (kTaps - 1)][i] : now[i]);
-            sums[i] = p.activate(sums[i]);
-          }
-          past[0] = past[1];
-          past[1] = past[2];
-          past[2] = now;
-          if (token + u < stop) store_pack(p.y.line(token + u), col, narrow<2>(sums, dtype));
-        }
-      }
-      token = stop;
+      for (int j = 0; j < kTaps - 1 && !is_first; ++j)
+        before.packs[j] = whole_pack<kBytes>(p.x.address(first - (kTaps - 1) + j), col);
+      convolve<kBytes, kTaps>(p, first, token, col, before);
     }
   }
 }
 
 /// A thread takes one channel of one sequence, oldest entry first, so it never reads what it has written.
 template <class Bits>
-__global__ void __launch_bounds__(kItemThreads) state_kernel(Convolution p, Strided<3> state_out) {
+__global__ void __launch_bounds__(kItemThreads) state_kernel(Convolution p) {
   for (int64_t item = first_item(); item < p.sequences.count() * p.x.length; item += item_stride()) {
     const auto [b, channel] = divide(item, p.x.length);
     const Sequence sequence = p.sequences.at(b);
@@ -122,39 +210,43 @@ __global__ void __launch_bounds__(kItemThreads) state_kernel(Convolution p, Stri
 #pragma unroll 1
     for (int64_t j = 0; j < p.state.length; ++j) {
       const Line line = p.input(sequence, sequence.end - p.state.length + j);
-      state_out.at<Bits>(sequence.slot, channel, j) =
+      p.state_out.at<Bits>(sequence.slot, channel, j) =
           line.length > 0 ? reinterpret_cast<const Bits*>(line.start)[channel * line.step] : 0;
     }
   }
 }
 
-void update_states(const CausalConv1dArgs& args, const Launch& launch) {
-  const Convolution p(args);
-  copy_unless_in_place(args.sequences.state, args.sequences.state_out, launch);
-  launch_kernel(args.x.dtype == DType::f32 ? state_kernel<uint32_t> : state_kernel<uint16_t>,
-                grid_of_items(p.sequences.count() * p.x.length, launch), launch, p,
-                Strided<3>(args.sequences.state_out));
-}
-
 const char* window_declines(const CausalConv1dArgs& args) {
-  if (args.x.dtype == DType::f32) return "it takes f16 and bf16";
-  return args.weight.shape[1] == kTaps && args.weight.is_dense() ? nullptr
-                                                                 : "it takes a dense weight with w=4";
+  const int64_t taps = args.weight.shape[1];
+  if (taps != 3 && taps != 4) return "it takes w=3 and w=4";
+  const bool is_aligned = has_whole_packs(args.x) && has_whole_packs(args.y) && has_whole_packs(args.bias) &&
+                          args.weight.is_dense() && reinterpret_cast<uintptr_t>(args.weight.data) % 16 == 0;
+  return is_aligned ? nullptr
+                    : "it takes channels that lie side by side in aligned packs of 8, and a dense weight";
 }
 
 void run_window(const CausalConv1dArgs& args, const Launch& launch) {
+  copy_unless_in_place(args.sequences.state, args.sequences.state_out, launch);
+  if (args.x.size() == 0) return;
   const Convolution p(args);
-  const int64_t packs = ceil_div(p.x.length, kPackSize);
-  // As long as leaves four rounds of threads for each SM.
-  const int64_t batches = p.tokens * packs / (int64_t{kBatch} * 2048 * usable_sms(launch));
-  const int run = kBatch * static_cast<int>(std::clamp<int64_t>(batches, 1, 8));
-  launch_kernel(window_kernel, grid_of_items(ceil_div(p.tokens, run) * packs, launch), launch, p, packs, run);
-  update_states(args, launch);
+  const int64_t packs = p.x.length / kPackSize;
+  // The longest runs that make whole waves of threads.
+  const int64_t wave = int64_t{kItemThreads} * kWindowBlocksPerSm * usable_sms(launch);
+  const int64_t waves = ceil_div(p.tokens * packs, wave * kLongestRun);
+  const int64_t runs = std::max<int64_t>(waves * wave / packs, 1);
+  const auto run = static_cast<int>(std::min<int64_t>(ceil_div(p.tokens, runs), kLongestRun));
+  dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
+    launch_kernel(p.weight.length == 3 ? window_kernel<bytes, 3> : window_kernel<bytes, 4>,
+                  grid_of_items(ceil_div(p.tokens, run) * packs, launch), launch, p, packs, run);
+  });
 }
 
 void run_portable(const CausalConv1dArgs& args, const Launch& launch) {
-  launch_kernel(element_kernel, grid_of_items(args.x.size(), launch), launch, Convolution(args));
-  update_states(args, launch);
+  const Convolution p(args);
+  launch_kernel(element_kernel, grid_of_items(args.x.size(), launch), launch, p);
+  copy_unless_in_place(args.sequences.state, args.sequences.state_out, launch);
+  launch_kernel(args.x.dtype == DType::f32 ? state_kernel<uint32_t> : state_kernel<uint16_t>,
+                grid_of_items(p.sequences.count() * p.x.length, launch), launch, p);
 }
 
 }  // namespace
@@ -164,7 +256,8 @@ Kernels<CausalConv1dArgs> CausalConv1dArgs::kernels() {
       {.name = "window",
        .run = run_window,
        .declines = window_declines,
-       .where = "dtype=f16,bf16 w=4 strides=any weight.strides=dense align=1 empty=true alias=true"},
+       .where = "w=3,4 c%8=0 strides=any align=1 empty=true alias=true x.strides=padded x.align=16 "
+                "y.strides=padded y.align=16 weight.strides=dense bias.strides=dense bias.align=16"},
       {.name = "portable", .run = run_portable}};
   return kKernels;
 }

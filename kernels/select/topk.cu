@@ -1,6 +1,11 @@
-// topk. A block finds its row's k-th largest key, then collects the elements above it and enough of those
-// that equal it, in order of index. To sort them it goes through the workspace.
+// topk. A block takes a row. In a long one it first looks for a short list: it cuts the row into groups, and
+// keeps the elements that reach the k-th largest of the groups' maxima. Those are sorted in shared memory.
+//
+// If they are too many, radix selection finds the k-th largest key. The block then collects the elements
+// above it and enough of those that equal it, in order of index. They go through the workspace.
 #include "common/divisor.cuh"
+#include "common/sort.cuh"
+#include "common/whole_packs.cuh"
 #include "karat/select.h"
 #include "select/radix.cuh"
 
@@ -12,14 +17,13 @@ struct Topk {
   Strided<1> starts, lengths;
   Divisor page_size;
   int64_t rows;
-  bool prefers_highest;
-  uint64_t* ranks;  ///< [rows, min(k, n)], to sort
+  bool prefers_highest, sorted;
+  uint64_t* ranks;  ///< [rows, min(k, n)]
 };
 
-/// Calls `take(place, key, index)` for each of the `count` chosen elements.
-template <class Take>
+/// Writes the ranks of the `count` chosen elements.
 __device__ void collect(const Row& row, int64_t count, bool prefers_highest, SelectionMemory& shared,
-                        const Take& take) {
+                        uint64_t* ranks) {
   constexpr uint64_t kOneTied = uint64_t{1} << 32;  // one scan counts both kinds
   const Threshold last = find_kth_largest(row, count, shared);
   const auto above = static_cast<int64_t>(last.above), wanted = count - above;
@@ -42,36 +46,85 @@ __device__ void collect(const Row& row, int64_t count, bool prefers_highest, Sel
       const uint32_t key = row.key_of(x);
       if (key < last.key) return;
       const int64_t place = key > last.key ? next_above++ : above + next_tied++;
-      if (key > last.key || (place >= above && place < count)) take(place, key, index);
+      if (key > last.key || (place >= above && place < count))
+        ranks[place] = ranked(key, static_cast<uint32_t>(index));
     });
   }
 }
 
-/// A bitonic network in which every comparison puts the larger first, so that any length works.
-__device__ void sort_descending(uint64_t* ranks, int64_t count) {
-  for (int64_t run = 1; run < count; run *= 2) {
-    for (int64_t distance = run; distance > 0; distance /= 2) {
-      __syncthreads();
-      for (int64_t pair = threadIdx.x; pair < count; pair += blockDim.x) {
-        const int64_t i = 2 * pair - (pair & (distance - 1));
-        const int64_t j = distance == run ? i ^ (2 * run - 1) : i + distance;
-        if (j >= count) continue;
-        const uint64_t first = ranks[i], second = ranks[j];
-        ranks[i] = std::max(first, second);
-        ranks[j] = std::min(first, second);
-      }
+/// For each thread: its maxima, and later room for as many entries of the short list as they take.
+struct alignas(16) ListMemory {
+  SelectionMemory selection;
+  unsigned length;
+
+  [[nodiscard]] __device__ Floats* maxima() { return reinterpret_cast<Floats*>(this + 1); }
+  [[nodiscard]] __device__ uint64_t* ranks() { return reinterpret_cast<uint64_t*>(this + 1); }
+  [[nodiscard]] __device__ static unsigned capacity() {
+    return blockDim.x * (sizeof(Floats) / sizeof(uint64_t));
+  }
+};
+
+/// Calls `visit(value, its place in the pack, index)` for this thread's share, with 64 bytes in flight.
+template <int kBytes, class Visit>
+__device__ __forceinline__ void stream(const Row& row, const Visit& visit) {
+  constexpr int kBatch = 8 / kBytes;
+  const int64_t pitch = Row::pitch(), length = row.line.length;
+  for (int64_t col = row.first(); col < length;) {
+    if (!is_whole_and_aligned<kBytes>(row.line, col) || col + (kBatch - 1) * pitch + kPackSize > length) {
+      const Floats values = widen(load_pack<kBytes>(row.line, col), row.dtype);
+      const unsigned inside = bits_within(col, 0, length);
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) visit((inside >> i & 1) != 0 ? values[i] : NAN, i, col + i);
+      col += pitch;
+      continue;
+    }
+    Pack<kBytes> packs[kBatch];
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) packs[u] = whole_pack<kBytes>(row.line.start, col + u * pitch);
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u, col += pitch) {
+      const Floats values = widen(packs[u], row.dtype);
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) visit(values[i], i, col + i);
     }
   }
-  __syncthreads();
 }
 
-__device__ KARAT_NOINLINE void write_choice(const Topk& p, int64_t r, int64_t start, int64_t place,
-                                            int64_t index) {
+/// Leaves at least the `count` largest in shared.ranks(), in any order, unless their number, which it
+/// returns, is beyond the capacity. A NaN is never among them. `flip` turns the order of equal elements.
+template <int kBytes>
+__device__ unsigned make_short_list(const Row& row, int64_t count, uint32_t flip, ListMemory& shared) {
+  Floats maxima;
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) maxima[i] = -INFINITY;
+  stream<kBytes>(row, [&](float x, int i, int64_t) { maxima[i] = fmaxf(maxima[i], x); });
+  float largest = -INFINITY;
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) largest = fmaxf(largest, maxima[i]);
+  shared.maxima()[threadIdx.x] = maxima;
+  if (threadIdx.x == 0) shared.length = 0;
+  __syncthreads();
+  const Row groups = {{reinterpret_cast<char*>(shared.maxima()), 1, Row::pitch()}, DType::f32};
+  const float least = value_of_key(find_kth_largest(groups, count, shared.selection).key);
+  if (largest >= least) {
+    stream<kBytes>(row, [&](float x, int, int64_t index) {
+      if (!(x >= least)) return;
+      const unsigned place = atomicAdd(&shared.length, 1U);
+      if (place < ListMemory::capacity())
+        shared.ranks()[place] = ranked(ordered_key(x), static_cast<uint32_t>(index) ^ flip);
+    });
+  }
+  __syncthreads();
+  return shared.length;
+}
+
+__device__ void write_choice(const Topk& p, int64_t r, const Row& row, int64_t place, int64_t index) {
   const auto [column, slot] = p.page_size.into(index);
   p.indices.at<int>(r, place) = static_cast<int>(
       p.table.data != nullptr ? p.table.at<int>(r, column) * p.page_size.value() + slot : index);
   if (p.values.data != nullptr)
-    store_float(p.values.address(r, place), 0, p.x.dtype, p.x.real(r, start + index));
+    store_float(p.values.address(r, place), 0, p.x.dtype,
+                load_float(row.line.start, index * row.line.step, row.dtype));
 }
 
 __global__ void __launch_bounds__(kLargestTeam) topk_kernel(const __grid_constant__ Topk p) {
@@ -79,28 +132,38 @@ __global__ void __launch_bounds__(kLargestTeam) topk_kernel(const __grid_constan
   for (int64_t r = blockIdx.x; r < p.rows; r += gridDim.x) {
     const int64_t start = p.starts.data != nullptr ? p.starts.at<int>(r) : 0;
     const int64_t length = p.lengths.data != nullptr ? p.lengths.at<int>(r) : p.x.length - start;
-    const int64_t count = std::min(k, length);
-    for (int64_t place = count + threadIdx.x; place < k; place += blockDim.x) {
+    const auto count = static_cast<unsigned>(std::min(k, length));
+    for (int64_t place = int64_t{count} + threadIdx.x; place < k; place += blockDim.x) {
       p.indices.at<int>(r, place) = -1;
       if (p.values.data != nullptr) store_float(p.values.address(r, place), 0, p.x.dtype, -INFINITY);
     }
     if (count == 0) continue;
-    uint64_t* ranks = p.ranks != nullptr ? p.ranks + r * std::min(k, p.x.length) : nullptr;
-    collect({{p.x.address(r, start), p.x.step, length}, p.x.dtype}, count, p.prefers_highest,
-            *shared_memory<SelectionMemory>(), [&](int64_t place, uint32_t key, int64_t index) {
-              if (ranks == nullptr) return write_choice(p, r, start, place, index);
-              ranks[place] = ranked(key, static_cast<uint32_t>(index));
-            });
-    if (ranks == nullptr) continue;
-    sort_descending(ranks, count);
-    for (int64_t place = threadIdx.x; place < count; place += blockDim.x)
-      write_choice(p, r, start, place, index_of(ranks[place]));
+    const Row row = {{p.x.address(r, start), p.x.step, length}, p.x.dtype};
+    ListMemory& shared = *shared_memory<ListMemory>();
+    uint32_t flip = p.prefers_highest ? ~0U : 0;
+    uint64_t* ranks = shared.ranks();
+    unsigned listed = 0;
+    if (length > kWarpSize && count <= ListMemory::capacity() * 3 / 4) {
+      listed = row.dtype == DType::f32 ? make_short_list<4>(row, count, flip, shared)
+                                       : make_short_list<2>(row, count, flip, shared);
+    }
+    const bool is_listed = listed >= count && listed <= ListMemory::capacity();
+    if (!is_listed) {
+      ranks = p.ranks + r * std::min(k, p.x.length);
+      listed = count;
+      flip = 0;
+      collect(row, count, p.prefers_highest, shared.selection, ranks);
+      __syncthreads();
+    }
+    if (is_listed || p.sorted) sort_descending(ranks, listed, [] { __syncthreads(); });
+    for (unsigned place = threadIdx.x; place < count; place += blockDim.x)
+      write_choice(p, r, row, place, index_of(ranks[place]) ^ flip);
+    __syncthreads();  // the next row overwrites the list
   }
 }
 
 size_t ranks_bytes(const TopkArgs& args, const Launch& /*launch*/) {
-  return args.sorted ? args.x.shape[0] * std::min(args.indices.shape[1], args.x.shape[1]) * sizeof(uint64_t)
-                     : 0;
+  return args.x.shape[0] * std::min(args.indices.shape[1], args.x.shape[1]) * sizeof(uint64_t);
 }
 
 void run_radix(const TopkArgs& args, const Launch& launch) {
@@ -114,8 +177,11 @@ void run_radix(const TopkArgs& args, const Launch& launch) {
                   .page_size = Divisor(args.page_size),
                   .rows = args.x.shape[0],
                   .prefers_highest = args.tie == TopkTie::highest,
-                  .ranks = args.sorted ? static_cast<uint64_t*>(launch.workspace) : nullptr};
-  launch_kernel(topk_kernel, block_per_row(p.rows, p.x.length, launch), launch, p);
+                  .sorted = args.sorted,
+                  .ranks = static_cast<uint64_t*>(launch.workspace)};
+  Grid grid = block_per_row(p.rows, p.x.length, launch);
+  grid.shared_bytes = sizeof(ListMemory) + grid.threads.x * sizeof(Floats);
+  launch_kernel(topk_kernel, grid, launch, p);
 }
 
 }  // namespace

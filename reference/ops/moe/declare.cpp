@@ -8,7 +8,7 @@ namespace {
 
 /// Every token goes to one expert.
 constexpr const char* kOneExpert = "one_expert";
-constexpr int64_t kMostChoices = 256;
+constexpr int64_t kMostGroups = 256;
 
 /// Those of `values` that are at most `most`.
 ValueList up_to(int64_t most, std::initializer_list<int64_t> values) {
@@ -27,7 +27,7 @@ Value usual_group_top(const Case& c) {
 
 std::vector<Param> route_params() {
   const auto count = [](const char* name) {
-    return param::integer(name, 1).at_least(1).at_most(kMostChoices);
+    return param::integer(name, 1).at_least(1).at_most(kMostGroups);
   };
   return {param::dim("t"),
           param::dim("e").at_least(1).at_most(INT32_MAX),
@@ -46,8 +46,8 @@ std::vector<Param> route_params() {
           count("group_top").by_default(usual_group_top).trying([](const Case& c) {
             return up_to(c["groups"] > 1 ? group_size(c) : 1, {1, 2, 2, 4});
           }),
-          param::dim("k").by_default(1).at_least(1).at_most(kMostChoices).trying([](const Case& c) {
-            return up_to(c["groups_kept"] * group_size(c), {1, 1, 2, 4, 6, 8, 8, 37});
+          param::dim("k").by_default(1).at_least(1).at_most(INT32_MAX).trying([](const Case& c) {
+            return up_to(c["groups_kept"] * group_size(c), {1, 1, 2, 4, 6, 8, 8, 37, 100});
           }),
           param::flag("sorted", false),
           param::flag("renormalize", false),

@@ -243,7 +243,8 @@ Op declare_linear_recurrence() {
            "t=3 b=3 hv=2 dk=9 dv=4 decay=channel state_layout=k_last state_dtype=bf16 values=balanced:3",
            "t=11 b=2 hv=3 hk=1 dk=4 dv=6 dtype=f16 beta_dtype=f32 rule=plain scale=1 skip.present=true "
            "v.offset=1 values=outliers:4",
-           "t=30 dk=4 dv=3 dtype=bf16 values=one_hot:5"},
+           "t=30 dk=4 dv=3 dtype=bf16 values=one_hot:5",
+           "t=37 b=2 dk=16 dv=8 dtype=bf16 l2norm=true cu_seqlens.data=0,34,37 values=normal:6"},
       .verify_cases = {"t=1024 dk=64 dv=16 values=normal:1",
                        "t=5 dk=700 dv=3 state_dtype=bf16 decay=channel"},
       .bench_cases = {"t=128 b=128 gates=raw state_layout=k_last values=balanced:0 " + qwen,
