@@ -259,8 +259,8 @@ std::vector<double> StagedCase::time_kernel(const KernelInfo& kernel, Timing tim
   return time(protocol::Task::time_kernel, kernel.index, timing);
 }
 
-std::vector<double> StagedCase::time_copy(Timing timing) {
-  request_.copy_bytes = static_cast<int64_t>(case_.bytes());
+std::vector<double> StagedCase::time_copy(double bytes, Timing timing) {
+  request_.copy_bytes = static_cast<int64_t>(bytes);
   return time(protocol::Task::time_copy, 0, timing);
 }
 

@@ -55,8 +55,8 @@ class StagedCase {
   /// Microseconds of several calls. After a one-run execute(), while nothing else has used the backend.
   /// Throws Error.
   std::vector<double> time_kernel(const KernelInfo& kernel, Timing timing);
-  /// The same for a device copy that moves as many bytes as the case has.
-  std::vector<double> time_copy(Timing timing);
+  /// The same for a device copy that moves so many bytes, counting reads and writes.
+  std::vector<double> time_copy(double bytes, Timing timing);
 
  private:
   /// An input, an output, or an input and the output that aliases it.

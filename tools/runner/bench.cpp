@@ -5,6 +5,7 @@
 
 #include "reference/ops/catalogue.h"
 #include "tools/runner/runner.h"
+#include "tools/runner/traffic.h"
 
 namespace karat {
 namespace {
@@ -21,9 +22,10 @@ struct Contender {
   StagedCase* staged;
   const KernelInfo* kernel = nullptr;
   std::string name = "copy";
+  double bytes = 0;  ///< of the copy
 
   [[nodiscard]] std::vector<double> time(Timing timing) const {
-    return kernel != nullptr ? staged->time_kernel(*kernel, timing) : staged->time_copy(timing);
+    return kernel != nullptr ? staged->time_kernel(*kernel, timing) : staged->time_copy(bytes, timing);
   }
 };
 
@@ -51,7 +53,7 @@ class Side {
     if (failed != nullptr && !passed.empty()) staged_.execute(*passed.front().kernel, false);
   }
 
-  [[nodiscard]] Contender copy() { return {&staged_}; }
+  [[nodiscard]] Contender copy(double bytes) { return {.staged = &staged_, .bytes = bytes}; }
 
   std::vector<KernelResult> results;
   std::vector<Contender> passed;
@@ -86,7 +88,7 @@ std::array<double, 2> time_in_turns(const std::array<const Contender*, 2>& sides
   return {median(times[0]), median(times[1])};
 }
 
-BenchRow time_row(const Benchmark& benchmark, const Contender& ours, const Contender& rival) {
+BenchRow time_row(const Benchmark& benchmark, double bytes, const Contender& ours, const Contender& rival) {
   const auto [us, peer_us] = time_in_turns({&ours, &rival}, Timing::cold);
   const auto [graph_us, peer_graph_us] =
       us < kSmallMicroseconds ? time_in_turns({&ours, &rival}, Timing::in_graph) : std::array<double, 2>{};
@@ -96,7 +98,7 @@ BenchRow time_row(const Benchmark& benchmark, const Contender& ours, const Conte
           .peer = rival.name,
           .peer_case_line = rival.kernel != nullptr && benchmark.peer_case ? benchmark.peer_case->line() : "",
           .peer_us = peer_us,
-          .bytes = benchmark.c.bytes(),
+          .bytes = bytes,
           .flops = benchmark.c.flops(),
           .group = benchmark.group,
           .graph_us = graph_us,
@@ -118,8 +120,12 @@ Benchmark Benchmark::parse(const std::string& line, const std::string& group) {
 std::vector<BenchRow> bench_case(const Benchmark& benchmark, Runner& ours, const Peers& peers) {
   Task task = {.problem = ours.make_problem(benchmark.c)};
   Side mine(ours, task.problem, ours.settings().kernels.empty() ? 1 : SIZE_MAX);
+  const Model model =
+      task.problem.model(mine.results.empty() ? Allowances() : mine.results.back().allowances);
   ours.record(task, std::move(mine.results));
   if (mine.passed.empty() || mine.failed != nullptr) return {};
+
+  const double bytes = bytes_moved(benchmark.c, task.problem.inputs(), task.problem.expected(model));
 
   std::optional<Task> other_task;
   if (benchmark.peer_case) other_task.emplace(Task{.problem = ours.make_problem(*benchmark.peer_case)});
@@ -139,12 +145,12 @@ std::vector<BenchRow> bench_case(const Benchmark& benchmark, Runner& ours, const
     ours.report().add_note(fmt::format("the peer {}/{} fails {}, and was left out", peer->backend().name(),
                                        side.failed->name, peer_task.problem.c().line()));
   }
-  if (peers.has_copy || rivals.empty()) rivals.push_back(mine.copy());
+  if (peers.has_copy || rivals.empty()) rivals.push_back(mine.copy(bytes));
 
   const Contender& rival = fastest(rivals);
   std::vector<BenchRow> rows;
   rows.reserve(mine.passed.size());
-  for (const Contender& kernel : mine.passed) rows.push_back(time_row(benchmark, kernel, rival));
+  for (const Contender& kernel : mine.passed) rows.push_back(time_row(benchmark, bytes, kernel, rival));
   return rows;
 }
 
