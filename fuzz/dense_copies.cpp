@@ -22,7 +22,7 @@ bool has_whole_tiles(const Case& c, const Param& copied) {
 
 }  // namespace
 
-std::optional<Case> copied_past_2_31(Case c, const Param& dim, const Filter& filter) {
+std::optional<Case> copied_past_2_31(Case c, const Param& dim, const Filter& filter, bool widens) {
   if (c["launch.sm_cap"] > 0 || (c.op->flops && !has_whole_tiles(c, dim))) return std::nullopt;
   try {
     const std::map<std::string, size_t> axes = find_copied_axes(c, {dim.name, 2});
@@ -34,7 +34,10 @@ std::optional<Case> copied_past_2_31(Case c, const Param& dim, const Filter& fil
         return std::nullopt;
       // What grows in a real model is the number of rows, and not their width.
       const bool has_more_rows = axis + 1 < spec.shape.size() && spec.shape.back() >= 32;
-      if (has_more_rows || spec.shape.size() == 1) largest = std::max(largest, count_elements(spec.shape));
+      const bool has_wider_rows =
+          axis + 1 == spec.shape.size() && count_elements(spec.shape) >= 32 * spec.shape.back();
+      if (widens ? has_wider_rows : has_more_rows || spec.shape.size() == 1)
+        largest = std::max(largest, count_elements(spec.shape));
     }
     if (largest == 0) return std::nullopt;
     // The last copy, which is the one that is judged, starts past element 2^31.

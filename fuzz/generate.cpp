@@ -187,13 +187,14 @@ std::optional<Case> Generator::filling_a_gpu(Draw& draw, uint64_t turn) const {
 std::optional<Case> Generator::with_copies(Draw& draw, uint64_t turn) const {
   const std::vector<const Param*> dims = dims_of(op_);
   const Filter dense = Filter::parse("strides=dense empty=false");
-  for (size_t passes = 0; passes < dims.size(); ++passes) {
+  // An op whose rows depend on each other, as in a convolution, can only get wider.
+  for (size_t passes = 0; passes < 2 * dims.size(); ++passes) {
     const Param& dim = *dims[(turn + passes) % dims.size()];
     int trials_left = 16;  // each runs the reference
     const auto attempt = [&](const Filter& filter, int /*tries*/) {
       std::optional<Case> c =
           trials_left > 0 ? small_case(op_, filter & dense, draw, 1, false, Contents::plain) : std::nullopt;
-      if (c) c = copied_past_2_31(std::move(*c), dim, filter);
+      if (c) c = copied_past_2_31(std::move(*c), dim, filter, passes >= dims.size());
       if (!c || !find_dependence(*c, make_inputs(*c), *Copies::of(*c))) return c;
       --trials_left;
       return std::optional<Case>();

@@ -74,7 +74,6 @@ TEST_P(Reach, EveryDimPasses65536InACaseThatIsNotEmpty) {
   for (uint64_t seed = 0; seed < 2; ++seed) {
     const std::vector<Case> cases = cases_of(many_items, op(), {}, seed);
     for (const Param* dim : dims_of(op())) {
-      if (dim->highest <= 65536) continue;
       EXPECT_TRUE(any_has(cases, dim->name + ">65536 empty=false values=normal")) << dim->name;
     }
   }
@@ -87,7 +86,7 @@ TEST_P(Reach, SoDoesEveryDimOfAKernelThatTakesDefaultOptionsAndAlignedRows) {
   const char* domain = needs_padding ? "strides=padded align=16" : "align=16";
   const std::vector<Case> cases = cases_of(many_items, op(), default_options(op(), domain));
   for (const Param* dim : dims_of(op())) {
-    if (cases.empty() || !dim->applies(cases.front()) || dim->highest <= 65536) continue;
+    if (cases.empty() || !dim->applies(cases.front())) continue;
     EXPECT_TRUE(any_has(cases, dim->name + ">65536")) << dim->name;
   }
 }
@@ -144,8 +143,6 @@ TEST_P(Reach, AGpuGetsAnOutputWithSeveralTilesForEverySm) {
 
 TEST_P(Reach, ALongerRunOnAGpuGetsADenseTensorPast2To31) {
   if (op().name == "sinusoidal_positions") GTEST_SKIP() << "no two of its rows are alike";
-  if (op().name == "moe_permute" || op().name == "causal_conv1d")
-    GTEST_SKIP() << "its rows depend on each other";
   const Case c = cases_of(dense_past_2_31, op(), Filter::parse_domain(""), 0, 2 * kDefaultCases).at(0);
   const std::optional<Copies> copies = Copies::of(c);
   ASSERT_TRUE(copies) << c.line();
