@@ -11,22 +11,6 @@ constexpr std::string_view kFirstOptions =
 #include "reference/ops/first_options.inc"
     ;
 
-/// The op's row, with `kind=gelu,silu` as `kind`, `kind=gelu` and `kind=silu`. Empty if it has none.
-Names first_options(const Op& op) {
-  Names options;
-  bool is_in_row = false;
-  for (const std::string& word : split_words(kFirstOptions)) {
-    if (word.ends_with(':')) {
-      is_in_row = word == op.name + ":";
-    } else if (is_in_row) {
-      const Names parts = split(word, "=,");
-      options.push_back(parts[0]);
-      for (size_t i = 1; i < parts.size(); ++i) options.push_back(parts[0] + "=" + parts[i]);
-    }
-  }
-  return options;
-}
-
 Names find_later_options(const Op& op) {
   const Names first = first_options(op);
   Names later;
@@ -68,6 +52,21 @@ bool belongs_to_another(const Param& param, const Names& later) {
 }
 
 }  // namespace
+
+Names first_options(const Op& op) {
+  Names options;
+  bool is_in_row = false;
+  for (const std::string& word : split_words(kFirstOptions)) {
+    if (word.ends_with(':')) {
+      is_in_row = word == op.name + ":";
+    } else if (is_in_row) {
+      const Names parts = split(word, "=,");
+      options.push_back(parts[0]);
+      for (size_t i = 1; i < parts.size(); ++i) options.push_back(parts[0] + "=" + parts[i]);
+    }
+  }
+  return options;
+}
 
 const Names& later_options(const Op& op) {
   static const Names kNone;

@@ -6,6 +6,10 @@
 
 namespace karat {
 
+/// The op's dims, tensors and attributes as first released, with `kind=gelu,silu` as `kind`, `kind=gelu` and
+/// `kind=silu`. Empty if it has not been released.
+Names first_options(const Op& op);
+
 /// Dims, attributes and optional tensors by name, and new words of older attributes as `kind=swiglu_clamped`.
 const Names& later_options(const Op& op);
 

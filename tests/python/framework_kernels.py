@@ -20,8 +20,11 @@ def declare(op):
         names = [output.name for output in bind(op.line(given), arguments).outputs]
         if ARRAYS == "torch" and not tensors and framework.cuda.is_available():
             given["device"] = "cuda"
-        results = getattr(ops, op.name)(**tensors, **given)
-        return dict(zip(names, results, strict=True)) if len(op.outputs) > 1 else results
+        results = getattr(ops, op.title)(**tensors, **given)
+        if op.is_in_place and ARRAYS == "torch":
+            updated = {f"{name}_out": tensors[name] for name in op.updated if name in tensors}
+            return updated | ({} if results is None else {names[0]: results})
+        return dict(zip(names, results, strict=True)) if op.gives_list(given) else results
 
     def allow(**params):
         return karat.plan(op.line(params)).allow
@@ -29,8 +32,11 @@ def declare(op):
     where = "empty=true strides=any align=1" if ARRAYS == "torch" else "empty=true"
     if "head_mid" in op.params:  # a new output has no earlier contents for its gaps to keep
         where += " head_mid=0"
-    karat.kernel(op.name, name=ARRAYS, where=where, allow=allow, arrays=ARRAYS, vary_all=True)(kernel)
+    options = {"name": ARRAYS + "_" * op.is_in_place, "overwrites": op.updated if op.is_in_place else ""}
+    where += " options=all"
+    karat.kernel(op.name, where=where, allow=allow, arrays=ARRAYS, vary_all=True, **options)(kernel)
 
 
 for each in declarations().values():
-    declare(each)
+    for variant in each.variants:
+        declare(variant)

@@ -1,5 +1,6 @@
 """From a call's arguments to a case, and the questions that karat.plan answers. No framework is needed."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -131,15 +132,16 @@ def test_a_bad_argument_is_named(line, inputs, words):
         bound(line, **inputs)
 
 
-def test_the_signatures_are_those_of_the_first_release():
-    """People pass inputs by position."""
+def test_a_call_of_the_first_release_keeps_its_meaning():
+    """People pass inputs by position. Later inputs come after them, and later outputs only when asked for."""
     for line in Path(__file__).with_name("signatures.txt").read_text().splitlines():
-        name, _, rest = line.partition("(")
-        op = declarations()[name]
-        assert (
-            f"{op.signature()} -> {'one' if len(op.outputs) == 1 else 'list'}".replace("=None", "?")
-            == f"({rest}"
-        )
+        name, inputs, attributes, result = re.fullmatch(r"(\w+)\((.*)\*, (.*)\) -> (\w+)", line).groups()
+        op, inputs = declarations()[name], inputs.split(", ")[:-1]
+        assert op.inputs[: len(inputs)] == tuple(each.removesuffix("?") for each in inputs), name
+        required = {each.name for each in op.signature().parameters.values() if each.default is each.empty}
+        assert required <= set(inputs) and set(re.findall(r"\w+", attributes)) <= set(op.attributes), name
+        assert op.returns_list == (result == "list"), name
+        assert bool(op.list_with) == (result == "one" and len(op.outputs) > 1), name
 
 
 def test_no_op_has_two_arguments_of_one_name():

@@ -23,6 +23,21 @@ def test_every_op_passes(program, monkeypatch):
     assert {op for op, counts in report["ops"].items() if counts["passed"] > 0} == set(declarations())
 
 
+def test_an_in_place_call_takes_over_its_cache():
+    k, slots = jnp.ones((2, 1, 4)), jnp.array([5, 0])
+
+    def append(*caches):
+        return karat.jax.kv_append_(k, 2 * k, *caches, slots)
+
+    for function in (append, jax.jit(append, donate_argnums=(0, 1))):
+        caches = [jnp.asarray(on_a_grid((1, 3, 2, 4), seed)) + 1 for seed in (0, 1)]
+        wanted = jax.block_until_ready(karat.jax.kv_append(k, 2 * k, *caches, slots))
+        addresses = [each.unsafe_buffer_pointer() for each in caches]
+        results = function(*caches)
+        np.testing.assert_array_equal(results, wanted)
+        assert [each.unsafe_buffer_pointer() for each in results] == addresses and caches[0].is_deleted()
+
+
 def test_subnormals_survive_xlas_threads():
     tiny = np.full(3, 1e-40, np.float32)
     assert np.asarray(karat.jax.add(tiny, tiny)).tobytes() == (tiny + tiny).tobytes()

@@ -13,6 +13,7 @@ from karat._binding import declarations
 
 pytestmark = needs_golden_kernels
 torch = pytest.importorskip("torch")
+forms, _overload_for = karat.torch.forms, karat.torch._overload_for
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
@@ -74,7 +75,88 @@ def test_opcheck_accepts_every_op(ops, zeroed_outputs):
         checks = ["test_faketensor", "test_aot_dispatch_dynamic"]
         if not any("float8" in str(getattr(each, "dtype", "")) for each in arguments.values()):
             checks.append("test_schema")  # which cannot compare FP8 inputs
-        torch.library.opcheck(getattr(ops, op).default, (), arguments, test_utils=checks)
+        for variant in declarations()[op].variants:
+            overload = _overload_for(variant, arguments)
+            torch.library.opcheck(overload, (), arguments, test_utils=checks)
+
+
+def test_a_new_size_gets_the_case_that_it_would_get_first(ops):
+    def calls(n):
+        x, gamma, tokens = randn(n, 3, 4 * n), randn(4 * n), randn(2, n, 4, 2 * n, dtype=torch.bfloat16)
+        yield lambda: ops.rmsnorm_fwd(x, gamma)
+        yield lambda: ops.rmsnorm_fwd(x[..., ::2], gamma[::2])
+        yield lambda: ops.rmsnorm_fwd(x[:, :2], gamma)  # whose leading axes do not merge
+        yield lambda: ops.activation_fwd(x, kind="swiglu")
+        yield lambda: ops.block_quantize(x[0], block_n=8)
+        yield lambda: [ops.gemm(x, x[0])]
+        yield lambda: [ops.softmax_fwd(x[0, 0])]
+        yield lambda: ops.attention_fwd(tokens, tokens[:, :, :2], tokens[:, :, 2:])  # its scale follows n
+
+    def bits(call):
+        return [(each.shape, each.stride(), each.flatten().view(torch.uint8).tolist()) for each in call()]
+
+    for n in (2, 1, 5):
+        forms.clear()
+        for call in calls(3):
+            call(), call()
+        again = [(call, bits(call)) for call in calls(n)]
+        forms.clear()
+        assert all(bits(call) == results for call, results in again)
+
+
+def test_a_new_size_is_checked_like_the_first(ops):
+    x, q = randn(2, 3, 8), randn(1, 4, 4, 8)
+    for _ in range(3):
+        ops.rmsnorm_fwd(x, randn(8)), ops.add(x, x), ops.attention_fwd(q, q[:, :, :2], q[:, :, :2])
+    with pytest.raises(karat.Error, match=r"gamma must have the shape \[8\], got \[9\]"):
+        ops.rmsnorm_fwd(x, randn(9))
+    with pytest.raises(karat.Error, match="a and b must have one shape"):
+        ops.add(x, randn(3, 2, 8))
+    with pytest.raises(karat.Error, match="hk"):
+        ops.attention_fwd(q, q[:, :, :3], q[:, :, :3])
+
+
+def test_a_repeated_call_is_still_seen_by_modes_transforms_and_the_profiler(ops):
+    x, seen = randn(4), []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    for _ in range(3):
+        assert torch.equal(ops.add(x, x), 2 * x) and not ops.add(x, torch._neg_view(x)).any()
+    with Watching():
+        ops.add(x, x)
+    with karat.torch.checking() as watch:
+        ops.add(x, x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        ops.add(x, x)
+    assert seen == [ops.add] and len(watch.checked) == 1
+    assert "karat::add" in {event.name for event in profile.events()}
+    assert torch.equal(torch.func.grad(lambda x: ops.add(x, x).sum())(x), torch.full_like(x, 2))
+    with pytest.raises(RuntimeError, match="Expected a value of type"):
+        ops.add(x, x, n=[4])
+
+
+def test_an_in_place_call_updates_its_own_cache(ops):
+    k, slots = randn(2, 1, 4), torch.tensor([5, 0], device=DEVICE)
+
+    def append(caches):
+        assert ops.kv_append_(k, 2 * k, caches[0], caches[1], slots) is None
+        return caches.sum()
+
+    for function in (append, append, torch.compile(append, backend="aot_eager", fullgraph=True)):
+        caches = randn(2, 1, 3, 2, 4)
+        wanted, version = torch.stack(ops.kv_append(k, 2 * k, *caches, slots)), caches._version
+        assert function(caches) == wanted.sum() and torch.equal(caches, wanted) and caches._version > version
+    with karat.torch.checking() as watch:
+        append(randn(2, 1, 3, 2, 4))
+    assert "k_cache_out.alias=k_cache" in watch.checked[0].case
+    with pytest.raises(karat.Error, match="k_cache cannot be updated in place"):
+        append(randn(2, 1, 1, 2, 4).expand(2, 1, 3, 2, 4))
+    with pytest.raises(karat.Error, match="kv_append_ has no gradient"):
+        append(caches.requires_grad_())
 
 
 def test_a_wider_output_and_an_expanded_gradient_are_differentiable(ops):

@@ -6,10 +6,9 @@
 
 #include "karat_version.h"
 #include "reference/core/guards.h"
-#include "reference/core/probe.h"
 #include "reference/ops/catalogue.h"
-#include "tools/frameworks/binding.h"
-#include "tools/frameworks/prepared_call.h"
+#include "tools/frameworks/call_form.h"
+#include "tools/frameworks/signature.h"
 
 namespace karat {
 namespace {
@@ -35,35 +34,18 @@ const char* json_of(const Body& body) {
   });
 }
 
-/// After Op::signature come the default case's inputs, with its indices after its data, and then the others.
-Json describe_tensors(const Op& op) {
-  const std::vector<Case> cases = cases_with_every_tensor(op);
-  Names inputs = op.signature;
-  Names outputs;
-  std::map<std::string, size_t> needed_by;
-  for (const Case& c : cases) {
-    TensorSpecs specs = op.tensors(c);
-    if (&c == &cases.front()) {
-      std::stable_partition(specs.begin(), specs.end(),
-                            [](const TensorSpec& spec) { return spec.is_output() || !holds_indices(spec); });
-    }
-    for (const TensorSpec& spec : specs) {
-      Names& names = spec.is_output() ? outputs : inputs;
-      if (!contains(names, spec.name)) names.push_back(spec.name);
-      needed_by[spec.name] += spec.optional ? 0 : 1;
-    }
-  }
-  Names always;
-  for (const auto& [name, count] : needed_by) {
-    if (count == cases.size()) always.push_back(name);
-  }
-  return {{"inputs", inputs}, {"outputs", outputs}, {"always", always}};
-}
-
 Json describe_op(const Op& op) {
   constexpr std::array kKinds = {"dim", "integer", "real", "flag", "choice", "dtype", "text"};
-  Json described = describe_tensors(op);
-  described.update({{"name", op.name}, {"summary", op.summary}, {"forward", op.forward}});
+  const Signature signature = signature_of(op);
+  Json described = {{"name", op.name},
+                    {"summary", op.summary},
+                    {"forward", op.forward},
+                    {"inputs", signature.inputs},
+                    {"outputs", signature.outputs},
+                    {"always", signature.always},
+                    {"updated", signature.updated},
+                    {"returns_list", signature.returns_list},
+                    {"list_with", signature.list_with}};
   for (const Param& param : op.params) {
     if (!is_guard(param))
       described["params"].push_back(Json::array({param.name, kKinds.at(static_cast<size_t>(param.kind))}));
@@ -79,37 +61,6 @@ Arguments read_arguments(const char* text) {
                          each.at(2).get<Shape>(), each.at(3).get<Shape>()});
   }
   return arguments;
-}
-
-/// `types` has the words name:dtype, and `layouts` each one's rank, shape and strides in turn.
-Arguments read_arguments(const char* types, const int64_t* layouts) {
-  Arguments arguments;
-  for (const std::string& word : split(types, " ")) {
-    const size_t colon = word.find(':');
-    const int64_t* shape = layouts + 1;
-    const int64_t* strides = shape + *layouts;
-    layouts = strides + *layouts;
-    arguments.push_back(
-        {word.substr(0, colon), word.substr(colon + 1), {shape, strides}, {strides, layouts}});
-  }
-  return arguments;
-}
-
-/// [call, inputs, copied, outputs], where an output is [name, dtype, shape, strides]. It is written out by
-/// hand because every new shape pays for it.
-std::string describe_launch(const PreparedCall* call, const Binding& binding) {
-  const auto list = [](const Names& names) {
-    return names.empty() ? "[]" : "[\"" + join(names, "\",\"") + "\"]";
-  };
-  Names outputs;
-  for (const BoundOutput& output : binding.outputs) {
-    Shape shape;
-    for (const Extent& extent : output.shape) shape.push_back(extent.value);
-    outputs.push_back(fmt::format(R"(["{}","{}",[{}],[{}]])", output.name, name_of(output.dtype), join(shape),
-                                  join(dense_strides(shape))));
-  }
-  return fmt::format("[{},{},{},[{}]]", reinterpret_cast<uintptr_t>(call), list(binding.inputs),
-                     list(binding.copied), join(outputs));
 }
 
 /// [name, dtype, shape, sources], where a source is [input, axis, divisor, factor] or null.
@@ -179,21 +130,50 @@ const char* karat_plan_case(const karat_backend* backend, const char* line) {
   return json_of([&] { return describe_plans(PreparedCall(*backend, parse_case(line))); });
 }
 
-/// karat_bind, and a call to launch and release, in one quick step.
-const char* karat_prepare(const karat_backend* backend, const char* line, const char* types,
-                          const int64_t* layouts) {
-  return unless_it_throws<const char*>(nullptr, [&] {
-    Binding binding = bind_arguments(parse_partial_case(line), read_arguments(types, layouts));
-    return (last_text = describe_launch(new PreparedCall(*backend, std::move(binding.c)), binding)).c_str();
+/// `arguments` is as for karat_bind. Of the shapes, only the ranks count.
+CallForm* karat_new_form(const karat_backend* backend, const char* line, const char* arguments) {
+  return unless_it_throws<CallForm*>(
+      nullptr, [&] { return new CallForm(*backend, parse_partial_case(line), read_arguments(arguments)); });
+}
+
+void karat_release_form(CallForm* form) { delete form; }
+
+/// The call, the inputs to copy first, whether karat_resize follows these outputs, and the outputs that are
+/// not updated in place.
+const char* karat_prepare(CallForm* form, const int64_t* layouts) {
+  return json_of([&] {
+    const auto [call, binding, is_pattern] = form->prepare(layouts);
+    Json outputs = Json::array();
+    for (const BoundOutput& output : binding.outputs) {
+      if (!call->c().options_of(output.name).alias.empty()) continue;
+      Shape shape;
+      for (const Extent& extent : output.shape) shape.push_back(extent.value);
+      outputs.push_back(Json::array({output.name, name_of(output.dtype), shape, dense_strides(shape)}));
+    }
+    return Json::array({reinterpret_cast<uintptr_t>(call), binding.copied, is_pattern, std::move(outputs)});
   });
 }
 
-void karat_release(PreparedCall* call) { delete call; }
+/// Null is no error here, and leaves the call to karat_prepare.
+const PreparedCall* karat_resize(CallForm* form, int64_t* layouts) {
+  return unless_it_throws<const PreparedCall*>(nullptr, [&] { return form->resize(layouts); });
+}
 
-int64_t karat_launch(const PreparedCall* call, void* const* addresses, void* stream, char* workspace,
-                     size_t workspace_bytes, const char* state) {
+/// ctypes takes its time over each argument, so they come as one.
+struct LaunchRequest {
+  const CallForm* form;
+  const PreparedCall* call;
+  void* stream;
+  char* workspace;
+  size_t workspace_bytes;
+  // The addresses follow, as CallForm::launch takes them.
+};
+
+int64_t karat_launch(const LaunchRequest* request, const char* state) {
   return unless_it_throws<int64_t>(-1, [&] {
-    return static_cast<int64_t>(call->launch_again(addresses, stream, {workspace, workspace_bytes}, state));
+    const auto& [form, call, stream, workspace, bytes] = *request;
+    const auto* addresses = reinterpret_cast<void* const*>(request + 1);
+    return static_cast<int64_t>(form->launch(*call, addresses, stream, {workspace, bytes}, state));
   });
 }
 }

@@ -1,5 +1,6 @@
 #include "tools/frameworks/binding.h"
 
+#include <numeric>
 #include <set>
 
 #include "reference/core/placement.h"
@@ -69,24 +70,10 @@ Shape flattened(const Spelling& spelling) {
   return shape;
 }
 
-/// One stride per axis of the op, or none if some of the framework's axes do not merge into one.
-std::optional<Shape> merged_strides(const Spelling& spelling, const Shape& strides) {
-  Shape merged(spelling.size());
-  size_t position = strides.size();
-  int64_t reach = 1;
-  for (size_t axis = spelling.size(); axis-- > 0;) {
-    merged[axis] = reach;  // frameworks leave any number as the stride of an extent of 1
-    bool is_innermost = true;
-    for (size_t part = spelling[axis].size(); part-- > 0;) {
-      const int64_t stride = strides.at(--position);
-      if (spelling[axis][part] == 1) continue;
-      if (is_innermost) merged[axis] = stride;
-      if (!is_innermost && stride != reach) return std::nullopt;
-      is_innermost = false;
-      reach = stride * spelling[axis][part];
-    }
-  }
-  return merged;
+Shape groups_of(const Spelling& spelling) {
+  Shape groups;
+  for (const Shape& extents : spelling) groups.push_back(std::ssize(extents));
+  return groups;
 }
 
 class Binder {
@@ -109,6 +96,9 @@ class Binder {
     for (const TensorSpec& spec : specs_) {
       if (!spec.is_output()) binding_.inputs.push_back(spec.name);
       if (spec.is_output()) binding_.outputs.push_back({spec.name, spec.dtype, output_extents(spec)});
+      const bool is_scalar = !spec.is_output() && arguments_.at(spec.name).shape.empty();
+      if (factored_.empty())
+        binding_.groups.push_back(is_scalar ? Shape(spec.shape.size()) : groups_of(spelling_of(spec)));
     }
     for (const auto& [dim, axis] : dependants_) {
       if (pinned_dims_.contains(dim)) binding_.pinned.push_back(axis);
@@ -170,7 +160,7 @@ class Binder {
                                     format_shape(argument.shape)));
     }
     if (!argument.strides.empty() && count_elements(spec.shape) > 0 &&
-        !take_strides(spec, merged_strides(spelling, argument.strides))) {
+        !take_strides(spec, groups_of(spelling), argument)) {
       binding_.copied.push_back(spec.name);
     }
 
@@ -187,13 +177,13 @@ class Binder {
   }
 
   /// Puts the strides in the case, if a case may have them.
-  bool take_strides(const TensorSpec& spec, std::optional<Shape> strides) {
-    if (!strides) return false;
-    if (*strides == placement_of(binding_.c, spec).strides) return true;
-    for (size_t axis = 0; spec.dtype == DType::e2m1 && axis + 1 < strides->size(); ++axis)
-      (*strides)[axis] *= 2;
+  bool take_strides(const TensorSpec& spec, const Shape& groups, const Argument& argument) {
+    Shape strides;
+    if (!merge_strides(groups, argument.shape.data(), argument.strides.data(), strides)) return false;
+    if (strides == placement_of(binding_.c, spec).strides) return true;
+    for (size_t axis = 0; spec.dtype == DType::e2m1 && axis + 1 < strides.size(); ++axis) strides[axis] *= 2;
     Case strided = binding_.c;
-    strided.options[spec.name].strides = *strides;
+    strided.options[spec.name].strides = strides;
     try {
       validate_placement(strided, spec);
     } catch (const Error&) {
@@ -241,6 +231,24 @@ class Binder {
 };
 
 }  // namespace
+
+bool merge_strides(const Shape& groups, const int64_t* shape, const int64_t* strides, Shape& merged) {
+  merged.resize(groups.size());
+  int64_t position = std::reduce(groups.begin(), groups.end());
+  int64_t reach = 1;
+  for (size_t axis = groups.size(); axis-- > 0;) {
+    merged[axis] = reach;  // frameworks leave any number as the stride of an extent of 1
+    bool is_innermost = true;
+    for (int64_t part = 0; part < groups[axis]; ++part) {
+      if (shape[--position] == 1) continue;
+      if (is_innermost) merged[axis] = strides[position];
+      if (!is_innermost && strides[position] != reach) return false;
+      is_innermost = false;
+      reach = strides[position] * shape[position];
+    }
+  }
+  return true;
+}
 
 Binding bind_arguments(const Case& partial, const Arguments& arguments) {
   return Binder(partial, arguments).bind();

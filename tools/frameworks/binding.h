@@ -43,6 +43,9 @@ struct Binding {
   std::vector<BoundOutput> outputs;
   /// The input extents that have to stay as they are for the outputs' extents to hold.
   std::vector<InputAxis> pinned;
+  /// For each tensor of the case, how many of the framework's axes stand for each of the op's. Empty if an
+  /// axis is given as its factors.
+  std::vector<Shape> groups;
 };
 
 /// Ops declare lengths and indices before the data that is made to suit them. Callers name the data first.
@@ -51,6 +54,12 @@ inline bool holds_indices(const TensorSpec& spec) { return spec.dtype == DType::
 /// The first input of data may have several axes in place of its first, or lack leading ones; the other
 /// tensors then follow it. Throws an Error that names the argument at fault.
 Binding bind_arguments(const Case& partial, const Arguments& arguments);
+
+/// Writes one stride per axis of the op. False if the framework's axes in one of the `groups` do not merge.
+bool merge_strides(const Shape& groups, const int64_t* shape, const int64_t* strides, Shape& merged);
+
+/// `partial` with the dtypes, attributes and optional inputs that the arguments give away at any size.
+Case infer_form(Case partial, const Arguments& arguments);
 
 /// `partial` with the dims, dtypes and attributes that the arguments give away. Throws Error.
 Case infer_case(Case partial, const Arguments& arguments);

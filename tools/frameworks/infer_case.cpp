@@ -26,6 +26,12 @@ GivenTensor describe(const Argument& argument) {
           .packing = [] { return Packing::two; }};
 }
 
+GivenTensors describe(const Arguments& arguments) {
+  GivenTensors given;
+  for (const Argument& argument : arguments) given.push_back(describe(argument));
+  return given;
+}
+
 [[noreturn]] void reject_unused(const Case& partial, const std::string& name) {
   Names words = words_that_add(partial, name, kInput);
   for (const Param& param : partial.op->params) {
@@ -42,7 +48,7 @@ GivenTensor describe(const Argument& argument) {
 
 /// The attributes, dtypes and optional inputs that follow from which tensors are given, whatever their
 /// shapes.
-Case infer_form(Case partial, const GivenTensors& given) {
+Case find_form(Case partial, const GivenTensors& given) {
   partial = infer_dtypes(infer_attributes(std::move(partial), given), given);
   const Names inputs = tensor_names(partial, kInput);
   for (const GivenTensor& tensor : given) {
@@ -56,7 +62,7 @@ Case infer_form(Case partial, const GivenTensors& given) {
   return partial;
 }
 
-/// infer_form tries every combination of dtypes, and a program calls an op in few forms but at many sizes.
+/// find_form tries every combination of dtypes, and a program calls an op in few forms but at many sizes.
 Case remembered_form(const Case& partial, const GivenTensors& given) {
   constexpr size_t kMostKept = 4096;
   static std::mutex mutex;
@@ -72,18 +78,20 @@ Case remembered_form(const Case& partial, const GivenTensors& given) {
   const std::scoped_lock lock(mutex);
   if (const auto found = forms.find(key); found != forms.end()) return found->second;
   if (forms.size() == kMostKept) forms.clear();
-  return forms.emplace(key, infer_form(std::move(without_sizes), given)).first->second;
+  return forms.emplace(key, find_form(std::move(without_sizes), given)).first->second;
 }
 
 }  // namespace
 
-Case infer_case(Case partial, const Arguments& arguments) {
-  GivenTensors given;
-  std::transform(arguments.begin(), arguments.end(), std::back_inserter(given), describe);
-  Case form = remembered_form(partial, given);
+Case infer_form(Case partial, const Arguments& arguments) {
+  Case form = remembered_form(partial, describe(arguments));
   partial.params.merge(form.params);
   for (const auto& optional : form.options) partial.options[optional.first].present = true;
-  return infer_dims(partial, given);
+  return partial;
+}
+
+Case infer_case(Case partial, const Arguments& arguments) {
+  return infer_dims(infer_form(std::move(partial), arguments), describe(arguments));
 }
 
 }  // namespace karat

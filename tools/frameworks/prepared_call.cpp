@@ -7,13 +7,15 @@
 
 namespace karat {
 
-PreparedCall::PreparedCall(const karat_backend& backend, Case c)
-    : case_(std::move(c)), specs_(case_.tensors()) {
+PreparedCall::PreparedCall(const karat_backend& backend, Case c, TensorSpecs specs)
+    : case_(std::move(c)), specs_(std::move(specs)) {
   for (const karat_kernel& kernel : std::span(backend.kernels, backend.num_kernels)) {
     if (kernel.op == case_.op->name) kernels_.push_back(&kernel);
   }
   case_.require(!kernels_.empty(), "this build has no kernel for the op");
 
+  params_.reserve(case_.op->params.size());
+  tensors_.reserve(specs_.size());
   texts_.reserve(case_.op->params.size());
   for (const Param& param : case_.op->params) {
     const Value& value = case_.value(param.name);

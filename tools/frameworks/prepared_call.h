@@ -23,7 +23,8 @@ class PreparedCall {
   static constexpr size_t kWorkspaceAlignment = 256;
 
   /// Throws Error.
-  PreparedCall(const karat_backend& backend, Case c);
+  PreparedCall(const karat_backend& backend, const Case& c) : PreparedCall(backend, c, c.tensors()) {}
+  PreparedCall(const karat_backend& backend, Case c, TensorSpecs specs);
   PreparedCall(const PreparedCall&) = delete;
   PreparedCall& operator=(const PreparedCall&) = delete;
 

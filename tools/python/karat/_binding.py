@@ -22,7 +22,7 @@ HELD_AS = LONG_NAMES | {"tf32": "float32", "e2m1": "uint8"}
 
 @dataclass(frozen=True, eq=False)
 class Declaration:
-    """`inputs` and `outputs` have every tensor that some case has; `always` those that every case has."""
+    """tools/frameworks/signature.h describes the tensors' fields."""
 
     name: str
     summary: str
@@ -31,6 +31,23 @@ class Declaration:
     always: frozenset[str]
     params: Mapping[str, str]  # each one's kind, by its name in a case line
     forward: str  # the op of which this is the gradient, if any
+    updated: tuple[str, ...]
+    returns_list: bool
+    list_with: tuple[str, ...]
+    is_in_place: bool = False
+
+    @functools.cached_property
+    def title(self) -> str:
+        """Its name in a framework."""
+        return self.name + "_" * self.is_in_place
+
+    @functools.cached_property
+    def variants(self) -> tuple["Declaration", ...]:
+        """Itself, and the call that updates its inputs in place, if it has one."""
+        return (self, replace(self, is_in_place=True)) if self.updated else (self,)
+
+    def gives_list(self, attributes: Mapping[str, Any]) -> bool:
+        return self.returns_list or any(attributes.get(name) is not None for name in self.list_with)
 
     @functools.cached_property
     def attributes(self) -> dict[str, type]:
@@ -47,8 +64,10 @@ class Declaration:
         parameters += [parameter(name, parameter.KEYWORD_ONLY, default=None) for name in self.attributes]
         return inspect.Signature(parameters)
 
-    def line(self, attributes: Mapping[str, Any]) -> str:
+    def line(self, attributes: Mapping[str, Any], inputs: Iterable[str] = ()) -> str:
         words = [self.name]
+        if self.is_in_place:
+            words += [f"{name}_out.alias={name}" for name in inputs if name in self.updated]
         for name, value in attributes.items():
             if value is None:
                 continue
@@ -69,6 +88,9 @@ def declarations() -> dict[str, Declaration]:
             always=frozenset(op["always"]),
             params=dict(op["params"]),
             forward=op["forward"],
+            updated=tuple(op["updated"]),
+            returns_list=op["returns_list"],
+            list_with=tuple(op["list_with"]),
         )
         for op in ask("karat_describe_ops")
     }
@@ -116,6 +138,11 @@ def _read_output(name: str, dtype: str, shape: list[int], sources: list[Any]) ->
     return Output(name, HELD_AS[dtype], tuple(shape), tuple([each and Source(*each) for each in sources]))
 
 
+def to_json(arguments: Iterable[Argument]) -> str:
+    described = [(name, TAKEN_AS.get(dtype, dtype), *layout) for name, dtype, *layout in arguments]
+    return json.dumps(described, default=int)
+
+
 def bind(line: str, arguments: Iterable[Argument]) -> Binding:
     """Completes a case line from the inputs. Raises an Error that names the argument at fault."""
     binding = _bind(_RANDOM_STATE.sub("", line), tuple(arguments))
@@ -125,10 +152,7 @@ def bind(line: str, arguments: Iterable[Argument]) -> Binding:
 
 @functools.lru_cache(maxsize=4096)
 def _bind(line: str, arguments: tuple[Argument, ...]) -> Binding:
-    described = [
-        (name, TAKEN_AS.get(dtype, dtype), shape, strides) for name, dtype, shape, strides in arguments
-    ]
-    bound = ask("karat_bind", line, json.dumps(described, default=int))
+    bound = ask("karat_bind", line, to_json(arguments))
     return Binding(
         case=bound["case"],
         params=bound["params"],

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import json
 from collections.abc import Iterator
-from ctypes import POINTER, c_char_p, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,11 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "karat_describe_ops": (c_char_p,),
     "karat_bind": (c_char_p, c_char_p, c_char_p),
     "karat_plan_case": (c_char_p, _BACKEND, c_char_p),
-    "karat_prepare": (c_char_p, _BACKEND, c_char_p, c_char_p, c_char_p),
-    "karat_release": (None, c_void_p),
-    "karat_launch": (c_int64, c_void_p, c_char_p, c_void_p, c_void_p, c_size_t, c_char_p),
+    "karat_new_form": (c_void_p, _BACKEND, c_char_p, c_char_p),
+    "karat_release_form": (None, c_void_p),
+    "karat_prepare": (c_char_p, c_void_p, c_char_p),
+    "karat_resize": (c_void_p, c_void_p, c_void_p),
+    "karat_launch": (c_int64, c_char_p, c_char_p),
     "karat_xla_handler": (c_void_p, _BACKEND),
 }
 

@@ -2,33 +2,58 @@
 
 import functools
 import json
+import operator
 import struct
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from karat._binding import HELD_AS, TAKEN_AS, Argument, Binding, Declaration, bind
+from karat._binding import HELD_AS, Argument, Binding, Declaration, bind, to_json
+from karat._dtypes import dtype_name
 from karat._errors import Error
+from karat._gradients import rule_of
 from karat._library import backend, last_error, library
 
-Keywords = tuple[tuple[str, Any], ...]
-Layouts = tuple[tuple[torch.Size, tuple[int, ...]] | None, ...]
+# Each tensor's shape and strides in turn.
+Layouts = tuple[int, ...]
+# Dropout's state changes with every call and shapes no tensor, so it is no part of a form.
+State = dict[str, int] | None
+_RANDOM_STATE = frozenset(("seed", "offset"))
 
 # Twice as fast as torch.empty.
 _empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu
 _empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda
-_prepare, _launch, _release = library().karat_prepare, library().karat_launch, library().karat_release
-# Dropout's state changes with every call and shapes no tensor, so it is left out of a launcher.
-_RANDOM_STATE = frozenset(("seed", "offset"))
+_dispatch_keys, _address = torch._C._dispatch_keys, Tensor.data_ptr
+_resize, _launch = library().karat_resize, library().karat_launch
 _DTYPES = {name: getattr(torch, held) for name, held in HELD_AS.items() if hasattr(torch, held)}
+
+_MOST_REMEMBERED = 4096
+forms: dict[tuple[Any, ...], "Form"] = {}
+_remembered = 0
+
+
+def _count_one_more() -> None:
+    """Of forms and their sizes together."""
+    global _remembered
+    _remembered += 1
+    if _remembered > _MOST_REMEMBERED:
+        forms.clear()
+        _remembered = 0
+
+
+def remember(key: tuple[Any, ...], form: "Form") -> "Form":
+    _count_one_more()
+    forms[key] = form
+    return form
 
 
 def device_of(
     op: Declaration, devices: Mapping[str, torch.device], named: torch.device | None
 ) -> torch.device:
-    first, device = next(iter(devices.items()), ("device", named or torch.device("cpu")))
+    first, device = next(iter(devices.items()), ("device", torch.device(named or "cpu")))
     for name, other in devices.items():
         if other != device:
             raise Error(f"{op.name}: {name} must be on the device of {first}, {device}, got {other}")
@@ -39,103 +64,162 @@ def _filled(device: torch.device, shape: Sequence[int], strides: Sequence[int], 
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-class _Form:
-    """What calls of every size share: which inputs are given, their dtypes, and the device."""
+class Call:
+    """What autograd needs to know of a call. `output_names` is known once it has been launched."""
 
-    def __init__(self, op: Declaration, kinds: tuple[Any, ...], named: torch.device | None) -> None:
-        given = {name: kind for name, kind in zip(op.inputs, kinds, strict=False) if kind}
-        device = device_of(op, {name: device for name, (_, device) in given.items()}, named)
+    output_names: list[str]
+
+    def __init__(self, op: Declaration, input_names: Iterable[str], attributes: Mapping[str, Any]) -> None:
+        self.op, self.input_names, self.attributes = op, list(input_names), dict(attributes)
+        self._gives_list = op.gives_list(attributes) and not op.is_in_place
+
+    def launch(self, tensors: Sequence[Tensor], layouts: Layouts, state: State) -> list[Tensor]:
+        raise NotImplementedError
+
+    def binding(self, layouts: Layouts, state: State) -> Binding:
+        raise NotImplementedError
+
+    def result(self, outputs: Sequence[Tensor]) -> Any:
+        if self._gives_list:
+            return list(outputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+
+    @functools.cached_property
+    def saved(self) -> dict[str, int] | None:
+        """The tensors that the gradient needs, with their places among the inputs and then the outputs."""
+        names, rule = self.input_names + self.output_names, rule_of(self.op)
+        return rule and {name: names.index(name) for name in rule[1] if name in names}
+
+
+class Form(Call):
+    """What calls of every size share: the attributes, the device, and the inputs' dtypes and ranks."""
+
+    _handle = None
+
+    def __init__(self, op: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        given = dict(zip(op.inputs, args, strict=False)) | dict(kwargs)
+        tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
+        attributes = {name: given[name] for name in given if name in op.attributes.keys() - _RANDOM_STATE}
+        super().__init__(op, tensors, attributes)
+        device = device_of(op, {name: each.device for name, each in tensors.items()}, given.get("device"))
         if device.type not in ("cuda", "cpu"):
-            raise Error(f"{op.name}: {next(iter(given), 'device')} must be on cuda or cpu, got {device}")
-        self.op, self.device, self.is_on_gpu = op, device, device.type == "cuda"
-        self.dtypes = {name: str(dtype).removeprefix("torch.") for name, (dtype, _) in given.items()}
-        self.types = " ".join(
-            f"{name}:{TAKEN_AS.get(each, each)}" for name, each in self.dtypes.items()
-        ).encode()
-        self.backend = backend(self.is_on_gpu)
+            raise Error(f"{op.name}: {next(iter(tensors), 'device')} must be on cuda or cpu, got {device}")
+        self._device, self._gpu, self._is_on_gpu = device, device.index, device.type == "cuda"
+        if self._is_on_gpu:
+            torch.cuda.init()  # an op may have no input that has done it
+        self._arguments = [Argument(name, dtype_name(each), each.shape) for name, each in tensors.items()]
+        self._updated = [at for at, name in enumerate(tensors) if op.is_in_place and name in op.updated]
+        self._handle = library().karat_new_form(
+            backend(self._is_on_gpu), op.line(attributes, tensors).encode(), to_json(self._arguments).encode()
+        )
+        if self._handle is None:
+            raise last_error()
+        # By layouts: the prepared call, each output's shape, strides and dtype, the inputs to copy first, and
+        # the size of the workspace.
+        self._sizes: dict[Layouts, list[Any]] = {}
+        # Where karat_resize leaves each output's shape and strides, after the layouts, and its dtype.
+        self._pattern: tuple[Layouts, list[tuple[slice, slice, torch.dtype]]] | None = None
 
+    def __del__(self, release: Any = library().karat_release_form) -> None:  # noqa: B008 (globals go at exit)
+        release(self._handle)
 
-class Launcher:
-    """A call with fixed shapes, strides and attributes."""
+    def binding(self, layouts: Layouts, state: State) -> Binding:
+        arguments = []
+        for name, dtype, shape, _ in self._arguments:
+            arguments.append(Argument(name, dtype, layouts[: len(shape)]))
+            layouts = layouts[2 * len(shape) :]
+        return bind(self.op.line(self.attributes | (state or {}), self.input_names), arguments)
 
-    _call = None
-
-    def __init__(self, form: _Form, layouts: Layouts, keywords: Keywords) -> None:
-        self._form, self._layouts, self._line = form, layouts, _line(form.op, keywords)
-        numbers: list[int] = []
-        for layout in layouts:
-            if layout:
-                numbers += (len(layout[0]), *layout[0], *layout[1])
-        packed = struct.pack(f"{len(numbers)}q", *numbers)
-        text = _prepare(form.backend, self._line.encode(), form.types, packed)
+    def _prepare(self, layouts: Layouts) -> list[Any]:
+        """Finds the case from scratch."""
+        text = library().karat_prepare(self._handle, struct.pack(f"{len(layouts)}q", *layouts))
         if text is None:
             raise last_error()
-        self._call, inputs, copied, outputs = json.loads(text.decode())
-        self._inputs = [form.op.inputs.index(name) for name in inputs]
-        self._copied = [inputs.index(name) for name in copied]
-        self._outputs = [
-            (tuple(shape), tuple(strides), _DTYPES[dtype]) for _, dtype, shape, strides in outputs
-        ]
+        call, copied, is_pattern, outputs = json.loads(text.decode())
+        for name in copied:
+            if self.input_names.index(name) in self._updated:
+                raise Error(
+                    f"{self.op.title}: {name} cannot be updated in place with the strides that it has"
+                )
         self.output_names = [output[0] for output in outputs]
-        self._format = f"{len(inputs) + len(outputs)}P"
-        self._workspace_bytes = 0
+        self._pack = struct.Struct(f"{5 + len(self.input_names) + len(outputs)}P").pack
+        if is_pattern:
+            places, end = [], len(layouts)
+            for _, dtype, shape, _ in outputs:
+                start, middle, end = end, end + len(shape), end + 2 * len(shape)
+                places.append((slice(start, middle), slice(middle, end), _DTYPES[dtype]))
+            self._pattern = (0,) * (end - len(layouts)), places
+        allocations = [(tuple(shape), tuple(strides), _DTYPES[dtype]) for _, dtype, shape, strides in outputs]
+        return [call, allocations, [self.input_names.index(name) for name in copied], 0]
 
-    def __del__(self, release: Any = _release) -> None:  # globals are gone at exit
-        release(self._call)
+    def _add_size(self, layouts: Layouts) -> list[Any]:
+        _count_one_more()
+        if self._pattern is not None:
+            room, places = self._pattern
+            buffer = array("q", layouts + room)
+            if call := _resize(self._handle, buffer.buffer_info()[0]):
+                numbers = tuple(buffer)
+                outputs = [(numbers[shape], numbers[strides], dtype) for shape, strides, dtype in places]
+                return self._sizes.setdefault(layouts, [call, outputs, (), 0])
+        return self._sizes.setdefault(layouts, self._prepare(layouts))
 
-    def binding(self) -> Binding:
-        shapes = [layout[0] for layout in self._layouts if layout]
-        given = zip(self._form.dtypes.items(), shapes, strict=True)
-        return bind(self._line, [Argument(name, dtype, tuple(shape)) for (name, dtype), shape in given])
-
-    def __call__(self, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> list[Tensor]:
-        form, stream, empty = self._form, None, _empty_strided_cpu
-        if form.is_on_gpu:
-            if not form.dtypes:
-                torch.cuda.init()  # no tensor has done it yet
+    def launch(self, tensors: Sequence[Tensor], layouts: Layouts, state: State) -> list[Tensor]:
+        stream, empty = 0, _empty_strided_cpu
+        if self._is_on_gpu:
             current = torch._C._cuda_getDevice()
-            if form.device.index not in (None, current):
-                with torch.cuda.device(form.device):
-                    return self(arguments, attributes)
+            if self._gpu != current and self._gpu is not None:
+                with torch.cuda.device(self._device):
+                    return self.launch(tensors, layouts, state)
             stream, empty = torch._C._cuda_getCurrentRawStream(current), _empty_strided_cuda
         if torch._C._get_deterministic_algorithms():  # which fills what no kernel writes
-            empty = functools.partial(_filled, form.device)
-        state = b""
-        if not _RANDOM_STATE.isdisjoint(attributes):
-            state = " ".join(
-                [f"{name}={attributes[name]}" for name in _RANDOM_STATE & set(attributes)]
-            ).encode()
-        inputs = [arguments[index] for index in self._inputs]
-        for position in self._copied:
-            inputs[position] = inputs[position].contiguous()
-        outputs = [empty(*output) for output in self._outputs]
-        addresses = struct.pack(self._format, *map(Tensor.data_ptr, inputs + outputs))
+            empty = functools.partial(_filled, self._device)
+        call, allocations, copied, size = sized = self._sizes.get(layouts) or self._add_size(layouts)
+        if copied:
+            tensors = [each.contiguous() if at in copied else each for at, each in enumerate(tensors)]
+        if self._updated:
+            torch.autograd.graph.increment_version([tensors[at] for at in self._updated])
+        words = " ".join([f"{name}={value}" for name, value in state.items()]).encode() if state else b""
+        outputs = [empty(*each) for each in allocations]
         # The first call learns the workspace's size. It can grow, since alignment may change the kernel.
-        size = self._workspace_bytes
         while True:
             workspace = empty((size,), (1,), torch.uint8) if size else None
-            start = 0 if workspace is None else workspace.data_ptr()
-            size = _launch(self._call, addresses, stream, start, size, state)
+            start = 0 if workspace is None else _address(workspace)
+            addresses = *map(_address, tensors), *map(_address, outputs)
+            size = _launch(self._pack(self._handle, call, stream, start, size, *addresses), words)
             if size == 0:
                 return outputs
             if size < 0:
                 raise last_error()
-            self._workspace_bytes = size
+            sized[3] = size
 
 
-@functools.lru_cache(maxsize=256)
-def _line(op: Declaration, keywords: Keywords) -> str:
-    return op.line({name: value for name, value in keywords if name != "device"})
+def describe(
+    caller: object, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], list[Tensor], Layouts, State]:
+    """Splits a call into the key of its form and the arguments of Form.launch."""
+    key, tensors, state = [caller], [], None
+    layouts: Layouts = ()
+    if kwargs:
+        if not _RANDOM_STATE.isdisjoint(kwargs):
+            state = {
+                name: operator.index(kwargs[name]) for name in _RANDOM_STATE if kwargs.get(name) is not None
+            }
+            kwargs = {name: None if name in _RANDOM_STATE else each for name, each in kwargs.items()}
+        key.append(tuple(kwargs))
+        args = (*args, *kwargs.values())
+    for each in args:
+        if isinstance(each, Tensor):
+            strides = each.stride()
+            key += each.dtype, len(strides), each.get_device(), _dispatch_keys(each).raw_repr()
+            layouts = (*layouts, *each.shape, *strides)
+            tensors.append(each)
+        else:
+            key.append(each)
+    return tuple(key), tensors, layouts, state
 
 
-_form = functools.cache(_Form)
-_launcher = functools.lru_cache(maxsize=4096)(Launcher)
-
-
-def launcher_for(op: Declaration, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> Launcher:
-    kinds = tuple([None if each is None else (each.dtype, each.device) for each in inputs])
-    layouts = tuple([None if each is None else (each.shape, each.stride()) for each in inputs])
-    keywords = (
-        tuple([each for each in attributes.items() if each[0] not in _RANDOM_STATE]) if attributes else ()
-    )
-    return _launcher(_form(op, kinds, attributes.get("device")), layouts, keywords)
+def find_form(
+    op: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Form, list[Tensor], Layouts, State]:
+    key, tensors, layouts, state = describe(op, args, kwargs)
+    return forms.get(key) or remember(key, Form(op, args, kwargs)), tensors, layouts, state

@@ -53,14 +53,20 @@ def _custom_call(op: Declaration, binding: Binding, platform: str, *inputs: jax.
     results.append(((needed and needed + _WORKSPACE_ALIGNMENT,), "uint8"))
     _register(platform)
     types = [jax.ShapeDtypeStruct(shape, getattr(jax.numpy, dtype)) for shape, dtype in results]  # type: ignore[no-untyped-call]
-    call = jax.ffi.ffi_call(f"karat_{op.name}", types, vmap_method="sequential")
+    outputs = [each.name for each in binding.outputs]
+    aliases = {
+        index: outputs.index(f"{name}_out")
+        for index, name in enumerate(binding.inputs)
+        if op.is_in_place and name in op.updated
+    }
+    call = jax.ffi.ffi_call(f"karat_{op.name}", types, vmap_method="sequential", input_output_aliases=aliases)
     return list(call(*inputs, case=binding.case)[:-1])
 
 
 @functools.lru_cache(maxsize=4096)
 def _compiled(op: Declaration, arguments: tuple[Argument, ...], attributes: Attributes) -> Callable[..., Any]:
     """From the inputs to the outputs, both by name."""
-    binding = bind(op.line(dict(attributes)), arguments)
+    binding = bind(op.line(dict(attributes), [each.name for each in arguments]), arguments)
     names = [output.name for output in binding.outputs]
     rule, to_save = rule_of(op) or (None, ())
 
@@ -90,8 +96,13 @@ def _compiled(op: Declaration, arguments: tuple[Argument, ...], attributes: Attr
 
     differentiable = jax.custom_vjp(run)
     differentiable.defvjp(forward, backward)
-    jitted = jax.jit(differentiable)
-    return lambda inputs: dict(zip(names, jitted(inputs), strict=True))
+    donated = [name for name in binding.inputs if op.is_in_place and name in op.updated]
+    jitted = jax.jit(lambda updated, others: differentiable(updated | others), donate_argnums=0)
+
+    def call(inputs: dict[str, jax.Array]) -> Tensors:
+        return dict(zip(names, jitted({name: inputs.pop(name) for name in donated}, inputs), strict=True))
+
+    return call
 
 
 def _as_array(op: Declaration, name: str, value: Any) -> jax.Array:
@@ -109,7 +120,10 @@ def _as_attribute(op: Declaration, name: str, value: Any) -> Any:
 
 
 def _call(name: str, tensors: Tensors, attributes: Mapping[str, Any]) -> Tensors:
-    op = declarations()[name]
+    return _run(declarations()[name], tensors, attributes)
+
+
+def _run(op: Declaration, tensors: Tensors, attributes: Mapping[str, Any]) -> Tensors:
     inputs = {key: _as_array(op, key, tensors[key]) for key in op.inputs if tensors.get(key) is not None}
     arguments = tuple(Argument(key, _name_of(each.dtype), each.shape) for key, each in inputs.items())
     words = tuple(
@@ -128,16 +142,16 @@ def _function_for(op: Declaration) -> Callable[..., Any]:
         except TypeError as error:
             raise TypeError(f"{op.name}: {error}; it takes {', '.join(signature.parameters)}") from None
         attributes = {name: value for name, value in given.items() if name in attribute_names}
-        outputs = list(_call(op.name, given, attributes).values())
-        return outputs[0] if len(op.outputs) == 1 else outputs
+        outputs = list(_run(op, given, attributes).values())
+        return outputs if op.gives_list(attributes) else outputs[0]
 
-    function.__name__ = function.__qualname__ = op.name
+    function.__name__ = function.__qualname__ = op.title
     function.__doc__ = f"{op.summary}. Returns those of {', '.join(op.outputs)} that the case has."
     function.__signature__ = signature  # type: ignore[attr-defined]
     return function
 
 
-_functions = {name: _function_for(op) for name, op in declarations().items()}
+_functions = {each.title: _function_for(each) for op in declarations().values() for each in op.variants}
 
 
 def __getattr__(name: str) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from karat._binding import Argument, Binding, Declaration, bind, declarations
@@ -17,7 +17,7 @@ from karat._errors import Error
 from karat._gradients import Backward, Tensors, no_gradient, rule_of
 from karat._plan import Plan, plan
 from karat._tensors import assert_correct
-from karat._torch_launcher import device_of, launcher_for
+from karat._torch_launcher import Call, Form, Layouts, State, describe, device_of, find_form, forms, remember
 
 __all__ = ["checking", "ops"]
 
@@ -29,21 +29,38 @@ _NARROWED = dict.fromkeys(("gemm", "grouped_gemm", "einsum"), ("a", "b")) | {
     "paged_attention": ("q", "k_pages", "v_pages"),
 }
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
+_AUTOCAST = {*_NARROWED, "add"}
+# In a thread's dispatch keys, any of these stands for a mode, a transform or a tracer.
+_UNUSUAL_KEYS = ~DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
 
 ops = torch.ops.karat
 _definitions = torch.library.Library("karat", "DEF")
 
 
-def _schema(op: Declaration) -> str:
-    arguments = [
-        f"Tensor {name}" if each.default is each.empty else f"Tensor? {name}=None"
-        for name, each in op.signature().parameters.items()
-        if name in op.inputs
-    ]
-    arguments += ["*", *(f"{kind.__name__}? {name}=None" for name, kind in op.attributes.items())]
+def _schema(op: Declaration, overload: str) -> str:
+    """An overload is named after the attribute that it requires, with which the result is a list."""
+    arguments = []
+    for name, each in op.signature().parameters.items():
+        if name in op.inputs:
+            kind = f"Tensor(a{len(arguments)}!)" if op.is_in_place and name in op.updated else "Tensor"
+            arguments.append(f"{kind} {name}" if each.default is each.empty else f"{kind}? {name}=None")
+    arguments.append("*")
+    for name, python_type in op.attributes.items():
+        if name == overload:
+            arguments.append(f"{python_type.__name__} {name}")
+        elif overload or name not in op.list_with:
+            arguments.append(f"{python_type.__name__}? {name}=None")
     if not op.inputs:
         arguments.append("Device? device=None")
-    return f"{op.name}({', '.join(arguments)}) -> {'Tensor' if len(op.outputs) == 1 else 'Tensor[]'}"
+    result = "Tensor[]" if overload or op.returns_list else "Tensor"
+    if op.is_in_place:
+        result = f"({', '.join(['Tensor'] * (len(op.outputs) - len(op.updated)))})"
+    return f"({', '.join(arguments)}) -> {result}"
+
+
+def _overload_for(op: Declaration, attributes: Mapping[str, Any]) -> Any:
+    name = next((name for name in op.list_with if attributes.get(name) is not None), "default")
+    return getattr(getattr(ops, op.title), name)
 
 
 def _by_name(op: Declaration, inputs: Inputs) -> dict[str, Tensor]:
@@ -66,18 +83,16 @@ def _bind_shapes(op: Declaration, tensors: Mapping[str, Tensor], attributes: Map
         Argument(name, dtype_name(each), tuple(map(_present_size, each.shape)))
         for name, each in tensors.items()
     ]
-    return bind(op.line({name: value for name, value in attributes.items() if name != "device"}), arguments)
+    words = {name: value for name, value in attributes.items() if name != "device"}
+    return bind(op.line(words, tensors), arguments)
 
 
-def _result(op: Declaration, outputs: Sequence[Tensor]) -> Tensor | list[Tensor]:
-    return outputs[0] if len(op.outputs) == 1 else list(outputs)
+def _run(op: Declaration, /, *inputs: Tensor | None, **attributes: Any) -> Any:
+    form, tensors, layouts, state = find_form(op, inputs, attributes)
+    return form.result(form.launch(tensors, layouts, state))
 
 
-def _run(op: Declaration, /, *inputs: Tensor | None, **attributes: Any) -> Tensor | list[Tensor]:
-    return _result(op, launcher_for(op, inputs, attributes)(inputs, attributes))
-
-
-def _infer(op: Declaration, /, *inputs: Tensor | None, **attributes: Any) -> Tensor | list[Tensor]:
+def _infer(op: Declaration, /, *inputs: Tensor | None, **attributes: Any) -> Any:
     """The outputs without their elements. Symbolic sizes stay so wherever the op's shapes allow."""
     tensors = _by_name(op, inputs)
     device = device_of(op, {name: each.device for name, each in tensors.items()}, attributes.get("device"))
@@ -86,6 +101,8 @@ def _infer(op: Declaration, /, *inputs: Tensor | None, **attributes: Any) -> Ten
         int(tensors[name].shape[axis])  # makes the graph depend on it
     outputs = []
     for output in binding.outputs:
+        if op.is_in_place and output.name.removesuffix("_out") in op.updated:
+            continue
         shape = [
             extent
             if source is None
@@ -93,21 +110,21 @@ def _infer(op: Declaration, /, *inputs: Tensor | None, **attributes: Any) -> Ten
             for extent, source in zip(output.shape, output.sources, strict=True)
         ]
         outputs.append(torch.empty(shape, dtype=getattr(torch, output.dtype), device=device))
-    return _result(op, outputs)
+    return Call(op, tensors, attributes).result(outputs)
 
 
 def _call(name: str, tensors: Tensors, attributes: Mapping[str, Any]) -> Tensors:
     binding = _bind_shapes(declarations()[name], tensors, attributes)
-    return _outputs_by_name(binding, getattr(ops, name).default(**tensors, **attributes))
+    return _outputs_by_name(binding, getattr(ops, name)(**tensors, **attributes))
 
 
 def _cast(tensor: Tensor, dtype: str) -> Tensor:
     return tensor.to(getattr(torch, dtype))
 
 
-def _below_autograd(op: Declaration, inputs: Inputs, attributes: Mapping[str, Any]) -> Any:
+def _below_autograd(op: Declaration, tensors: Tensors, attributes: Mapping[str, Any]) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
-        return getattr(ops, op.name).default(*inputs, **attributes)
+        return _overload_for(op, attributes)(**tensors, **attributes)
 
 
 @functools.cache
@@ -118,51 +135,59 @@ def _is_plain(keys: int) -> bool:
     return below.highestPriorityTypeId() in (DispatchKey.CPU, DispatchKey.CUDA)
 
 
+class _Redispatched(Call):
+    """A call that has more than the kernel below autograd."""
+
+    def launch(self, tensors: Sequence[Tensor], layouts: Layouts, state: State) -> list[Tensor]:
+        given = dict(zip(self.input_names, tensors, strict=True))
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):  # for the levels beneath this one
+            result = _below_autograd(self.op, given, self.attributes)
+        self._binding = _bind_shapes(self.op, given, self.attributes)
+        self.output_names = [output.name for output in self._binding.outputs]
+        return [result] if isinstance(result, Tensor) else result
+
+    def binding(self, layouts: Layouts, state: State) -> Binding:
+        return self._binding
+
+
 class _Differentiable(torch.autograd.function._SingleLevelFunction):  # type: ignore[misc]
     """torch.library.register_autograd would cost several times as much for a list of outputs.
 
-    It is applied inside the dispatcher, which has already picked one level of torch.func's transforms.
+    It is applied where the dispatcher has already picked one level of torch.func's transforms, if any.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, call: tuple[Declaration, Mapping[str, Any], bool], *inputs: Any
-    ) -> tuple[Tensor, ...]:
-        op, attributes, is_plain = call
-        tensors = _by_name(op, inputs)
-        if is_plain:
-            launcher = launcher_for(op, inputs, attributes)
-            outputs = dict(zip(launcher.output_names, launcher(inputs, attributes), strict=True))
-            bound = launcher.binding
-        else:
-            with (
-                torch.enable_grad(),
-                forward_ad._set_fwd_grad_enabled(True),
-            ):  # for the levels beneath this one
-                result = _below_autograd(op, inputs, attributes)
-            binding = _bind_shapes(op, tensors, attributes)
-            outputs, bound = _outputs_by_name(binding, result), lambda: binding
-        results = tuple(outputs.values())
-        rule, to_save = rule_of(op) or (None, ())
-        tensors |= outputs
-        saved = [name for name in to_save if name in tensors]
-        ctx.call = op, attributes, bound, rule, saved, torch._C._get_deterministic_algorithms()
-        if rule is not None:
-            ctx.save_for_backward(*[tensors[name] for name in saved])
-            ctx.mark_non_differentiable(*results[1:])
+    def forward(ctx: Any, arguments: tuple[Call, Layouts, State], *inputs: Tensor) -> tuple[Tensor, ...]:
+        call, layouts, state = arguments
+        outputs = tuple(call.launch(inputs, layouts, state))
+        ctx.call = arguments, torch._C._get_deterministic_algorithms()
+        if call.saved is not None:
+            ctx.save_for_backward(*map((inputs + outputs).__getitem__, call.saved.values()))
+            ctx.mark_non_differentiable(*outputs[1:])
             ctx.set_materialize_grads(False)
-        return results
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-        op, attributes, bound, rule, names, is_deterministic = ctx.call
+        (call, layouts, state), is_deterministic = ctx.call
+        rule, _ = rule_of(call.op) or (None, ())
         if rule is None:
-            raise no_gradient(op)
-        call = Backward(op, bound(), attributes, _call, _cast, is_deterministic)
-        saved = dict(zip(names, ctx.saved_tensors, strict=True))
-        gradients = {} if gradient is None else rule(call, saved, gradient)
-        needed = zip(op.inputs, ctx.needs_input_grad[1:], strict=False)
+            raise no_gradient(call.op)
+        attributes = call.attributes | (state or {})
+        backward = Backward(call.op, call.binding(layouts, state), attributes, _call, _cast, is_deterministic)
+        saved = dict(zip(call.saved, ctx.saved_tensors, strict=True))
+        gradients = {} if gradient is None else rule(backward, saved, gradient)
+        needed = zip(call.input_names, ctx.needs_input_grad[1:], strict=True)
         return None, *(gradients.get(name) if is_needed else None for name, is_needed in needed)
+
+
+def _launch(call: Call, tensors: Sequence[Tensor], layouts: Layouts, state: State) -> Any:
+    """Launches a call, and records it for autograd if that is wanted."""
+    if not (torch._C._any_requires_grad(*tensors) and torch.is_grad_enabled()):
+        return call.result(call.launch(tensors, layouts, state))
+    if call.op.is_in_place:
+        raise Error(f"{call.op.title} has no gradient; call it under torch.no_grad(), or detach its inputs")
+    return call.result(_Differentiable.apply((call, layouts, state), *tensors))
 
 
 def _has_tangent(tensor: Tensor | None) -> bool:
@@ -170,18 +195,58 @@ def _has_tangent(tensor: Tensor | None) -> bool:
 
 
 def _record(op: Declaration, keys: DispatchKeySet, /, *inputs: Tensor | None, **attributes: Any) -> Any:
-    """Every call comes here, so a plain one is launched at once and not dispatched a second time."""
+    """The autograd kernel. A plain call is launched at once and not dispatched a second time."""
     if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
         raise Error(f"{op.name} has no forward-mode derivative; use torch.func.grad, vjp or backward")
-    is_plain = _is_plain(keys.raw_repr())
+    if _is_plain(keys.raw_repr()):
+        return _launch(*find_form(op, inputs, attributes))
+    tensors = _by_name(op, inputs)
     if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
-        if is_plain:
-            return _result(op, launcher_for(op, inputs, attributes)(inputs, attributes))
-        return _below_autograd(op, inputs, attributes)
-    if is_plain:
-        return _result(op, _Differentiable.apply((op, attributes, True), *inputs))
+        return _below_autograd(op, tensors, attributes)
     with enable_single_level_autograd_function():
-        return _result(op, _Differentiable.apply((op, attributes, False), *inputs))
+        return _launch(_Redispatched(op, tensors, attributes), list(tensors.values()), (), None)
+
+
+def _has_only(keys: DispatchKeySet, usual: DispatchKeySet) -> bool:
+    return not keys.raw_repr() & ~usual.raw_repr()
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    with torch.inference_mode(False):
+        usual = torch._C._dispatch_keys(torch.empty(0, device=tensor.device))
+    return (tensor.is_cuda or tensor.is_cpu) and _has_only(torch._C._dispatch_keys(tensor), usual)
+
+
+class _Packet(torch._ops.OpOverloadPacket):  # type: ignore[misc]
+    """Takes a repeated eager call straight to the kernel: the dispatcher would take longer than the launch.
+
+    A form of call is known here once the dispatcher has accepted it, on ordinary tensors.
+    """
+
+    _declaration: Declaration
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        op = self._declaration
+        if (
+            torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
+            or torch._C._has_torch_function((*args, *kwargs.values()) if kwargs else args)
+            or (torch._C._is_any_autocast_enabled()
+            and op.name in _AUTOCAST)
+            or forward_ad._current_level >= 0
+            or profiler._is_profiler_enabled
+        ):
+            return self._op(*args, **kwargs)
+        try:
+            key, tensors, layouts, state = describe(self, args, kwargs)
+            form = forms.get(key)
+        except (TypeError, RuntimeError):  # the dispatcher says what is wrong
+            return self._op(*args, **kwargs)
+        if form is not None:
+            return _launch(form, tensors, layouts, state)
+        result = self._op(*args, **kwargs)
+        if all(map(_is_ordinary, tensors)):
+            remember(key, Form(op, args, kwargs))
+        return result
 
 
 def _autocast(op: Declaration, device: str, /, *inputs: Tensor | None, **attributes: Any) -> Any:
@@ -194,17 +259,21 @@ def _autocast(op: Declaration, device: str, /, *inputs: Tensor | None, **attribu
         dtype = torch.get_autocast_dtype(device) if op.name in _NARROWED else widest
         tensors |= {name: tensors[name].to(dtype) for name in names}
     with torch.autocast(device, enabled=False):
-        return getattr(ops, op.name).default(**tensors, **attributes)
+        return _overload_for(op, attributes)(**tensors, **attributes)
 
 
 def _define(op: Declaration) -> None:
-    _definitions.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
-    _definitions.impl(op.name, functools.partial(_run, op), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"karat::{op.name}", functools.partial(_infer, op), lib=_definitions)
-    _definitions.impl(op.name, functools.partial(_record, op), "Autograd", with_keyset=True)
-    if op.name in _NARROWED or op.name == "add":
-        for device in ("cpu", "cuda"):
-            _definitions.impl(op.name, functools.partial(_autocast, op, device), f"Autocast{device.upper()}")
+    for overload in ("", *op.list_with):
+        name = f"{op.title}.{overload}".removesuffix(".")
+        tags = torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout
+        _definitions.define(name + _schema(op, overload), tags=tags)
+        _definitions.impl(name, functools.partial(_run, op), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"karat::{name}", functools.partial(_infer, op), lib=_definitions)
+        _definitions.impl(name, functools.partial(_record, op), "Autograd", with_keyset=True)
+        for device in ("cpu", "cuda") if op.name in _AUTOCAST else ():
+            _definitions.impl(name, functools.partial(_autocast, op, device), f"Autocast{device.upper()}")
+    packet = getattr(ops, op.title)
+    packet._declaration, packet.__class__ = op, _Packet
 
 
 class checking(TorchDispatchMode):  # type: ignore[misc]
@@ -220,18 +289,24 @@ class checking(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Inputs = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        if function.namespace != "karat":
+            return function(*args, **(kwargs or {}))
+        op = function.overloadpacket._declaration
+        inputs = _by_name(op, args)
+        updated = {name: inputs[name] for name in op.updated if op.is_in_place and name in inputs}
+        before = inputs | {name: each.clone() for name, each in updated.items()}
         result = function(*args, **(kwargs or {}))
-        if function.namespace == "karat":
-            op = declarations()[function.overloadpacket.__name__]
-            inputs = _by_name(op, args)
-            binding = _bind_shapes(op, inputs, kwargs or {})
-            outputs = _outputs_by_name(binding, result)
-            device = next(iter(outputs.values())).device
-            chosen = plan(binding.case, device=device.index if device.type == "cuda" else "cpu", **inputs)
-            assert_correct(binding.case, inputs, outputs, allow=chosen.allow)
-            self.checked.append(chosen)
+        binding = _bind_shapes(op, inputs, kwargs or {})
+        returned = iter([result] if isinstance(result, Tensor) else result or ())
+        outputs = {f"{name}_out": each for name, each in updated.items()}
+        outputs |= {each.name: next(returned) for each in binding.outputs if each.name not in outputs}
+        device = next(iter(outputs.values())).device
+        chosen = plan(binding.case, device=device.index if device.type == "cuda" else "cpu", **inputs)
+        assert_correct(binding.case, before, outputs, allow=chosen.allow)
+        self.checked.append(chosen)
         return result
 
 
 for _op in declarations().values():
-    _define(_op)
+    for _variant in _op.variants:
+        _define(_variant)
