@@ -13,7 +13,6 @@ from karat._errors import Error
 from karat._library import ask
 
 _HINT = "launch."
-# Dropout's state changes with every call and shapes no tensor, so a new one reuses the inference.
 _RANDOM_STATE = re.compile(r" (?:seed|offset)=\S+")
 _KINDS = {"dim": int, "integer": int, "real": float, "flag": bool}
 TAKEN_AS = {long: short for short, long in LONG_NAMES.items()} | {"bool": "u8", "float4_e2m1fn_x2": "e2m1"}
@@ -45,6 +44,11 @@ class Declaration:
     def variants(self) -> tuple["Declaration", ...]:
         """Itself, and the call that updates its inputs in place, if it has one."""
         return (self, replace(self, is_in_place=True)) if self.updated else (self,)
+
+    @functools.cached_property
+    def random_state(self) -> frozenset[str]:
+        """A generator's attributes change with every call and shape no tensor, and so reuse inference."""
+        return frozenset(("seed", "offset") if "seed" in self.params else ())
 
     def gives_list(self, attributes: Mapping[str, Any]) -> bool:
         return self.returns_list or any(attributes.get(name) is not None for name in self.list_with)
@@ -145,8 +149,9 @@ def to_json(arguments: Iterable[Argument]) -> str:
 
 def bind(line: str, arguments: Iterable[Argument]) -> Binding:
     """Completes a case line from the inputs. Raises an Error that names the argument at fault."""
-    binding = _bind(_RANDOM_STATE.sub("", line), tuple(arguments))
-    state = "".join(_RANDOM_STATE.findall(line))
+    op = declarations().get(line.partition(" ")[0])
+    state = "".join(_RANDOM_STATE.findall(line)) if op and op.random_state else ""
+    binding = _bind(_RANDOM_STATE.sub("", line) if state else line, tuple(arguments))
     return replace(binding, case=binding.case.replace(" values=", f"{state} values=")) if state else binding
 
 

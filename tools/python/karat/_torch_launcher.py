@@ -19,9 +19,8 @@ from karat._library import backend, last_error, library
 
 # Each tensor's shape and strides in turn.
 Layouts = tuple[int, ...]
-# Dropout's state changes with every call and shapes no tensor, so it is no part of a form.
+# The values of Declaration.random_state, which are no part of a form.
 State = dict[str, int] | None
-_RANDOM_STATE = frozenset(("seed", "offset"))
 
 # Twice as fast as torch.empty.
 _empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu
@@ -99,7 +98,7 @@ class Form(Call):
     def __init__(self, op: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         given = dict(zip(op.inputs, args, strict=False)) | dict(kwargs)
         tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
-        attributes = {name: given[name] for name in given if name in op.attributes.keys() - _RANDOM_STATE}
+        attributes = {name: given[name] for name in given if name in op.attributes.keys() - op.random_state}
         super().__init__(op, tensors, attributes)
         device = device_of(op, {name: each.device for name, each in tensors.items()}, given.get("device"))
         if device.type not in ("cuda", "cpu"):
@@ -194,17 +193,18 @@ class Form(Call):
 
 
 def describe(
-    caller: object, args: Sequence[Any], kwargs: Mapping[str, Any]
+    op: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any], is_dispatched: bool
 ) -> tuple[tuple[Any, ...], list[Tensor], Layouts, State]:
     """Splits a call into the key of its form and the arguments of Form.launch."""
-    key, tensors, state = [caller], [], None
+    key: list[Any] = [op, is_dispatched]
+    tensors, state = [], None
     layouts: Layouts = ()
     if kwargs:
-        if not _RANDOM_STATE.isdisjoint(kwargs):
+        if not op.random_state.isdisjoint(kwargs):
             state = {
-                name: operator.index(kwargs[name]) for name in _RANDOM_STATE if kwargs.get(name) is not None
+                name: operator.index(kwargs[name]) for name in op.random_state if kwargs.get(name) is not None
             }
-            kwargs = {name: None if name in _RANDOM_STATE else each for name, each in kwargs.items()}
+            kwargs = {name: None if name in op.random_state else each for name, each in kwargs.items()}
         key.append(tuple(kwargs))
         args = (*args, *kwargs.values())
     for each in args:
@@ -221,5 +221,5 @@ def describe(
 def find_form(
     op: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Form, list[Tensor], Layouts, State]:
-    key, tensors, layouts, state = describe(op, args, kwargs)
+    key, tensors, layouts, state = describe(op, args, kwargs, True)
     return forms.get(key) or remember(key, Form(op, args, kwargs)), tensors, layouts, state

@@ -39,7 +39,7 @@ _definitions = torch.library.Library("karat", "DEF")
 
 def _schema(op: Declaration, overload: str) -> str:
     """An overload is named after the attribute that it requires, with which the result is a list."""
-    arguments = []
+    arguments: list[str] = []
     for name, each in op.signature().parameters.items():
         if name in op.inputs:
             kind = f"Tensor(a{len(arguments)}!)" if op.is_in_place and name in op.updated else "Tensor"
@@ -230,14 +230,13 @@ class _Packet(torch._ops.OpOverloadPacket):  # type: ignore[misc]
         if (
             torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
             or torch._C._has_torch_function((*args, *kwargs.values()) if kwargs else args)
-            or (torch._C._is_any_autocast_enabled()
-            and op.name in _AUTOCAST)
+            or (torch._C._is_any_autocast_enabled() and op.name in _AUTOCAST)
             or forward_ad._current_level >= 0
             or profiler._is_profiler_enabled
         ):
             return self._op(*args, **kwargs)
         try:
-            key, tensors, layouts, state = describe(self, args, kwargs)
+            key, tensors, layouts, state = describe(op, args, kwargs, False)
             form = forms.get(key)
         except (TypeError, RuntimeError):  # the dispatcher says what is wrong
             return self._op(*args, **kwargs)
