@@ -71,3 +71,11 @@ def test_a_file_whose_tests_are_all_skipped_is_no_pass(tmp_path, source, status)
     assert (
         subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, env=environment).returncode == status
     )
+
+
+@pytest.mark.parametrize("module", ["numpy", "torch"])
+def test_a_task_names_the_package_that_python_lacks(program, monkeypatch, module):
+    Path("sitecustomize.py").write_text(f"import sys; sys.modules[{module!r}] = None")
+    monkeypatch.setenv("PYTHONPATH", os.getcwd())
+    output = program("check", "solution.py", "--task", "problem.py", status=2)
+    assert f"pip install {module}" in output and "KARAT_PYTHON" in output and "Traceback" not in output

@@ -57,9 +57,16 @@ bool is_python_backend(const std::string& name) { return is_python_peer(name) ||
 Names python_command(const Names& arguments) {
   const char* chosen = std::getenv("KARAT_PYTHON");
   // The package that came with this program is preferred, as the two have to agree on the protocol.
-  Names command = {chosen != nullptr && *chosen != '\0' ? chosen : "python3", "-u", "-c",
-                   "import sys; sys.path.insert(0, sys.argv[1] + '/share/karat/python'); "
-                   "import karat._child; karat._child.main(*sys.argv[1:])",
+  constexpr const char* kStart = R"(import sys
+sys.path.insert(0, sys.argv[1] + '/share/karat/python')
+try:
+    import karat._child
+except ModuleNotFoundError as error:
+    print(f'karat: {sys.executable} cannot import {error.name}; pip install numpy ml_dtypes pyyaml,',
+          'or set KARAT_PYTHON to a Python that has them', file=sys.stderr)
+    sys.exit(2)
+karat._child.main(*sys.argv[1:]))";
+  Names command = {chosen != nullptr && *chosen != '\0' ? chosen : "python3", "-u", "-c", kStart,
                    install_root()};
   command.insert(command.end(), arguments.begin(), arguments.end());
   return command;

@@ -1,6 +1,7 @@
 """`karat check SOLUTION --task TASK`."""
 
 import argparse
+import importlib.util
 import os
 import re
 import signal
@@ -173,6 +174,15 @@ def _merge(options: argparse.Namespace) -> int:
     return summary.status()
 
 
+def _require_packages() -> None:
+    for module, package in (("torch", "torch"), ("yaml", "pyyaml")):
+        if importlib.util.find_spec(module) is None:
+            raise Error(
+                f"tasks need {module}, which {sys.executable} lacks; pip install {package}, or set "
+                "KARAT_PYTHON to a Python that has it"
+            )
+
+
 def main(arguments: Sequence[str]) -> int:
     """Takes the arguments after `karat check`, and returns the exit status."""
     parser = _parser()
@@ -182,6 +192,8 @@ def main(arguments: Sequence[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _refuse_to_replace(options.json)
+        if not options.task_reports:
+            _require_packages()
         return _merge(options) if options.task_reports else _check(options)
     except (Error, OSError) as error:
         print(f"karat: {error}", file=sys.stderr)
