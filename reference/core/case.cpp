@@ -2,6 +2,7 @@
 
 #include "reference/core/copies.h"
 #include "reference/core/op.h"
+#include "reference/core/param_rules.h"
 #include "reference/core/placement.h"
 
 namespace karat {
@@ -10,12 +11,14 @@ namespace {
 void validate_param(const Case& c, const Param& param) {
   const Value& value = c.value(param.name);
   if (!param.applies(c)) {
-    c.require(value == param.fallback(c), "{}={} applies only with {}={}", param.name, param.format(value),
-              param.condition_key, join(param.condition_values, " or "));
+    if (value == param.fallback(c)) return;
+    c.require(false, "{}={} applies only with {}={}", param.name, param.format(value), param.condition_key,
+              join(param.condition_values, " or "));
   } else if (param.allowed) {
+    const ValueList values = param.allowed(c);
+    if (std::ranges::find(values, value) != values.end()) return;
     Names allowed;
-    for (const Value& each : param.allowed(c)) {
-      if (each == value) return;
+    for (const Value& each : values) {
       if (!contains(allowed, param.format(each))) allowed.push_back(param.format(each));
     }
     c.require(false, "{} must be {} here, got {}", param.name, join(allowed, " or "), param.format(value));
@@ -124,9 +127,13 @@ Case complete(Case c) {
   return c;
 }
 
-void validate(const Case& c) {
+void validate_params(const Case& c) {
   for (const Param& param : c.op->params) validate_param(c, param);
   if (c.op->check_params) c.op->check_params(c);
+}
+
+void validate(const Case& c) {
+  validate_params(c);
   const TensorSpecs specs = c.op->tensors(c);
   for (const TensorSpec& spec : specs) {
     double elements = 1;

@@ -28,25 +28,32 @@ bool overlaps_itself(const Placement& placement) {
 }
 
 void validate_strides(const Case& c, const TensorSpec& spec, const Shape& strides) {
-  const std::string given = fmt::format("{}.strides={}", spec.name, join(strides));
-  c.require(!spec.dense_only, "{} is always dense, got {}", spec.name, given);
-  c.require(strides.size() == spec.shape.size(), "{} has the shape {} and needs {} strides, got {}",
-            spec.name, format_shape(spec.shape), spec.shape.size(), given);
+  // Every new size of a PyTorch call comes here, so nothing is formatted unless it is wrong.
+  const auto given = [&] { return fmt::format("{}.strides={}", spec.name, join(strides)); };
+  if (spec.dense_only) c.reject(fmt::format("{} is always dense, got {}", spec.name, given()));
+  if (strides.size() != spec.shape.size()) {
+    c.reject(fmt::format("{} has the shape {} and needs {} strides, got {}", spec.name,
+                         format_shape(spec.shape), spec.shape.size(), given()));
+  }
   double reach = 0;
   for (size_t axis = 0; axis < strides.size(); ++axis) {
     // The span does not limit the stride of an axis of extent 1.
-    c.require(strides[axis] >= 1 && strides[axis] <= kLargestDim, "strides must be from 1 to {}, got {}",
-              kLargestDim, given);
-    c.require(!is_packed(spec) || (axis + 1 == strides.size() ? strides[axis] == 1 : strides[axis] % 2 == 0),
-              "e2m1 keeps whole bytes, so its last stride is 1 and the others are even, got {}", given);
+    if (strides[axis] < 1 || strides[axis] > kLargestDim)
+      c.reject(fmt::format("strides must be from 1 to {}, got {}", kLargestDim, given()));
+    if (is_packed(spec) && (axis + 1 == strides.size() ? strides[axis] != 1 : strides[axis] % 2 != 0))
+      c.reject("e2m1 keeps whole bytes, so its last stride is 1 and the others are even, got " + given());
     reach +=
         static_cast<double>(strides[axis]) * static_cast<double>(std::max<int64_t>(spec.shape[axis] - 1, 0));
   }
   reach *= format_of(spec.dtype).bits / 8.0;
-  c.require(reach <= kLargestSpanBytes, "{} reaches over {}; the limit is {}", given, format_bytes(reach),
-            format_bytes(kLargestSpanBytes));
-  c.require(count_elements(spec.shape) == 0 || !overlaps_itself(placement_of(c, spec)),
-            "{} makes elements of the shape {} overlap or interleave", given, format_shape(spec.shape));
+  if (reach > kLargestSpanBytes) {
+    c.reject(fmt::format("{} reaches over {}; the limit is {}", given(), format_bytes(reach),
+                         format_bytes(kLargestSpanBytes)));
+  }
+  if (count_elements(spec.shape) > 0 && overlaps_itself(placement_of(c, spec))) {
+    c.reject(fmt::format("{} makes elements of the shape {} overlap or interleave", given(),
+                         format_shape(spec.shape)));
+  }
 }
 
 }  // namespace

@@ -104,6 +104,17 @@ def test_a_new_size_gets_the_case_that_it_would_get_first(ops):
         assert all(bits(call) == results for call, results in again)
 
 
+def test_a_new_size_is_not_worked_out_from_scratch(ops, monkeypatch):
+    def calls(n):
+        x, qkv = randn(n, 2, 8), randn(1, n, 3, 2, 8, dtype=torch.bfloat16)
+        ops.rmsnorm_fwd(x, x[0, 0]), ops.gemm(x, x[0]), ops.attention_fwd(*qkv.unbind(2), mask="causal")
+
+    forms.clear()
+    calls(2), calls(2)
+    monkeypatch.setattr("karat._torch_launcher.Form._prepare", None)
+    calls(3)
+
+
 def test_a_new_size_is_checked_like_the_first(ops):
     x, q = randn(2, 3, 8), randn(1, 4, 4, 8)
     for _ in range(3):

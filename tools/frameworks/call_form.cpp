@@ -24,15 +24,17 @@ CallForm::Prepared CallForm::prepare(const int64_t* layouts) {
     const size_t place = std::ranges::find(arguments, input, &Argument::name) - arguments.begin();
     places_.push_back(input.empty() ? arguments.size() + outputs++ : place);
   }
-  const bool had_pattern = pattern_.has_value();
-  if (!had_pattern) pattern_ = SizePattern::of(infer_form(partial_, arguments), arguments, binding, layouts);
-  return {&call, std::move(binding), !had_pattern && pattern_};
+  if (pattern_ == nullptr) {
+    pattern_ = SizePattern::of(infer_form(partial_, arguments), arguments, binding, layouts);
+    if (pattern_ != nullptr) patterned_ = &call;
+  }
+  return {&call, std::move(binding), patterned_ == &call};
 }
 
 const PreparedCall* CallForm::resize(int64_t* layouts) {
   const std::scoped_lock lock(mutex_);
-  std::optional<SizedCase> sized = pattern_ ? pattern_->apply(layouts) : std::nullopt;
-  return sized ? &calls_.emplace_back(backend_, std::move(sized->c), std::move(sized->specs)) : nullptr;
+  if (pattern_ == nullptr || !pattern_->apply(layouts)) return nullptr;
+  return &calls_.emplace_back(*patterned_, pattern_->values(), pattern_->placements());
 }
 
 size_t CallForm::launch(const PreparedCall& call, void* const* addresses, void* stream,

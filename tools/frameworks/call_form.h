@@ -39,7 +39,8 @@ class CallForm {
   Arguments arguments_;
   std::mutex mutex_;
   std::deque<PreparedCall> calls_;
-  std::optional<SizePattern> pattern_;
+  std::unique_ptr<SizePattern> pattern_;
+  const PreparedCall* patterned_ = nullptr;  ///< the call that it was learned from
   /// For each tensor of the case, its place in `addresses`.
   std::vector<size_t> places_;
 };

@@ -7,21 +7,15 @@
 
 namespace karat {
 
-PreparedCall::PreparedCall(const karat_backend& backend, Case c, TensorSpecs specs)
-    : case_(std::move(c)), specs_(std::move(specs)) {
+PreparedCall::PreparedCall(const karat_backend& backend, Case c)
+    : case_(std::move(c)), specs_(case_.tensors()) {
   for (const karat_kernel& kernel : std::span(backend.kernels, backend.num_kernels)) {
     if (kernel.op == case_.op->name) kernels_.push_back(&kernel);
   }
   case_.require(!kernels_.empty(), "this build has no kernel for the op");
 
-  params_.reserve(case_.op->params.size());
-  tensors_.reserve(specs_.size());
-  texts_.reserve(case_.op->params.size());
-  for (const Param& param : case_.op->params) {
-    const Value& value = case_.value(param.name);
-    const std::string& text = texts_.emplace_back(param.format(value));
-    params_.push_back({param.name.c_str(), text.c_str(), as_integer(value), as_real(value)});
-  }
+  for (const Param& param : case_.op->params)
+    params_.push_back(make_param(param, values_.emplace_back(case_.value(param.name))));
   strides_.reserve(specs_.size());
   for (TensorSpec& spec : specs_) {
     const std::string& alias = case_.options_of(spec.name).alias;
@@ -34,6 +28,28 @@ PreparedCall::PreparedCall(const karat_backend& backend, Case c, TensorSpecs spe
           .shape = spec.shape.data(),
           .strides = strides_.emplace_back(given.empty() ? dense_strides(spec) : given).data()}});
   }
+}
+
+PreparedCall::PreparedCall(const PreparedCall& like, const std::vector<Value*>& values, Shape placements)
+    : case_{.op = like.case_.op},
+      kernels_(like.kernels_),
+      placements_(std::move(placements)),
+      params_(like.params_),
+      tensors_(like.tensors_) {
+  for (size_t p = 0; p < params_.size(); ++p) {
+    if (*values[p] != like.values_[p]) params_[p] = make_param(case_.op->params[p], *values[p]);
+  }
+  int64_t* next = placements_.data();
+  for (karat_tensor& each : tensors_) {
+    each.tensor.shape = next;
+    each.tensor.strides = next + each.tensor.ndim;
+    next = each.tensor.strides + each.tensor.ndim;
+  }
+}
+
+karat_param PreparedCall::make_param(const Param& param, const Value& value) {
+  const std::string& text = texts_.emplace_front(param.format(value));
+  return {param.name.c_str(), text.c_str(), as_integer(value), as_real(value)};
 }
 
 karat_call PreparedCall::call_on(const std::vector<karat_tensor>& tensors, void* stream) const {
@@ -84,7 +100,7 @@ KernelPlan PreparedCall::choose(const karat_call& call) const {
     answer = ask(*kernel, call);
     if (answer.accepts) return answer;
   }
-  fail("no kernel takes '{}': {}", case_.line(), answer.reason.text);
+  fail("{}: no kernel takes this call: {}", case_.op->name, answer.reason.text);
 }
 
 size_t PreparedCall::run(const KernelPlan& chosen, karat_call call, std::span<char> workspace) const {

@@ -1,6 +1,7 @@
 // One case on one backend, with everything but its addresses worked out, to run many times from any thread.
 #pragma once
 
+#include <forward_list>
 #include <mutex>
 #include <span>
 
@@ -23,8 +24,10 @@ class PreparedCall {
   static constexpr size_t kWorkspaceAlignment = 256;
 
   /// Throws Error.
-  PreparedCall(const karat_backend& backend, const Case& c) : PreparedCall(backend, c, c.tensors()) {}
-  PreparedCall(const karat_backend& backend, Case c, TensorSpecs specs);
+  PreparedCall(const karat_backend& backend, Case c);
+  /// `like`, which has to outlive it, at other sizes. It takes each param's value, and each tensor's shape
+  /// and strides in turn. It has no case or specs of its own, and can only be launched.
+  PreparedCall(const PreparedCall& like, const std::vector<Value*>& values, Shape placements);
   PreparedCall(const PreparedCall&) = delete;
   PreparedCall& operator=(const PreparedCall&) = delete;
 
@@ -44,6 +47,7 @@ class PreparedCall {
                                     std::string_view state) const;
 
  private:
+  karat_param make_param(const Param& param, const Value& value);
   [[nodiscard]] karat_call call_on(const std::vector<karat_tensor>& tensors, void* stream) const;
   [[nodiscard]] std::vector<karat_tensor> tensors_at(void* const* addresses) const;
   [[nodiscard]] KernelPlan choose(const karat_call& call) const;
@@ -53,9 +57,11 @@ class PreparedCall {
   Case case_;
   TensorSpecs specs_;
   std::vector<const karat_kernel*> kernels_;
-  /// These two own what `params_` and `tensors_` point at.
-  Names texts_;
+  ValueList values_;
+  /// These three own what `params_` and `tensors_` point at.
+  std::forward_list<std::string> texts_;
   std::vector<Shape> strides_;
+  Shape placements_;
   std::vector<karat_param> params_;
   std::vector<karat_tensor> tensors_;
   mutable std::mutex choosing_;

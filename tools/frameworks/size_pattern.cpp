@@ -2,108 +2,155 @@
 
 #include <numeric>
 
+#include "reference/core/param_rules.h"
 #include "reference/core/placement.h"
+#include "reference/infer/infer.h"
 
 namespace karat {
 namespace {
 
-/// Larger ones are left to bind_arguments, which names the limit.
-bool is_usual(int64_t extent) { return extent >= 1 && extent <= kLargestDim; }
+/// The others are left to bind_arguments, which knows the limits. They are empty, or take long anyway.
+bool is_usual(int64_t extent) { return extent >= 1 && extent <= int64_t{1} << 28; }
 
 int64_t product_of(std::span<const int64_t> extents) {
   return std::reduce(extents.begin(), extents.end(), int64_t{1}, std::multiplies());
 }
 
+void write_dense_strides(std::span<const int64_t> shape, int64_t* strides) {
+  for (int64_t axis = std::ssize(shape), stride = 1; axis-- > 0; stride *= shape[axis])
+    strides[axis] = stride;
+}
+
 }  // namespace
 
-std::optional<SizePattern> SizePattern::of(const Case& form, const Arguments& arguments,
-                                           const Binding& binding, const int64_t* layouts) {
-  if (binding.groups.empty()) return std::nullopt;
-  SizePattern pattern;
-  pattern.form_ = form;
+std::unique_ptr<SizePattern> SizePattern::of(const Case& form, const Arguments& arguments,
+                                             const Binding& binding, const int64_t* layouts) {
+  const auto is_packed = [](const TensorSpec& spec) { return spec.dtype == DType::e2m1; };
+  if (binding.groups.empty() || std::ranges::any_of(binding.c.tensors(), is_packed)) return nullptr;
+  auto pattern = std::make_unique<SizePattern>();
+  pattern->learn(form, arguments, binding);
+  Shape copy(pattern->size_);
+  int64_t given = 0;
+  for (const Argument& argument : arguments) given += 2 * std::ssize(argument.shape);
+  std::copy_n(layouts, given, copy.begin());
+  try {
+    const bool holds =
+        pattern->has_general_axes() && pattern->apply(copy.data()) && pattern->c_.params == binding.c.params;
+    return holds ? std::move(pattern) : nullptr;
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
+void SizePattern::learn(const Case& form, const Arguments& arguments, const Binding& binding) {
+  c_ = {.op = form.op, .params = binding.c.params, .options = form.options};
+  const std::vector<Param>& params = c_.op->params;
   std::map<std::string, int64_t> starts;
   for (const Argument& argument : arguments) {
-    starts[argument.name] = pattern.size_;
-    pattern.size_ += 2 * std::ssize(argument.shape);
+    starts[argument.name] = size_;
+    size_ += 2 * std::ssize(argument.shape);
   }
-  Shape copy(layouts, layouts + pattern.size_);
+  Names known;
+  for (const auto& each : form.params) known.push_back(each.first);
 
   for (const TensorSpec& spec : binding.c.tensors()) {
-    if (spec.dtype == DType::e2m1) return std::nullopt;
-    const Shape& groups = binding.groups[pattern.tensors_.size()];
-    const bool is_updated = !binding.c.options_of(spec.name).alias.empty();
-    const int64_t rank = is_updated ? 0 : std::reduce(groups.begin(), groups.end());
-    Run run = {spec.is_output() ? pattern.size_ : starts.at(spec.name), rank};
-    pattern.tensors_.push_back({groups, run});
-    pattern.size_ += spec.is_output() ? 2 * rank : 0;
+    Layout layout = {.spec = spec, .groups = binding.groups[tensors_.size()], .strides = spec.shape};
+    for (const Layout& each : tensors_) {
+      if (each.spec.name == c_.options_of(spec.name).alias) layout.alias = &each;
+    }
+    const Shape& groups = layout.groups;
+    const int64_t rank = layout.alias != nullptr ? 0 : std::reduce(groups.begin(), groups.end());
+    Run run = layout.shape = {spec.is_output() ? size_ : starts.at(spec.name), rank};
+    size_ += spec.is_output() ? 2 * rank : 0;
     for (size_t axis = 0; !spec.is_output() && axis < groups.size(); run.start += groups[axis++]) {
       run.count = groups[axis];
-      if (run.count > 1) pattern.leading_ = run;
+      if (run.count > 1) leading_ = run;
       const Names keys = spec.axes[axis].keys();
       const auto source = keys.size() == 1 ? spec.axes[axis].in_terms_of(keys[0]) : std::nullopt;
-      if (source && source->factor > 0 && !pattern.form_.params.contains(keys[0])) {
-        pattern.form_.params[keys[0]] = int64_t{0};
-        pattern.sources_.push_back({{keys[0], source->factor, source->addend}, run});
-      }
+      if (!source || source->factor <= 0 || contains(known, keys[0])) continue;
+      known.push_back(keys[0]);
+      sources_.push_back({static_cast<size_t>(&c_.op->param(keys[0]) - params.data()), *source, run});
     }
+    tensors_.push_back(std::move(layout));
   }
-
-  copy.resize(pattern.size_);
-  try {
-    const std::optional<SizedCase> again = pattern.apply(copy.data());
-    return again && again->c == binding.c ? std::optional(std::move(pattern)) : std::nullopt;
-  } catch (const Error&) {
-    return std::nullopt;
+  // A dim that has neither a source nor a default stays as it is, for the shapes to confirm.
+  for (const Param& param : params) {
+    if (param.fallback && !contains(known, param.name)) defaulted_.push_back(values_.size());
+    values_.push_back(&c_.params.at(param.name));
   }
 }
 
-std::optional<SizedCase> SizePattern::apply(int64_t* layouts) const {
-  Case c = form_;
-  for (const auto& [axis, run] : sources_) {
-    const int64_t value = (product_of(run.in(layouts)) - axis.addend) / axis.factor;
-    const Param& param = c.op->param(axis.key);
-    const auto number = static_cast<double>(value);
-    if (!is_usual(value) || number < param.lowest || number > param.highest) return std::nullopt;
-    c.params[axis.key] = value;
+void SizePattern::follow_dims() {
+  for (const size_t param : defaulted_) *values_[param] = c_.op->params[param].fallback(c_);
+  const DimExpr::Lookup known = known_in(c_);
+  for (Layout& each : tensors_) {
+    std::ranges::transform(each.spec.axes, each.spec.shape.begin(),
+                           [&](const DimExpr& axis) { return axis.evaluate(known).value_or(0); });
   }
-  c = complete(std::move(c));
-  TensorSpecs specs = c.tensors();
-  if (specs.size() != tensors_.size()) return std::nullopt;
-  for (size_t t = 0; t < specs.size(); ++t) {
-    if (specs[t].is_output()) write_output(specs[t], tensors_[t], layouts);
-    if (!specs[t].is_output() && !take_input(c, specs[t], tensors_[t], layouts)) return std::nullopt;
-  }
-  return SizedCase{std::move(c), std::move(specs)};
 }
 
-bool SizePattern::take_input(Case& c, const TensorSpec& spec, const Layout& layout,
-                             const int64_t* layouts) const {
-  Run run = {layout.shape.start, 0};
-  for (size_t axis = 0; axis < layout.groups.size(); run.start += layout.groups[axis++]) {
-    run.count = layout.groups[axis];
-    if (!is_usual(spec.shape[axis]) || product_of(run.in(layouts)) != spec.shape[axis]) return false;
-    if (run.count > 1 && !std::ranges::equal(run.in(layouts), leading_.in(layouts))) return false;
-  }
-  Shape strides;
-  const int64_t* shape = layouts + layout.shape.start;
-  if (!merge_strides(layout.groups, shape, shape + layout.shape.count, strides)) return false;
-  if (strides != dense_strides(spec)) {
-    c.options[spec.name].strides = std::move(strides);
-    validate_placement(c, spec);
+bool SizePattern::has_general_axes() {
+  for (const Source& source : sources_) {
+    const Value first = *values_[source.param];
+    for (const int64_t size : {1, 1009}) {
+      *values_[source.param] = size;
+      follow_dims();
+      const auto is_alike = [](const TensorSpec& a, const Layout& b) { return a.shape == b.spec.shape; };
+      if (!std::ranges::equal(c_.tensors(), tensors_, is_alike)) return false;
+    }
+    *values_[source.param] = first;
   }
   return true;
 }
 
-void SizePattern::write_output(const TensorSpec& spec, const Layout& layout, int64_t* layouts) const {
-  if (layout.shape.count == 0) return;
+bool SizePattern::apply(int64_t* layouts) {
+  for (const auto& [index, axis, run] : sources_) {
+    const int64_t value = (product_of(run.in(layouts)) - axis.addend) / axis.factor;
+    const Param& param = c_.op->params[index];
+    const auto number = static_cast<double>(value);
+    if (!is_usual(value) || number < param.lowest || number > param.highest) return false;
+    *values_[index] = value;
+  }
+  follow_dims();
+  validate_params(c_);
+  placements_.clear();
+  for (Layout& each : tensors_) {
+    if (!std::ranges::all_of(each.spec.shape, is_usual)) return false;
+    write_dense_strides(each.spec.shape, each.strides.data());
+    if (each.spec.is_output()) write_output(each, layouts);
+    if (!each.spec.is_output() && !take_input(each, layouts)) return false;
+    const Shape& strides = each.alias != nullptr ? each.alias->strides : each.strides;
+    placements_.insert(placements_.end(), each.spec.shape.begin(), each.spec.shape.end());
+    placements_.insert(placements_.end(), strides.begin(), strides.end());
+  }
+  return true;
+}
+
+bool SizePattern::take_input(Layout& layout, const int64_t* layouts) {
+  const TensorSpec& spec = layout.spec;
+  Run run = {layout.shape.start, 0};
+  for (size_t axis = 0; axis < layout.groups.size(); run.start += layout.groups[axis++]) {
+    run.count = layout.groups[axis];
+    if (product_of(run.in(layouts)) != spec.shape[axis]) return false;
+    if (run.count > 1 && !std::ranges::equal(run.in(layouts), leading_.in(layouts))) return false;
+  }
+  Shape& strides = c_.options[spec.name].strides;
+  const int64_t* shape = layouts + layout.shape.start;
+  if (!merge_strides(layout.groups, shape, shape + layout.shape.count, strides)) return false;
+  if (strides != layout.strides) validate_placement(c_, spec);
+  layout.strides = strides;
+  return true;
+}
+
+void SizePattern::write_output(const Layout& layout, int64_t* layouts) const {
+  if (layout.alias != nullptr) return;
   int64_t* const shape = layouts + layout.shape.start;
   int64_t* next = shape;
   for (size_t axis = 0; axis < layout.groups.size(); ++axis) {
-    if (layout.groups[axis] == 1) *next++ = spec.shape[axis];
+    if (layout.groups[axis] == 1) *next++ = layout.spec.shape[axis];
     if (layout.groups[axis] > 1) next = std::ranges::copy(leading_.in(layouts), next).out;
   }
-  for (int64_t axis = layout.shape.count, stride = 1; axis-- > 0; stride *= std::max<int64_t>(shape[axis], 1))
-    next[axis] = stride;
+  write_dense_strides({shape, next}, next);
 }
 
 }  // namespace karat

@@ -2,26 +2,26 @@
 // covers the usual calls, in which every dim that the shapes give is a multiple of an axis.
 #pragma once
 
+#include <deque>
 #include <span>
 
 #include "tools/frameworks/binding.h"
 
 namespace karat {
 
-struct SizedCase {
-  Case c;
-  TensorSpecs specs;
-};
-
 class SizePattern {
  public:
-  /// From a call's infer_form and bind_arguments. Nothing if the pattern would not give that binding again.
-  static std::optional<SizePattern> of(const Case& form, const Arguments& arguments, const Binding& binding,
-                                       const int64_t* layouts);
+  /// From a call's infer_form and bind_arguments. Null if the pattern would not give that binding again.
+  static std::unique_ptr<SizePattern> of(const Case& form, const Arguments& arguments, const Binding& binding,
+                                         const int64_t* layouts);
 
   /// `layouts` has each argument's shape and strides in turn, and gets those of each new output after them.
-  /// The case is checked like any other. Nothing, or an Error, leaves the call to bind_arguments.
-  [[nodiscard]] std::optional<SizedCase> apply(int64_t* layouts) const;
+  /// The case is checked like any other. False, or an Error, leaves the call to bind_arguments.
+  bool apply(int64_t* layouts);
+
+  /// After `apply`: each param's value, and each tensor's shape and strides in turn, in the op's terms.
+  [[nodiscard]] const std::vector<Value*>& values() const { return values_; }
+  [[nodiscard]] const Shape& placements() const { return placements_; }
 
  private:
   /// Neighbouring extents in `layouts`, which stand for one axis of the op.
@@ -35,25 +35,35 @@ class SizePattern {
   };
 
   struct Source {
+    size_t param;
     AxisSource axis;
     Run run;
   };
 
-  /// One tensor of the case.
   struct Layout {
+    TensorSpec spec;
     Shape groups;  ///< as in Binding
     Run shape;     ///< which its strides follow; none for an output that is updated in place
+    Shape strides;
+    const Layout* alias = nullptr;
   };
 
-  [[nodiscard]] bool take_input(Case& c, const TensorSpec& spec, const Layout& layout,
-                                const int64_t* layouts) const;
-  void write_output(const TensorSpec& spec, const Layout& layout, int64_t* layouts) const;
+  void learn(const Case& form, const Arguments& arguments, const Binding& binding);
+  /// Gives the other params their defaults, and the tensors their shapes.
+  void follow_dims();
+  /// Whether the axes' expressions hold where the dims are not those of the first call.
+  bool has_general_axes();
+  bool take_input(Layout& layout, const int64_t* layouts);
+  void write_output(const Layout& layout, int64_t* layouts) const;
 
-  Case form_;
+  Case c_;
+  std::vector<Value*> values_;
   std::vector<Source> sources_;
-  std::vector<Layout> tensors_;
+  std::vector<size_t> defaulted_;
+  std::deque<Layout> tensors_;
   Run leading_;  ///< the several axes that the first input has in place of one
   int64_t size_ = 0;
+  Shape placements_;
 };
 
 }  // namespace karat
