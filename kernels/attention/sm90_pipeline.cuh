@@ -117,7 +117,6 @@ struct Control {
       first.init(first_loads, kShape.consumers);
       second.init(1, kShape.consumers);
       landed.init(1);
-      sm90::fence_for_async_reads();
     }
     __syncthreads();
   }

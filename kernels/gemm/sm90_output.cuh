@@ -118,7 +118,6 @@ class WarpOutput {
         each_chunk(first,
                    [&](const Chunk& chunk, char* buffer) { copy_chunk<true>(output_.c, chunk, buffer); });
         exchange<true>(sums, round_bit);
-        __syncwarp();  // stmatrix writes what other lanes have just read
       }
       exchange<false>(sums, round_bit);
       sm90::fence_for_async_reads();
