@@ -10,6 +10,13 @@
 #include "karat/call.h"
 #include "karat/kernels.h"
 
+#ifdef KARAT_EMULATED
+namespace karat::emulator {
+/// For the emulator's runtime: the golden kernels rely on no order between lanes that PTX does not promise.
+[[gnu::visibility("hidden")]] bool has_strict_lanes() { return true; }  // NOLINT(misc-use-internal-linkage)
+}  // namespace karat::emulator
+#endif
+
 namespace karat::kernels {
 namespace {
 

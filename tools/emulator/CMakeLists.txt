@@ -7,7 +7,7 @@ add_library(karat_ptx SHARED ${sources})
 target_include_directories(karat_ptx PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_link_libraries(karat_ptx PRIVATE fmt::fmt ${KARAT_ZSTD} ${KARAT_LZ4})
 # Loops over a warp's lanes have to vectorise. Registers and memory are read as whatever type an instruction names.
-target_compile_options(karat_ptx PRIVATE -ftree-vectorize $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>
+target_compile_options(karat_ptx PRIVATE -ftree-vectorize "$<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic;-fpeel-loops>"
                        -fno-math-errno -fno-trapping-math -fno-strict-aliasing)
 target_link_options(karat_ptx PRIVATE LINKER:-Bsymbolic LINKER:--no-undefined)
 

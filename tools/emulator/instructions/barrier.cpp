@@ -5,14 +5,14 @@
 namespace karat::emulator {
 namespace {
 
-struct Meeting {
+struct BarrierUse {
   bool is_aligned;  ///< a warp's lanes have to come to the same instruction
   bool waits;
   bool has_count;
 };
 
 void arrive(Warp& warp, const Step& step, LaneMask lanes) {
-  const auto how = step.options<Meeting>();
+  const auto how = step.options<BarrierUse>();
   if (how.is_aligned && !warp.converge(lanes)) return;
   const int lane = first_lane(lanes);
   arrive_at_barrier(
@@ -38,9 +38,9 @@ void decode_barrier(Decoder& decoder) {
   const int kind = decoder.need_one_of({"sync", "arrive", "red"});
   const auto tally = kind == 2 ? static_cast<Tally>(decoder.need_one_of({"popc", "and", "or"})) : Tally::none;
   const int number = tally == Tally::none ? 0 : 1;
-  const Meeting how = {.is_aligned = decoder.take("aligned") || decoder.opcode() == "bar",
-                       .waits = kind != 1,
-                       .has_count = decoder.operand_count() > 2 * number + 1};
+  const BarrierUse how = {.is_aligned = decoder.take("aligned") || decoder.opcode() == "bar",
+                          .waits = kind != 1,
+                          .has_count = decoder.operand_count() > 2 * number + 1};
   decoder.read(number, Type::u32);
   how.has_count ? decoder.read(number + 1, Type::u32) : decoder.read_literal(0, Type::u32);
   tally == Tally::none ? decoder.read_literal(0, Type::pred)

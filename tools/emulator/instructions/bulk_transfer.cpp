@@ -25,6 +25,7 @@ BulkTransfer::BulkTransfer(Warp& warp, const Step& step, int lane, std::optional
   reading_ = group_access(warp, step, warp.state.bulk_reads, Actor::bulk_copy, Use::read);
   if (options.target != Space::shared) {
     warp.state.last_bulk_read = reading_;
+    warp.state.bulk_reads.starters = warp.state.bulk_writes.starters |= kLaneBits[lane];
     writing_ = group_access(warp, step, warp.state.bulk_writes, Actor::bulk_copy, Use::write);
     return;
   }
@@ -74,7 +75,7 @@ void BulkTransfer::write(uint64_t address, const std::byte* values, uint32_t byt
 void BulkTransfer::release() { barrier_->gathering.join(warp_.state.timeline.release()); }
 
 void BulkTransfer::complete(uint32_t bytes) {
-  if (barrier_ != nullptr) adjust_mbarrier(warp_, step_, *barrier_, 0, -int64_t{bytes});
+  if (barrier_ != nullptr) adjust_mbarrier(warp_, step_, lane_, *barrier_, 0, -int64_t{bytes});
 }
 
 }  // namespace karat::emulator

@@ -15,7 +15,7 @@ enum : uint8_t { kMask, kOffer, kResult, kFlag, kOthers };
 
 /// For lanes that come apart, perhaps to different instructions. Returns those that now have their answer.
 template <class T>
-LaneMask offer(Warp& warp, LaneMask lanes, LaneMask members, const Lanes<T>& values) {
+LaneMask offer(Warp& warp, LaneMask lanes, LaneMask members, const Lanes<T>& values, Meeting meeting) {
   if (!warp.state.exchange) warp.state.exchange = std::make_unique<Exchange>();
   Exchange& exchange = *warp.state.exchange;
   for (const int lane : LanesOf(lanes & ~exchange.answered)) {
@@ -35,7 +35,7 @@ LaneMask offer(Warp& warp, LaneMask lanes, LaneMask members, const Lanes<T>& val
     }
     exchange.offering &= ~needed;
     exchange.answered |= needed;
-    warp.order_lanes(needed);
+    warp.order_lanes(needed, meeting);
     warp.wake(needed);
   }
   const LaneMask done = lanes & exchange.answered;
@@ -47,12 +47,12 @@ LaneMask offer(Warp& warp, LaneMask lanes, LaneMask members, const Lanes<T>& val
 /// Calls `finish(lanes, members, values)` for lanes whose members have all come. Lanes that have exited are
 /// none.
 template <class T, class Finish>
-void exchange(Warp& warp, const Step& step, LaneMask lanes, const Lanes<T> values, const Finish& finish) {
+void exchange(Warp& warp, const Step& step, LaneMask lanes, const Lanes<T> values, const Finish& finish,
+              Meeting meeting = Meeting::exchange) {
   const Lanes<uint32_t> masks = warp.lanes<uint32_t>(step[kMask]);
   for (LaneMask rest = lanes; rest != 0;) {
     const LaneMask members = masks[first_lane(rest)];
     LaneMask team = 0;
-#pragma GCC unroll 1
     for (int lane = 0; lane < kLanes; ++lane)
       team |= kLaneBits[lane] & -static_cast<LaneMask>(masks[lane] == members);
     team &= rest;
@@ -63,11 +63,11 @@ void exchange(Warp& warp, const Step& step, LaneMask lanes, const Lanes<T> value
     const Exchange* slow = warp.state.exchange.get();
     if (team == (members & warp.live()) &&
         (slow == nullptr || ((slow->offering | slow->answered) & team) == 0)) {
-      warp.order_lanes(team);
+      warp.order_lanes(team, meeting);
       finish(team, team, values);
       continue;
     }
-    for (const int lane : LanesOf(offer(warp, team, members, values))) {
+    for (const int lane : LanesOf(offer(warp, team, members, values, meeting))) {
       Lanes<T> answers;
       std::ranges::copy(warp.state.exchange->answers[lane], answers.begin());
       finish(kLaneBits[lane], warp.state.exchange->answered_by[lane], answers);
@@ -97,7 +97,6 @@ void shuffle(Warp& warp, const Step& step, LaneMask arrived) {
              const auto& bounds = warp.lanes<int32_t>(step[kOthers + 1]);
              Lanes<uint32_t> sources;
              LaneMask in_range = 0;
-#pragma GCC unroll 1
              for (int lane = 0; lane < kLanes; ++lane) {
                const int offset = offsets[lane] & 31;
                const int segment = bounds[lane] >> 8 & 31;
@@ -195,11 +194,13 @@ void decode_redux(Decoder& decoder) {
 }
 
 void elect(Warp& warp, const Step& step, LaneMask arrived) {
-  exchange(warp, step, arrived, Lanes<uint32_t>{},
-           [&](LaneMask lanes, LaneMask members, const Lanes<uint32_t>& /*values*/) {
-             warp.fill<uint32_t>(step[kResult], first_lane(members), lanes);
-             warp.write_predicate(step[kFlag], members & -members, lanes);
-           });
+  exchange(
+      warp, step, arrived, Lanes<uint32_t>{},
+      [&](LaneMask lanes, LaneMask members, const Lanes<uint32_t>& /*values*/) {
+        warp.fill<uint32_t>(step[kResult], first_lane(members), lanes);
+        warp.write_predicate(step[kFlag], members & -members, lanes);
+      },
+      step.options<Meeting>());
 }
 
 /// bar.warp.sync is an election whose result nobody wants.
@@ -207,7 +208,7 @@ void decode_elect(Decoder& decoder) {
   const bool only_waits = decoder.take("warp");
   name_operands(decoder, {.kind = ptx::Operand::Kind::integer}, Type::b32,
                 only_waits ? ptx::Operand{.name = "_"} : decoder.operand(0));
-  decoder.emit(elect);
+  decoder.emit(elect, only_waits ? Meeting::barrier : Meeting::exchange);
 }
 
 void active_mask(Warp& warp, const Step& step, LaneMask lanes) { warp.fill(step[0], lanes, lanes); }

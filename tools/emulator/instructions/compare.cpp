@@ -4,6 +4,10 @@
 #include "tools/emulator/instructions/table.h"
 #include "tools/emulator/numbers.h"
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 namespace karat::emulator {
 namespace {
 
@@ -48,11 +52,41 @@ bool holds(T a, T b) {
   return (a < b) | (b <= a);
 }
 
+/// The lanes whose value is negative.
+template <class T>
+[[gnu::always_inline]] inline LaneMask signs_of(const Lanes<T>& values) {
+  LaneMask signs = 0;
+#ifdef __AVX2__
+#pragma GCC unroll 8
+  for (int lane = 0; lane < kLanes; lane += 32 / sizeof(T)) {
+    const __m256 some = _mm256_loadu_ps(reinterpret_cast<const float*>(&values[lane]));
+    signs |= static_cast<LaneMask>(sizeof(T) == 4 ? _mm256_movemask_ps(some)
+                                                  : _mm256_movemask_pd(_mm256_castps_pd(some)))
+             << lane;
+  }
+#else
+  for (int lane = 0; lane < kLanes; ++lane)
+    signs |= kLaneBits[lane] & -static_cast<LaneMask>(values[lane] < 0);
+#endif
+  return signs;
+}
+
 /// The options are what to invert the result with.
 template <class T, Test kTest, bool kFlushes>
-void compare(Warp& warp, const Step& step, LaneMask lanes) {
-  lanewise<holds<T, kTest, kFlushes>>(warp, step, lanes);
-  warp.predicate(step[0]) ^= lanes & step.options<LaneMask>();
+[[gnu::flatten]] void compare(Warp& warp, const Step& step, LaneMask lanes) {
+  // A narrow type is compared in the upper bits of its register, which keeps the vectors whole.
+  using Whole = std::conditional_t<sizeof(T) < 4 && std::is_signed_v<T>, int32_t, Held<T>>;
+  using Result = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
+  const auto operand = [](const Lanes<Held<T>>& values, int lane) -> Whole {
+    if constexpr (sizeof(T) < 4) return static_cast<Whole>(values[lane] << 16);
+    return values[lane];
+  };
+  const auto &a = warp.lanes<Held<T>>(step[1]), &b = warp.lanes<Held<T>>(step[2]);
+  alignas(32) Lanes<Result> results;
+#pragma GCC ivdep
+  for (int lane = 0; lane < kLanes; ++lane)
+    results[lane] = holds<Whole, kTest, kFlushes>(operand(a, lane), operand(b, lane)) ? -1 : 0;
+  warp.write_predicate(step[0], signs_of(results) ^ step.options<LaneMask>(), lanes);
 }
 
 template <class T, bool kFlushes = false>

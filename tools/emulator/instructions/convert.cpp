@@ -118,7 +118,7 @@ uint32_t narrow_one(float value) {
 }
 
 template <const Format& kFormat>
-uint32_t narrow_two(float upper, float lower) {
+[[gnu::always_inline]] inline uint32_t narrow_two(float upper, float lower) {
   return narrow(upper, kFormat) << 16 | narrow(lower, kFormat);
 }
 
@@ -256,8 +256,19 @@ struct Pairs {
     return from_floats(relu, widen(pair >> 16, kF16), widen(pair, kF16));
   }
 
+  /// Each code in f16, without and with .relu.
+  static inline const auto kHalves = [] {
+    std::array<std::array<uint16_t, 256>, 2> halves{};
+    for (uint32_t code = 0; code < 256; ++code) {
+      halves[0][code] = narrow(widen(code, kFormat), kF16);
+      halves[1][code] = narrow(Relu{true}(widen(code, kFormat)), kF16);
+    }
+    return halves;
+  }();
+
   static uint32_t to_halves(Relu relu, uint32_t pair) {
-    return narrow_two<kF16>(relu(widen(pair >> kShift, kFormat)), relu(widen(pair, kFormat)));
+    const auto& halves = kHalves[relu.is_on ? 1 : 0];
+    return uint32_t{halves[pair >> kShift & 255]} << 16 | halves[pair & 255];
   }
 
   static void decode(Decoder& decoder) {

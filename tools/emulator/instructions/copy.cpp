@@ -16,25 +16,26 @@ struct Copy {
 
 void copy(Warp& warp, const Step& step, LaneMask lanes) {
   const auto how = step.options<Copy>();
-  const Access read = warp.state.timeline.access(step.origin, Use::read);
-  const Access write = group_access(warp, step, warp.state.copies, Actor::copy, Use::write);
+  const Lanes<uint64_t>& sources = warp.lanes<uint64_t>(step[1]);
+  Lanes<std::array<std::byte, 16>> values{};
+  LaneMask whole = 0;
   for (const int lane : LanesOf(lanes)) {
     const uint32_t bytes = !how.takes_predicate                      ? warp.lanes<uint32_t>(step[2])[lane]
                            : has_lane(warp.predicate(step[2]), lane) ? 0
                                                                      : how.bytes;
     if (bytes > how.bytes) warp.fail(step, Fault::Kind::crash, "a copy reads more bytes than it writes");
-    std::array<std::byte, 16> values{};
-    if (bytes > 0) {
-      const Place source =
-          locate(warp, step, Space::global, warp.lanes<uint64_t>(step[1])[lane], lane, how.bytes, how.bytes);
-      check_races(warp, read, lane, source, std::bit_floor(bytes));
-      std::memcpy(values.data(), source.data, bytes);
-    }
-    const Place target =
-        locate(warp, step, Space::shared, warp.lanes<uint64_t>(step[0])[lane], lane, how.bytes, how.bytes);
-    check_races(warp, write, lane, target, how.bytes, values.data());
-    std::memcpy(target.data, values.data(), how.bytes);
+    if (bytes == how.bytes) whole |= kLaneBits[lane];
+    if (bytes == how.bytes || bytes == 0) continue;
+    const Place source = locate(warp, step, Space::global, sources[lane], lane, how.bytes, how.bytes);
+    check_races(warp, warp.state.timeline.access(step.origin, Use::read), lane, source,
+                std::bit_floor(bytes));
+    std::memcpy(reinterpret_cast<std::byte*>(&values) + size_t{how.bytes} * lane, source.data, bytes);
   }
+  const auto bytes = static_cast<int>(how.bytes);
+  if (whole != 0) load(warp, step, Space::global, sources, whole, bytes, &values);
+  warp.state.copies.starters |= lanes;
+  store(warp, step, group_access(warp, step, warp.state.copies, Actor::copy, Use::write), Space::shared,
+        warp.lanes<uint64_t>(step[0]), lanes, bytes, &values);
 }
 
 void decode_copy(Decoder& decoder) {
@@ -58,11 +59,15 @@ struct Groups {
   int64_t pending;  ///< after the wait; -1 for none
 };
 
-void commit_and_wait(Warp& warp, const Step& step, LaneMask /*lanes*/) {
+/// Each lane has groups of its own, and by strict rules its wait tells it of no other lane's.
+void commit_and_wait(Warp& warp, const Step& step, LaneMask lanes) {
   const auto how = step.options<Groups>();
+  Timeline& timeline = warp.state.timeline;
   const auto apply = [&](AsyncGroups& groups, bool waits) {
+    if (timeline.is_strict() && groups.starters != 0 && (groups.starters & lanes) == 0) return;
     if (how.commits) groups.commit();
-    if (waits && how.pending >= 0) warp.state.timeline.complete(groups, how.pending);
+    if (waits && how.pending >= 0)
+      timeline.complete(groups, how.pending, timeline.is_strict() ? 0 : warp.or_all(lanes));
   };
   apply(how.is_bulk ? warp.state.bulk_reads : warp.state.copies, true);
   if (how.is_bulk) apply(warp.state.bulk_writes, !how.only_reads);
@@ -87,7 +92,7 @@ void arrive_after_copies(Warp& warp, const Step& step, LaneMask lanes) {
   for (const int lane : LanesOf(lanes)) {
     Mbarrier& barrier = find_mbarrier(warp, step, lane, warp.lanes<uint64_t>(step[0])[lane]);
     barrier.gathering.join(clock);
-    adjust_mbarrier(warp, step, barrier, -step.options<int>(), 0);
+    adjust_mbarrier(warp, step, lane, barrier, -step.options<int>(), 0);
   }
 }
 

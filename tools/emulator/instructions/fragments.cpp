@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kLines = 8;
 
-Format format_of(Type type) {
+[[gnu::always_inline]] inline Format format_of(Type type) {
   switch (type) {
     case Type::f16:
       return kF16;
@@ -50,6 +50,21 @@ const void* words_of(const Registers& registers, Slot slot) {
 }
 
 int elements_per_register(Type type) { return std::max(32 / bits_of(type), 1); }
+
+/// Calls `action` with the values of k that a register of A or B spans, as a constant.
+template <class Action>
+void with_width(Type type, const Action& action) {
+  switch (elements_per_register(type)) {
+    case 1:
+      return action(std::integral_constant<int, 4>());
+    case 2:
+      return action(std::integral_constant<int, 8>());
+    case 4:
+      return action(std::integral_constant<int, 16>());
+    default:
+      return action(std::integral_constant<int, 32>());
+  }
+}
 
 /// Where a lane's sums with this index start; the lane adds 2t to the column and g to the row.
 struct Corner {
@@ -118,31 +133,36 @@ void Fragments<T>::unpack(Type type, const void* packed, int count, T* values) {
 template <class T>
 void Fragments<T>::read_a(const Registers& registers, const Slot* slots, const Product& product,
                           TileColumn<T>* a) {
-  const int width = 4 * elements_per_register(product.a);
   if (product.rows < kTileRows) std::fill_n(a, product.depth, TileColumn<T>{});
-  std::array<T, size_t{kLanes} * 8> block;
-  for (int start = 0; start < product.depth; start += width) {
-    for (int row = 0; row < product.rows; row += kLines) {
-      unpack(product.a, words_of<T>(registers, *slots++), kLines * width, block.data());
-      for (int k = 0; k < width; ++k) {
-#pragma GCC unroll 8
-        for (int g = 0; g < kLines; ++g) a[start + k][row + g] = block[g * width + k];
+  alignas(32) std::array<T, size_t{kLanes} * 8> block;
+  with_width(product.a, [&](auto width) {
+    for (int start = 0; start < product.depth; start += width) {
+      for (int row = 0; row < product.rows; row += kLines) {
+        unpack(product.a, words_of<T>(registers, *slots++), kLines * width, block.data());
+        T* first = &a[start][row];
+#pragma GCC ivdep
+#pragma GCC unroll 1
+        for (int g = 0; g < kLines; ++g) {
+#pragma GCC unroll 32
+          for (int k = 0; k < decltype(width)::value; ++k) first[k * kTileRows + g] = block[g * width + k];
+        }
       }
     }
-  }
+  });
 }
 
 template <class T>
 void Fragments<T>::read_b(const Registers& registers, const Slot* slots, const Product& product, T* b) {
-  const int width = 4 * elements_per_register(product.b);
-  std::array<T, size_t{kLanes} * 8> block;
-  for (int column = 0; column < product.columns; column += kLines) {
-    for (int start = 0; start < product.depth; start += width) {
-      unpack(product.b, words_of<T>(registers, *slots++), kLines * width, block.data());
-      for (int g = 0; g < kLines; ++g)
-        std::copy_n(&block[g * width], width, b + (column + g) * product.depth + start);
+  alignas(32) std::array<T, size_t{kLanes} * 8> block;
+  with_width(product.b, [&](auto width) {
+    for (int column = 0; column < product.columns; column += kLines) {
+      for (int start = 0; start < product.depth; start += width) {
+        unpack(product.b, words_of<T>(registers, *slots++), kLines * width, block.data());
+        for (int g = 0; g < kLines; ++g)
+          std::memcpy(b + (column + g) * product.depth + start, &block[g * width], width * sizeof(T));
+      }
     }
-  }
+  });
 }
 
 template <class T>

@@ -36,7 +36,6 @@ template <class Result, Calls kCalls, class Function, class... Sources>
                                          const Function& function, const Sources... sources) {
   if constexpr (std::is_same_v<Result, bool>) {
     LaneMask results = 0;
-#pragma GCC unroll 1
     for (int lane = 0; lane < kLanes; ++lane)
       results |= kLaneBits[lane] & -static_cast<LaneMask>(function(sources[lane]...));
     registers.write_predicate(target, results, lanes);

@@ -55,9 +55,8 @@ struct Arriving {
 
 void arrive(Warp& warp, const Step& step, LaneMask lanes) {
   const auto how = step.options<Arriving>();
-  const Clock& clock = how.releases
-                           ? warp.state.timeline.release(lanes | (lanes == warp.live() ? kAllLanes : 0))
-                           : warp.state.timeline.released_by_fence();
+  const Clock& clock = how.releases ? warp.state.timeline.release(warp.or_all(lanes))
+                                    : warp.state.timeline.released_by_fence();
   const Mbarrier* joined = nullptr;
   for (const int lane : LanesOf(lanes)) {
     Mbarrier& barrier = barrier_of(warp, step, lane);
@@ -66,7 +65,7 @@ void arrive(Warp& warp, const Step& step, LaneMask lanes) {
     if (std::exchange(joined, &barrier) != &barrier) barrier.gathering.join(clock);
     warp.lanes<uint64_t>(step[2])[lane] = uint64_t{barrier.phase} << kPhaseShift | barrier.pending;
     if (how.drops) barrier.expected -= static_cast<int32_t>(arrivals);
-    adjust_mbarrier(warp, step, barrier, -arrivals, how.expects_bytes ? count : 0);
+    adjust_mbarrier(warp, step, lane, barrier, -arrivals, how.expects_bytes ? count : 0);
   }
 }
 
@@ -84,7 +83,7 @@ void decode_arrive(Decoder& decoder) {
 /// The options are 1 to expect the bytes and -1 to complete them.
 void count_bytes(Warp& warp, const Step& step, LaneMask lanes) {
   for (const int lane : LanesOf(lanes))
-    adjust_mbarrier(warp, step, barrier_of(warp, step, lane), 0,
+    adjust_mbarrier(warp, step, lane, barrier_of(warp, step, lane), 0,
                     step.options<int64_t>() * warp.lanes<uint32_t>(step[1])[lane]);
 }
 
@@ -104,15 +103,14 @@ void test(Warp& warp, const Step& step, LaneMask lanes) {
   for (LaneMask rest = lanes; rest != 0;) {
     const int first = first_lane(rest);
     LaneMask alike = 0;
-#pragma GCC unroll 1
     for (int lane = 0; lane < kLanes; ++lane)
       alike |= kLaneBits[lane] & -static_cast<LaneMask>(((addresses[lane] ^ addresses[first]) |
                                                          (phases[lane] ^ phases[first])) == 0);
     rest &= ~alike;
-    const Mbarrier& barrier = barrier_of(warp, step, first);
+    Mbarrier& barrier = barrier_of(warp, step, first);
     if (((phases[first] >> (step.options<bool>() ? 0 : kPhaseShift) ^ barrier.phase) & 1) == 0) continue;
     complete |= alike;
-    warp.state.timeline.acquire(barrier.completed);
+    pass_mbarrier(warp, step, alike & lanes, barrier);
   }
   warp.write_predicate(step[2], complete, lanes);
   if ((lanes & ~complete) != 0) warp.pause(lanes & ~complete, Warp::Status::yielded);

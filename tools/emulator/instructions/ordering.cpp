@@ -12,6 +12,9 @@ constexpr int kPollsInTurn = 4;
 void fence(Warp& warp, const Step& step, LaneMask /*lanes*/) {
   warp.state.timeline.fence(step.options<Scope>());
 }
+void fence_mbarrier_init(Warp& warp, const Step& /*step*/, LaneMask /*lanes*/) {
+  warp.state.timeline.fence_mbarrier_init();
+}
 void fence_async_proxy(Warp& warp, const Step& /*step*/, LaneMask /*lanes*/) {
   warp.state.timeline.fence_async_proxy();
 }
@@ -19,7 +22,7 @@ void fence_async_proxy(Warp& warp, const Step& /*step*/, LaneMask /*lanes*/) {
 void decode_fence(Decoder& decoder) {
   if (decoder.take("mbarrier_init")) {
     decoder.ignore({"release", "cluster"});
-    return decoder.emit(fence, Scope::none);
+    return decoder.emit(fence_mbarrier_init);
   }
   const bool only_acquires = decoder.take("acquire");
   decoder.ignore(
@@ -68,11 +71,14 @@ Ordering take_ordering(Decoder& decoder) {
   decoder.ignore({"weak", "mmio"});
   const int semantics = decoder.take_one_of({"volatile", "relaxed", "acquire", "release", "acq_rel"});
   const Scope scope = take_scope(decoder);
-  return {.is_strong = semantics >= 0, .release = semantics >= 3 ? scope : Scope::none};
+  return {.is_strong = semantics >= 0,
+          .is_volatile = semantics == 0,
+          .release = semantics >= 3 ? scope : Scope::none};
 }
 
 void set_flag(Warp& warp, const Place& place, Scope release) {
   ++warp.block.grid.events;
+  if (place.holder != nullptr) place.holder->volatile_writes.erase(place.data);
   warp.state.timeline.set_flag(place.data, release);
 }
 

@@ -12,6 +12,7 @@ void ignore_cache_hints(Decoder& decoder);
 
 struct Ordering {
   bool is_strong;  ///< volatile, relaxed, acquire or release
+  bool is_volatile;
   Scope release;
 };
 

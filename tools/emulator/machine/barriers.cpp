@@ -39,7 +39,7 @@ void count_warp_if_complete(Warp& warp, uint32_t number) {
   arrived = 0;
   Barrier& barrier = warp.block.barriers[number];
   barrier.clock.join(warp.state.timeline.release());
-  warp.state.timeline.order_all_lanes();
+  warp.state.timeline.order_all_lanes(Meeting::barrier);
   barrier.arrived_warps |= 1U << warp.index;
   ++warp.block.grid.events;
   open_if_complete(warp.block, number);
@@ -70,6 +70,23 @@ void check_bulk_stores(const Block& block) {
 Block& holder_of_mbarrier(Warp& warp, const Step& step, uint64_t address) {
   if (address % 8 != 0) warp.fail(step, Fault::Kind::crash, "a misaligned address");
   return holder_of(warp, step, address, 8);
+}
+
+/// Forgets the waiters that come before a lane's arrival. None may be left once the phase is complete.
+void follow_waiters(const Warp& warp, const Step& step, int lane, Mbarrier& barrier, bool completes) {
+  const Timeline& timeline = warp.state.timeline;
+  const Access access = timeline.access(step.origin, Use::exchange);
+  std::erase_if(barrier.waiters, [&](Mbarrier::Waiter& waiter) {
+    const Order order = timeline.order_of(waiter.access, access);
+    if (order == Order::before) return true;
+    for (const int waiting : LanesOf(order == Order::by_lane ? waiter.lanes : 0)) {
+      if (timeline.are_lanes_ordered(waiter.access, waiting, lane)) waiter.lanes &= ~kLaneBits[waiting];
+    }
+    if (completes && waiter.lanes != 0)
+      report_race(warp, access, lane, {waiter.access, first_lane(waiter.lanes), order},
+                  "an mbarrier's phase");
+    return waiter.lanes == 0;
+  });
 }
 
 }  // namespace
@@ -132,7 +149,7 @@ void initialise_mbarrier(Warp& warp, const Step& step, int lane, uint64_t addres
              .is_valid = true,
              .agent = barrier.agent,
              .time = barrier.time + 1,
-             .initialised = warp.state.timeline.access(step.origin, Use::write),
+             .initialised = warp.state.timeline.access(step.origin, Use::read),
              .initialising_lane = lane};
 }
 
@@ -143,12 +160,25 @@ Mbarrier& find_mbarrier(Warp& warp, const Step& step, int lane, uint64_t address
   const Timeline& timeline = warp.state.timeline;
   const Access access = timeline.access(step.origin, Use::read);
   // Lanes of the warp that initialised it are not told apart: a warp's accesses to mbarriers are in order.
-  if (timeline.order_of(barrier.initialised, access) == Order::none)
-    report_race(warp, access, lane, {barrier.initialised, barrier.initialising_lane}, "an mbarrier");
-  return barrier;
+  if (timeline.order_of(barrier.initialised, access) != Order::none) return barrier;
+  Conflict conflict = {barrier.initialised, barrier.initialising_lane};
+  conflict.earlier.use = Use::write;
+  report_race(warp, access, lane, conflict, "an mbarrier");
 }
 
-void adjust_mbarrier(Warp& warp, const Step& step, Mbarrier& barrier, int64_t arrivals, int64_t bytes) {
+void pass_mbarrier(Warp& warp, const Step& step, LaneMask lanes, Mbarrier& barrier) {
+  Timeline& timeline = warp.state.timeline;
+  timeline.acquire(barrier.completed, warp.or_all(lanes));
+  if (!timeline.is_strict()) return;
+  const Access access = timeline.access(step.origin, Use::read);
+  std::erase_if(barrier.waiters, [&](const Mbarrier::Waiter& waiter) {
+    return waiter.access.agent == access.agent && (waiter.lanes & ~lanes) == 0;
+  });
+  barrier.waiters.push_back({access, lanes});
+}
+
+void adjust_mbarrier(Warp& warp, const Step& step, int lane, Mbarrier& barrier, int64_t arrivals,
+                     int64_t bytes) {
   arrivals += barrier.pending;
   bytes += barrier.pending_bytes;
   if (arrivals < 0)
@@ -158,6 +188,7 @@ void adjust_mbarrier(Warp& warp, const Step& step, Mbarrier& barrier, int64_t ar
   ++warp.block.grid.events;
   barrier.pending = static_cast<int32_t>(arrivals);
   barrier.pending_bytes = static_cast<int32_t>(bytes);
+  follow_waiters(warp, step, lane, barrier, arrivals == 0 && bytes == 0);
   if (arrivals != 0 || bytes != 0) return;
   if (barrier.agent != 0) barrier.gathering.see(barrier.agent, barrier.time);
   barrier.completed = barrier.gathering;

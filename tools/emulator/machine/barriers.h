@@ -22,7 +22,10 @@ void leave_barriers(Warp& warp);
 void initialise_mbarrier(Warp& warp, const Step& step, int lane, uint64_t address, uint32_t count);
 /// At an address in the cluster's shared memory. Fails unless its mbarrier.init comes before this step.
 Mbarrier& find_mbarrier(Warp& warp, const Step& step, int lane, uint64_t address);
+/// For lanes that have found the last phase complete.
+void pass_mbarrier(Warp& warp, const Step& step, LaneMask lanes, Mbarrier& barrier);
 /// Adds to the arrivals and the bytes that the phase waits for, and completes it if none are left.
-void adjust_mbarrier(Warp& warp, const Step& step, Mbarrier& barrier, int64_t arrivals, int64_t bytes);
+void adjust_mbarrier(Warp& warp, const Step& step, int lane, Mbarrier& barrier, int64_t arrivals,
+                     int64_t bytes);
 
 }  // namespace karat::emulator

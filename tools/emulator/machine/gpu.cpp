@@ -19,6 +19,14 @@ std::string_view setting(const char* name, std::string_view otherwise) {
   return value != nullptr && *value != '\0' ? value : otherwise;
 }
 
+std::optional<LaneRules> choose_lane_rules() {
+  const std::string_view name = setting("KARAT_EMULATED_LANES", "");
+  if (name.empty()) return std::nullopt;
+  if (name == "usual" || name == "strict") return name == "usual" ? LaneRules::usual : LaneRules::strict;
+  throw Fault(Fault::Kind::refused,
+              fmt::format("KARAT_EMULATED_LANES must be usual or strict, got '{}'", name));
+}
+
 Gpu choose_gpu() {
   const std::string_view name = setting("KARAT_EMULATED_GPU", "sm_90");
   const Gpu* found =
@@ -27,6 +35,7 @@ Gpu choose_gpu() {
     throw Fault(Fault::Kind::refused,
                 fmt::format("KARAT_EMULATED_GPU must be sm_80, sm_86, sm_89 or sm_90, got '{}'", name));
   Gpu gpu = *found;
+  gpu.lane_rules = choose_lane_rules();
   const std::string_view count = setting("KARAT_EMULATED_SMS", "");
   if (count.empty()) return gpu;
   const auto [end, error] = std::from_chars(count.begin(), count.end(), gpu.multiprocessors);

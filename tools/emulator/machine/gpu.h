@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+
+#include "tools/emulator/races/meeting.h"
 
 namespace karat::emulator {
 
@@ -10,6 +13,7 @@ struct Gpu {
   uint32_t shared_bytes;  ///< the most that a block can have
   /// Few, so that small cases take a persistent kernel round its loop.
   int multiprocessors = 4;
+  std::optional<LaneRules> lane_rules;  ///< unset: each launch has its own
 };
 
 inline constexpr uint32_t kMostThreadsInBlock = 1024;
@@ -19,7 +23,7 @@ inline constexpr uint32_t kMostBlocksInCluster = 16;
 /// A block has more only if its kernel asks.
 inline constexpr uint32_t kDefaultSharedBytes = 48 * 1024;
 
-/// A Hopper, unless KARAT_EMULATED_GPU and KARAT_EMULATED_SMS say otherwise. Throws a `refused` Fault if they
+/// A Hopper, unless the variables KARAT_EMULATED_* say otherwise. Throws a `refused` Fault if they
 /// are wrong.
 const Gpu& emulated_gpu();
 

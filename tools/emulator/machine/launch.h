@@ -7,6 +7,7 @@
 #include <functional>
 
 #include "tools/emulator/decode/program.h"
+#include "tools/emulator/races/meeting.h"
 
 namespace karat::emulator {
 
@@ -24,6 +25,8 @@ struct Launch {
   /// It may start before the kernel before it has ended, which it then has to wait for.
   bool overlaps = false;
 
+  /// KARAT_EMULATED_LANES overrides it.
+  LaneRules lane_rules = LaneRules::usual;
   uint64_t seed = 0;
   /// Called whenever a block ends or the kernel writes where it has not before.
   std::function<void()> on_progress;

@@ -23,6 +23,14 @@ Space space_of(uint64_t generic_address) {
                                                        : Space::global;
 }
 
+[[noreturn, gnu::noinline]] void fail_in_race(const Warp& warp, const Access& access, int lane,
+                                              const Conflict& conflict, bool is_global, uint64_t address) {
+  report_race(warp, access, lane, conflict,
+              is_global ? "global memory"
+                        : fmt::format("byte {} of shared memory",
+                                      static_cast<uint32_t>(address - kFirstSharedAddress)));
+}
+
 /// One piece of an access that the shadow has begun.
 template <class Shadow, class Address>
 [[gnu::always_inline]] inline void touch(Shadow& shadow, Address address, const Warp& warp,
@@ -31,101 +39,123 @@ template <class Shadow, class Address>
   const Conflict* conflict = shadow.touch(address, bytes, lane);
   if (conflict == nullptr) return;
   if (values != nullptr && std::memcmp(data, values, bytes) == 0) return shadow.forget(address, bytes);
-  report_race(warp, access, lane, *conflict,
-              std::is_same_v<Shadow, GlobalShadow>
-                  ? "global memory"
-                  : fmt::format("byte {} of shared memory", address - kFirstSharedAddress));
+  fail_in_race(warp, access, lane, *conflict, std::is_same_v<Shadow, GlobalShadow>, address);
 }
+
+/// Gives the lanes that take no part the value of one that does.
+template <class T>
+[[gnu::always_inline]] inline const Lanes<T>& filled(const Lanes<T>& given, LaneMask lanes, Lanes<T>& copy) {
+  if (lanes == kAllLanes) return given;
+  const T first = given[first_lane(lanes)];
+#pragma GCC ivdep
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const T own = given[lane];
+    copy[lane] = has_lane(lanes, lane) ? own : first;
+  }
+  return copy;
+}
+
+/// The bits in which the values differ.
+template <class T>
+[[gnu::always_inline]] inline T differences_of(const Lanes<T>& values) {
+  T differences = 0;
+  for (const T value : values) differences |= value ^ values[0];
+  return differences;
+}
+
+/// Where a warp's accesses start, in a memory other than global.
+struct Range {
+  uint32_t lowest = UINT32_MAX;
+  uint32_t highest = 0;
+
+  [[gnu::always_inline]] static Range of(const Lanes<uint32_t>& offsets) {
+    uint32_t least = UINT32_MAX, most = 0;
+    for (const uint32_t offset : offsets) {
+      least = offset < least ? offset : least;
+      most = offset > most ? offset : most;
+    }
+    return {least, most};
+  }
+
+  [[nodiscard]] bool lies_in(uint32_t start, size_t end, uint32_t bytes) const {
+    return lowest >= start && uint64_t{highest} + bytes <= end;
+  }
+  [[nodiscard]] bool is_shared(const Block& block, uint32_t bytes) const {
+    return lies_in(block.grid.program.lowest_shared_address, block.shared.size(), bytes);
+  }
+};
 
 /// A warp's access, if all of it is aligned and goes to the same memory. Most are such.
 struct Uniform {
   enum class Memory : uint8_t { mixed, global, shared, local, parameters };
 
-  Uniform(Warp& warp, Space space, const Lanes<uint64_t>& given, LaneMask lanes, uint32_t bytes) {
-    const uint64_t first = given[first_lane(lanes)];
-    uint64_t differences = 0;
-    if (lanes != kAllLanes) {
-#pragma GCC unroll 1
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const uint64_t own = given[lane];
-        filled[lane] = has_lane(lanes, lane) ? own : first;
-      }
-    }
-    addresses = lanes == kAllLanes ? &given : &filled;
-#pragma GCC unroll 1
-    for (int lane = 0; lane < kLanes; ++lane) differences |= (*addresses)[lane] ^ first;
-    is_in_one_region = differences >> GlobalShadow::kRegionShift == 0;
+  [[gnu::always_inline]] Uniform(Warp& warp, Space space, const Lanes<uint64_t>& given, LaneMask lanes,
+                                 uint32_t bytes)
+      : addresses(filled(given, lanes, copy_)), differences(differences_of(addresses)) {
+    const uint64_t first = addresses[0];
     if (((differences | first) & (bytes - 1)) != 0) return;
-
     if (space == Space::generic && differences >> 48 != 0) return;
     if (space == Space::generic) space = space_of(first);
     if (space == Space::global || space == Space::constant) {
       if (first >> 48 == 0) memory = Memory::global;
       return;
     }
-    // Through locals, which cannot alias the addresses, so that the loop vectorises.
-    Lanes<uint32_t> narrow;
-    uint32_t least = UINT32_MAX, most = 0;
-#pragma GCC unroll 1
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const auto offset = narrow[lane] = static_cast<uint32_t>((*addresses)[lane]);
-      least = offset < least ? offset : least;
-      most = offset > most ? offset : most;
-    }
-    offsets = narrow;
-    lowest = least;
-    highest = most;
-    const auto lies_in = [&](uint32_t start, size_t size) {
-      return lowest >= start && uint64_t{highest} + bytes <= size;
-    };
+#pragma GCC ivdep
+    for (int lane = 0; lane < kLanes; ++lane) offsets[lane] = static_cast<uint32_t>(addresses[lane]);
+    range = differences == 0 ? Range{offsets[0], offsets[0]} : Range::of(offsets);
     const Grid& grid = warp.block.grid;
     if (space == Space::shared) {
-      if (lies_in(grid.program.lowest_shared_address, warp.block.shared.size())) memory = Memory::shared;
-    } else if (lies_in(0, grid.program.local_bytes)) {
+      if (range.is_shared(warp.block, bytes)) memory = Memory::shared;
+    } else if (range.lies_in(0, grid.program.local_bytes, bytes)) {
       memory = Memory::local;
     } else if (space == Space::parameter &&
-               lies_in(kFirstParameterAddress, kFirstParameterAddress + grid.parameters.size())) {
+               range.lies_in(kFirstParameterAddress, kFirstParameterAddress + grid.parameters.size(),
+                             bytes)) {
       memory = Memory::parameters;
     }
   }
 
-  Memory memory = Memory::mixed;
-  const Lanes<uint64_t>* addresses;
-  bool is_in_one_region;
-  /// In a memory other than global.
-  Lanes<uint32_t> offsets;
-  uint32_t lowest = 0;
-  uint32_t highest = 0;
-
  private:
-  Lanes<uint64_t> filled;
+  alignas(32) Lanes<uint64_t> copy_;
+
+ public:
+  const Lanes<uint64_t>& addresses;
+  uint64_t differences;
+  Memory memory = Memory::mixed;
+  /// In a memory other than global.
+  Range range;
+  alignas(32) Lanes<uint32_t> offsets;
 };
 
-void check_shared_reads(Warp& warp, const Step& step, const Uniform& reads, LaneMask lanes, uint32_t bytes) {
+[[gnu::always_inline]] inline void check_shared_reads(Warp& warp, const Step& step,
+                                                      const Lanes<uint32_t>& offsets, Range range,
+                                                      LaneMask lanes, uint32_t bytes) {
   SharedShadow& shadow = warp.block.shadow;
-  const Access access = warp.state.timeline.access(step.origin, Use::read);
-  if (shadow.log_read(access, reads.offsets, lanes, bytes, reads.lowest, reads.highest)) return;
-  shadow.begin(warp.state.timeline, access, reads.lowest, reads.highest);
+  const Timeline& timeline = warp.state.timeline;
+  if (shadow.log_read(timeline, step.origin, offsets, lanes, bytes, range.lowest, range.highest)) return;
+  const Access access = timeline.access(step.origin, Use::read);
+  SharedShadow::Visit visit = shadow.begin(timeline, access, range.lowest, range.highest);
   for (const int lane : LanesOf(lanes))
-    touch(shadow, reads.offsets[lane], warp, access, lane, nullptr, bytes, nullptr);
+    touch(visit, offsets[lane], warp, access, lane, nullptr, bytes, nullptr);
 }
 
-void check_global_reads(Warp& warp, const Step& step, const Uniform& reads, LaneMask lanes, uint32_t bytes) {
+[[gnu::always_inline]] inline void check_global_reads(Warp& warp, const Step& step, const Uniform& reads,
+                                                      LaneMask lanes, uint32_t bytes) {
   GlobalShadow& shadow = warp.block.grid.shadow;
-  if (reads.is_in_one_region && !shadow.may_hold_writes((*reads.addresses)[0])) return;
+  if (reads.differences >> GlobalShadow::kRegionShift == 0 && !shadow.may_hold_writes(reads.addresses[0]))
+    return;
   const Access access = warp.state.timeline.access(step.origin, Use::read);
   shadow.begin(warp.state.timeline, access);
   for (const int lane : LanesOf(lanes)) {
-    if (const Conflict* conflict = shadow.touch((*reads.addresses)[lane], bytes, lane))
-      warp.state.racy_values.add(warp, step, access, lane, *conflict);
+    if (const Conflict* conflict = shadow.touch(reads.addresses[lane], bytes, lane))
+      warp.state.racy_values.add(warp, step, access, lane, *conflict, RacyValues::Load::global);
   }
 }
 
 template <uint32_t kBytes>
-void store_lanes(Warp& warp, const Step& step, Space space, const Lanes<uint64_t>& addresses, LaneMask lanes,
-                 const std::byte* values) {
+[[gnu::flatten]] void store_lanes(Warp& warp, const Step& step, const Access& access, Space space,
+                                  const Lanes<uint64_t>& addresses, LaneMask lanes, const std::byte* values) {
   const Timeline& timeline = warp.state.timeline;
-  const Access access = timeline.access(step.origin, Use::write);
   const Uniform writes(warp, space, addresses, lanes, kBytes);
   const auto for_each_lane = [&](const auto& check_and_locate) {
     for (const int lane : LanesOf(lanes)) {
@@ -142,10 +172,13 @@ void store_lanes(Warp& warp, const Step& step, Space space, const Lanes<uint64_t
       return data;
     });
   } else if (kBytes <= kPieceBytes && writes.memory == Uniform::Memory::shared) {
-    warp.block.shadow.begin(timeline, access, writes.lowest, writes.highest);
+    warp.block.has_async_accesses |= access.actor != Actor::thread;
+    std::byte* memory = warp.block.shared.data();
+    SharedShadow::Visit visit =
+        warp.block.shadow.begin(timeline, access, writes.range.lowest, writes.range.highest);
     for_each_lane([&](int lane, const std::byte* value) {
-      std::byte* data = warp.block.shared.data() + writes.offsets[lane];
-      touch(warp.block.shadow, writes.offsets[lane], warp, access, lane, data, kBytes, value);
+      std::byte* data = memory + writes.offsets[lane];
+      touch(visit, writes.offsets[lane], warp, access, lane, data, kBytes, value);
       return data;
     });
   } else if (writes.memory == Uniform::Memory::local) {
@@ -181,9 +214,9 @@ Block& holder_of(Warp& warp, const Step& step, uint64_t address, uint32_t bytes)
   return holder;
 }
 
-Place locate(Warp& warp, const Step& step, Space space, uint64_t address, int lane, uint32_t bytes,
-             uint32_t alignment) {
-  if (address % alignment != 0)
+[[gnu::noinline]] Place locate(Warp& warp, const Step& step, Space space, uint64_t address, int lane,
+                               uint32_t bytes, uint32_t alignment) {
+  if ((address & (alignment - 1)) != 0)
     warp.fail(step, Fault::Kind::crash,
               fmt::format("a misaligned address, {} past a multiple of {}", address % alignment, alignment));
   if (space == Space::generic) space = space_of(address);
@@ -205,8 +238,8 @@ Place locate(Warp& warp, const Step& step, Space space, uint64_t address, int la
   return {.data = (is_kernels ? grid.parameters.data() : warp.state.local.data() + lane * size) + offset};
 }
 
-void check_races(Warp& warp, const Access& access, int lane, const Place& place, uint32_t bytes,
-                 const std::byte* values) {
+[[gnu::noinline]] void check_races(Warp& warp, const Access& access, int lane, const Place& place,
+                                   uint32_t bytes, const std::byte* values) {
   const uint32_t piece = std::min(bytes, kPieceBytes);
   const auto touch_all = [&](auto& shadow, auto address) {
     for (uint32_t done = 0; done < bytes; done += piece)
@@ -217,9 +250,10 @@ void check_races(Warp& warp, const Access& access, int lane, const Place& place,
   if (place.holder != nullptr) {
     const auto address = static_cast<uint32_t>(place.data - place.holder->shared.data());
     place.holder->has_async_accesses |= access.actor != Actor::thread;
-    place.holder->shadow.begin(warp.state.timeline, access, address, address + bytes - 1);
+    SharedShadow::Visit visit =
+        place.holder->shadow.begin(warp.state.timeline, access, address, address + bytes - 1);
     if (bytes <= kPieceBytes || !place.holder->shadow.touch_unless_racing(address, bytes, lane))
-      touch_all(place.holder->shadow, address);
+      touch_all(visit, address);
   } else if (place.is_global) {
     GlobalShadow& shadow = warp.block.grid.shadow;
     const auto address = reinterpret_cast<uint64_t>(place.data);
@@ -231,20 +265,35 @@ void check_races(Warp& warp, const Access& access, int lane, const Place& place,
   }
 }
 
-void locate_reads(Warp& warp, const Step& step, Space space, const Lanes<uint64_t>& addresses, LaneMask lanes,
+const std::byte* locate_shared_reads(Warp& warp, const Step& step, Lanes<uint32_t>& addresses, LaneMask lanes,
+                                     uint32_t bytes, bool& are_alike) {
+  filled(addresses, lanes, addresses);
+  const uint32_t differences = differences_of(addresses);
+  const Range range = differences == 0 ? Range{addresses[0], addresses[0]} : Range::of(addresses);
+  if (((differences | range.lowest) & (bytes - 1)) != 0 || !range.is_shared(warp.block, bytes))
+    return nullptr;
+  check_shared_reads(warp, step, addresses, range, lanes, bytes);
+  are_alike = differences == 0;
+  return warp.block.shared.data();
+}
+
+bool locate_reads(Warp& warp, const Step& step, Space space, const Lanes<uint64_t>& addresses, LaneMask lanes,
                   uint32_t bytes, Lanes<const std::byte*>& places) {
   const Uniform reads(warp, space, addresses, lanes, bytes);
   const auto place_in = [&](const std::byte* memory, size_t stride = 0) {
+#pragma GCC ivdep
     for (int lane = 0; lane < kLanes; ++lane) places[lane] = memory + lane * stride + reads.offsets[lane];
+    return reads.differences == 0 && stride == 0;
   };
   switch (bytes <= kPieceBytes ? reads.memory : Uniform::Memory::mixed) {
     case Uniform::Memory::global:
       check_global_reads(warp, step, reads, lanes, bytes);
+#pragma GCC ivdep
       for (int lane = 0; lane < kLanes; ++lane)
-        places[lane] = reinterpret_cast<const std::byte*>((*reads.addresses)[lane]);
-      return;
+        places[lane] = reinterpret_cast<const std::byte*>(reads.addresses[lane]);
+      return reads.differences == 0;
     case Uniform::Memory::shared:
-      check_shared_reads(warp, step, reads, lanes, bytes);
+      check_shared_reads(warp, step, reads.offsets, reads.range, lanes, bytes);
       return place_in(warp.block.shared.data());
     case Uniform::Memory::local:
       return place_in(warp.state.local.data(), warp.block.grid.program.local_bytes);
@@ -260,6 +309,7 @@ void locate_reads(Warp& warp, const Step& step, Space space, const Lanes<uint64_
     places[lane] = place.data;
   }
   for (const int lane : LanesOf(~lanes)) places[lane] = places[first_lane(lanes)];
+  return false;
 }
 
 void load(Warp& warp, const Step& step, Space space, const Lanes<uint64_t>& addresses, LaneMask lanes,
@@ -272,12 +322,18 @@ void load(Warp& warp, const Step& step, Space space, const Lanes<uint64_t>& addr
   }
 }
 
-void store(Warp& warp, const Step& step, Space space, const Lanes<uint64_t>& addresses, LaneMask lanes,
-           int bytes, const void* values) {
+void store(Warp& warp, const Step& step, const Access& access, Space space, const Lanes<uint64_t>& addresses,
+           LaneMask lanes, int bytes, const void* values) {
   static constexpr std::array kBySize = {store_lanes<1>, store_lanes<2>,  store_lanes<4>,
                                          store_lanes<8>, store_lanes<16>, store_lanes<32>};
-  kBySize[std::countr_zero<unsigned>(bytes)](warp, step, space, addresses, lanes,
+  kBySize[std::countr_zero<unsigned>(bytes)](warp, step, access, space, addresses, lanes,
                                              static_cast<const std::byte*>(values));
+}
+
+void store(Warp& warp, const Step& step, Space space, const Lanes<uint64_t>& addresses, LaneMask lanes,
+           int bytes, const void* values) {
+  store(warp, step, warp.state.timeline.access(step.origin, Use::write), space, addresses, lanes, bytes,
+        values);
 }
 
 Access group_access(Warp& warp, const Step& step, AsyncGroups& groups, Actor actor, Use use) {

@@ -28,7 +28,7 @@ struct Place {
   bool is_global;
 };
 
-/// Checks bounds but not races. `bytes` is a multiple of `alignment`.
+/// Checks bounds but not races. `bytes` is a multiple of `alignment`, a power of two.
 Place locate(Warp& warp, const Step& step, Space space, uint64_t address, int lane, uint32_t bytes,
              uint32_t alignment);
 /// The block in whose shared memory an address of the cluster lies.
@@ -43,15 +43,23 @@ void check_races(Warp& warp, const Access& access, int lane, const Place& place,
 /// An access by the open group of a warp's asynchronous operations.
 Access group_access(Warp& warp, const Step& step, AsyncGroups& groups, Actor actor, Use use);
 
-/// Where each lane reads, once that is checked. Lanes that take no part get another lane's place.
-void locate_reads(Warp& warp, const Step& step, Space space, const Lanes<uint64_t>& addresses, LaneMask lanes,
+/// Where each lane reads, once that is checked. Lanes that take no part get another lane's place. Returns
+/// true only if all have the same.
+bool locate_reads(Warp& warp, const Step& step, Space space, const Lanes<uint64_t>& addresses, LaneMask lanes,
                   uint32_t bytes, Lanes<const std::byte*>& places);
+
+/// A shortcut for reads of at most 16 bytes at shared addresses of 32 bits, which then count from the place
+/// that it returns. Null if they are not all aligned and in the block's own memory.
+const std::byte* locate_shared_reads(Warp& warp, const Step& step, Lanes<uint32_t>& addresses, LaneMask lanes,
+                                     uint32_t bytes, bool& are_alike);
 
 /// `values` has `bytes` for each of the 32 lanes. `bytes` is a power of two, at most 32.
 void load(Warp& warp, const Step& step, Space space, const Lanes<uint64_t>& addresses, LaneMask lanes,
           int bytes, void* values);
 void store(Warp& warp, const Step& step, Space space, const Lanes<uint64_t>& addresses, LaneMask lanes,
            int bytes, const void* values);
+void store(Warp& warp, const Step& step, const Access& access, Space space, const Lanes<uint64_t>& addresses,
+           LaneMask lanes, int bytes, const void* values);
 
 /// A stretch of the block's shared memory that a wgmma reads until a wait completes its group. Both ends are
 /// multiples of 16.

@@ -19,7 +19,7 @@ class Registers {
 
   /// Leaves the other lanes as they are.
   template <class T>
-  void write(Slot slot, const Lanes<T>& values, LaneMask mask) const {
+  [[gnu::always_inline]] void write(Slot slot, const Lanes<T>& values, LaneMask mask) const {
     Lanes<T>& target = lanes<T>(slot);
     if (mask == kAllLanes) {
 #pragma GCC ivdep
@@ -27,7 +27,6 @@ class Registers {
       return;
     }
 #pragma GCC ivdep
-#pragma GCC unroll 1
     for (int lane = 0; lane < kLanes; ++lane) {
       const T before = target[lane];
       const T after = values[lane];
@@ -36,9 +35,10 @@ class Registers {
   }
 
   template <class T>
-  void fill(Slot slot, T value, LaneMask mask) const {
-    Lanes<T> values;
-    values.fill(value);
+  [[gnu::always_inline]] void fill(Slot slot, T value, LaneMask mask) const {
+    alignas(32) Lanes<T> values;
+#pragma GCC unroll 32
+    for (T& each : values) each = value;
     write(slot, values, mask);
   }
 

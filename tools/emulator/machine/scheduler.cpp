@@ -113,6 +113,7 @@ class Scheduler {
       if (barrier.voters != 0) barrier = {};
     }
     block.mbarriers.clear();
+    if (!block.volatile_writes.empty()) block.volatile_writes.clear();
     for (Warp& warp : block.warps) {
       WarpState& state = warp.state;
       if (state.local.size() > 0) std::memset(state.local.data(), poison, state.local.size());
@@ -120,7 +121,7 @@ class Scheduler {
                             .agent = block.cluster.new_agent(),
                             .rank = static_cast<uint8_t>(block.rank),
                             .warp = static_cast<uint8_t>(warp.index)},
-                           grid_.flags);
+                           grid_.flags, launch_.lane_rules);
       state.copies = state.bulk_reads = state.bulk_writes = state.wgmmas = {};
       state.last_bulk_read = {};
       state.since_fence = WarpState::SinceFence::touched_registers;
@@ -182,6 +183,7 @@ Block::Block(Grid& owner, Cluster& own_cluster, int own_rank)
 
 std::shared_ptr<Trace> run(const Program& program, Launch launch, const std::shared_ptr<Trace>& previous) {
   check_limits(program, launch);
+  launch.lane_rules = emulated_gpu().lane_rules.value_or(launch.lane_rules);
   Grid grid = {.program = program,
                .launch = launch,
                .previous = launch.overlaps ? previous.get() : nullptr,

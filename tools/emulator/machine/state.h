@@ -60,6 +60,14 @@ struct Mbarrier {
   Clock completed;
   Access initialised;
   int initialising_lane = 0;
+
+  /// Lanes that have seen the last phase complete, and that no arrival is known to follow. Were this phase to
+  /// complete first, they would miss the last one.
+  struct Waiter {
+    Access access;
+    LaneMask lanes;
+  };
+  std::vector<Waiter> waiters;
 };
 
 /// What lanes hand each other in a shuffle or a vote, if they come to it apart.
@@ -121,6 +129,7 @@ struct Block {
   Clock exited;
   std::array<Barrier, kBarriers> barriers;
   std::map<uint32_t, Mbarrier> mbarriers;
+  std::unordered_map<const std::byte*, Conflict> volatile_writes;  ///< the last to each place
 };
 
 struct Cluster {

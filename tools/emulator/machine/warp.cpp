@@ -36,6 +36,7 @@ int64_t Warp::take_turn() {
     if (group.status == Status::yielded) group.status = Status::ready;
   }
   while (pick_group()) {
+    state.timeline.set_running(active_);
     state.racy_values.empty() ? run_group<false>() : run_group<true>();
     if (active_ != 0) set_aside({next_, next_, active_, Status::ready});
   }
@@ -114,15 +115,15 @@ void Warp::exit(LaneMask lanes) {
 
 bool Warp::converge(LaneMask lanes) {
   if (lanes == live_) {
-    state.timeline.order_all_lanes();
+    state.timeline.order_all_lanes(Meeting::exchange);
     return true;
   }
   repeat(lanes, Status::converging);
   return false;
 }
 
-void Warp::order_lanes(LaneMask lanes) {
-  (live_ & ~lanes) == 0 ? state.timeline.order_all_lanes() : state.timeline.order_lanes(lanes);
+void Warp::order_lanes(LaneMask lanes, Meeting meeting) {
+  (live_ & ~lanes) == 0 ? state.timeline.order_all_lanes(meeting) : state.timeline.order_lanes(lanes);
 }
 
 void Warp::fail(const Step& step, Fault::Kind kind, const std::string& what) const {

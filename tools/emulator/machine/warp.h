@@ -9,6 +9,7 @@
 
 #include "tools/emulator/fault.h"
 #include "tools/emulator/machine/registers.h"
+#include "tools/emulator/races/meeting.h"
 
 namespace karat::emulator {
 
@@ -37,13 +38,15 @@ class Warp : public Registers {
   /// the handler then returns at once, and is called again when they have.
   [[nodiscard]] bool converge(LaneMask lanes);
   /// What any of these lanes has done so far comes before what any does next. `converge` includes it.
-  void order_lanes(LaneMask lanes);
+  void order_lanes(LaneMask lanes, Meeting meeting = Meeting::exchange);
 
   /// Throws a Fault that says where the kernel is.
   [[noreturn]] void fail(const Step& step, Fault::Kind kind, const std::string& what) const;
 
   /// The lanes that have not exited.
   [[nodiscard]] LaneMask live() const { return live_; }
+  /// kAllLanes if these are all that have not.
+  [[nodiscard]] LaneMask or_all(LaneMask lanes) const { return (live_ & ~lanes) == 0 ? kAllLanes : lanes; }
   [[nodiscard]] const std::vector<Group>& groups() const { return groups_; }
 
   // For the handler of the running step.

@@ -13,6 +13,7 @@ namespace {
 // Steps that write no register have an effect too.
 constexpr std::string_view kWithEffect[] = {"atom", "bar", "barrier", "mbarrier"};
 constexpr std::string_view kBranches[] = {"bra"};
+constexpr std::string_view kComparisons[] = {"set", "setp", "slct", "testp"};
 constexpr std::string_view kAcrossLanes[] = {"ldmatrix", "match", "mma",   "movmatrix", "redux",
                                              "shfl",     "vote",  "wgmma", "wmma"};
 
@@ -28,6 +29,14 @@ bool is_among(const Warp& warp, const Step& step, std::span<const std::string_vi
 bool has_effect(const Warp& warp, const Step& step) {
   return std::ranges::none_of(uses_of(warp, step), &Program::OperandUse::writes) ||
          is_among(warp, step, kWithEffect);
+}
+
+bool stores_for_others(const Warp& warp, const Step& step) {
+  const ptx::Instruction& instruction = *warp.block.grid.program.origins[step.origin].instruction;
+  return instruction.opcode == "st" &&
+         std::ranges::none_of(instruction.modifiers, [](std::string_view space) {
+           return space == "local" || space.starts_with("param");
+         });
 }
 
 /// Where the ways from a branch meet again, if all of them go forward and only compute, as in `tanhf`. Else
@@ -55,11 +64,14 @@ void RacyValues::Taint::join(const Taint& other, LaneMask among) {
 }
 
 void RacyValues::Taint::report(const Warp& warp) const {
-  report_race(warp, access, lane, conflict, "global memory");
+  report_race(warp, access, lane, conflict,
+              load == Load::global ? "global memory" : "volatile shared memory");
 }
 
-void RacyValues::add(Warp& warp, const Step& step, const Access& access, int lane, const Conflict& conflict) {
-  const Taint taint{is_among(warp, step, kAcrossLanes) ? kAllLanes : kLaneBits[lane], access, lane, conflict};
+void RacyValues::add(Warp& warp, const Step& step, const Access& access, int lane, const Conflict& conflict,
+                     Load load) {
+  const Taint taint{is_among(warp, step, kAcrossLanes) ? kAllLanes : kLaneBits[lane], access, lane, conflict,
+                    load};
   if (has_effect(warp, step)) taint.report(warp);
   const auto uses = uses_of(warp, step);
   for (size_t i = 0; i < uses.size(); ++i) {
@@ -84,7 +96,13 @@ void RacyValues::follow(const Warp& warp, const Step& step, LaneMask active, Lan
     choice_.lanes &= ~active;
     if (choice_.lanes == 0) end_of_choice_ = nullptr;
   }
-  if (taint.lanes != 0 && has_effect(warp, step)) {
+  if (taint.lanes != 0 && taint.load == Load::volatile_shared) {
+    if (stores_for_others(warp, step)) taint.report(warp);
+    if (is_among(warp, step, kComparisons)) {
+      std::erase_if(registers_, [](const auto& entry) { return entry.second.load == Load::volatile_shared; });
+      taint = {};
+    }
+  } else if (taint.lanes != 0 && has_effect(warp, step)) {
     const Step* end = is_among(warp, step, kBranches) ? end_of_pure_choice(warp, step) : nullptr;
     if (end == nullptr) taint.report(warp);
     choice_.join(taint, kAllLanes);

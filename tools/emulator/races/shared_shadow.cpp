@@ -5,14 +5,13 @@
 namespace karat::emulator {
 namespace {
 
-constexpr size_t kLongestLog = 2048;
-constexpr size_t kHistoriesBetweenCollections = 1 << 15;
+constexpr size_t kHistoriesBetweenCollections = 1 << 13;
 
 }  // namespace
 
 SharedShadow::SharedShadow(uint32_t bytes)
     : pages_(bytes / kPageBytes + 1),
-      cells_(std::make_unique_for_overwrite<Cell[]>(pages_.size() * kPageBytes)) {
+      cells_(std::make_unique_for_overwrite<Cell[]>(pages_.size() * kPagePitch)) {
   clear();
 }
 
@@ -23,27 +22,17 @@ void SharedShadow::clear() {
   collect_at_ = kHistoriesBetweenCollections;
 }
 
-bool SharedShadow::log_read(const Access& access, const Lanes<uint32_t>& addresses, LaneMask lanes,
-                            uint32_t bytes, uint32_t lowest, uint32_t highest) {
-  if (log_.size() == kLongestLog) replay_log();
-  for (uint32_t page = lowest >> kPageShift; page <= highest >> kPageShift; ++page) {
-    if (pages_[page].written == epoch_) return false;
-    pages_[page].logged = epoch_;
-  }
-  log_.push_back({access, lanes, bytes, addresses});
-  return true;
-}
-
 void SharedShadow::replay_log() {
   for (const LoggedRead& read : log_) {
     start_visit(read.access);
-    for (const int lane : LanesOf(read.lanes)) touch(read.addresses[lane], read.bytes, lane);
+    Visit visit(*this);
+    for (const int lane : LanesOf(read.lanes)) visit.touch(read.addresses[lane], read.bytes, lane);
   }
   log_.clear();
   for (Page& page : pages_) page.logged = 0;
 }
 
-void SharedShadow::begin(const Timeline& timeline, const Access& access, uint32_t lowest, uint32_t highest) {
+void SharedShadow::start(const Timeline& timeline, const Access& access, uint32_t lowest, uint32_t highest) {
   timeline_ = &timeline;
   for (uint32_t page = lowest >> kPageShift; access.use != Use::read && page <= highest >> kPageShift;
        ++page) {
@@ -58,13 +47,12 @@ void SharedShadow::start_visit(const Access& access) {
   access_ = access;
   ++visit_;
   after_write_ = 0;
-  change_ = {};
 }
 
 /// Gives a page cells of at most `bytes`.
 void SharedShadow::prepare(uint32_t number, uint32_t bytes) {
   Page& page = pages_[number];
-  Cell* cells = &cells_[number << kPageShift];
+  Cell* cells = &cell_at(cells_.get(), number << kPageShift, 0);
   const uint32_t shift = std::countr_zero(bytes);
   if (page.epoch != epoch_) {
     std::fill_n(cells, kPageBytes >> shift, Cell{});
@@ -77,20 +65,20 @@ void SharedShadow::prepare(uint32_t number, uint32_t bytes) {
 }
 
 bool SharedShadow::touch_unless_racing(uint32_t address, uint32_t bytes, int lane) {
-  // Calls `action(cells)` for each run of cells with one history, once `change_` is that history's.
+  // Calls `action(change, cells)` for each run of cells with one history.
   const auto all_runs = [&](const auto& action) {
     for (uint32_t at = address, end = address + bytes; at < end;) {
       const uint32_t number = at >> kPageShift, count = std::min(end - at, kPageBytes - at % kPageBytes);
       if (pages_[number].epoch != epoch_) prepare(number, 16);
       const uint32_t shift = pages_[number].cell_shift;
-      std::span rest(&cells_[(number << kPageShift) + (at % kPageBytes >> shift)], count >> shift);
+      std::span rest(&cell_at(cells_.get(), at, shift), count >> shift);
       while (!rest.empty()) {
         const uint32_t history = rest.front().history;
-        if (history != change_.from) change_ = change_of(history);
+        const Change& change = change_of(history);
         const size_t length =
             std::ranges::find_if(rest, [&](const Cell& cell) { return cell.history != history; }) -
             rest.begin();
-        if (!action(rest.first(length))) return false;
+        if (!action(change, rest.first(length))) return false;
         rest = rest.subspan(length);
       }
       at += count;
@@ -98,56 +86,64 @@ bool SharedShadow::touch_unless_racing(uint32_t address, uint32_t bytes, int lan
     return true;
   };
   bool changes = false;
-  const bool is_clean = all_runs([&](std::span<Cell> /*cells*/) {
+  const bool is_clean = all_runs([&](const Change& change, std::span<Cell> /*cells*/) {
     // A wgmma's reads are of no lane, and a warpgroup repeats them often.
-    changes |= !change_.adds_reader || access_.actor != Actor::wgmma;
-    return !change_.needs_check;
+    changes |= !change.adds_reader || access_.actor != Actor::wgmma;
+    return !change.needs_check;
   });
   if (!is_clean || !changes) return is_clean;
-  return all_runs([&](std::span<Cell> cells) {
-    for (Cell& cell : cells) record(cell, lane);
+  return all_runs([&](const Change& change, std::span<Cell> cells) {
+    for (Cell& cell : cells) record(cell, change.to, access_.use == Use::read, change.adds_reader, lane);
     return true;
   });
 }
 
-void SharedShadow::forget(uint32_t address, uint32_t bytes) {
-  const uint32_t shift = pages_[address >> kPageShift].cell_shift;
-  std::fill_n(&cells_[address / kPageBytes * kPageBytes + (address % kPageBytes >> shift)], bytes >> shift,
-              Cell{});
-}
+// Histories and changes are filled in where they lie. Copying a struct whose fields have just been set stalls
+// the CPU, and these are the emulator's hottest lines.
 
-uint32_t SharedShadow::add(const Access& access, uint32_t rest) {
+/// The present access, after `rest`.
+uint32_t SharedShadow::add(uint32_t rest) {
   const auto number = static_cast<uint32_t>(histories_.size());
-  histories_.push_back(
-      {.latest = access, .rest = rest, .write = access.use == Use::read ? histories_[rest].write : number});
+  History& added = histories_.emplace_back();
+  added.latest = access_;
+  added.rest = rest;
+  added.write = access_.use == Use::read ? histories_[rest].write : number;
   return number;
 }
 
 uint32_t SharedShadow::without_read_of(Agent agent, uint32_t history) {
   if (history == histories_[history].write) return history;
-  const Access latest = histories_[history].latest;
   const uint32_t rest = histories_[history].rest;
-  if (latest.agent == agent) return rest;
+  if (histories_[history].latest.agent == agent) return rest;
   const uint32_t shorter = without_read_of(agent, rest);
-  return shorter == rest ? history : add(latest, shorter);
+  if (shorter == rest) return history;
+  const uint32_t copy = add(shorter);
+  histories_[copy].latest = histories_[history].latest;
+  return copy;
 }
 
-SharedShadow::Change SharedShadow::read_change(uint32_t history) {
-  Change change = {.from = history};
-  if (const uint32_t write = histories_[history].write; write != 0) {
-    change.order = timeline_->order_of(histories_[write].latest, access_);
-    change.checks_writer = change.order == Order::by_lane;
-    if (change.order > Order::by_lane) change.racing = write;
-  }
+SharedShadow::Change& SharedShadow::new_change(uint32_t history, uint32_t to) {
+  histories_[history].visit = visit_;
+  return histories_[history].change = {.to = to};
+}
+
+void SharedShadow::plan_read(uint32_t history) {
   const Access& latest = histories_[history].latest;
-  change.adds_reader =
+  const bool adds_reader =
       latest.use == Use::read && latest.agent == access_.agent && latest.time >= access_.time;
-  change.to = change.adds_reader ? history : add(access_, without_read_of(access_.agent, history));
-  return change;
+  Change& change = new_change(history, adds_reader ? history : add(without_read_of(access_.agent, history)));
+  change.adds_reader = adds_reader;
+  const uint32_t write = histories_[history].write;
+  if (write == 0) return;
+  const Order order = change.order = timeline_->order_of(histories_[write].latest, access_);
+  change.checks_writer = order == Order::by_lane;
+  change.needs_check = order != Order::before;
+  if (order > Order::by_lane) change.racing = write;
 }
 
-SharedShadow::Change SharedShadow::write_change(uint32_t history) {
-  Change change = {.from = history};
+void SharedShadow::plan_write(uint32_t history) {
+  if (after_write_ == 0 && access_.use != Use::exchange) after_write_ = add(0);
+  Change& change = new_change(history, after_write_);
   for (uint32_t at = history; at != 0; at = histories_[at].rest) {
     const Access& earlier = histories_[at].latest;
     if (access_.use == Use::accumulate && earlier.use == Use::accumulate) continue;
@@ -160,33 +156,21 @@ SharedShadow::Change SharedShadow::write_change(uint32_t history) {
       change.order = order;
     }
   }
-  if (after_write_ == 0 && access_.use != Use::exchange) after_write_ = add(access_, 0);
-  change.to = after_write_;
-  return change;
+  change.needs_check = change.racing != 0 || change.checks_writer || change.checks_reader;
 }
 
-SharedShadow::Change SharedShadow::change_of(uint32_t history) {
-  if (histories_[history].visit != visit_) {
-    Change change = access_.use == Use::read ? read_change(history) : write_change(history);
-    change.needs_check = change.racing != 0 || change.checks_writer || change.checks_reader;
-    histories_[history].visit = visit_;
-    histories_[history].change = change;
-  }
-  return histories_[history].change;
-}
-
-bool SharedShadow::check(const Cell& cell, int lane) {
+bool SharedShadow::check(const Change& change, const Cell& cell, int lane) {
   const Access& latest = histories_[cell.history].latest;
   const uint32_t write = histories_[cell.history].write;
-  if (change_.racing != 0) {
-    const int earlier_lane = change_.racing == write          ? cell.writer
-                             : change_.racing == cell.history ? cell.reader
-                                                              : kSeveralLanes;
-    conflict_ = {histories_[change_.racing].latest, earlier_lane, change_.order};
-  } else if (change_.checks_writer &&
+  if (change.racing != 0) {
+    const int earlier_lane = change.racing == write          ? cell.writer
+                             : change.racing == cell.history ? cell.reader
+                                                             : kSeveralLanes;
+    conflict_ = {histories_[change.racing].latest, earlier_lane, change.order};
+  } else if (change.checks_writer &&
              !timeline_->are_lanes_ordered(histories_[write].latest, cell.writer, lane)) {
     conflict_ = {histories_[write].latest, cell.writer, Order::by_lane};
-  } else if (change_.checks_reader && !timeline_->are_lanes_ordered(latest, cell.reader, lane)) {
+  } else if (change.checks_reader && !timeline_->are_lanes_ordered(latest, cell.reader, lane)) {
     conflict_ = {latest, cell.reader, Order::by_lane};
   } else {
     return false;
@@ -199,7 +183,8 @@ void SharedShadow::collect_garbage() {
   const auto for_each_cell = [&](const auto& action) {
     for (uint32_t page = 0; page < pages_.size(); ++page) {
       if (pages_[page].epoch == epoch_)
-        std::for_each_n(&cells_[page << kPageShift], kPageBytes >> pages_[page].cell_shift, action);
+        std::for_each_n(&cell_at(cells_.get(), page << kPageShift, 0), kPageBytes >> pages_[page].cell_shift,
+                        action);
     }
   };
   std::vector<uint32_t> numbers(histories_.size());

@@ -20,33 +20,36 @@ class SharedShadow {
 
   /// Records a read and returns true, if it cannot race with anything so far. All 32 addresses lie from
   /// `lowest` to `highest`.
-  bool log_read(const Access& access, const Lanes<uint32_t>& addresses, LaneMask lanes, uint32_t bytes,
-                uint32_t lowest, uint32_t highest);
-
-  /// Starts an access that lies from `lowest` to `highest`. Then comes `touch`, for each of its pieces.
-  void begin(const Timeline& timeline, const Access& access, uint32_t lowest, uint32_t highest);
-  /// `bytes` is a power of two, at most 16. Returns what the piece races with, if anything.
-  const Conflict* touch(uint32_t address, uint32_t bytes, int lane) {
-    const uint32_t number = address >> kPageShift;
-    const Page& page = pages_[number];
-    if (page.epoch != epoch_ || bytes >> page.cell_shift == 0) prepare(number, bytes);
-    Cell* cell = &cells_[(number << kPageShift) + (address % kPageBytes >> page.cell_shift)];
-    const Conflict* conflict = nullptr;
-    for (const Cell* end = cell + (bytes >> page.cell_shift); cell != end; ++cell) {
-      if (cell->history != change_.from) change_ = change_of(cell->history);
-      if (change_.needs_check && check(*cell, lane)) conflict = &conflict_;
-      record(*cell, lane);
+  bool log_read(const Timeline& timeline, uint32_t origin, const Lanes<uint32_t>& addresses, LaneMask lanes,
+                uint32_t bytes, uint32_t lowest, uint32_t highest) {
+    if (log_.size() == kLongestLog) replay_log();
+    for (uint32_t page = lowest >> kPageShift; page <= highest >> kPageShift; ++page) {
+      if (pages_[page].written == epoch_) return false;
+      pages_[page].logged = epoch_;
     }
-    return conflict;
+    LoggedRead& read = log_.emplace_back();
+    read.access = timeline.access(origin, Use::read);
+    // Two of the lanes that read one place leave the same record as all do.
+    read.lanes = lowest == highest ? std::bit_floor(lanes) | (lanes & -lanes) : lanes;
+    read.bytes = bytes;
+#pragma GCC ivdep
+    for (int lane = 0; lane < kLanes; ++lane) read.addresses[lane] = addresses[lane];
+    return true;
   }
+
+  class Visit;
+  /// Starts an access that lies from `lowest` to `highest`.
+  Visit begin(const Timeline& timeline, const Access& access, uint32_t lowest, uint32_t highest);
   /// Touches a multiple of 16 bytes at once and returns true. If any could race, it touches none.
   bool touch_unless_racing(uint32_t address, uint32_t bytes, int lane);
-  /// For the piece just touched, if either of two writes would do.
-  void forget(uint32_t address, uint32_t bytes);
 
  private:
+  static constexpr size_t kLongestLog = 2048;
   static constexpr uint32_t kPageShift = 9;
   static constexpr uint32_t kPageBytes = 1U << kPageShift;
+  /// Most pages use only their first cells, which a power of two would put in the same few sets of the CPU's
+  /// caches.
+  static constexpr uint32_t kPagePitch = kPageBytes + 136;
 
   struct Cell {
     uint32_t history;
@@ -64,7 +67,6 @@ class SharedShadow {
 
   /// What the present access does to the cells of one history.
   struct Change {
-    uint32_t from = UINT32_MAX;
     uint32_t to = 0;
     uint32_t racing = 0;  ///< a history whose latest access it races with
     Order order = Order::before;
@@ -84,26 +86,40 @@ class SharedShadow {
   };
 
   struct LoggedRead {
+    LoggedRead() {}  // NOLINT(modernize-use-equals-default): that would zero the addresses
+
     Access access;
     LaneMask lanes;
     uint32_t bytes;
     Lanes<uint32_t> addresses;
   };
 
-  void record(Cell& cell, int lane) const {
-    const bool has_other_reader = change_.adds_reader && cell.reader != lane;
-    cell.history = change_.to;
-    if (access_.use != Use::read) cell.writer = static_cast<uint8_t>(lane);
+  /// It is valid until the next call.
+  const Change& change_of(uint32_t history) {
+    if (histories_[history].visit != visit_)
+      access_.use == Use::read ? plan_read(history) : plan_write(history);
+    return histories_[history].change;
+  }
+
+  static Cell& cell_at(Cell* cells, uint32_t address, uint32_t cell_shift) {
+    return cells[(address >> kPageShift) * kPagePitch + (address % kPageBytes >> cell_shift)];
+  }
+
+  static void record(Cell& cell, uint32_t history, bool is_read, bool adds_reader, int lane) {
+    const bool has_other_reader = adds_reader && cell.reader != lane;
+    cell.history = history;
+    if (!is_read) cell.writer = static_cast<uint8_t>(lane);
     cell.reader = static_cast<uint8_t>(has_other_reader ? kSeveralLanes : lane);
   }
 
+  void start(const Timeline& timeline, const Access& access, uint32_t lowest, uint32_t highest);
   void prepare(uint32_t number, uint32_t bytes);
   void start_visit(const Access& access);
-  Change change_of(uint32_t history);
-  Change read_change(uint32_t history);
-  Change write_change(uint32_t history);
-  bool check(const Cell& cell, int lane);
-  uint32_t add(const Access& access, uint32_t rest);
+  Change& new_change(uint32_t history, uint32_t to);
+  void plan_read(uint32_t history);
+  void plan_write(uint32_t history);
+  bool check(const Change& change, const Cell& cell, int lane);
+  uint32_t add(uint32_t rest);
   uint32_t without_read_of(Agent agent, uint32_t history);
   void replay_log();
   void collect_garbage();
@@ -119,8 +135,62 @@ class SharedShadow {
   Access access_;
   uint64_t visit_ = 0;
   uint32_t after_write_ = 0;
-  Change change_;
   Conflict conflict_;
 };
+
+/// What an access keeps from piece to piece. It is apart from the shadow so that it can stay in registers.
+class SharedShadow::Visit {
+ public:
+  explicit Visit(SharedShadow& shadow)
+      : shadow_(shadow),
+        pages_(shadow.pages_.data()),
+        cells_(shadow.cells_.get()),
+        epoch_(shadow.epoch_),
+        is_read_(shadow.access_.use == Use::read) {}
+
+  /// `bytes` is a power of two, at most 16. Returns what the piece races with, if anything.
+  [[gnu::always_inline]] const Conflict* touch(uint32_t address, uint32_t bytes, int lane) {
+    const Page& page = pages_[address >> kPageShift];
+    if (page.epoch != epoch_ || bytes >> page.cell_shift == 0) [[unlikely]]
+      shadow_.prepare(address >> kPageShift, bytes);
+    Cell* cell = &cell_at(cells_, address, page.cell_shift);
+    const Conflict* conflict = nullptr;
+    const Cell* end = cell + (bytes >> page.cell_shift);
+    do {
+      if (cell->history != safe_) {
+        const Change& change = shadow_.change_of(cell->history);
+        safe_ = change.needs_check ? UINT32_MAX : cell->history;
+        next_ = change.to;
+        adds_reader_ = change.adds_reader;
+        if (change.needs_check && shadow_.check(change, *cell, lane)) conflict = &shadow_.conflict_;
+      }
+      record(*cell, next_, is_read_, adds_reader_, lane);
+    } while (++cell != end);
+    return conflict;
+  }
+
+  /// For the piece just touched, if either of two writes would do.
+  [[gnu::always_inline]] void forget(uint32_t address, uint32_t bytes) {
+    const uint32_t shift = pages_[address >> kPageShift].cell_shift;
+    std::fill_n(&cell_at(cells_, address, shift), bytes >> shift, Cell{});
+  }
+
+ private:
+  SharedShadow& shadow_;
+  const Page* pages_;
+  Cell* cells_;
+  uint32_t epoch_;
+  bool is_read_;
+  /// The last history met, if it needs no check, and its change.
+  uint32_t safe_ = UINT32_MAX;
+  uint32_t next_ = 0;
+  bool adds_reader_ = false;
+};
+
+inline SharedShadow::Visit SharedShadow::begin(const Timeline& timeline, const Access& access,
+                                               uint32_t lowest, uint32_t highest) {
+  start(timeline, access, lowest, highest);
+  return Visit(*this);
+}
 
 }  // namespace karat::emulator

@@ -10,6 +10,8 @@
 
 using namespace karat::emulator;
 
+[[gnu::weak]] bool karat::emulator::has_strict_lanes() { return false; }
+
 namespace {
 
 constexpr uint32_t kPortableClusterBlocks = 8;
@@ -20,7 +22,8 @@ thread_local std::vector<cudaLaunchConfig_t> configurations;
 Launch launch_of(const cudaLaunchConfig_t& config) {
   Launch launch = {.grid = {config.gridDim.x, config.gridDim.y, config.gridDim.z},
                    .block = {config.blockDim.x, config.blockDim.y, config.blockDim.z},
-                   .shared_bytes = config.dynamicSmemBytes};
+                   .shared_bytes = config.dynamicSmemBytes,
+                   .lane_rules = has_strict_lanes() ? LaneRules::strict : LaneRules::usual};
   for (const cudaLaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
     const cudaLaunchAttributeValue& value = attribute.val;
     if (attribute.id == cudaLaunchAttributeClusterDimension)

@@ -24,6 +24,9 @@ void wait_for_inputs(cudaStream_t stream);
 /// Before any other work on a stream.
 void join(cudaStream_t stream);
 
+/// Whether this library's kernels keep to LaneRules::strict. One whose kernels do defines it anew.
+bool has_strict_lanes();
+
 struct Source;
 
 struct Kernel {
