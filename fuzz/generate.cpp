@@ -58,15 +58,17 @@ void draw_tensors(Case& c, const Filter& filter, Draw& draw, const Names& classe
   c.values = draw_values(draw, classes);
   Names inputs;
   for (const TensorSpec& spec : c.op->tensors(c)) {
-    if (spec.optional && (draw.one_in(2) || !filter.admits_input(spec.name))) continue;
+    if (spec.optional && (spec.is_output() ? !contains(inputs, spec.may_alias[0])
+                                           : draw.one_in(2) || !filter.admits_input(spec.name)))
+      continue;
     TensorOptions& options = c.options[spec.name];
-    options.present = spec.optional;
+    options.present = spec.optional && !spec.is_output();
     if (!spec.is_output()) inputs.push_back(spec.name);
     if (!spec.is_output() && !spec.make && inputs.size() > 1 && draw.one_in(10))
       options.values = draw_values(draw, classes);
     if (spec.may_alias.empty() || !filter.admits_alias() || !draw.one_in(3)) continue;
     const std::string& alias = draw.among(spec.may_alias);
-    if (contains(inputs, alias)) options.alias = alias;
+    if (contains(inputs, alias) && filter.admits_input(spec.name + ".alias")) options.alias = alias;
   }
 }
 

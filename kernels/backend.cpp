@@ -79,7 +79,8 @@ void add_kernels(std::vector<karat_kernel>& list, const char* op) {
                     .allow = kernel.allow,
                     .repeatable = kernel.repeatable ? 1 : 0,
                     .context = &kernel});
-    add_terms(list.back(), " options=all");
+    if (std::string_view(kernel.where).find("options=") == std::string_view::npos)
+      add_terms(list.back(), " options=all");
   }
 #ifdef KARAT_EMULATED
   adapt_to_emulator(std::span(list).last(Args::kernels().size()));

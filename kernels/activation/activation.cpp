@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "block/quantized_result.h"
 #include "common/checks.h"
 #include "karat/call.h"
 
@@ -40,8 +41,10 @@ Activation Activation::from(const Call& call) {
 
 void ActivationFwdArgs::check() const {
   const Checks checks("activation_fwd");
-  checks.tensor("y", y, kFloatsAndFp8s, {kAny, kAny});
-  checks.tensor("x", x, kFloats, {y.shape[0], y.shape[1] * activation.halves()});
+  quantize ? check_quantize("activation_fwd", *quantize)
+           : checks.tensor("y", y, kFloatsAndFp8s, {kAny, kAny});
+  const TensorView& result = quantize ? quantize->q : y;
+  checks.tensor("x", x, kFloats, {result.shape[0], result.shape[1] * activation.halves()});
   activation.check("activation_fwd");
   fp8.check("activation_fwd", y.dtype);
 }
@@ -50,7 +53,8 @@ ActivationFwdArgs ActivationFwdArgs::from(const Call& call) {
   return {.x = call.tensor("x"),
           .y = call.tensor("y"),
           .activation = Activation::from(call),
-          .fp8 = Fp8Output::from(call)};
+          .fp8 = Fp8Output::from(call),
+          .quantize = quantize_from(call)};
 }
 
 void ActivationBwdArgs::check() const {

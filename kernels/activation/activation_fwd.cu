@@ -1,4 +1,6 @@
 #include "activation/gated_input.cuh"
+#include "activation/kernels.h"
+#include "block/quantized_result.h"
 
 namespace karat::kernels {
 namespace {
@@ -43,6 +45,7 @@ void run_sized(const ActivationFwdArgs& args, const Launch& launch) {
 }
 
 void run_portable(const ActivationFwdArgs& args, const Launch& launch) {
+  if (args.quantize) return quantize_unfused(args, *args.quantize, launch);
   dispatch_size<2, 4>(args.x.dtype, [&](auto in) {
     dispatch_size<1, 2, 4>(args.y.dtype,
                            [&](auto out) { run_sized<decltype(in)::value, out>(args, launch); });
@@ -52,7 +55,15 @@ void run_portable(const ActivationFwdArgs& args, const Launch& launch) {
 }  // namespace
 
 Kernels<ActivationFwdArgs> ActivationFwdArgs::kernels() {
-  static constexpr Kernel<ActivationFwdArgs> kKernels[] = {{.name = "portable", .run = run_portable}};
+  static constexpr Kernel<ActivationFwdArgs> kKernels[] = {
+      {.name = "quantizing",
+       .run = run_quantizing,
+       .declines = quantizing_declines,
+       .where = "quantize=true block_m=1 block_n=0,16,32,64,128,256 cols%8=0 strides=padded align=16 "
+                "scale.strides=any scale.align=1 empty=true alias=true"},
+      {.name = "portable",
+       .run = run_portable,
+       .workspace_bytes = unfused_workspace_bytes<ActivationFwdArgs>}};
   return kKernels;
 }
 

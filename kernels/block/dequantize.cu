@@ -4,8 +4,10 @@ namespace karat::kernels {
 namespace {
 
 void run_portable(const BlockDequantizeArgs& args, const Launch& launch) {
+  const Factors factors = {ScaleMatrix(args.scale, args.swizzled),
+                           static_cast<const float*>(args.global_scale.data)};
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
-    launch_rescale(CodeMatrix(args.q), args.scale, FloatMatrix<bytes>{Matrix::of(args.x)}, args.x, args.block,
+    launch_rescale(CodeMatrix(args.q), factors, FloatMatrix<bytes>{Matrix::of(args.x)}, args.x, args.block,
                    launch);
   });
 }

@@ -3,6 +3,7 @@
 // FloatMatrix and CodeMatrix have the same members, so that one kernel can convert in either direction.
 #pragma once
 
+#include "block/swizzle.cuh"
 #include "common/convert.cuh"
 #include "common/strips.cuh"
 #include "karat/block_scale.h"
@@ -22,8 +23,19 @@ __device__ __forceinline__ Floats product(Floats values, const Floats& factors) 
   return values;
 }
 
-/// Loads the pack at `col` of kCount rows that are `row_step` apart; what lies outside reads as zero. Away
-/// from the edges all the loads are in flight together, aligned or not.
+/// x / y, correctly rounded, for a y up to 2^126 and a quotient in the normal range. These are the steps of
+/// div.rn without its branch and its call, and equal divisors share those up to the inverse.
+__device__ __forceinline__ float quotient(float x, float y) {
+  const float lift = y < 0x1p-64F ? 0x1p64F : 1;  // keeps the remainder from underflowing
+  const float dividend = __fmul_rn(x, lift), divisor = __fmul_rn(y, lift);
+  const float guess = reciprocal_flushing(divisor);
+  const float inverse = fmaf(fmaf(-divisor, guess, 1), guess, guess);
+  const float first = __fmul_rn(dividend, inverse);
+  return fmaf(fmaf(-divisor, first, dividend), inverse, first);
+}
+
+/// Loads the pack at `col` of kCount rows that are `row_step` apart; what lies outside reads as zero. If the
+/// rows are contiguous, all the loads are in flight together, aligned or not.
 template <int kBytes, int kCount>
 __device__ __forceinline__ void load_strip(Pack<kBytes> (&packs)[kCount], const Matrix& matrix, int64_t row,
                                            int64_t row_step, int64_t col) {
@@ -47,14 +59,18 @@ __device__ __forceinline__ void load_strip(Pack<kBytes> (&packs)[kCount], const 
       for (int w = 0; w < 2 * kBytes; ++w)
         packs[u].words[w] = __funnelshift_r(words[w], words[w + 1], 8 * skew);
     }
-  } else if (is_inside) {
+  } else if (matrix.step == 1) {
+    const unsigned columns = bits_within(col, 0, matrix.cols);
 #pragma unroll
     for (int u = 0; u < kCount; ++u) {
       const auto* elements = reinterpret_cast<const Element*>(first + u * pitch);
+      const unsigned inside = row + u * row_step < matrix.rows ? columns : 0;
       packs[u] = {};
 #pragma unroll
-      for (int i = 0; i < kPackSize; ++i)
-        packs[u].words[i / kPerWord] |= uint32_t{elements[i]} << i % kPerWord * kBytes * 8;
+      for (int i = 0; i < kPackSize; ++i) {
+        const uint32_t element = (inside >> i & 1) != 0 ? elements[i] : 0;
+        packs[u].words[i / kPerWord] |= element << i % kPerWord * kBytes * 8;
+      }
     }
   } else {
 #pragma unroll
@@ -83,25 +99,43 @@ struct FloatMatrix {
   [[nodiscard]] __device__ int first_col(int64_t row) const {
     return first_pack_start<kBytes>(matrix.row(row));
   }
-  __device__ __forceinline__ void store(int64_t row, int64_t col, const Floats& values) const {
-    store_pack(matrix.row(row), col, narrow<kBytes>(values, matrix.dtype));
+  __device__ __forceinline__ void store(int64_t row, int64_t col, const Floats& values,
+                                        const Floats& factors) const {
+    store_pack(matrix.row(row), col, narrow<kBytes>(product(values, factors), matrix.dtype));
   }
 };
 
 /// Eight e2m1 codes, the first in the lowest bits. Ties go to the even code, and overflow saturates.
 __device__ __forceinline__ uint32_t narrow_to_e2m1(const Floats& values) {
-  // The code is a concave function of the magnitude, made of three lines and a cap. Adding 2^23 rounds each
-  // to a whole number, which lands in the low bits.
-  constexpr float kWhole = 0x1p23F;
-  uint32_t codes = 0;
+  // The code rises by 4 up to a magnitude of 2, by 2 more up to 4, and by 1 up to 6. Only one of these terms
+  // is no whole number, and next to 2^23 it is rounded to one, which lands in the low bits.
+  uint32_t magnitudes = 0, signs = 0;
 #pragma unroll
   for (int i = 0; i < kPackSize; ++i) {
-    const float size = fabsf(values[i]);
-    const float code = fminf(fminf(fmaf(size, 2, kWhole), size + (kWhole + 2)),
-                             fminf(fmaf(size, 0.5F, kWhole + 4), kWhole + 7));
-    codes |= ((__float_as_uint(code) & 7) | (__float_as_uint(values[i]) >> 28 & 8)) << 4 * i;
+    const auto part = [size = fabsf(values[i])](float start) {
+      return __saturatef(fmaf(size, 0.5F, -start / 2));
+    };
+    const float code = fmaf(part(2), 2, fmaf(part(0), 4, 0x1p23F)) + part(4);
+    magnitudes = __funnelshift_r(magnitudes, __float_as_uint(code), 4);
+    signs = __funnelshift_l(__float_as_uint(values[kPackSize - 1 - i]), signs, 4);
   }
+  return magnitudes | (signs & 0x88888888);
+}
+
+/// Ties go to even. The values have to lie in the range of i8.
+__device__ __forceinline__ Pack<1> narrow_to_i8(const Floats& values) {
+  Pack<1> codes = {};
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i)
+    codes.words[i / 4] = __funnelshift_r(codes.words[i / 4], __float_as_uint(values[i] + 0x1.8p23F), 8);
   return codes;
+}
+
+__device__ __forceinline__ Floats widen_i8(const Pack<1>& codes) {
+  Floats values;
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) values[i] = static_cast<int8_t>(codes.words[i / 4] >> i % 4 * 8);
+  return values;
 }
 
 /// The fields of an e2m1 code, placed in those of an f32, are its value times 2^-126.
@@ -130,13 +164,13 @@ __device__ KARAT_NOINLINE inline void store_in_pieces(char* target, uint64_t byt
   if ((left & 1) != 0) put(uint8_t{});
 }
 
-/// FP8 or e2m1 codes.
+/// FP8, e2m1 or i8 codes.
 class CodeMatrix {
  public:
   using Loaded = Pack<1>;
 
   explicit CodeMatrix(const TensorView& view, Tie tie = Tie::even) : bytes_(Matrix::of(view)), tie_(tie) {
-    half_smallest_ = view.dtype == DType::e4m3 ? 0x1p-10F : 0x1p-17F;
+    half_smallest_ = view.dtype == DType::i8 ? 0.5F : view.dtype == DType::e4m3 ? 0x1p-10F : 0x1p-17F;
     if (view.dtype != DType::e2m1) return;
     half_smallest_ = 0.25F;
     bytes_.row_bytes /= 2;
@@ -160,16 +194,16 @@ class CodeMatrix {
     for (Loaded& pack : packs) pack.words[0] = pack.words[0] >> 4 | pack.words[1] << 28;
   }
   [[nodiscard]] __device__ __forceinline__ Floats decode(const Loaded& pack) const {
-    return is_fp4() ? widen_e2m1(pack.words[0]) : widen(pack, bytes_.dtype);
+    return is_fp4() ? widen_e2m1(pack.words[0]) : is_i8() ? widen_i8(pack) : widen(pack, bytes_.dtype);
   }
 
   [[nodiscard]] __device__ static int first_col(int64_t /*row*/) { return 0; }
   /// Values beyond the row have to be +0, as one may share a byte with the last code.
-  __device__ __forceinline__ void store(int64_t row, int64_t col, Floats values) const {
-    if (tie_ == Tie::zero) break_ties_to_zero(values);
+  __device__ __forceinline__ void store(int64_t row, int64_t col, const Floats& values,
+                                        const Floats& factors) const {
+    const Pack<1> codes = encode(values, factors);
     const Line line = bytes_.row(row);
-    if (is_fp4()) return store_fp4(line, col / 2, narrow_to_e2m1(values));
-    const Pack<1> codes = narrow<1>(values, bytes_.dtype);
+    if (is_fp4()) return store_fp4(line, col / 2, codes.words[0]);
     char* target = line.start + col;
     if (line.step != 1 || col + kPackSize > line.length) {
       if (col < line.length)
@@ -181,15 +215,43 @@ class CodeMatrix {
     }
   }
 
- private:
-  [[nodiscard]] __device__ bool is_fp4() const { return bytes_.dtype == DType::e2m1; }
+  /// The same for a pack that is known to be whole and aligned.
+  __device__ __forceinline__ void store_aligned(int64_t row, int64_t col, const Floats& values,
+                                                float factor) const {
+    const Pack<1> codes = encode(values, repeated(factor));
+    if (is_fp4()) {
+      *reinterpret_cast<uint32_t*>(bytes_.row(row).start + (col >> 1)) = codes.words[0];
+    } else {
+      *reinterpret_cast<Pack<1>*>(bytes_.row(row).start + col) = codes;
+    }
+  }
 
-  /// A tie has an even f32 code. Moving even codes one step toward zero breaks the ties and makes no new
-  /// ones.
-  __device__ __forceinline__ void break_ties_to_zero(Floats& values) const {
+ private:
+  /// i8 divides by the factors, and the others multiply.
+  [[nodiscard]] __device__ __forceinline__ Pack<1> encode(Floats values, const Floats& factors) const {
+    if (is_i8()) {
 #pragma unroll
-    for (float& value : values.values)
-      value = fabsf(value) <= half_smallest_ ? 0 : __uint_as_float((__float_as_uint(value) - 1) | 1);
+      for (int i = 0; i < kPackSize; ++i) values[i] = quotient(values[i], factors[i]);
+    } else {
+      values = product(values, factors);
+    }
+    if (tie_ != Tie::even) break_ties(values);
+    if (is_fp4()) return {narrow_to_e2m1(values), 0};
+    return is_i8() ? narrow_to_i8(values) : narrow<1>(values, bytes_.dtype);
+  }
+
+  [[nodiscard]] __device__ bool is_fp4() const { return bytes_.dtype == DType::e2m1; }
+  [[nodiscard]] __device__ bool is_i8() const { return bytes_.dtype == DType::i8; }
+
+  /// A tie has an even f32 code. Moving even codes by one step breaks the ties and makes no new ones.
+  __device__ __forceinline__ void break_ties(Floats& values) const {
+    if (tie_ == Tie::zero) {
+#pragma unroll
+      for (float& value : values.values)
+        value = fabsf(value) <= half_smallest_ ? 0 : __uint_as_float(__float_as_uint(value) - 1);
+    }
+#pragma unroll
+    for (float& value : values.values) value = __uint_as_float(__float_as_uint(value) | 1);
   }
 
   __device__ __forceinline__ static void store_fp4(const Line& line, int64_t byte, uint32_t codes) {
@@ -211,41 +273,54 @@ __device__ inline float e8m0_value(uint32_t code) {
   return code == 0 ? 0x1p-127F : __uint_as_float(code << 23);
 }
 
-/// f32 or e8m0 scales.
+__device__ inline uint8_t e4m3_code(float value) {
+  return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3);
+}
+__device__ inline float e4m3_value(uint8_t code) {
+  return __half2float(__half(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3)));
+}
+
+/// f32, f16, e8m0 or e4m3 scales.
 class ScaleMatrix {
  public:
-  explicit ScaleMatrix(const TensorView& view)
+  explicit ScaleMatrix(const TensorView& view, bool swizzled = false)
       : data_(static_cast<char*>(view.data)),
-        row_bytes_(view.strides[0] * size_of(view.dtype)),
-        col_bytes_(view.strides[1] * size_of(view.dtype)),
-        is_f32_(view.dtype == DType::f32) {}
+        row_pitch_(swizzled ? view.shape[1] : view.strides[0]),
+        col_pitch_(view.strides[1]),
+        bytes_(size_of(view.dtype)),
+        dtype_(view.dtype),
+        is_swizzled_(swizzled) {}
 
-  [[nodiscard]] __device__ char* at(int64_t row, int64_t col) const {
-    return data_ + row * row_bytes_ + col * col_bytes_;
-  }
-  [[nodiscard]] __device__ int64_t col_bytes() const { return col_bytes_; }
-
-  [[nodiscard]] __device__ uint32_t load(const char* place) const {
-    return is_f32_ ? *reinterpret_cast<const uint32_t*>(place) : *reinterpret_cast<const uint8_t*>(place);
+  [[nodiscard]] __device__ uint32_t load(int64_t row, int64_t col) const {
+    const char* place = at(row, col);
+    if (bytes_ == 4) return *reinterpret_cast<const uint32_t*>(place);
+    return bytes_ == 1 ? *reinterpret_cast<const uint8_t*>(place) : *reinterpret_cast<const uint16_t*>(place);
   }
   [[nodiscard]] __device__ float decode(uint32_t code) const {
-    if (is_f32_) return __uint_as_float(code);
-    return code == 0xFF ? NAN : e8m0_value(code);
+    if (dtype_ == DType::f32) return __uint_as_float(code);
+    if (dtype_ == DType::e8m0) return code == 0xFF ? NAN : e8m0_value(code);
+    return dtype_ == DType::e4m3 ? e4m3_value(code) : widen_f16_pair(code).x;
   }
 
   __device__ void store(int64_t row, int64_t col, float scale) const {
-    if (is_f32_) {
-      *reinterpret_cast<float*>(at(row, col)) = scale;
-    } else {
-      *reinterpret_cast<uint8_t*>(at(row, col)) = __float_as_uint(scale) >> 23;
-    }
+    char* place = at(row, col);
+    if (bytes_ > 1) return store_float(place, 0, bytes_ == 4 ? DType::f32 : DType::f16, scale);
+    *reinterpret_cast<uint8_t*>(place) =
+        dtype_ == DType::e8m0 ? __float_as_uint(scale) >> 23 : e4m3_code(scale);
   }
 
  private:
+  [[nodiscard]] __device__ char* at(int64_t row, int64_t col) const {
+    return data_ +
+           (is_swizzled_ ? swizzled_offset(row, col, row_pitch_) : row * row_pitch_ + col * col_pitch_) *
+               bytes_;
+  }
+
   char* data_;
-  int64_t row_bytes_;
-  int64_t col_bytes_;
-  bool is_f32_;
+  int64_t row_pitch_, col_pitch_;
+  int bytes_;
+  DType dtype_;
+  bool is_swizzled_;
 };
 
 }  // namespace karat::kernels

@@ -4,32 +4,10 @@
 namespace karat::kernels {
 namespace {
 
-struct Problem {
-  explicit Problem(const BlockQuantizeArgs& args)
-      : x(Matrix::of(args.x)),
-        q(args.q, args.tie),
-        scales(args.scale),
-        scaler(args),
-        log2_block_m(std::countr_zero(static_cast<uint64_t>(args.block.m))),
-        log2_block_n(std::countr_zero(static_cast<uint64_t>(args.block.n))) {}
-
-  /// The lanes whose packs lie in one block; 0 for blocks of one column.
-  [[nodiscard]] __device__ unsigned lanes() const { return (1U << log2_block_n) / kPackSize; }
-
-  /// Returns 1 / scale for the block of element (row, col), and stores the scale if `leads` the block.
-  [[nodiscard]] __device__ __forceinline__ float settle_scale(int64_t row, int64_t col, float amax,
-                                                              bool leads) const {
-    const float scale = scaler.scale_for(amax);
-    if (leads && row < x.rows && col < x.cols) scales.store(row >> log2_block_m, col >> log2_block_n, scale);
-    return __fdiv_rn(1, scale);
-  }
+struct Problem : Quantizer {
+  explicit Problem(const BlockQuantizeArgs& args) : Quantizer(args), x(Matrix::of(args.x)) {}
 
   Matrix x;
-  CodeMatrix q;
-  ScaleMatrix scales;
-  Scaler scaler;
-  int log2_block_m;
-  int log2_block_n;
 };
 
 // Magnitudes order as their bits do, so maxima are taken on the stored codes and only the result is widened.
@@ -50,14 +28,7 @@ __device__ __forceinline__ float largest_magnitude(const Pack<kBytes>& pack, DTy
 
 constexpr int kRowDepth = 4;
 
-/// Lanes `distance` apart each end up with one of two maxima: the lower lane with that of `low`.
-__device__ __forceinline__ float split_maxima(float low, float high, int distance) {
-  const bool is_upper = (threadIdx.x & distance) != 0;
-  return fmaxf(is_upper ? high : low, __shfl_xor_sync(kWholeWarp, is_upper ? low : high, distance));
-}
-
-/// Blocks of one row, each held by at least four neighbouring lanes. Lane i works out the scale of row i % 4
-/// of the strip for all of them, which saves three quarters of the divisions.
+/// For has_lane_blocks.
 template <int kBytes>
 __global__ void __launch_bounds__(kStripThreads) quantize_rows_kernel(Problem p, Strips<kRowDepth> strips) {
   for (int64_t tile = blockIdx.x; tile < strips.tiles; tile += gridDim.x) {
@@ -65,22 +36,14 @@ __global__ void __launch_bounds__(kStripThreads) quantize_rows_kernel(Problem p,
     Pack<kBytes> packs[kRowDepth];
     load_strip(packs, p.x, strip.row, blockDim.y, strip.col);
 
-    const auto maximum = [&](int u) { return largest_magnitude(packs[u], p.x.dtype); };
-    const float upper_rows = split_maxima(maximum(0), maximum(1), 1);
-    float amax = split_maxima(upper_rows, split_maxima(maximum(2), maximum(3), 1), 2);
+    float maxima[kRowDepth], factors[kRowDepth];
 #pragma unroll
-    for (unsigned distance = kRowDepth; distance < kWarpSize; distance *= 2) {
-      if (distance < p.lanes())
-        amax = fmaxf(amax, __shfl_xor_sync(kWholeWarp, amax, static_cast<int>(distance)));
-    }
-    const float own_inverse = p.settle_scale(strip.row_at(static_cast<int>(threadIdx.x % kRowDepth)),
-                                             strip.col >> p.log2_block_n << p.log2_block_n, amax,
-                                             (threadIdx.x & (p.lanes() - 1)) < kRowDepth);
+    for (int u = 0; u < kRowDepth; ++u) maxima[u] = largest_magnitude(packs[u], p.x.dtype);
+    p.settle_lane_blocks(maxima, factors, [&](int u) { return Strip{strip.row_at(u), strip.col}; });
 #pragma unroll
     for (int u = 0; u < kRowDepth; ++u) {
-      const Floats inverse = repeated(__shfl_sync(kWholeWarp, own_inverse, u, kRowDepth));
       if (strip.row_at(u) < p.x.rows)
-        p.q.store(strip.row_at(u), strip.col, product(widen(packs[u], p.x.dtype), inverse));
+        p.q.store(strip.row_at(u), strip.col, widen(packs[u], p.x.dtype), repeated(factors[u]));
     }
   }
 }
@@ -103,7 +66,7 @@ __device__ __forceinline__ Pack<kBytes> column_maxima(const Pack<kBytes> (&packs
   return maxima;
 }
 
-/// Per row of threads and column: first the maximum, and then, in a block's top row, the inverse scale.
+/// Per row of threads and column: first the maximum, and then, in a block's top row, its factor.
 using TileTable = Pack<4>[kTileThreadsAcross][kTileThreadsAcross];
 
 /// One thread per column of each row of blocks combines the maxima below it.
@@ -137,32 +100,27 @@ __global__ void __launch_bounds__(kStripThreads, kBytes == 2 ? 3 : 2)
     const Floats maxima =
         p.lanes() == 0 ? widen(columns, p.x.dtype)
                        : repeated(warp_reduce(largest_magnitude(columns, p.x.dtype), Max{}, p.lanes()));
-    if (tile != blockIdx.x) __syncthreads();  // others may still be reading the last tile's inverses
+    if (tile != blockIdx.x) __syncthreads();  // others may still be reading the last tile's factors
     table[threadIdx.y][threadIdx.x] = narrow<4>(maxima, DType::f32);
     __syncthreads();
     settle_tile_scales(p, table, top, strip.col - int64_t{threadIdx.x} * kPackSize);
     __syncthreads();
 
     const unsigned top_of_block = (threadIdx.y * kTileDepth >> p.log2_block_m << p.log2_block_m) / kTileDepth;
-    const Floats inverses = widen(table[top_of_block][threadIdx.x], DType::f32);
+    const Floats factors = widen(table[top_of_block][threadIdx.x], DType::f32);
 #pragma unroll
     for (int u = 0; u < kTileDepth; ++u) {
-      if (row + u < p.x.rows) p.q.store(row + u, strip.col, product(widen(packs[u], p.x.dtype), inverses));
+      if (row + u < p.x.rows) p.q.store(row + u, strip.col, widen(packs[u], p.x.dtype), factors);
     }
   }
 }
 
-bool is_power_of_two_in(int64_t size, int64_t lowest, int64_t highest) {
-  return size >= lowest && size <= highest && std::has_single_bit(static_cast<uint64_t>(size));
-}
-
 const char* rows_declines(const BlockQuantizeArgs& args) {
-  const bool fits = args.block.m == 1 && is_power_of_two_in(args.block.n, int64_t{kRowDepth} * kPackSize,
-                                                            int64_t{kWarpSize} * kPackSize);
-  return fits ? nullptr : "block_m must be 1, and block_n a power of two from 32 to 256";
+  return has_lane_blocks(args) ? nullptr : "block_m must be 1, and block_n a power of two from 16 to 256";
 }
 
 void run_rows(const BlockQuantizeArgs& args, const Launch& launch) {
+  clear_scale_padding(args, launch);
   const int64_t rows = args.x.shape[0];
   const int64_t packs = ceil_div(args.x.shape[1], kPackSize);
   const Strips<kRowDepth> strips(rows, packs, strip_threads(rows, packs, args.block.n / kPackSize));
@@ -178,6 +136,7 @@ const char* tiles_declines(const BlockQuantizeArgs& args) {
 }
 
 void run_tiles(const BlockQuantizeArgs& args, const Launch& launch) {
+  clear_scale_padding(args, launch);
   const Strips<kTileDepth> strips(args.x.shape[0], ceil_div(args.x.shape[1], kPackSize),
                                   {kTileThreadsAcross, kTileThreadsAcross});
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
@@ -193,11 +152,16 @@ Kernels<BlockQuantizeArgs> BlockQuantizeArgs::kernels() {
       {.name = "rows",
        .run = run_rows,
        .declines = rows_declines,
-       .where = "block_m=1 block_n=32,64,128,256 strides=any align=1 empty=true alias=true"},
+       .where = "block_m=1 block_n=16,32,64,128,256 strides=any align=1 empty=true alias=true"},
       {.name = "tiles",
        .run = run_tiles,
        .declines = tiles_declines,
        .where = "block_m=8,16,32,64,128 block_n=1,8,16,32,64,128 strides=any align=1 empty=true alias=true"},
+      {.name = "whole_rows",
+       .run = quantize_whole_rows,
+       .declines = whole_rows_declines,
+       .where = "block_m=1 block_n=0 n%8=0 n<=32768 strides=padded align=16 scale.strides=any scale.align=1 "
+                "empty=true alias=true"},
       {.name = "portable", .run = quantize_in_two_passes, .workspace_bytes = two_pass_workspace_bytes}};
   return kKernels;
 }

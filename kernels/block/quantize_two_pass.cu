@@ -1,5 +1,5 @@
 // block_quantize for blocks of any shape. The workspace holds one f32 per block: first its largest magnitude,
-// gathered with atomics, and then the inverse of its scale, which a second pass over x applies.
+// gathered with atomics, and then the factor for its scale, which a second pass over x applies.
 #include "block/quantize.cuh"
 #include "block/rescale.cuh"
 
@@ -56,22 +56,24 @@ __global__ void scales_kernel(Table table, Scaler scaler, ScaleMatrix scales) {
     const float scale = scaler.scale_for(__uint_as_float(table.cells[i]));
     const Quotient place = divide(i, table.across);
     scales.store(place.quotient, place.remainder, scale);
-    table.cells[i] = __float_as_uint(__fdiv_rn(1, scale));
+    table.cells[i] = __float_as_uint(scaler.factor_for(scale));
   }
 }
 
 }  // namespace
 
 size_t two_pass_workspace_bytes(const BlockQuantizeArgs& args, const Launch& /*launch*/) {
-  return args.scale.size() * sizeof(float);
+  const auto [down, across] = count_blocks(args.q, args.block);
+  return down * across * sizeof(float);
 }
 
 void quantize_in_two_passes(const BlockQuantizeArgs& args, const Launch& launch) {
   const Matrix x = Matrix::of(args.x);
-
-  const Table table = {.cells = static_cast<uint32_t*>(launch.workspace),
-                       .across = args.scale.shape[1],
-                       .size = args.scale.size()};
+  const auto [down, across] = count_blocks(args.q, args.block);
+  const Table table = {
+      .cells = static_cast<uint32_t*>(launch.workspace), .across = across, .size = down * across};
+  const TensorView factors = TensorView::dense(table.cells, DType::f32, {down, across});
+  clear_scale_padding(args, launch);
   const Grid per_cell = {.blocks = blocks_for(ceil_div(table.size, kBlockThreads), launch),
                          .threads = kBlockThreads};
   const int64_t packs = ceil_div(x.cols, kPackSize);
@@ -85,10 +87,10 @@ void quantize_in_two_passes(const BlockQuantizeArgs& args, const Launch& launch)
     launch_kernel(clear_kernel, per_cell, launch, table);
     launch_kernel(amax_kernel<bytes, kDepth>, strips.grid(launch), launch, x, table, strips,
                   Blocking(args.x, args.block), lanes);
-    launch_kernel(scales_kernel, per_cell, launch, table, Scaler(args), ScaleMatrix(args.scale));
-    const TensorView inverses =
-        TensorView::dense(table.cells, DType::f32, {args.scale.shape[0], table.across});
-    launch_rescale(FloatMatrix<bytes>{x}, inverses, CodeMatrix(args.q, args.tie), args.q, args.block, launch);
+    launch_kernel(scales_kernel, per_cell, launch, table, Scaler(args),
+                  ScaleMatrix(args.scale, args.swizzled));
+    launch_rescale(FloatMatrix<bytes>{x}, Factors{ScaleMatrix(factors)}, CodeMatrix(args.q, args.tie), args.q,
+                   args.block, launch);
   });
 }
 

@@ -38,34 +38,40 @@ struct BlockSpan {
       0;  ///< bit i says that element i lies in the row, one block further than element i - 1
 };
 
-/// The scale of each element of a pack.
-__device__ __forceinline__ Floats gather_scales(const ScaleMatrix& scales, int64_t block_row,
+struct Factors {
+  ScaleMatrix scales;
+  const float* global_scale = nullptr;  ///< divides every scale
+};
+
+/// The scale of each element of a pack, times `common`.
+__device__ __forceinline__ Floats gather_scales(const ScaleMatrix& scales, float common, int64_t block_row,
                                                 const BlockSpan& span) {
-  const char* place = scales.at(block_row, span.first);
   Floats factors;
+  int64_t block = span.first;
 #pragma unroll
   for (int i = 0; i < kPackSize; ++i) {
-    if ((span.crossings >> i & 1) != 0) place += scales.col_bytes();
-    factors[i] = scales.decode(scales.load(place));
+    block += span.crossings >> i & 1;
+    factors[i] = __uint_as_float(scales.load(block_row, block));
   }
+#pragma unroll
+  for (float& factor : factors.values) factor = scales.decode(__float_as_uint(factor)) * common;
   return factors;
 }
 
-/// Stores the strip's packs, each times `factors_for(u)`.
-template <class In, class Out, int kDepth, class FactorsFor>
-__device__ __forceinline__ void store_products(const In& in, const typename In::Loaded (&packs)[kDepth],
-                                               const Out& out, Strip strip, int64_t rows,
-                                               const FactorsFor& factors_for) {
+/// Gives `next` to the elements from a pack's only crossing on.
+__device__ __forceinline__ void take_next(Floats& factors, float next, const BlockSpan& span) {
 #pragma unroll
-  for (int u = 0; u < kDepth; ++u) {
-    if (strip.row_at(u) >= rows) break;
-    out.store(strip.row_at(u), strip.col, product(in.decode(packs[u]), factors_for(u)));
+  for (int i = 0; i < kPackSize; ++i) {
+    if (span.crossings >> i <= 1) factors[i] = next;
   }
 }
 
 template <class In, class Out, int kDepth>
-__global__ void __launch_bounds__(kStripThreads, 3)
-    rescale_kernel(In in, ScaleMatrix scales, Out out, Strips<kDepth> strips, Blocking blocking) {
+__global__ void __launch_bounds__(kStripThreads, kDepth > 2 ? 3 : 2)
+    rescale_kernel(In in, const __grid_constant__ Factors given, Out out, Strips<kDepth> strips,
+                   Blocking blocking) {
+  const ScaleMatrix& scales = given.scales;
+  const float common = given.global_scale != nullptr ? quotient(1, *given.global_scale) : 1;
   for (int64_t tile = blockIdx.x; tile < strips.tiles; tile += gridDim.x) {
     Strip strip = strips.in_tile(tile);
     strip.col += out.first_col(strip.row);
@@ -79,33 +85,33 @@ __global__ void __launch_bounds__(kStripThreads, 3)
     in.load(packs, strip);
 
     const auto block_row = [&](int u) { return blocking.height.into(strip.row_at(u)).quotient; };
+    const auto store_packs = [&](const auto& factors_for) {
+#pragma unroll
+      for (int u = 0; u < kDepth; ++u) {
+        if (strip.row_at(u) >= blocking.rows) break;
+        out.store(strip.row_at(u), strip.col, in.decode(packs[u]), factors_for(u));
+      }
+    };
     if (crosses_twice) {
-      Floats factors;
-      store_products(in, packs, out, strip, blocking.rows, [&](int u) {
-        if (u == 0 || block_row(u) != block_row(u - 1)) factors = gather_scales(scales, block_row(u), span);
+      Floats factors = {};
+      store_packs([&](int u) {
+        if (u == 0 || block_row(u) != block_row(u - 1))
+          factors = gather_scales(scales, common, block_row(u), span);
         return factors;
       });
       continue;
     }
-    const auto load_codes = [&](uint32_t (&codes)[kDepth], int64_t block) {
+    uint32_t codes[kDepth], next_codes[kDepth] = {};
+    const auto load_codes = [&](uint32_t (&target)[kDepth], int64_t block) {
 #pragma unroll
       for (int u = 0; u < kDepth; ++u)
-        codes[u] = strip.row_at(u) < blocking.rows ? scales.load(scales.at(block_row(u), block)) : 0;
+        target[u] = strip.row_at(u) < blocking.rows ? scales.load(block_row(u), block) : 0;
     };
-    uint32_t codes[kDepth];
     load_codes(codes, span.first);
-    if (!crosses) {
-      store_products(in, packs, out, strip, blocking.rows,
-                     [&](int u) { return repeated(scales.decode(codes[u])); });
-      continue;
-    }
-    uint32_t next_codes[kDepth];
-    load_codes(next_codes, span.first + (span.crossings != 0 ? 1 : 0));
-    store_products(in, packs, out, strip, blocking.rows, [&](int u) {
-      Floats factors;
-#pragma unroll
-      for (int i = 0; i < kPackSize; ++i)
-        factors[i] = (span.crossings >> i) > 1 ? scales.decode(codes[u]) : scales.decode(next_codes[u]);
+    if (crosses) load_codes(next_codes, span.first + (span.crossings != 0 ? 1 : 0));
+    store_packs([&](int u) {
+      Floats factors = repeated(scales.decode(codes[u]) * common);
+      if (crosses) take_next(factors, scales.decode(next_codes[u]) * common, span);
       return factors;
     });
   }
@@ -113,13 +119,13 @@ __global__ void __launch_bounds__(kStripThreads, 3)
 
 /// `view` is the output.
 template <class In, class Out>
-void launch_rescale(const In& in, const TensorView& scales, const Out& out, const TensorView& view,
+void launch_rescale(const In& in, const Factors& factors, const Out& out, const TensorView& view,
                     const BlockShape& block, const Launch& launch) {
   constexpr int kDepth = kStripDepth<typename In::Loaded>;
   const int64_t packs = packs_per_line(view, 1, view.shape[1]);
   const Strips<kDepth> strips(view.shape[0], packs, strip_threads(view.shape[0], packs));
-  launch_kernel(rescale_kernel<In, Out, kDepth>, strips.grid(launch), launch, in, ScaleMatrix(scales), out,
-                strips, Blocking(view, block));
+  launch_kernel(rescale_kernel<In, Out, kDepth>, strips.grid(launch), launch, in, factors, out, strips,
+                Blocking(view, block));
 }
 
 }  // namespace karat::kernels

@@ -105,6 +105,7 @@ inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits);
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline long long __double_as_longlong(double value) { return std::bit_cast<long long>(value); }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __saturatef(float x) { return x > 0 ? std::min(x, 1.0F) : 0; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 
 // Only recent C libraries have sinpif.

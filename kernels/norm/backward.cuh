@@ -13,7 +13,7 @@ namespace karat::kernels::norm {
 
 struct Backward {
   StagedInput dy, x;
-  Matrix dx, gamma, mu, rsigma;
+  Matrix dx, dresidual_out, gamma, mu, rsigma;
   NormOptions options;
   float inverse_cols;
   int team_bytes;
@@ -26,6 +26,7 @@ struct Backward {
     return {.dy = StagedInput::of(args.dy),
             .x = StagedInput::of(args.x),
             .dx = Matrix::of(args.dx),
+            .dresidual_out = Matrix::of(args.dresidual_out),
             .gamma = Matrix::of(args.gamma),
             .mu = Matrix::of(args.mu),
             .rsigma = Matrix::of(args.rsigma),
@@ -112,6 +113,18 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   for_each_row(problem.dx.rows, fetch, [&](int64_t row, int stage) {
     const Saved saved = next;
     next = Saved::of(problem, row + row_stride());
+    const Line addends = problem.dresidual_out.row(row);
+    const bool has_addends = problem.dresidual_out.data != nullptr && row < problem.dx.rows;
+    Pack<kBytes> early_addends[kPacks] =
+        {};  // only the plain instances have the registers to load them this early
+    if (kPlain && has_addends) {
+#pragma unroll
+      for (int k = 0; k < kPacks; ++k) {
+        if (columns.inside(k) != 0)
+          early_addends[k] =
+              *reinterpret_cast<const Pack<kBytes>*>(addends.start + columns.start(k) * kBytes);
+      }
+    }
     Floats n[kPacks];
     Floats t[kPacks];
     x.read(row, slot(stage), n);
@@ -135,6 +148,12 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       Floats dx;
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) dx[i] = saved.rsigma * (t[k][i] - means.x - n[k][i] * means.y);
+      if (has_addends) {
+        const Floats more =
+            widen(kPlain ? early_addends[k] : load_pack<kBytes>(addends, columns.start(k)), problem.dx.dtype);
+#pragma unroll
+        for (int i = 0; i < kPackSize; ++i) dx[i] += more[i];
+      }
       return narrow<kBytes>(dx, problem.dx.dtype);
     });
   });
@@ -158,7 +177,9 @@ void launch_backward(const NormBwdArgs& args, const Launch& launch, float2* mean
       constexpr int kBytes = decltype(bytes)::value;
       constexpr int kDyBytes = decltype(dy_bytes)::value;
       dispatch_plain<std::max(kBytes, kDyBytes)>(
-          is_plain(args.x) && is_plain(args.dy) && is_plain(args.dx), [&](auto plain) {
+          is_plain(args.x) && is_plain(args.dy) && is_plain(args.dx) &&
+              (!args.dresidual_out.present() || is_plain(args.dresidual_out)),
+          [&](auto plain) {
             groups =
                 Sums::launch(norm_backward_kernel<kBytes, kDyBytes, plain, Sums>, tiling, launch, problem);
           });

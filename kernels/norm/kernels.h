@@ -21,6 +21,10 @@ void run_cluster(const NormBwdArgs& args, const Launch& launch);
 void run_two_pass(const NormFwdArgs& args, const Launch& launch);
 void run_two_pass(const NormBwdArgs& args, const Launch& launch);
 
+const char* fused_declines(const NormFwdArgs& args);
+void run_fused(const NormFwdArgs& args, const Launch& launch);
+void run_streamed(const NormFwdArgs& args, const Launch& launch);
+
 /// The partial sums of dgamma and dbeta.
 size_t partials_bytes(const NormBwdArgs& args, const Launch& launch);
 /// Those, and two means for each row.

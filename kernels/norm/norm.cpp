@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "block/quantized_result.h"
 #include "common/checks.h"
 #include "karat/call.h"
 #include "norm/kernels.h"
@@ -30,9 +31,55 @@ NormOptions options_from(const Call& call) {
           .sm_margin = call.integer("sm_margin")};
 }
 
-#ifdef KARAT_HOPPER
-constexpr const char* kWideRows = "cols>=4097 strides=any align=1 empty=true alias=true";
-#endif
+void check_fusion(const Checks& checks, const NormFusion& fusion, const TensorView& x) {
+  if (fusion.residual.present() || fusion.residual_out.present()) {
+    checks.tensor("residual", fusion.residual, {x.dtype, DType::f32}, shape_of(x));
+    checks.like("residual_out", fusion.residual_out, fusion.residual);
+  }
+  if (fusion.gate.present()) checks.like("gate", fusion.gate, x);
+  checks.that(fusion.rows_per_mod >= 1, "rows_per_mod must be at least 1",
+              static_cast<double>(fusion.rows_per_mod));
+  const int64_t mod_rows = x.shape[0] > 0 ? (x.shape[0] - 1) / fusion.rows_per_mod + 1 : 0;
+  if (fusion.mod_scale.present())
+    checks.tensor("mod_scale", fusion.mod_scale, {x.dtype}, {mod_rows, x.shape[1]});
+  if (fusion.mod_shift.present())
+    checks.tensor("mod_shift", fusion.mod_shift, {x.dtype}, {mod_rows, x.shape[1]});
+}
+
+NormFusion fusion_from(const Call& call) {
+  return {.residual = call.tensor("residual"),
+          .residual_out = call.tensor("residual_out"),
+          .gate = call.tensor("gate"),
+          .mod_scale = call.tensor("mod_scale"),
+          .mod_shift = call.tensor("mod_shift"),
+          .rows_per_mod = call.integer("rows_per_mod"),
+          .rounds_input = call.text("norm_input") == "rounded",
+          .rounds_before_gain = call.flag("round_before_gain"),
+          .gate_at = call.choice<GateAt>("gate_at", {"after", "before"}),
+          .gate_kind = call.choice<GateKind>("gate_kind", {"silu", "sigmoid"})};
+}
+
+/// For the forward kernels that have the norm alone.
+const char* plain_declines(const NormFwdArgs& args) {
+  const NormFusion& fusion = args.fusion;
+  if (fusion.residual.present() || fusion.gate.present() || fusion.mod_scale.present() ||
+      fusion.mod_shift.present() || fusion.rounds_before_gain || args.quantize)
+    return "the norm has further steps";
+  // They copy the 16-byte chunks that cover a row, and with them elements that another team writes.
+  const bool has_whole_chunks = args.x.strides[1] == 1 && (args.x.shape[1] | args.x.strides[0]) % 8 == 0 &&
+                                reinterpret_cast<uintptr_t>(args.x.data) % 16 == 0;
+  return args.y.data == args.x.data && args.x.size() > 0 && !has_whole_chunks
+             ? "unaligned rows are overwritten"
+             : nullptr;
+}
+
+template <const char* (*kDeclines)(const NormFwdArgs&)>
+const char* plain_or(const NormFwdArgs& args) {
+  const char* reason = plain_declines(args);
+  return reason != nullptr ? reason : kDeclines(args);
+}
+
+constexpr const char* kPlainCases = "options=y.alias strides=any align=1 empty=true alias=true";
 
 }  // namespace
 
@@ -41,7 +88,10 @@ void NormFwdArgs::check() const {
   const Checks checks(op);
   check_shared(checks, *this);
   if (options.centered) checks.like("beta", beta, gamma);
-  checks.tensor("y", y, kFloatsAndFp8s, shape_of(x));
+  if (quantize) check_quantize(op, *quantize);
+  quantize ? checks.tensor("q", quantize->q, {quantize->q.dtype}, shape_of(x))
+           : checks.tensor("y", y, kFloatsAndFp8s, shape_of(x));
+  check_fusion(checks, fusion, x);
   checks.that(std::isfinite(epsilon) && epsilon >= 0, "epsilon must be finite and at least 0", epsilon);
   fp8.check(op, y.dtype);
 }
@@ -55,20 +105,34 @@ NormFwdArgs NormFwdArgs::from(const Call& call) {
           .rsigma = call.tensor("rsigma"),
           .epsilon = call.real("epsilon"),
           .options = options_from(call),
-          .fp8 = Fp8Output::from(call)};
+          .fp8 = Fp8Output::from(call),
+          .fusion = fusion_from(call),
+          .quantize = quantize_from(call)};
 }
 
 Kernels<NormFwdArgs> NormFwdArgs::kernels() {
   static constexpr Kernel<NormFwdArgs> kKernels[] = {
       {.name = "few_rows",
        .run = norm::run_few_rows,
-       .declines = norm::few_rows_declines,
-       .where = "rows<=2048 cols<=16384 cols%8=0 strides=padded align=16 empty=true alias=true"},
-      {.name = "row", .run = norm::run_row, .declines = norm::row_declines},
+       .declines = plain_or<norm::few_rows_declines>,
+       .where =
+           "options=y.alias rows<=2048 cols<=16384 cols%8=0 strides=padded align=16 empty=true alias=true"},
+      {.name = "row", .run = norm::run_row, .declines = plain_or<norm::row_declines>, .where = kPlainCases},
 #ifdef KARAT_HOPPER
-      {.name = "cluster", .run = norm::run_cluster, .declines = norm::cluster_declines, .where = kWideRows},
+      {.name = "cluster",
+       .run = norm::run_cluster,
+       .declines = plain_or<norm::cluster_declines>,
+       .where = "options=y.alias cols>=4097 strides=any align=1 empty=true alias=true"},
 #endif
-      {.name = "two_pass", .run = norm::run_two_pass},
+      {.name = "two_pass", .run = norm::run_two_pass, .declines = plain_declines, .where = kPlainCases},
+      {.name = "fused",
+       .run = norm::run_fused,
+       .declines = norm::fused_declines,
+       .where = "cols<=20480 cols%8=0 block_m=1 block_n=0,16,32,64,128,256 strides=padded align=16 "
+                "empty=true alias=true"},
+      {.name = "streamed",
+       .run = norm::run_streamed,
+       .workspace_bytes = unfused_workspace_bytes<NormFwdArgs>},
   };
   return kKernels;
 }
@@ -78,6 +142,7 @@ void NormBwdArgs::check() const {
   check_shared(checks, *this);
   checks.tensor("dy", dy, kFloats, shape_of(x));
   checks.like("dx", dx, x);
+  if (dresidual_out.present()) checks.like("dresidual_out", dresidual_out, x);
   checks.like("dgamma", dgamma, gamma);
   if (options.centered) checks.like("dbeta", dbeta, gamma);
 }
@@ -91,7 +156,8 @@ NormBwdArgs NormBwdArgs::from(const Call& call) {
           .gamma = call.tensor("gamma"),
           .dgamma = call.tensor("dgamma"),
           .dbeta = call.tensor("dbeta"),
-          .options = options_from(call)};
+          .options = options_from(call),
+          .dresidual_out = call.tensor("dresidual_out")};
 }
 
 Kernels<NormBwdArgs> NormBwdArgs::kernels() {
@@ -105,7 +171,7 @@ Kernels<NormBwdArgs> NormBwdArgs::kernels() {
        .run = norm::run_cluster,
        .declines = norm::cluster_declines,
        .workspace_bytes = norm::partials_bytes,
-       .where = kWideRows},
+       .where = "cols>=4097 strides=any align=1 empty=true alias=true"},
 #endif
       {.name = "two_pass", .run = norm::run_two_pass, .workspace_bytes = norm::two_pass_bytes},
   };

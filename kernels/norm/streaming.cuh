@@ -5,8 +5,9 @@
 
 namespace karat::kernels::norm {
 
-inline Grid streaming_grid(const Matrix& matrix, const Tiling& tiling) {
-  const dim3 block = team_block(ceil_div(matrix.cols, int64_t{4} * kPackSize), kBlockThreads);
+inline Grid streaming_grid(const Matrix& matrix, const Tiling& tiling, int most_threads = kLargestTeam) {
+  const dim3 block = team_block(
+      std::min<int64_t>(ceil_div(matrix.cols, int64_t{4} * kPackSize), most_threads), kBlockThreads);
   return {static_cast<unsigned>(std::min<int64_t>(ceil_div(matrix.rows, block.y), int64_t{2} * tiling.sms)),
           block, kTeamScratchBytes};
 }

@@ -8,6 +8,15 @@
 namespace karat {
 namespace {
 
+/// An optional output exists with the optional input whose buffer it may share.
+const std::string& deciding_input(const TensorSpec& spec) {
+  return spec.is_output() ? spec.may_alias.at(0) : spec.name;
+}
+
+bool is_absent(const Case& c, const TensorSpec& spec) {
+  return spec.optional && !c.options_of(deciding_input(spec)).present;
+}
+
 void validate_param(const Case& c, const Param& param) {
   const Value& value = c.value(param.name);
   if (!param.applies(c)) {
@@ -59,8 +68,9 @@ void validate_options(const Case& c, const std::string& name, const TensorOption
     for (const TensorSpec& each : specs) names.push_back(each.name);
     c.require(false, "this case has no tensor '{}'; {}", name, suggest(name, names));
   }
-  c.require(!spec->optional || options.present || options == TensorOptions{},
-            "{} is absent without {}.present=true", name, name);
+  if (is_absent(c, *spec))
+    c.require(options == TensorOptions{}, "{} is absent without {}.present=true", name,
+              deciding_input(*spec));
   c.require(!spec->is_output() || (!options.values && !options.data),
             "{} is an output and takes no values or data", name);
   if (options.data) validate_data(c, *spec, *options.data);
@@ -101,8 +111,7 @@ const Values& Case::values_of(std::string_view tensor) const {
 
 TensorSpecs Case::tensors() const {
   TensorSpecs specs = op->tensors(*this);
-  std::erase_if(specs,
-                [&](const TensorSpec& spec) { return spec.optional && !options_of(spec.name).present; });
+  std::erase_if(specs, [&](const TensorSpec& spec) { return is_absent(*this, spec); });
   return specs;
 }
 

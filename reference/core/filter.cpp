@@ -192,7 +192,7 @@ void check_options(const Term& term, const std::vector<const Op*>& ops) {
       names.insert(param.words.begin(), param.words.end());
     }
     for (const Case& c : cases_with_every_tensor(*op)) {
-      for (const TensorSpec& spec : op->tensors(c)) names.insert(spec.name);
+      for (const TensorSpec& spec : op->tensors(c)) names.insert({spec.name, spec.name + ".alias"});
     }
   }
   for (const std::string& name : term.operands) {
@@ -388,6 +388,8 @@ std::optional<std::string> Filter::objection(const Case& c, const Tensors* input
   }
   for (const TensorSpec& spec : c.tensors()) {
     if (spec.optional && !admits_input(spec.name)) return spec.name + ".present=false";
+    if (!c.options_of(spec.name).alias.empty() && !admits_input(spec.name + ".alias"))
+      return "no " + spec.name + ".alias";
     const std::string& values = c.values_of(spec.name).name;
     if (!spec.is_output() && values != kGivenValues) {
       if (auto broken = values_objection(*c.op, values)) return broken;

@@ -26,9 +26,10 @@ Names find_later_options(const Op& op) {
   }
   for (const Case& c : cases_with_every_tensor(op)) {
     for (const TensorSpec& spec : op.tensors(c)) {
-      if (spec.optional) add(spec.name);
+      if (spec.optional && !spec.is_output()) add(spec.name);
     }
   }
+  if (op.name.ends_with("norm_fwd")) add("y.alias");  // the only output that has come to share a buffer
   return later;
 }
 
@@ -96,7 +97,7 @@ Names keep_to_named_options(Filter& domain, const Op& op, const Names& arguments
     const Param* param = op.find_param(parts[0]);
     if (param == nullptr) {
       domain.keep_absent(option);
-      left_out.push_back(option + ".present");
+      left_out.push_back(option.ends_with(".alias") ? option : option + ".present");
     } else if (parts.size() == 2) {
       terms.push_back(parts[0] + "!=" + parts[1]);
       left_out.push_back(option);

@@ -38,6 +38,24 @@ def test_an_in_place_call_takes_over_its_cache():
         assert [each.unsafe_buffer_pointer() for each in results] == addresses and caches[0].is_deleted()
 
 
+def test_a_norm_passes_gradients_to_both_addends():
+    def composed(x, gamma, residual):
+        total = x + residual
+        return total * jax.lax.rsqrt(jnp.square(total).mean(1, keepdims=True) + 1e-6) * gamma, None, total
+
+    def gradients(function):
+        def loss(x, gamma, residual):
+            y, _, total = function(x, gamma, residual=residual)
+            return (y * total).sum()
+
+        return jax.grad(loss, (0, 1, 2))(
+            *[on_a_grid(shape, seed) for seed, shape in enumerate([(3, 8), (8,), (3, 8)])]
+        )
+
+    for ours, wanted in zip(gradients(karat.jax.rmsnorm_fwd), gradients(composed), strict=True):
+        np.testing.assert_allclose(ours, wanted, rtol=1e-5, atol=1e-5)
+
+
 def test_subnormals_survive_xlas_threads():
     tiny = np.full(3, 1e-40, np.float32)
     assert np.asarray(karat.jax.add(tiny, tiny)).tobytes() == (tiny + tiny).tobytes()

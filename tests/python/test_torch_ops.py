@@ -176,6 +176,34 @@ def test_a_wider_output_and_an_expanded_gradient_are_differentiable(ops):
     assert torch.equal(x.grad, (x > 0).to(x.dtype))
 
 
+@pytest.mark.parametrize("used", [(0,), (2,), (0, 2)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_norm_passes_gradients_to_both_addends(ops, used, dtype):
+    def composed(x, gamma, residual):
+        total = x + residual
+        return torch.rms_norm(total, gamma.shape, gamma.float(), 1e-6).to(dtype), None, total
+
+    def gradients(function):
+        outputs = function(inputs[0], inputs[1], residual=inputs[2])
+        return torch.autograd.grad(
+            sum((outputs[i] * weights).sum() for i in used), inputs, materialize_grads=True
+        )
+
+    weights = randn(3, 8)
+    inputs = [
+        each.requires_grad_() for each in (randn(3, 8, dtype=dtype), randn(8, dtype=dtype), randn(3, 8))
+    ]
+    torch.testing.assert_close(gradients(ops.rmsnorm_fwd), gradients(composed))
+
+
+def test_norms_say_which_steps_have_no_gradient(ops):
+    x, gamma = randn(3, 8).requires_grad_(), randn(8)
+    with pytest.raises(karat.Error, match="no gradient with gate"):
+        ops.rmsnorm_fwd(x, gamma, gate=x)[0].sum().backward()
+    with pytest.raises(karat.Error, match="a quantised result has no gradient"):
+        ops.rmsnorm_fwd(x, gamma, quantize=True)[0].float().sum().backward()
+
+
 def test_torch_func_differentiates_in_reverse_mode_only(ops):
     def loss(x, gamma):
         return ops.gemm(ops.rmsnorm_fwd(x, gamma)[0], x).square().sum()

@@ -171,5 +171,17 @@ TEST(CastTranspose, TiesTheKindToTheFusion) {
               HasSubstr("kind must be geglu or"));
 }
 
+TEST(ClampedSwiglu, ClampsTheActivatedInputFromAboveOnly) {
+  const std::string words =
+      " rows=1 cols=3 kind=swiglu_clamped limit=2 slope=100 gate_layout=interleaved x.data=5,1,1,-9,-3,2";
+  const Problem forward("activation_fwd" + words);
+  EXPECT_THAT(forward.ideal("y"), ElementsAre(4, -1, 0));
+  EXPECT_GT(forward.expected.at("y").value[2], -1e-120);
+  const Problem backward("activation_bwd" + words + " dy.data=1,1,1");
+  const std::vector<double> dx = backward.ideal("dx");
+  EXPECT_THAT(std::vector(dx.begin(), dx.begin() + 4), ElementsAre(0, 2, -1, 0));
+  EXPECT_EQ(backward.expected.at("dx").state_at(5), State::unspecified);  // exactly at the limit
+}
+
 }  // namespace
 }  // namespace karat

@@ -93,5 +93,53 @@ TEST(ScaleLayout, RefusesInputsThatItCannotPack) {
               HasSubstr("out_rows must be at least 2"));
 }
 
+TEST(BlockQuantize, Int8DividesAndBreaksTiesAsAsked) {
+  const std::string line = "block_quantize m=1 n=4 out_dtype=i8 x.data=-254,1,-3,5 tie=";
+  EXPECT_THAT(Problem(line + "even").ideal("q"), ElementsAre(-127, 0, -2, 2));
+  EXPECT_THAT(Problem(line + "zero").ideal("q"), ElementsAre(-127, 0, -1, 2));
+  EXPECT_THAT(Problem(line + "away").ideal("q"), ElementsAre(-127, 1, -2, 3));
+}
+
+TEST(BlockQuantize, SwizzlesScalesInTilesOf128By4) {
+  const std::string line = "block_quantize m=130 n=6 block_n=1";
+  const std::vector<double> plain = Problem(line).ideal("scale");
+  const Problem swizzled(line + " scale_layout=swizzled");
+  EXPECT_THAT(swizzled.expected.at("scale").shape, ElementsAre(256, 8));
+  const std::vector<double> scales = swizzled.ideal("scale");
+  EXPECT_EQ(scales[16], plain[6]);                   // (1, 0)
+  EXPECT_EQ(scales[4 + 3], plain[32 * 6 + 3]);       // (32, 3)
+  EXPECT_EQ(scales[1536 + 17], plain[129 * 6 + 5]);  // (129, 5)
+  EXPECT_EQ(swizzled.expected.at("scale").state_at(512 + 2), State::unspecified);
+}
+
+/// The verdict on a kernel that wrote one scale and these codes.
+Verdict verdict_on_block(const Problem& problem, double scale, const std::vector<double>& codes) {
+  Tensors outputs = problem.ideal();
+  outputs.at("scale").set(0, scale);
+  for (int64_t i = 0; i < std::ssize(codes); ++i) outputs.at("q").set(i, codes[i]);
+  return problem.verdict_on(outputs);
+}
+
+TEST(BlockQuantize, Nvfp4JudgesCodesAgainstTheKernelsOwnScale) {
+  // 102 / 6 = 17 lies midway between two e4m3 values.
+  const Problem problem("block_quantize m=1 n=3 scale_rule=nvfp4 global_scale.data=1 x.data=102,42,12");
+  EXPECT_TRUE(passes(verdict_on_block(problem, 16, {6, 3, 1})));
+  EXPECT_TRUE(passes(verdict_on_block(problem, 16, {6, 3, 0.5})));  // 0.75 is a tie too
+  EXPECT_TRUE(passes(verdict_on_block(problem, 18, {6, 2, 0.5})));
+  EXPECT_THAT(verdict_on_block(problem, 18, {6, 3, 0.5}).message, HasSubstr("given the kernel's own choice"));
+  EXPECT_FALSE(passes(verdict_on_block(problem, 15, {6, 3, 1})));
+  EXPECT_THAT(error_of([] { Problem("block_quantize m=1 n=1 scale_rule=nvfp4 global_scale.data=0"); }),
+              HasSubstr("global_scale must be from 2^-100 to 2^100, got 0"));
+}
+
+TEST(QuantizedResult, TakesEitherPowerOfTwoButNothingBetween) {
+  const Problem problem("activation_fwd rows=1 cols=2 kind=srelu quantize=true scale_rule=mx x.data=16,3");
+  EXPECT_TRUE(passes(verdict_on_block(problem, 1, {256, 9})));
+  EXPECT_TRUE(passes(verdict_on_block(problem, 0.5, {448, 18})));
+  EXPECT_FALSE(passes(verdict_on_block(problem, 0.5, {256, 9})));
+  EXPECT_THAT(verdict_on_block(problem, 0.75, {352, 12}).message,
+              HasSubstr("must be a power of two from 0.5 to 1, got 0.75"));
+}
+
 }  // namespace
 }  // namespace karat

@@ -239,5 +239,38 @@ TEST(SoftmaxBwd, TakesYAsGivenAndIgnoresWhatACausalMaskHides) {
   EXPECT_THAT(problem.ideal("dx"), ElementsAre(2, 0, -0.75, 0.75));
 }
 
+TEST(FusedNorm, AppliesItsStepsInOrder) {
+  const std::string line =
+      "rmsnorm_fwd rows=2 cols=2 epsilon=0 gamma.data=2,4 x.data=1,-5,2,2 residual.present=true "
+      "residual.data=2,2,3,3 ";
+  EXPECT_THAT(Problem(line).ideal("residual_out"), ElementsAre(3, -3, 5, 5));
+  const std::string gate = line + "gate.present=true gate.data=0,0,0,0 gate_kind=sigmoid ";
+  EXPECT_THAT(Problem(gate + "gate_at=before").ideal("y"), ElementsAre(2, -4, 2, 4));
+  EXPECT_THAT(Problem(gate + "rows_per_mod=2 mod_scale.present=true mod_scale.data=1,2 "
+                             "mod_shift.present=true mod_shift.data=10,20")
+                  .ideal("y"),
+              ElementsAre(12, 14, 12, 26));
+  EXPECT_THAT(error_of([] { parse_case("rmsnorm_fwd rows=1 cols=1 residual_out.offset=1"); }),
+              HasSubstr("residual_out is absent without residual.present=true"));
+}
+
+TEST(FusedNorm, TellsEachRoundingFromItsAbsence) {
+  const std::string line = "rmsnorm_fwd rows=4 cols=256 dtype=bf16 residual.present=true ";
+  const Problem unrounded(line);
+  for (const char* rounding : {"norm_input=rounded", "round_before_gain=true"}) {
+    const Problem rounded(line + rounding);
+    EXPECT_FALSE(passes(rounded.verdict_on(unrounded.ideal()))) << rounding;
+    EXPECT_FALSE(passes(unrounded.verdict_on(rounded.ideal()))) << rounding;
+  }
+}
+
+TEST(FusedNorm, QuantizingARoundedResultNeedsAnAllowance) {
+  const std::string line = "rmsnorm_fwd rows=4 cols=256 dtype=bf16";
+  const Tensors outputs = ideal_outputs(
+      compute_expected(parse_case("block_quantize m=4 n=256"), {{"x", Problem(line).ideal().at("y")}}));
+  EXPECT_FALSE(passes(Problem(line + " quantize=true").verdict_on(outputs)));
+  EXPECT_TRUE(passes(Problem(line + " quantize=true", allowing("narrow_intermediates")).verdict_on(outputs)));
+}
+
 }  // namespace
 }  // namespace karat

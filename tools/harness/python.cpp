@@ -102,7 +102,7 @@ void fit_to_arguments(KernelInfo& kernel, const Names& arguments, const std::opt
     if (!param.is_hint()) kernel.never_varied.push_back(param.name);
   }
   for (const auto& [name, spec] : tensors) {
-    if (!spec.optional || may_vary(name)) continue;
+    if (!spec.optional || spec.is_output() || may_vary(name)) continue;
     kernel.domain.keep_absent(name);
     kernel.never_varied.push_back(name + ".present");
   }

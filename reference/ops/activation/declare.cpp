@@ -1,6 +1,6 @@
 // The params, tensors and cases of activation_fwd and activation_bwd.
 #include "reference/ops/activation/activation.h"
-#include "reference/ops/cast/cast.h"
+#include "reference/ops/block/quantized_result.h"
 #include "reference/ops/op_classes.h"
 
 namespace karat {
@@ -119,11 +119,23 @@ Param relu_nan_param() { return param::choice("relu_nan", {"zero", "propagate"})
 DimExpr activation_width(const Case& c) { return is_gated(c) ? 2 * c.dim("cols") : c.dim("cols"); }
 
 Op declare_activation_fwd() {
-  return declare({.name = "activation_fwd",
-                  .summary = "GELU, SiLU, ReLU and their kin, plain or gated",
-                  .tensors = [](const Case& c) { return tensors(c, false); },
-                  .reference = activation_fwd_reference,
-                  .verify_cases = verify_cases("")});
+  Op op = declare({.name = "activation_fwd",
+                   .summary = "GELU, SiLU, ReLU and their kin, plain or gated",
+                   .tensors = [](const Case& c) { return tensors(c, false); },
+                   .reference = activation_fwd_reference,
+                   .verify_cases = verify_cases("")});
+  op.golden_cases.insert(op.golden_cases.end(),
+                         {"rows=3 cols=264 kind=swiglu dtype=bf16 quantize=true values=normal:16",
+                          "rows=4 cols=48 kind=swiglu_clamped gate_layout=interleaved dtype=f16 "
+                          "quantize=true scale_rule=nvfp4 values=normal:17",
+                          "rows=5 cols=21 kind=relu quantize=true scale_rule=pow2_up out_dtype=i8 block_m=2 "
+                          "block_n=0 values=special:18"});
+  for (const char* form : {"", "block_n=0", "scale_rule=nvfp4 scale_layout=swizzled"})
+    op.bench_cases.push_back(
+        fmt::format("rows=8192 cols=14336 kind=swiglu dtype=bf16 quantize=true {}", form));
+  op.model_cases.push_back({"DeepSeek-V3 expert with block scales, 4096 tokens",
+                            "rows=4096 cols=2048 kind=swiglu dtype=bf16 quantize=true"});
+  return with_quantized_form(std::move(op), largest_activation_result);
 }
 
 Op declare_activation_bwd() {

@@ -1,33 +1,33 @@
 // What the declarations, inputs and references of the block-scaled formats share.
 #pragma once
 
-#include "reference/ops/common.h"
+#include "reference/ops/block/scale_order.h"
+#include "reference/ops/cast/cast.h"
+#include "reference/ops/own_choice.h"
 
 namespace karat {
 
 /// How an [m,n] matrix is cut into blocks, which are numbered as the scales are.
 class ScaleBlocks {
  public:
-  explicit ScaleBlocks(const Case& c)
-      : m_(c["m"]), n_(c["n"]), height_(extent(c["block_m"], m_)), width_(extent(c["block_n"], n_)) {}
+  ScaleBlocks(const Case& c, const Shape& matrix)
+      : m_(matrix[0]), n_(matrix[1]), height_(extent(c["block_m"], m_)), width_(extent(c["block_n"], n_)) {}
 
   [[nodiscard]] Shape shape() const { return {ceil_div(m_, height_), across()}; }
   [[nodiscard]] int64_t block_of(int64_t element) const {
     return element / n_ / height_ * across() + element % n_ / width_;
   }
 
-  /// The largest magnitude in a block, or infinity if it holds a NaN.
-  [[nodiscard]] double amax(const Tensor& x, int64_t block) const {
+  [[nodiscard]] int64_t largest_size() const { return std::min(height_, m_) * std::min(width_, n_); }
+
+  /// Calls `visit` with the index of each element of a block.
+  template <class Visit>
+  void for_each_in(int64_t block, const Visit& visit) const {
     const int64_t top = block / across() * height_;
     const int64_t left = block % across() * width_;
-    double largest = 0;
     for (int64_t i = top; i < std::min(top + height_, m_); ++i) {
-      for (int64_t j = left; j < std::min(left + width_, n_); ++j) {
-        const double value = x[i * n_ + j];
-        largest = std::isnan(value) ? kInfinity : std::max(largest, std::abs(value));
-      }
+      for (int64_t j = left; j < std::min(left + width_, n_); ++j) visit(i * n_ + j);
     }
-    return largest;
   }
 
  private:
@@ -38,6 +38,33 @@ class ScaleBlocks {
 
   int64_t m_, n_, height_, width_;
 };
+
+inline bool is_nvfp4(const Case& c) { return c.is("scale_rule", "nvfp4"); }
+
+/// From a block's largest magnitude to its scale.
+class ScaleRule {
+ public:
+  ScaleRule(const Case& c, const Tensors& inputs);
+
+  /// `error` multiplies what the rule's f32 steps give, before that is rounded.
+  [[nodiscard]] double scale_for(double amax, double error = 1) const;
+  /// 1 unless the rule is nvfp4.
+  [[nodiscard]] double global_scale() const { return global_scale_; }
+
+ private:
+  bool is_mx_, rounds_up_, is_nvfp4_;
+  double qmax_, floor_, global_scale_;
+};
+
+/// The attributes of block_quantize: `scale_rule`, `out_dtype`, and those that follow them.
+Param scale_rule_param();
+Param code_dtype_param();
+std::vector<Param> block_params(const std::vector<DType>& scale_dtypes);
+
+/// For a matrix of these axes: `global_scale` if the rule takes it, then `q` and `scale`.
+TensorSpecs quantized_tensors(const Case& c, const DimExprs& axes, const LargestResult& largest_result);
+TensorSpec global_scale_input(const LargestResult& largest_result);
+void check_global_scale(const Case& c, const Tensors& inputs);
 
 inline constexpr const char* kGroupedFormat = "packed_ue8m0_k_grouped";
 inline constexpr int64_t kScalesPerWord = 4;
@@ -74,5 +101,6 @@ inline constexpr GroupRows kOutRows = {.key = "out_rows", .blocks_per_row = kSca
 MakeFunction make_block_scales, make_powers_of_two, make_k_group_sizes;
 
 ReferenceFunction block_quantize_reference, block_dequantize_reference, scale_layout_reference;
+CheckFunction check_nvfp4;
 
 }  // namespace karat

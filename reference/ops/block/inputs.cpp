@@ -13,10 +13,30 @@ void make_block_scales(Tensor& scale, const InputContext& context) {
   int centre = 0;
   if (name == "tiny") centre = out.min_exponent - in.min_exponent;
   if (name == "huge") centre = exponent_of(out.largest) - exponent_of(in.largest) - 4;
+  if (scale.dtype() == DType::f16 || scale.dtype() == DType::e4m3) centre = std::clamp(centre, -6, 2);
   parallel_for(scale.size(), [&](int64_t i) {
     const double power = power_of_two(centre + static_cast<int>(context.random.below(2 * i, 13)) - 6);
     scale.set(i, power * (1 + context.random.uniform(2 * i + 1)), Overflow::saturate);
   });
+}
+
+/// Mostly the usual one, which takes the largest result to 6 * 448. A power of two makes ties, and other
+/// factors make scales that saturate or vanish.
+TensorSpec global_scale_input(const LargestResult& largest_result) {
+  TensorSpec spec = input("global_scale", DType::f32, kOneElement);
+  spec.make = [largest_result](Tensor& tensor, const InputContext& context) {
+    const double largest = largest_result(context.earlier);
+    const double usual = largest > 0 ? 6 * 448 / largest : 1;
+    const std::array drawn = {usual,
+                              usual,
+                              usual,
+                              power_of_two(exponent_of(usual)),
+                              3 * power_of_two(exponent_of(usual) - 2),
+                              usual * 4,
+                              usual * 0x1p-15};
+    tensor.set(0, std::clamp(drawn[context.random.below(0, drawn.size())], 0x1p-100, 0x1p100));
+  };
+  return spec;
 }
 
 /// Cuts k at random places; at whole rows if the tensors lack room for just any cut.

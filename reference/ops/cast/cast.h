@@ -5,7 +5,9 @@
 
 namespace karat {
 
-inline bool has_fp8_output(const Case& c) { return is_fp8(c.dtype("out_dtype")); }
+/// Whether the op finds scales of its own, as block/quantized_result.h says.
+inline bool is_quantized(const Case& c) { return c.params.contains("quantize") && c.flag("quantize"); }
+inline bool has_fp8_output(const Case& c) { return is_fp8(c.dtype("out_dtype")) && !is_quantized(c); }
 
 /// `params`, which declare `out_dtype`, followed by `saturate` and `amax_nan`.
 std::vector<Param> with_fp8_params(std::vector<Param> params);

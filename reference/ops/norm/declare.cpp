@@ -1,5 +1,5 @@
 // The params, tensors and cases of the four norm ops.
-#include "reference/ops/cast/cast.h"
+#include "reference/ops/block/quantized_result.h"
 #include "reference/ops/norm/norm.h"
 
 namespace karat {
@@ -66,14 +66,31 @@ std::vector<NamedCase> rmsnorm_model_cases() {
 TensorSpecs forward_tensors(const Case& c) {
   TensorSpecs specs = {norm_x(c), norm_weight(c, "gamma")};
   if (is_layernorm(c)) specs.push_back(norm_weight(c, "beta"));
-  specs.push_back(output("y", c.dtype("out_dtype"), {c.dim("rows"), c.dim("cols")}));
+  std::ranges::move(norm_fusion_inputs(c), std::back_inserter(specs));
+  const DimExprs shape = {c.dim("rows"), c.dim("cols")};
+  specs.push_back(
+      output("y", c.dtype("out_dtype"), shape, c.is("out_dtype", c.text("dtype")) ? Names{"x"} : Names{}));
   if (is_layernorm(c)) specs.push_back(output("mu", DType::f32, {c.dim("rows")}));
   specs.push_back(output("rsigma", DType::f32, {c.dim("rows")}));
-  const double one = c.flag("zero_centered_gamma") ? 1 : 0;
-  return with_fp8_tensors(c, specs, [one](const Tensors& inputs) {
-    const double beta = inputs.contains("beta") ? inputs.at("beta").largest_finite() : 0;
-    return 2 * (one + inputs.at("gamma").largest_finite()) + beta;
-  });
+  specs.emplace_back(output("residual_out", c.dtype("residual_dtype"), shape, {"residual"})).optional = true;
+  if (!has_fp8_output(c)) return specs;
+  return with_fp8_tensors(c, specs, [c](const Tensors& inputs) { return largest_norm_result(c, inputs); });
+}
+
+std::vector<Param> forward_params() {
+  std::vector<Param> params = norm_params({DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2});
+  params.push_back(
+      param::real("epsilon", kDefaultEpsilon).at_least(0).trying({1e-6, 1e-6, 1e-5, 1e-12, 0.25, 0.0}));
+  params = with_fp8_params(params);
+  params.insert(
+      params.end(),
+      {param::dtype("residual_dtype", kFloatDTypes).by_default_as("dtype").one_of([](const Case& c) {
+         return ValueList{c.text("dtype"), "f32"};
+       }),
+       param::choice("norm_input", {"exact", "rounded"}), param::flag("round_before_gain", false),
+       param::choice("gate_at", {"after", "before"}), param::choice("gate_kind", {"silu", "sigmoid"}),
+       param::integer("rows_per_mod", 1).at_least(1).trying({1, 1, 2, 3, 16, 77, 4096})});
+  return params;
 }
 
 Names joined(Names lines, const Names& more) {
@@ -81,31 +98,70 @@ Names joined(Names lines, const Names& more) {
   return lines;
 }
 
+constexpr const char* kInPlace = "residual.present=true y.alias=x residual_out.alias=residual";
+
+Names forward_golden_cases() {
+  return joined(
+      norm_golden_cases(),
+      {"rows=3 cols=4 epsilon=0 x.data=1,2,3,4,0,0,0,0,5,5,5,5",
+       "rows=4 cols=45 dtype=bf16 out_dtype=e4m3 amax_in.present=true amax.alias=amax_in values=normal:11",
+       "rows=3 cols=32 out_dtype=e5m2 epsilon=0.25 saturate=false amax_nan=propagate y.offset=1 "
+       "values=outliers:12",
+       fmt::format("rows=3 cols=72 dtype=bf16 round_before_gain=true {} values=normal:13", kInPlace),
+       "rows=4 cols=21 dtype=f16 out_dtype=e4m3 norm_input=rounded residual.present=true gate.present=true "
+       "values=normal:14",
+       "rows=6 cols=16 dtype=bf16 residual_dtype=f32 gate_at=before gate_kind=sigmoid residual.present=true "
+       "gate.present=true values=special:15",
+       "rows=5 cols=24 rows_per_mod=2 mod_scale.present=true mod_shift.present=true values=normal:16",
+       "rows=3 cols=136 dtype=bf16 quantize=true residual.present=true values=outliers:17",
+       "rows=4 cols=33 dtype=f16 quantize=true out_dtype=i8 block_n=0 tie=away values=normal:18",
+       "rows=2 cols=64 dtype=bf16 quantize=true scale_rule=mx block_n=32 scale_dtype=e8m0 "
+       "scale_layout=swizzled values=normal:19"});
+}
+
+Names forward_bench_cases() {
+  Names lines = row_bench_cases({"dtype=bf16", "dtype=bf16 out_dtype=e4m3"});
+  for (const char* form :
+       {kInPlace, "gate.present=true", "rows_per_mod=1024 mod_scale.present=true mod_shift.present=true",
+        "quantize=true", "quantize=true block_n=0 residual.present=true"})
+    lines.push_back(fmt::format("rows=16384 cols=4096 dtype=bf16 {}", form));
+  return lines;
+}
+
 Op declare_forward(std::string name, std::string summary, std::vector<NamedCase> model_cases) {
-  std::vector<Param> params = norm_params({DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2});
-  params.push_back(
-      param::real("epsilon", kDefaultEpsilon).at_least(0).trying({1e-6, 1e-6, 1e-5, 1e-12, 0.25, 0.0}));
   model_cases.push_back(
       {"FP8 training, 2048 tokens", "rows=2048 cols=8192 dtype=bf16 out_dtype=e4m3 amax_in.present=true"});
-  return {
+  if (name == "layernorm_fwd") {
+    model_cases.push_back(
+        {"DiT-XL modulation, 8 images",
+         "rows=8192 cols=1152 dtype=bf16 rows_per_mod=1024 mod_scale.present=true mod_shift.present=true"});
+  } else {
+    model_cases.insert(
+        model_cases.end(),
+        {{"Llama 3 8B residual in place, 2048 tokens",
+          fmt::format("rows=2048 cols=4096 dtype=bf16 round_before_gain=true {}", kInPlace)},
+         {"DeepSeek-V3 residual with block scales, 1024 tokens",
+          "rows=1024 cols=7168 dtype=bf16 quantize=true residual.present=true"},
+         {"Qwen3-Next gated heads, 2048 tokens", "rows=65536 cols=128 dtype=bf16 gate.present=true"}});
+  }
+  Op op = {
       .name = std::move(name),
       .summary = std::move(summary),
-      .params = with_fp8_params(params),
+      .params = forward_params(),
       .tensors = forward_tensors,
       .check_inputs = check_fp8_inputs,
       .reference = norm_fwd_reference,
-      .golden_cases =
-          joined(norm_golden_cases(), {"rows=3 cols=4 epsilon=0 x.data=1,2,3,4,0,0,0,0,5,5,5,5",
-                                       "rows=4 cols=45 dtype=bf16 out_dtype=e4m3 amax_in.present=true "
-                                       "amax.alias=amax_in values=normal:11",
-                                       "rows=3 cols=32 out_dtype=e5m2 epsilon=0.25 saturate=false "
-                                       "amax_nan=propagate y.offset=1 values=outliers:12"}),
+      .golden_cases = forward_golden_cases(),
       .verify_cases = joined(norm_verify_cases(),
                              {"rows=5 cols=32768 dtype=bf16 out_dtype=e4m3 sm_margin=1000 values=normal:9",
-                              "rows=3 cols=40 dtype=bf16 y.strides=1073745920,1 values=normal:10"}),
-      .bench_cases = row_bench_cases({"dtype=bf16", "dtype=bf16 out_dtype=e4m3"}),
+                              "rows=3 cols=40 dtype=bf16 y.strides=1073745920,1 values=normal:10",
+                              fmt::format("rows=5 cols=7168 dtype=bf16 {} values=normal:11", kInPlace),
+                              "rows=3 cols=4096 dtype=bf16 quantize=true block_n=0 residual.present=true "
+                              "residual.strides=1073745920,1 values=outliers:12"}),
+      .bench_cases = forward_bench_cases(),
       .model_cases = std::move(model_cases),
   };
+  return with_quantized_form(std::move(op), largest_norm_result);
 }
 
 TensorSpecs backward_tensors(const Case& c) {
@@ -116,6 +172,9 @@ TensorSpecs backward_tensors(const Case& c) {
   if (centered) specs.emplace_back(input("mu", DType::f32, {c.dim("rows")})).make = make_mu;
   specs.emplace_back(input("rsigma", DType::f32, {c.dim("rows")})).make = make_rsigma;
   specs.push_back(norm_weight(c, "gamma"));
+  TensorSpec& dresidual_out = specs.emplace_back(input("dresidual_out", c.dtype("dtype"), shape));
+  dresidual_out.optional = true;
+  dresidual_out.make = make_norm_dy;
   specs.push_back(output("dx", c.dtype("dtype"), shape));
   specs.push_back(output("dgamma", c.dtype("weight_dtype"), {c.dim("cols")}));
   if (centered) specs.push_back(output("dbeta", c.dtype("weight_dtype"), {c.dim("cols")}));
@@ -132,6 +191,8 @@ void check_rsigma(const Case& c, const Tensors& inputs) {
 }
 
 Op declare_backward(const std::string& norm, std::string summary, std::vector<NamedCase> model_cases) {
+  model_cases.push_back(
+      {"A residual stream, 2048 tokens", "rows=2048 cols=4096 dtype=bf16 dresidual_out.present=true"});
   Names verify_cases = norm_verify_cases();
   verify_cases.emplace_back(
       "rows=3 cols=40 dtype=bf16 dy.strides=1073745920,1 dx.strides=1073745920,1 values=normal:9");
@@ -142,9 +203,13 @@ Op declare_backward(const std::string& norm, std::string summary, std::vector<Na
       .tensors = backward_tensors,
       .check_inputs = check_rsigma,
       .reference = norm_bwd_reference,
-      .golden_cases = norm_golden_cases(),
+      .golden_cases = joined(norm_golden_cases(),
+                             {"rows=5 cols=40 dtype=bf16 dresidual_out.present=true values=normal:11",
+                              "rows=4 cols=19 out_dtype=bf16 dresidual_out.present=true "
+                              "dresidual_out.offset=1 values=special:12"}),
       .verify_cases = verify_cases,
-      .bench_cases = row_bench_cases({"dtype=bf16"}),
+      .bench_cases = joined(row_bench_cases({"dtype=bf16"}),
+                            {"rows=16384 cols=4096 dtype=bf16 dresidual_out.present=true"}),
       .model_cases = std::move(model_cases),
       .forward = norm + "_fwd",
   };

@@ -46,6 +46,11 @@ void make_x(Tensor& x, const InputContext& context) {
   fill_norm_rows(x, context, {.tiny_exponent = -kLargestExponent, .huge_exponent = huge});
 }
 
+/// Gates and modulation.
+void make_factor(Tensor& factor, const InputContext& context) {
+  fill_norm_rows(factor, context, {.tiny_exponent = -10, .huge_exponent = 6});
+}
+
 /// A statistic that the forward pass would have saved.
 template <class Statistic>
 void make_saved(Tensor& tensor, const InputContext& context, Statistic statistic) {
@@ -71,6 +76,31 @@ TensorSpec norm_weight(const Case& c, std::string name) {
     fill_from_class(tensor, finite, {.tiny_exponent = -10, .huge_exponent = 6});
   };
   return weight;
+}
+
+TensorSpecs norm_fusion_inputs(const Case& c) {
+  const DType dtype = c.dtype("dtype");
+  const DimExprs shape = {c.dim("rows"), c.dim("cols")};
+  const DimExprs mod_shape = {ceil_div(c.dim("rows"), c["rows_per_mod"]), c.dim("cols")};
+  TensorSpecs specs = {input("residual", c.dtype("residual_dtype"), shape), input("gate", dtype, shape),
+                       input("mod_scale", dtype, mod_shape), input("mod_shift", dtype, mod_shape)};
+  for (TensorSpec& spec : specs) {
+    spec.optional = true;
+    spec.make = spec.name == "residual" ? make_x : make_factor;
+  }
+  return specs;
+}
+
+double largest_norm_result(const Case& c, const Tensors& inputs) {
+  // A special value leaves its row unspecified, and should not set the scale of the others.
+  const auto largest = [&](const char* name) {
+    return inputs.contains(name) ? std::min(inputs.at(name).largest_finite(), 256.0) : 0;
+  };
+  const double beta = inputs.contains("beta") ? inputs.at("beta").largest_finite() : 0;
+  const double plain =
+      2 * ((c.flag("zero_centered_gamma") ? 1 : 0) + inputs.at("gamma").largest_finite()) + beta;
+  const bool is_gated = inputs.contains("gate") && c.is("gate_at", "after") && c.is("gate_kind", "silu");
+  return plain * (is_gated ? largest("gate") : 1) * (1 + largest("mod_scale")) + largest("mod_shift");
 }
 
 void make_norm_dy(Tensor& dy, const InputContext& context) {

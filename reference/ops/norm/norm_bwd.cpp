@@ -1,7 +1,7 @@
 // layernorm_bwd:   n = (x - mu) * rsigma     t = dy * g
 //                  dx = rsigma * (t - mean t - n * mean (t * n))     the means run along a row
 //                  dgamma = sum dy * n       dbeta = sum dy          the sums run down a column
-// rmsnorm_bwd is the same without mu, mean t and dbeta.
+// rmsnorm_bwd is the same without mu, mean t and dbeta. dresidual_out, if given, is added to dx.
 //
 // mu and rsigma are taken as given. dx cancels, so its bound follows the sizes of its terms.
 #include "reference/ops/norm/norm_rows.h"
@@ -39,7 +39,8 @@ class Backward {
     // The factors rsigma and cols may go into each term.
     Estimates terms = rounded(t, 2) - rounded(along_n, 2);
     if (centered_) terms = terms - rounded(mean(t), 2);
-    store(in_any_order(terms * rsigma, dy, t, x, rsigma), lines, output);
+    const Estimates dx = in_any_order(terms * rsigma, dy, t, x, rsigma);
+    store(inputs_.contains("dresidual_out") ? dx + input("dresidual_out", lines) : dx, lines, output);
   }
 
   /// After every row's dx.

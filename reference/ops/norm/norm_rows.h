@@ -6,6 +6,12 @@
 
 namespace karat {
 
+/// 1 + x, as a factor. A kernel may also multiply by 1 and by x, and add the products.
+inline Estimates one_plus(const Estimates& x) {
+  const Precision& precision = *x.precision;
+  return finite(with_drift(precision.exact(1 + x.value), precision.unit * (1 + x.value.abs()) + x.bound));
+}
+
 /// g of each column, as one row.
 inline Estimates norm_gains(const Case& c, const Tensors& inputs, const Precision& precision) {
   const Estimates gamma = precision.input(inputs, "gamma", Lines::run(0, c["cols"]));
@@ -15,9 +21,7 @@ inline Estimates norm_gains(const Case& c, const Tensors& inputs, const Precisio
     return finite(
         precision.exact(gamma.value.unaryExpr([=](double each) { return round_to(dtype, 1 + each); })));
   }
-  // A kernel may also multiply by 1 and by gamma, and add the products.
-  return finite(
-      with_drift(precision.exact(1 + gamma.value), precision.unit * (1 + gamma.value.abs()) + gamma.bound));
+  return one_plus(gamma);
 }
 
 /// The rows that have no statistics, because a value is not finite or the sum of their squares may overflow.

@@ -12,6 +12,7 @@ The function receives what it names:
 - Dims and attributes. Case lines omit defaults, so state each as the op's page does. Values are read as the
   default's type (a real is an f32 value); without a default, or with None, whole numbers are ints.
 - `stored`, a dict of the inputs in their own dtypes; `dtypes`, a dict of each output's NumPy dtype.
+- `call`, which calls another function with what that one names, and with the keywords given.
 
 It returns every output, unrounded and after any FP8 scale. A bit-exact output is cast to its dtype, so return
 it already in that dtype where the way of rounding or a NaN's payload matters. Unspecified and untouched
@@ -74,11 +75,13 @@ def parse_word(text, default):
     return int(text) if not isinstance(default, str) and text.lstrip("-").isdigit() else text
 
 
-def recompute(function, golden):
+def recompute(function, golden, **given):
     words = dict(word.split("=", 1) for word in golden.line.split()[1:])
     available = {name: widen(array) for name, array in golden.inputs.items()}
     available["stored"] = golden.inputs
     available["dtypes"] = {name: DTYPES[each.dtype] for name, each in golden.expected.items()}
+    available["call"] = lambda other, **keywords: recompute(other, golden, **keywords)
+    available |= given
     arguments = {}
     for name, parameter in inspect.signature(function).parameters.items():
         if name in available:

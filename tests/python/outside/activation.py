@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from outside import outside
+from outside.block_scale import quantized
 from outside.cast import fp8_statistics, to_fp8
 
 FUNCTIONS = {
@@ -74,6 +75,8 @@ def exact_cast(r, scale, dtype, saturate):
 def activation_fwd(
     x,
     dtypes,
+    call,
+    quantize=False,
     kind="gelu",
     relu_nan="zero",
     scale=None,
@@ -86,6 +89,8 @@ def activation_fwd(
     offset=1.0,
 ):
     value = activate(x, kind, relu_nan, gate_layout, (limit, slope, offset))
+    if quantize:
+        return call(quantized, r=value)
     results = with_statistics("y", value, scale, amax_in, amax_nan)
     if kind == "relu":
         results["y"] = exact_cast(value, scale, dtypes["y"], saturate)

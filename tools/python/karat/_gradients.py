@@ -2,18 +2,21 @@
 
 An op is differentiable if another names it as its `forward`. That one takes the forward's inputs and outputs
 under their own names, and one more tensor: the gradient of the first output. Its output dX is the gradient
-of X.
+of X. The norms also take the gradient of `residual_out`.
 """
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from karat._binding import HELD_AS, Binding, Declaration, declarations
 from karat._errors import Error
 
 Tensors = Mapping[str, Any]
+
+# The outputs after the first that are differentiable.
+FURTHER_OUTPUTS = ("residual_out",)
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Backward:
     run: Callable[[str, Tensors, Mapping[str, Any]], Tensors]
     cast: Callable[[Any, str], Any]
     is_deterministic: bool = False
+    further: Tensors = field(default_factory=dict)  # the gradients of FURTHER_OUTPUTS, where they have any
 
     def in_input_dtype(self, tensor: Any) -> Any:
         return self.cast(tensor, HELD_AS[self.binding.params["dtype"]])
@@ -56,6 +60,8 @@ def _partner(op: Declaration) -> Declaration | None:
 def _through_partner(backward: Backward, saved: Tensors, gradient: Any) -> Tensors:
     op, params, partner = backward.op, backward.binding.params, _partner(backward.op)
     assert partner is not None
+    if params.get("quantize") == "true":
+        raise Error(f"{op.name}: a quantised result has no gradient")
     if params.get("out_dtype", params["dtype"]) in ("e4m3", "e5m2") or params["dtype"] in ("e4m3", "e5m2"):
         raise Error(
             f"{op.name}: the FP8 form has no gradient; call {partner.name} with scales of your choice"
@@ -85,6 +91,23 @@ def _through_partner(backward: Backward, saved: Tensors, gradient: Any) -> Tenso
     }
 
 
+def _of_norm(backward: Backward, saved: Tensors, gradient: Any) -> Tensors:
+    for name in ("gate", "mod_scale", "mod_shift"):
+        if name in backward.binding.inputs:
+            raise Error(f"{backward.op.name}: there is no gradient with {name}")
+    tensors = dict(saved)
+    if "residual_out" not in tensors:
+        return _through_partner(backward, tensors, gradient)
+    passed_on = backward.further.get("residual_out")
+    if gradient is None:
+        return {"x": passed_on, "residual": passed_on}
+    tensors["x"] = tensors.pop("residual_out")
+    if passed_on is not None:
+        tensors["dresidual_out"] = passed_on
+    gradients = _through_partner(backward, tensors, gradient)
+    return {**gradients, "residual": gradients["x"]}
+
+
 def _of_gemm(backward: Backward, saved: Tensors, gradient: Any) -> Tensors:
     operands = {**saved, "d": backward.in_input_dtype(gradient)}
     gradients = {"c": gradient}
@@ -103,7 +126,8 @@ def _of_add(backward: Backward, saved: Tensors, gradient: Any) -> Tensors:
 def rule_of(op: Declaration) -> tuple[Rule, tuple[str, ...]] | None:
     """How to get the inputs' gradients from that of the first output, and the tensors to save for it."""
     if partner := _partner(op):
-        return _through_partner, tuple(name for name in op.inputs + op.outputs if name in partner.inputs)
+        saved = tuple(name for name in op.inputs + op.outputs if name in partner.inputs)
+        return (_of_norm, (*saved, "residual_out")) if "residual" in op.inputs else (_through_partner, saved)
     rules: dict[str, tuple[Rule, tuple[str, ...]]] = {"gemm": (_of_gemm, ("a", "b")), "add": (_of_add, ())}
     return rules.get(op.name)
 

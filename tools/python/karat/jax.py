@@ -10,7 +10,7 @@ import numpy as np
 
 from karat._binding import Argument, Binding, Declaration, bind, declarations
 from karat._errors import Error
-from karat._gradients import Backward, Tensors, no_gradient, rule_of
+from karat._gradients import FURTHER_OUTPUTS, Backward, Tensors, no_gradient, rule_of
 from karat._library import backend, backend_file, library
 from karat._plan import plan
 
@@ -86,7 +86,10 @@ def _compiled(op: Declaration, arguments: tuple[Argument, ...], attributes: Attr
     def backward(saved: Tensors, given: list[jax.Array]) -> tuple[Tensors]:
         if rule is None:
             raise no_gradient(op)
-        gradients = rule(Backward(op, binding, dict(attributes), _call, jax.numpy.astype), saved, given[0])
+        further = {name: each for name, each in zip(names, given, strict=True) if name in FURTHER_OUTPUTS}
+        gradients = rule(
+            Backward(op, binding, dict(attributes), _call, jax.numpy.astype, further=further), saved, given[0]
+        )
         return (
             {
                 name: gradients[name].astype(dtype) if name in gradients else None

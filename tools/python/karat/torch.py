@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from karat._binding import Argument, Binding, Declaration, bind, declarations
 from karat._dtypes import dtype_name
 from karat._errors import Error
-from karat._gradients import Backward, Tensors, no_gradient, rule_of
+from karat._gradients import FURTHER_OUTPUTS, Backward, Tensors, no_gradient, rule_of
 from karat._plan import Plan, plan
 from karat._tensors import assert_correct
 from karat._torch_launcher import Call, Form, Layouts, State, describe, device_of, find_form, forms, remember
@@ -163,20 +163,26 @@ class _Differentiable(torch.autograd.function._SingleLevelFunction):  # type: ig
         ctx.call = arguments, torch._C._get_deterministic_algorithms()
         if call.saved is not None:
             ctx.save_for_backward(*map((inputs + outputs).__getitem__, call.saved.values()))
-            ctx.mark_non_differentiable(*outputs[1:])
+            others = zip(call.output_names[1:], outputs[1:], strict=True)
+            ctx.mark_non_differentiable(*[each for name, each in others if name not in FURTHER_OUTPUTS])
             ctx.set_materialize_grads(False)
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
         (call, layouts, state), is_deterministic = ctx.call
         rule, _ = rule_of(call.op) or (None, ())
         if rule is None:
             raise no_gradient(call.op)
         attributes = call.attributes | (state or {})
-        backward = Backward(call.op, call.binding(layouts, state), attributes, _call, _cast, is_deterministic)
+        further = {
+            name: each for name, each in zip(call.output_names[1:], others, strict=True) if each is not None
+        }
+        backward = Backward(
+            call.op, call.binding(layouts, state), attributes, _call, _cast, is_deterministic, further
+        )
         saved = dict(zip(call.saved, ctx.saved_tensors, strict=True))
-        gradients = {} if gradient is None else rule(backward, saved, gradient)
+        gradients = {} if gradient is None and not further else rule(backward, saved, gradient)
         needed = zip(call.input_names, ctx.needs_input_grad[1:], strict=True)
         return None, *(gradients.get(name) if is_needed else None for name, is_needed in needed)
 

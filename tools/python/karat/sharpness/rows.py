@@ -142,6 +142,26 @@ def rowwise_rows() -> Iterator[Row]:
     yield from rows_of(rowwise.cast_transpose, fused, "y dbias", variants)
     blocks = "block_quantize m=32 n=4096 dtype={0} out_dtype={1}"
     yield from rows_of(rowwise.block_quantize, blocks, "q scale", {"bf16>e4m3": [FAST]})
+    steps = " ".join(f"{name}.present=true" for name in ("residual", "gate", "mod_scale", "mod_shift"))
+    yield from rows_of(
+        rowwise.fused_norm_fwd,
+        f"rmsnorm_fwd {wide} {steps}",
+        "y",
+        {"f32": [""], "bf16": ["", STEPS]},
+        "fused",
+    )
+    clamped = f"activation_fwd {wide} kind=swiglu_clamped"
+    yield from rows_of(
+        rowwise.clamped_swiglu_fwd, clamped, "y", {"f32": [""], "bf16": ["", STEPS]}, "clamped"
+    )
+    for kernel, words in [
+        (rowwise.norm_fwd, "rmsnorm_fwd"),
+        (rowwise.swiglu_fwd, "activation_fwd kind=swiglu"),
+    ]:
+        quantized = f"{words} {wide} quantize=true"
+        yield from rows_of(
+            rowwise.in_blocks(kernel), quantized, "q scale", {"bf16>e4m3": ["", STEPS]}, "quantized"
+        )
     positions = "sinusoidal_positions len=4096 dim=64 out_dtype={1}"
     yield from rows_of(rowwise.sinusoidal_positions, positions, "y", floats([FAST], []))
 

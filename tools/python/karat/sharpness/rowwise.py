@@ -1,5 +1,7 @@
 """Honest softmax, norms, activations and the other ops that work on rows or elements."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from karat._dtypes import Array
@@ -33,6 +35,20 @@ def norm_fwd(x: Tensors, math: Arithmetic) -> Tensors:
     y = math.step(centered * rsigma) * x["gamma"]
     y = math.step(y) + x["beta"] if "beta" in x else y
     return {"y": y * x.get("scale", 1), "mu": mu[:, 0], "rsigma": rsigma[:, 0]}
+
+
+def fused_norm_fwd(x: Tensors, math: Arithmetic) -> Tensors:
+    """With a residual, a gate after the norm, and modulation of each row."""
+    y = math.step(norm_fwd(x | {"x": math.step(x["x"] + x["residual"])}, math)["y"])
+    y = math.step(y * math.step(silu(x["gate"], math)[0]))
+    return {"y": math.step(y * math.step(1 + x["mod_scale"])) + x["mod_shift"]}
+
+
+def in_blocks(kernel: Callable[[Tensors, Arithmetic], Tensors]) -> Callable[[Tensors, Arithmetic], Tensors]:
+    """For `quantize=true`."""
+    return lambda x, math: block_quantize(
+        {"x": math.step(kernel(x | {"scale": np.ones(1, np.float32)}, math)["y"])}, math
+    )
 
 
 def norm_bwd(x: Tensors, math: Arithmetic) -> Tensors:
@@ -69,6 +85,13 @@ def gelu_bwd(x: Tensors, math: Arithmetic) -> Tensors:
 def swiglu_fwd(x: Tensors, math: Arithmetic) -> Tensors:
     a, g = np.split(x["x"], 2, 1)
     return {"y": math.step(silu(a, math)[0]) * g * x.get("scale", 1)}
+
+
+def clamped_swiglu_fwd(x: Tensors, math: Arithmetic) -> Tensors:
+    a, g = np.split(x["x"], 2, 1)
+    a = np.minimum(a, 7)
+    sigmoid = math.step(math.function(1 / (1 + math.exp(-math.step(np.float32(1.702) * a)))))
+    return {"y": math.step(a * sigmoid) * math.step(g.clip(-7, 7) + 1)}
 
 
 def swiglu_bwd(x: Tensors, math: Arithmetic) -> Tensors:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from karat.torch_backend.block_scale import COMPILED_CODES, store_result
 from karat.torch_backend.mapping import EVERY_OPTION, compiled, eager_with, native
 from karat.torch_backend.tensors import Widen, store, to_f32
 
@@ -87,14 +88,20 @@ def clamped_gradient(
 
 @native(EVERY_OPTION)
 @eager_with(where=EVERY_OPTION)
-@compiled(EVERY_OPTION)
+@compiled(f"{EVERY_OPTION} {COMPILED_CODES}")
 def activation_fwd(
-    x: Tensor, y: Tensor, kind: str, relu_nan: str, gate_layout: str, widen: Widen = to_f32, **form: Any
+    x: Tensor,
+    y: Tensor | None,
+    kind: str,
+    relu_nan: str,
+    gate_layout: str,
+    widen: Widen = to_f32,
+    **form: Any,
 ) -> None:
     if kind == "swiglu_clamped":
-        store(clamped_swiglu(*gate_parts(widen(x), gate_layout), **form), y, **form)
+        store_result(clamped_swiglu(*gate_parts(widen(x), gate_layout), **form), y, **form)
     else:
-        store(activate(activated_first(widen(x), gate_layout), kind, relu_nan), y, **form)
+        store_result(activate(activated_first(widen(x), gate_layout), kind, relu_nan), y, **form)
 
 
 @native(EVERY_OPTION)

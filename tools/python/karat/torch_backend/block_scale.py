@@ -5,11 +5,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from karat.torch_backend.mapping import compiled, eager
-from karat.torch_backend.tensors import bits, to_fp8
+from karat.torch_backend.mapping import EVERY_OPTION, compiled, eager, eager_with
+from karat.torch_backend.tensors import bits, store, to_fp8
 
 # PyTorch stores e2m1 but does not convert it.
 E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+# The quantisation that torch.compile can fuse.
+COMPILED_CODES = "out_dtype!=e2m1 tie=even scale_dtype=f32 scale_rule!=mx"
 
 
 def to_blocks(x: Tensor, block_m: int, block_n: int) -> Tensor:
@@ -24,7 +26,18 @@ def from_blocks(blocks: Tensor, like: Tensor) -> Tensor:
     return blocks.flatten(2).flatten(0, 1)[: like.shape[0], : like.shape[1]]
 
 
-def block_scales(amax: Tensor, qmax: float, rule: str, floor: float) -> Tensor:
+def swizzled(scales: Tensor) -> Tensor:
+    padded = functional.pad(scales, (0, -scales.shape[1] % 4, 0, -scales.shape[0] % 128))
+    return padded.unflatten(1, (-1, 4)).unflatten(0, (-1, 4, 32)).transpose(1, 3).reshape(padded.shape)
+
+
+def unswizzled(scales: Tensor) -> Tensor:
+    return scales.reshape(-1, scales.shape[1] // 4, 32, 4, 4).transpose(1, 3).reshape(scales.shape)
+
+
+def block_scales(amax: Tensor, qmax: float, rule: str, floor: float, global_scale: Tensor | None) -> Tensor:
+    if global_scale is not None:
+        return to_fp8(amax * global_scale / qmax, torch.float8_e4m3fn).float()
     if rule == "mx":
         exponent = (bits(amax) >> 23) - math.floor(math.log2(qmax))
         return exponent.clamp(min=0).to(torch.uint8).view(torch.float8_e8m0fnu).float()
@@ -38,9 +51,10 @@ def nearest_codes(y: Tensor, magnitudes: Tensor, sign_bit: int, tie: str) -> Ten
     midpoints = (magnitudes[:-1] + magnitudes[1:]) / 2
     size = y.abs().contiguous()
     code = torch.bucketize(size, midpoints)
-    if tie == "even":
-        code = torch.where(code % 2 == 0, code, torch.bucketize(size, midpoints, right=True))
-    is_negative = y.signbit() if tie == "even" else y.signbit() & (code > 0)
+    if tie != "zero":
+        above = torch.bucketize(size, midpoints, right=True)
+        code = above if tie == "away" else torch.where(code % 2 == 0, code, above)
+    is_negative = y.signbit() & (code > 0) if tie == "zero" else y.signbit()
     return (code + sign_bit * is_negative).to(torch.uint8)
 
 
@@ -48,6 +62,13 @@ def store_codes(y: Tensor, q: Tensor, out_dtype: str, tie: str) -> None:
     if out_dtype == "e2m1":
         codes = functional.pad(nearest_codes(y, y.new_tensor(E2M1_MAGNITUDES), 8, tie), (0, y.shape[1] % 2))
         bits(q).copy_(codes[:, 0::2] | codes[:, 1::2] << 4)
+    elif out_dtype == "i8":
+        is_tie = (y - y.trunc()).abs() == 0.5
+        q.copy_(
+            y.round()
+            if tie == "even"
+            else torch.where(is_tie, y.trunc() + (tie == "away") * y.sign(), y.round())
+        )
     elif tie == "even":
         q.copy_(to_fp8(y, q.dtype))
     else:
@@ -55,18 +76,35 @@ def store_codes(y: Tensor, q: Tensor, out_dtype: str, tie: str) -> None:
         bits(q).copy_(nearest_codes(y, finite_codes.view(q.dtype).float(), 0x80, tie))
 
 
-@eager
-@compiled("out_dtype!=e2m1 tie=even scale_dtype=f32 scale_rule!=mx")
-def block_quantize(x: Tensor, q: Tensor, scale: Tensor, out_dtype: str, tie: str, **case: Any) -> None:
+def store_quantized(
+    x: Tensor,
+    /,
+    *,
+    q: Tensor,
+    scale: Tensor,
+    out_dtype: str,
+    tie: str,
+    global_scale: Tensor | None = None,
+    **case: Any,
+) -> None:
     if x.numel() == 0:
         return
     blocks = to_blocks(x.float(), case["block_m"], case["block_n"])
-    qmax = E2M1_MAGNITUDES[-1] if out_dtype == "e2m1" else torch.finfo(q.dtype).max
-    scales = block_scales(
-        blocks.abs().amax((1, 3), keepdim=True), qmax, case["scale_rule"], case["amax_floor"]
-    )
-    store_codes(from_blocks(blocks * scales.reciprocal(), x), q, out_dtype, tie)
-    scale.copy_(scales[:, 0, :, 0])
+    qmax = {"e2m1": E2M1_MAGNITUDES[-1], "i8": 127}.get(out_dtype) or torch.finfo(q.dtype).max
+    amax = blocks.abs().amax((1, 3), keepdim=True)
+    scales = block_scales(amax, qmax, case["scale_rule"], case["amax_floor"], global_scale)
+    if global_scale is not None:
+        y = blocks * (global_scale / scales)
+    else:
+        y = blocks / scales if out_dtype == "i8" else blocks * scales.reciprocal()
+    store_codes(from_blocks(y, x), q, out_dtype, tie)
+    scale.copy_(swizzled(scales[:, 0, :, 0]) if case["scale_layout"] == "swizzled" else scales[:, 0, :, 0])
+
+
+@eager_with(where=EVERY_OPTION)
+@compiled(COMPILED_CODES)
+def block_quantize(x: Tensor, q: Tensor, scale: Tensor, **case: Any) -> None:
+    store_quantized(x, q=q, scale=scale, **case)
 
 
 def decode_e2m1(q: Tensor, n: int) -> Tensor:
@@ -75,15 +113,25 @@ def decode_e2m1(q: Tensor, n: int) -> Tensor:
     return torch.cat([magnitudes, -magnitudes])[codes.int()]
 
 
-@eager
+@eager_with(where=EVERY_OPTION)
 @compiled("dtype!=e2m1 scale_dtype=f32")
 def block_dequantize(
-    q: Tensor, scale: Tensor, x: Tensor, dtype: str, block_m: int, block_n: int, **_: object
+    q: Tensor, scale: Tensor, x: Tensor, dtype: str, block_m: int, block_n: int, **case: Any
 ) -> None:
     if x.numel() == 0:
         return
-    values = decode_e2m1(q, x.shape[1]) if dtype == "e2m1" else q.float()
-    x.copy_(from_blocks(to_blocks(values, block_m, block_n) * scale.float()[:, None, :, None], x))
+    blocks = to_blocks(decode_e2m1(q, x.shape[1]) if dtype == "e2m1" else q.float(), block_m, block_n)
+    scales = unswizzled(scale.float()) if case["scale_layout"] == "swizzled" else scale.float()
+    result = from_blocks(blocks * scales[: blocks.shape[0], None, : blocks.shape[2], None], x)
+    x.copy_(result if case.get("global_scale") is None else result / case["global_scale"])
+
+
+def store_result(result: Tensor, y: Tensor | None, /, **case: Any) -> None:
+    """For an op that has the attribute `quantize`."""
+    if y is None:
+        store_quantized(result, **case)
+    else:
+        store(result, y, **case)
 
 
 def pack_exponents(scale: Tensor) -> Tensor:

@@ -18,11 +18,15 @@ EVERY_OPTION = "options=all"
 # Far above the largest fuzz case, so that fuzzing never compiles.
 FEWEST_COMPILED_ELEMENTS = 2**25
 
+PASSED_OUTPUTS: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("layernorm_fwd", "rmsnorm_fwd"), ("q", "scale", "residual_out")
+) | {"activation_fwd": ("q", "scale")}
 
-def signature_with_fp8_outputs(mapping: Mapping) -> inspect.Signature:
-    """A kernel is handed only the outputs that it names, and mappings pass these two on unnamed."""
+
+def signature_with_passed_outputs(mapping: Mapping) -> inspect.Signature:
+    """A kernel is handed only the outputs that it names, and mappings pass these on unnamed."""
     parameters = dict(inspect.signature(mapping).parameters)
-    for name in ("amax", "scale_inv"):
+    for name in ("amax", "scale_inv", *PASSED_OUTPUTS.get(mapping.__name__, ())):
         parameters.setdefault(name, inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None))
     return inspect.Signature(sorted(parameters.values(), key=lambda parameter: parameter.kind))
 
@@ -35,7 +39,7 @@ def declare(
         torch.backends.mkldnn.enabled = arguments.get("dtype") != "bf16"
         run(**arguments)
 
-    kernel.__signature__ = signature_with_fp8_outputs(mapping)  # type: ignore[attr-defined]
+    kernel.__signature__ = signature_with_passed_outputs(mapping)  # type: ignore[attr-defined]
     where = f"{EVERY_PLACEMENT} {where}"
     karat.kernel(mapping.__name__, name=name, where=where, allow=allow, arrays="torch", vary_all=True)(kernel)
 

@@ -1,0 +1,90 @@
+// Quantises rows that teams hold in registers, in blocks that are a whole row or lie in neighbouring lanes.
+#pragma once
+
+#include "block/quantize.cuh"
+#include "common/held_packs.cuh"
+#include "common/overlap.cuh"
+
+namespace karat::kernels {
+
+/// A kernel argument.
+class HeldQuantizer {
+ public:
+  explicit HeldQuantizer(const BlockQuantizeArgs& args)
+      : quantizer_(args), has_lane_blocks_(has_lane_blocks(args)) {}
+
+  static const char* declines(const BlockQuantizeArgs& args, int most_threads) {
+    const int64_t cols = args.q.shape[1];
+    if (!has_whole_packs(args.q)) return "the rows of q are not whole, aligned packs of 8";
+    if (has_lane_blocks(args)) return nullptr;
+    if (args.block.m != 1 || (args.block.n > 0 && args.block.n < cols))
+      return "a block must be one row, or a power of two from 16 to 256 of its elements";
+    return cols <= int64_t{most_threads} * kHeldPacks * kPackSize ? nullptr
+                                                                  : "a row does not fit in registers";
+  }
+
+  static int64_t fewest_threads(const BlockQuantizeArgs& args) {
+    return has_lane_blocks(args) ? args.block.n / kPackSize : 1;
+  }
+
+  /// The whole block has to call it.
+  __device__ __forceinline__ void store(const HeldPacks& packs, const Floats (&values)[kHeldPacks]) const {
+    float maxima[kHeldPacks], factors[kHeldPacks];
+#pragma unroll
+    for (int k = 0; k < kHeldPacks; ++k) {
+      float largest = 0;
+#pragma unroll
+      for (const float value : values[k].values) largest = fmaxf(largest, fabsf(value));
+      maxima[k] = packs.inside(k) != 0 ? largest : 0;
+    }
+    if (has_lane_blocks_) {
+      quantizer_.settle_lane_blocks(maxima, factors, [&](int k) { return Strip{packs.row(), packs.col(k)}; });
+    } else {
+      const float own = fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3]));
+      const float amax = team_reduce(own, Max{}, 0, shared_memory<float>());
+      const float factor = quantizer_.settle_scale(packs.row(), 0, amax, threadIdx.x == 0);
+#pragma unroll
+      for (float& each : factors) each = factor;
+    }
+#pragma unroll
+    for (int k = 0; k < kHeldPacks; ++k) {
+      if (packs.inside(k) != 0) quantizer_.q.store_aligned(packs.row(), packs.col(k), values[k], factors[k]);
+    }
+  }
+
+ private:
+  Quantizer quantizer_;
+  bool has_lane_blocks_;
+};
+
+/// `source(packs, values)` gives a thread's values, within the registers that Source::kMostThreads leave it.
+template <class Source>
+struct HeldQuantization {
+  Source source;
+  HeldQuantizer quantizer;
+  HeldTiling tiling;
+};
+
+template <class Source>
+__global__ void __launch_bounds__(Source::kMostThreads, 1)
+    quantize_held_kernel(const __grid_constant__ HeldQuantization<Source> p) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  p.tiling.for_each([&](const HeldPacks& packs) {
+    Floats values[kHeldPacks];
+    p.source(packs, values);
+    p.quantizer.store(packs, values);
+  });
+}
+
+/// For arguments that HeldQuantizer does not decline.
+template <class Source>
+void launch_quantize_held(const Source& source, const BlockQuantizeArgs& args, const Launch& launch) {
+  clear_scale_padding(args, launch);
+  const HeldTiling tiling(args.q.shape[0], args.q.shape[1], HeldQuantizer::fewest_threads(args),
+                          has_lane_blocks(args) ? kWarpSize : kLargestTeam);
+  launch_overlapped(quantize_held_kernel<Source>, tiling.grid(launch), launch,
+                    HeldQuantization<Source>{source, HeldQuantizer(args), tiling});
+}
+
+}  // namespace karat::kernels
