@@ -75,10 +75,15 @@ class TransposingBlock {
     // A gated gradient has no registers to spare for a second way to load.
     const bool is_whole = kTiles == 1 && out_.inputs_are_aligned && corner.row + OwnTile::kRows <= rows() &&
                           corner.col + OwnTile::kCols <= cols();
+    // A warp's rows lie kPackSize apart, and so are aligned alike. Lanes that load in different ways would
+    // wait for each other's loads. A gated gradient has no registers for that order.
+    static_assert(kTileThreads / kWarpSize == kPackSize);
+    const unsigned own_row =
+        kTiles == 2 ? threadIdx.x / OwnTile::kPacksPerRow
+                    : threadIdx.x / kWarpSize + threadIdx.x % kWarpSize / OwnTile::kPacksPerRow * kPackSize;
     Floats sums = {};
 #pragma unroll 1
-    for (unsigned first = threadIdx.x / OwnTile::kPacksPerRow; first < OwnTile::kRows;
-         first += kUnroll * kRowsPerPass) {
+    for (unsigned first = own_row; first < OwnTile::kRows; first += kUnroll * kRowsPerPass) {
       typename Op::Loaded loaded[kUnroll];
       if (is_whole) {
 #pragma unroll
