@@ -101,6 +101,11 @@ void run_online(const SoftmaxFwdArgs& args, const Launch& launch) {
 
 Kernels<SoftmaxFwdArgs> SoftmaxFwdArgs::kernels() {
   static constexpr Kernel<SoftmaxFwdArgs> kKernels[] = {
+      {.name = "split",
+       .run = run_split,
+       .declines = split_declines,
+       .workspace_bytes = split_workspace_bytes,
+       .where = "cols>=8192 axis=-1,3 strides=any align=1 alias=true"},
 #ifdef KARAT_HOPPER
       {.name = "cluster",
        .run = run_cluster,

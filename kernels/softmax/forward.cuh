@@ -194,6 +194,10 @@ inline Problem problem_of(const SoftmaxFwdArgs& args) {
           .empty_value = is_uniform ? 1 / static_cast<float>(layout.length()) : 0};
 }
 
+const char* split_declines(const SoftmaxFwdArgs& args);
+size_t split_workspace_bytes(const SoftmaxFwdArgs& args, const Launch& launch);
+void run_split(const SoftmaxFwdArgs& args, const Launch& launch);
+
 const char* cluster_declines(const SoftmaxFwdArgs& args);
 void run_cluster(const SoftmaxFwdArgs& args, const Launch& launch);
 

@@ -1,6 +1,7 @@
 // Softmax forward on long lines, such as a vocabulary's logits. A cluster's blocks each hold a part of a line
 // in shared memory, and exchange their maxima and sums, so memory is read once.
 #include "common/held_line.cuh"
+#include "common/overlap.cuh"
 #include "sm90/barrier.cuh"
 #include "softmax/forward.cuh"
 
@@ -40,10 +41,18 @@ __device__ __forceinline__ Partial join_cluster(const SoftmaxLine& line, const P
   return {max, warp_reduce(line.rescale(sent.y, sent.x, max), Sum{}, kLargestCluster)};
 }
 
-/// blockIdx.x is the rank in the cluster, and each block holds `block_packs` of a line.
+struct Held {
+  Problem problem;
+  int block_packs;  ///< of a line
+};
+
+/// blockIdx.x is the rank in the cluster.
 template <int kBytes, Form kForm>
 __global__ void __launch_bounds__(kMostThreads, 2)
-    softmax_cluster_kernel(const __grid_constant__ Problem problem, int block_packs) {
+    softmax_cluster_kernel(const __grid_constant__ Held given) {
+  const Problem& problem = given.problem;
+  const int block_packs = given.block_packs;
+  let_next_kernel_start();
   using Line = SoftmaxLine<kBytes, kForm, int>;
   auto& shared = *shared_memory<Shared>();
   if (threadIdx.x < 2) shared.boxes[threadIdx.x].full.init(1);
@@ -62,6 +71,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
 #pragma unroll(Line::kPlain ? 4 : 1)
       for (int p = first + static_cast<int>(threadIdx.x); p < end; p += static_cast<int>(blockDim.x)) body(p);
     };
+    wait_for_previous_kernel();
     for_each_pack([&](int p) {
       Line::kPlain ? fetch_aligned(held(p), line.x().address(p)) : fetch_pack(held(p), line.x(), p);
     });
@@ -104,7 +114,7 @@ void run_cluster(const SoftmaxFwdArgs& args, const Launch& launch) {
                      team_block(std::clamp(ceil_div(block_packs, kPacksPerThread), 128, kMostThreads)),
                      sizeof(Shared) + bytes_of(block_packs, args)};
   dispatch_form(args, [&]<int kBytes, Form kForm>() {
-    sm90::launch_clusters(softmax_cluster_kernel<kBytes, kForm>, grid, size, launch, problem, block_packs);
+    launch_overlapped(softmax_cluster_kernel<kBytes, kForm>, grid, launch, Held{problem, block_packs}, size);
   });
 }
 

@@ -27,7 +27,8 @@ TEST(TypedApi, ChoosesTheOnlineSoftmaxForALongLine) {
     return choose(SoftmaxFwdArgs{.x = view, .y = view}).name;
   };
   EXPECT_STREQ(kernel_for(4096), "row");
-  EXPECT_STREQ(kernel_for(1000000), "online");
+  EXPECT_STREQ(kernel_for(1000000), "split");
+  EXPECT_STREQ(kernel_for(3000000), "online");
 }
 
 TEST(TypedApi, ErrorsNameTheOpTheRuleAndTheValue) {

@@ -150,8 +150,11 @@ def test_no_op_has_two_arguments_of_one_name():
 
 
 def test_plan_names_the_kernel_and_why_others_decline():
-    short, long = (karat.plan(f"softmax_fwd rows=2 cols={cols}", device="cpu") for cols in (64, 1 << 20))
-    assert (short.kernel, list(short.declined)) == ("row", ["cluster"]) and "online" in short.also_accept
+    short, long = (karat.plan(f"softmax_fwd rows=2 cols={cols}", device="cpu") for cols in (64, 1 << 22))
+    assert (short.kernel, list(short.declined)) == (
+        "row",
+        ["split", "cluster"],
+    ) and "online" in short.also_accept
     assert long.kernel == "online" and "shared memory" in long.declined["row"]
 
     x, vector = np.empty((64, 8), np.float16), np.empty(8, np.float16)
