@@ -2,24 +2,20 @@
 //
 //   S = exp(g) * S     w = beta * (v - k^T S), or beta * v     S = S + k w^T     o = scale * q^T S + skip * v
 //
-// A running bound for each element of S would grow without limit. The columns of S are independent, and a
-// step maps a column's error through (I - beta k k^T) diag(exp(g)), whose norm is known. So the bound is on
-// each column's 2-norm.
+// memory.h has its errors.
 #include "reference/model/gates.h"
 #include "reference/model/gather.h"
 #include "reference/model/log_sum_exp.h"
-#include "reference/model/sums.h"
+#include "reference/ops/recurrent/memory.h"
 #include "reference/ops/recurrent/recurrent.h"
 
 namespace karat {
 namespace {
 
-using Column = Eigen::ArrayXd;
-using Row = Eigen::Array<double, 1, Eigen::Dynamic>;
+using recurrence::Estimate;
 
 constexpr double kNormEpsilon = 1e-6;
-/// Every dtype holds the integers up to this.
-constexpr double kExactIntegers = 256;
+constexpr int64_t kFewestChannels = 16;
 
 /// `compute(first, end)` for all of `count` rows.
 template <class Compute>
@@ -63,91 +59,20 @@ struct Tokens {
   }
 };
 
-/// A row of Estimates as a column. One element is repeated.
-struct Vector {
-  Column value, bound;
-
-  void load(const Estimates& x, int64_t row, int64_t length) {
-    value = x.value.row(row).transpose().replicate(x.cols() == length ? 1 : length, 1);
-    bound = x.bound.row(row).transpose().replicate(x.cols() == length ? 1 : length, 1);
-  }
-};
-
-template <class Array>
-bool has_small_integers(const Array& x) {
-  return (x == x.round() && x.abs() <= kExactIntegers).all();
+bool mostly_have_few_values(const Doubles& lines, double unit) {
+  RegularityMeter meter(lines.rows(), unit);
+  meter.add(lines, lines.abs());
+  return 2 * std::ranges::count(meter.result(), true, &Regularity::has_few_values) >= lines.rows();
 }
 
-/// The state of one sequence and head.
-class Memory {
- public:
-  Memory(const Precision& precision, Doubles initial, bool is_delta)
-      : s(std::move(initial)),
-        error(Row::Zero(s.cols())),
-        precision_(precision),
-        is_delta_(is_delta),
-        // Under tf32 this takes in the rounding of both operands.
-        dot_(precision.model.sum_of_products(DType::f32, DType::f32, s.rows()).bound + 2 * precision.unit),
-        underflow_(precision.underflow * static_cast<double>(s.rows() + 4)) {}
-
-  void step(const Vector& decay, const Vector& k, double beta, double beta_bound, const Row& v) {
-    const double unit = precision_.unit, k_norm = k.value.matrix().norm();
-    const bool may_be_exact = (decay.value == 1).all() &&
-                              decay.bound.sum() + k.bound.sum() + beta_bound == 0 &&
-                              k.value.abs().sum() == 1 && has_small_integers(k.value) &&
-                              (beta == 0 || beta == 1) && has_small_integers(v) && has_small_integers(s);
-    Row carried = error * (decay.value + decay.bound).maxCoeff();
-    Row added = (s.colwise() * (decay.bound + unit * decay.value)).matrix().colwise().norm().array();
-    s.colwise() *= decay.value;
-
-    Row w = v, sizes = v.abs(), w_bound = Row::Constant(s.cols(), underflow_);
-    if (is_delta_) {
-      w -= (s.colwise() * k.value).colwise().sum();
-      sizes += (s.abs().colwise() * k.value.abs()).colwise().sum();
-      w_bound += (s.abs().colwise() * (k.bound + dot_ * k.value.abs())).colwise().sum();
-      const double gain = std::max(1.0, std::abs(1 - beta * k_norm * k_norm));
-      carried *= gain;
-      added *= gain;
-    }
-    w_bound = w_bound * (std::abs(beta) + beta_bound) + sizes * (3 * unit * std::abs(beta) + beta_bound) +
-              underflow_;
-    w *= beta;
-    s.matrix().noalias() += k.value.matrix() * w.matrix();
-    const Row norms = s.matrix().colwise().norm().array();
-    added +=
-        k_norm * w_bound + (k.bound.matrix().norm() + unit * k_norm) * w.abs() + unit * norms + underflow_;
-    error = may_be_exact && has_small_integers(s) && has_small_integers(w) ? carried : carried + added;
-    error =
-        (sizes * std::max(std::abs(beta), 1.0) + norms + error < precision_.largest).select(error, kInfinity);
-  }
-
-  /// scale * q^T S + skipped, and its bound.
-  [[nodiscard]] std::pair<Row, Row> read(const Vector& q, double scale, const Row& skipped) const {
-    const Row sizes = (s.abs().colwise() * q.value.abs()).colwise().sum();
-    const Row of_sum = (q.value.abs() + q.bound).matrix().norm() * error +
-                       (s.abs().colwise() * q.bound).colwise().sum() + (dot_ + 2 * precision_.unit) * sizes;
-    // The scale may go into q first, and underflow there.
-    const Row lost = underflow_ * (1 + std::abs(scale)) + precision_.underflow * s.abs().colwise().sum();
-    const Row bound = std::abs(scale) * of_sum + 2 * precision_.unit * skipped.abs() + lost;
-    const double factor = std::max(std::abs(scale), 1.0);
-    const Row reach = (sizes + q.value.abs().maxCoeff()) * factor + skipped.abs() + bound;
-    return {scale * (s.colwise() * q.value).colwise().sum() + skipped,
-            (reach < precision_.largest).select(bound, kInfinity)};
-  }
-
-  Doubles s;
-  Row error;  ///< of each column, in the 2-norm; infinite where it is unspecified
-
- private:
-  const Precision& precision_;
-  bool is_delta_;
-  double dot_, underflow_;
-};
-
-void expect(Expectation& output, int64_t at, double value, double bound) {
-  const bool is_specified = std::isfinite(value + bound);
-  output.value[at] = is_specified ? value : kNaN;
-  output.bound[at] = is_specified ? bound : 0;
+/// Without statistics the worst case is the limit.
+void expect(Expectation& output, int64_t at, const Estimate& x, bool has_statistics = false) {
+  const bool is_specified = std::isfinite(x.value + x.bound);
+  const bool has_noise = is_specified && has_statistics && std::isfinite(x.drift + x.variance);
+  output.value[at] = is_specified ? x.value : kNaN;
+  output.drift[at] = has_noise ? x.drift : is_specified ? x.bound : 0;
+  output.sigma[at] = has_noise ? std::sqrt(x.variance) : 0;
+  output.bound[at] = is_specified ? std::min(x.bound, output.drift[at] + kDeviations * output.sigma[at]) : 0;
   output.state[at] = is_specified ? State::checked : State::unspecified;
 }
 
@@ -156,13 +81,13 @@ void expect(Expectation& output, int64_t at, double value, double bound) {
 void linear_recurrence_reference(const Case& c, const Tensors& inputs, const Model& model,
                                  Expected& expected) {
   const Precision f32(model), precision(model, c.dtype("dtype"));
-  Expectation &o = bounded(expected, "o"), &state_out = bounded(expected, "state_out");
+  Expectation &o = bounded_sum(expected, "o"), &state_out = bounded_sum(expected, "state_out");
   const Tensor &state = inputs.at("state"), &v = inputs.at("v");
   const Tensor* skip = inputs.contains("skip") ? &inputs.at("skip") : nullptr;
-  parallel_for(o.size(), [&](int64_t i) { expect(o, i, kNaN, 0); });
+  parallel_for(o.size(), [&](int64_t i) { expect(o, i, {kNaN}); });
   parallel_for(state.size(), [&](int64_t i) {
     state_out.value[i] = state[i];
-    state_out.bound[i] = 0;
+    state_out.bound[i] = state_out.drift[i] = state_out.sigma[i] = 0;
   });
   if (state.size() == 0) return;
 
@@ -170,6 +95,9 @@ void linear_recurrence_reference(const Case& c, const Tensors& inputs, const Mod
   const int64_t hv = c["hv"], hk = c["hk"], dk = c["dk"], dv = c["dv"], sequences = c["b"];
   const bool is_delta = c.is("rule", "delta"), has_k_last = c.is("state_layout", "k_last");
   const double scale = c.real("scale");
+  // Few channels repeat their directions, and a narrow state stops decaying where the decay is near 1.
+  const bool may_average_out =
+      dk >= kFewestChannels && (precision.dtype == DType::f32 || state.dtype() == DType::f32);
   parallel_for(sequences * hv, ceil_div(c["t"], sequences) * dk * dv, [&](int64_t item) {
     const Sequence sequence(inputs, item / hv);
     if (sequence.slot < 0) return;
@@ -181,26 +109,34 @@ void linear_recurrence_reference(const Case& c, const Tensors& inputs, const Mod
         lines.for_each([&](int64_t, int64_t at) { state_out.state[at] = State::unspecified; });
       return;
     }
-    Memory memory(precision, sequence.has_state ? load(state, lines) : Doubles::Zero(dk, dv), is_delta);
-    Vector decay, k, q;
-    Row values(dv);
-    for (int64_t token = sequence.start; token < sequence.start + sequence.length; ++token) {
-      const int64_t row = token * hv + head, key_row = token * hk + head / (hv / hk);
-      decay.load(tokens.decay, row, dk);
-      k.load(tokens.k, key_row, dk);
-      q.load(tokens.q, key_row, dk);
-      for (int64_t j = 0; j < dv; ++j) values(j) = v[row * dv + j];
-      memory.step(decay, k, tokens.beta.value(row), tokens.beta.bound(row), values);
-      const auto [result, bound] =
-          memory.read(q, scale, skip != nullptr ? Row((*skip)[head] * values) : Row::Zero(dv));
-      for (int64_t j = 0; j < dv; ++j) expect(o, row * dv + j, result(j), bound(j));
+    const int64_t key_head = head / (hv / hk), first_row = sequence.start * hv + head;
+    const Doubles values = load(v, Lines::range(0, sequence.length, hv * dv, dv).shifted(first_row * dv));
+    const Lines keys =
+        Lines::range(0, sequence.length, hk * dk, dk).shifted((sequence.start * hk + key_head) * dk);
+    const bool has_statistics = may_average_out &&
+                                !mostly_have_few_values(values.transpose(), precision.unit) &&
+                                !mostly_have_few_values(load(inputs.at("k"), keys), precision.unit);
+    recurrence::Memory memory({precision, is_delta, scale, skip != nullptr ? (*skip)[head] : 0},
+                              sequence.has_state ? load(state, lines) : Doubles::Zero(dk, dv));
+    recurrence::Token token;
+    for (int64_t i = 0; i < sequence.length; ++i) {
+      const int64_t row = first_row + i * hv, key_row = (sequence.start + i) * hk + key_head;
+      token.decay.load(tokens.decay, row, dk);
+      token.k.load(tokens.k, key_row, dk);
+      token.q.load(tokens.q, key_row, dk);
+      token.beta = tokens.beta.value(row);
+      token.beta_bound = tokens.beta.bound(row);
+      token.v = values.row(i).transpose();
+      const std::vector<Estimate>& output = memory.step(token);
+      for (int64_t j = 0; j < dv; ++j) expect(o, row * dv + j, output[j], has_statistics);
     }
-    lines.for_each([&](int64_t i, int64_t at) { expect(state_out, at, memory.s(i), memory.error(i % dv)); });
+    lines.for_each([&](int64_t i, int64_t at) {
+      expect(state_out, at, memory.element(i / dv, i % dv), has_statistics);
+    });
     // A kernel that takes a chunk of tokens at once multiplies the later ones by 0.
-    for (int64_t token = sequence.start; token < sequence.start + sequence.length; ++token) {
-      for (int64_t j = 0, at = (token * hv + head) * dv; j < dv; ++j, ++at) {
-        if (!(memory.error(j) < kInfinity) && o.state[at] == State::checked)
-          o.state[at] = State::checked_if_finite;
+    for (int64_t i = 0; i < sequence.length; ++i) {
+      for (int64_t j = 0, at = (first_row + i * hv) * dv; j < dv; ++j, ++at) {
+        if (!memory.is_specified(j) && o.state[at] == State::checked) o.state[at] = State::checked_if_finite;
       }
     }
   });
