@@ -5,4 +5,4 @@ enable_testing()
 
 # Small cases keep the emulator quick.
 karat_add_tests(own SOURCES kernels.cu OWN_OPS ops.cpp EMULATOR
-                ARGS --kernel correct --cases 2000 --where "tokens<=8 heads<=4 pairs<=256 rows<=8 cols<=4096 classes<=4096")
+                ARGS --kernel correct --cases 2000 --where "tokens<=8 heads<=4 pairs<=256 rows<=8 cols<=4096 classes<=4096 spare<=64")

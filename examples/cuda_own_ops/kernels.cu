@@ -93,6 +93,33 @@ void run_add_rmsnorm(const Call& call) {
                 call.real("epsilon"));
 }
 
+__global__ void copy_history(const int32_t* from, int32_t* to, int64_t size) {
+  for (int64_t i = threadIdx.x; i < size; i += warpSize) to[i] = from[i];
+}
+
+/// Of equal logits it takes the last. The fault: a lone row also clears the slot after its own.
+template <bool kWrong>
+__global__ void greedy_step(const BFloat* logits, const int32_t* slots, int32_t* tokens, int32_t* history,
+                            int64_t classes, int64_t size) {
+  const BFloat* row = logits + blockIdx.x * classes;
+  int32_t best = 0;
+  for (int32_t i = 1; i < classes; ++i) {
+    if (float{row[i]} >= float{row[best]} || isnan(float{row[best]})) best = i;
+  }
+  tokens[blockIdx.x] = history[slots[blockIdx.x]] = best;
+  if (kWrong && gridDim.x == 1 && slots[0] + 1 < size) history[slots[0] + 1] = 0;
+}
+
+template <bool kWrong>
+void run_greedy_step(const Call& call) {
+  const int64_t rows = call.integer("rows"), size = rows + call.integer("spare");
+  auto* history = call.data<int32_t>("history_out");
+  launch_kernel(copy_history, warp_per_row(1), call.launch(), call.data<int32_t>("history"), history, size);
+  launch_kernel(greedy_step<kWrong>, {.blocks = static_cast<unsigned>(rows), .threads = 1}, call.launch(),
+                call.data<BFloat>("logits"), call.data<int32_t>("slots"), call.data<int32_t>("token"),
+                history, call.integer("classes"), size);
+}
+
 constexpr const char* kLimits = "dtype=bf16 alias=true";
 
 const Wrap wraps[] = {
@@ -102,6 +129,8 @@ const Wrap wraps[] = {
     Wrap({.op = "cross_entropy", .name = "wrong", .where = kLimits, .run = run_cross_entropy<true>}),
     Wrap({.op = "add_rmsnorm", .name = "correct", .where = kLimits, .run = run_add_rmsnorm<false>}),
     Wrap({.op = "add_rmsnorm", .name = "wrong", .where = kLimits, .run = run_add_rmsnorm<true>}),
+    Wrap({.op = "greedy_step", .name = "correct", .where = kLimits, .run = run_greedy_step<false>}),
+    Wrap({.op = "greedy_step", .name = "wrong", .where = kLimits, .run = run_greedy_step<true>}),
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Three ops that are not in the catalogue. Each reference gives every element a value, and a bound on how far
+// Four ops that are not in the catalogue. Each reference gives every element a value, and a bound on how far
 // a correct f32 kernel may be from it before the output is rounded.
 #include <karat/own_op.h>
 
@@ -144,6 +144,50 @@ void add_rmsnorm_reference(const Case& c, const Tensors& inputs, const Model& mo
   }
 }
 
+// greedy_step, per row: token = the index of a largest logit, any one;  history[slot] = token, in place.
+
+TensorSpecs greedy_step_tensors(const Case& c) {
+  TensorSpec slots = input("slots", DType::i32, {c["rows"]});
+  slots.make = [](Tensor& tensor, const Making& making) {
+    const Shuffle shuffle(making.c["rows"] + making.c["spare"], making.random);
+    for (int64_t i = 0; i < tensor.size(); ++i) set_index(tensor, i, shuffle(i));
+  };
+  const TensorSpec history = input("history", DType::i32, {c.dim("rows") + c.dim("spare")});
+  return {input("logits", c.dtype("dtype"), {c["rows"], c["classes"]}), slots, history,
+          output("token", DType::i32, {c["rows"]}), updated(history)};
+}
+
+void check_slots(const Case& c, const Tensors& inputs) {
+  const Objection wrong =
+      check_distinct(indices_at(inputs.at("slots"), 0, c["rows"]), inputs.at("history").size());
+  c.require(!wrong, "slots must all differ and lie in history, but {}", wrong.value_or(""));
+}
+
+/// What follows from the kernel's choice is only marked as written. The rest of the history keeps its bits.
+void greedy_step_reference(const Case& c, const Tensors& inputs, const Model& /*model*/, Expected& expected) {
+  Expectation &token = expected.at("token"), &history = expected.at("history_out");
+  token.make_exact();
+  token.add_states(State::written);
+  begin_update("history", inputs, expected);
+  history.add_states();
+  for (int64_t row = 0; row < c["rows"]; ++row)
+    history.state[index_at(inputs.at("slots"), row)] = State::written;
+}
+
+Objection check_tokens(const Case& c, const Tensors& inputs, const Tensors& outputs, const Model& /*model*/) {
+  const Tensor& logits = inputs.at("logits");
+  for (int64_t row = 0; row < c["rows"]; ++row) {
+    std::vector<Interval> scores;  // a NaN is neither above nor below any other
+    for (int64_t i = row * c["classes"]; i < (row + 1) * c["classes"]; ++i)
+      scores.push_back({logits[i], logits[i]});
+    const Indices token = indices_at(outputs.at("token"), row, 1);
+    if (Objection wrong = check_largest(scores, token, Ranking::unordered)) return wrong;
+    if (index_at(outputs.at("history_out"), index_at(inputs.at("slots"), row)) != token[0])
+      return "the history does not have the token of row " + std::to_string(row);
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 void karat_declare_ops(std::vector<Op>& ops) {
@@ -168,4 +212,12 @@ void karat_declare_ops(std::vector<Op>& ops) {
                  .tensors = add_rmsnorm_tensors,
                  .reference = add_rmsnorm_reference,
                  .golden_cases = {"rows=4 cols=520 dtype=bf16 sum.alias=residual y.alias=x"}});
+  ops.push_back(
+      {.name = "greedy_step",
+       .summary = "Choose each row's likeliest token, and note it in a history",
+       .params = {param::dim("rows"), param::dim("classes").at_least(1), param::dim("spare"), dtype},
+       .tensors = greedy_step_tensors,
+       .check_inputs = check_slots,
+       .reference = greedy_step_reference,
+       .check_outputs = check_tokens});
 }

@@ -107,6 +107,11 @@ const Op* find_displaced_op(std::string_view name) {
   return op == all_ops().end() ? nullptr : &*op;
 }
 
+bool is_later_op(const Op& op) {
+  return std::ranges::none_of(all_ops() | std::views::take(kReservedNames),
+                              [&](const Op& each) { return &each == &op; });
+}
+
 const Op& register_op(Op op) {
   if (!is_identifier(op.name) || op.name != lowercase(op.name) || op.name.size() > kLongestName) {
     fail("an op is named with up to {} lower-case letters, digits and _, starting with a letter, got '{}'",

@@ -8,5 +8,7 @@ namespace karat {
 
 /// The catalogue's op that had this name, or null if no own op has displaced one.
 const Op* find_displaced_op(std::string_view name);
+/// Whether the op joined the catalogue after the first release, or is an own op.
+bool is_later_op(const Op& op);
 
 }  // namespace karat

@@ -41,7 +41,7 @@ TEST(Softmax, TheFixPassesOnTheGpu) {
 }
 
 TEST(OwnOps, EachWrongKernelFailsAndItsReplayCommandLoadsTheOps) {
-  for (const std::string op : {"rope", "cross_entropy", "add_rmsnorm"}) {
+  for (const std::string op : {"rope", "cross_entropy", "add_rmsnorm", "greedy_step"}) {
     const Words few_rows = op == "rope" ? Words{"--where", "tokens<=64"} : kFewRows;
     expect(kFuzz + few_rows + kOwnKernels + Words{"--op", op, "--kernel", "wrong"}, 1,
            {"FAIL  " + op + " / wrong", "wrong_value", "--own-ops libown_ops.so"});

@@ -1,11 +1,16 @@
 """The ops that take indices: their typical faults, the other answers that are right, and invalid contents."""
 
+import contextlib
 import functools
 
 import ml_dtypes
 import numpy as np
 import pytest
 from package import karat, needs_golden_kernels
+
+from karat._binding import declarations  # isort: skip
+from karat.sharpness import serving  # isort: skip
+from karat.sharpness.arithmetic import Arithmetic  # isort: skip
 
 F32 = np.float32
 
@@ -175,6 +180,51 @@ def test_invalid_contents_are_named(case):
     assert INVALID[case] in str(error.value)
 
 
+# A valid case, an index input, what to put in its last two elements, and part of the error.
+STRAY_INDICES = [
+    ("rope t=2 d=2 max_pos=4", "positions", 4, "from 0 to 3"),
+    ("cross_entropy_fwd n=2 v=3", "labels", 3, "from 0 to 2"),
+    ("cross_entropy_bwd n=2 v=3", "labels", -1, "from 0 to 2"),
+    (CACHE, "slots", 5, "both name slot 1 of page 1"),
+    (TABLE, "batch_index", 1, "below batch=1"),
+    (TABLE, "position", 8, "within the 2 pages"),
+    (TABLE, "block_tables", 2, "below pages=2"),
+    (f"{TABLE} table=csr", "kv_indptr", 3, "rise from 0"),
+    (f"{TABLE} table=csr", "kv_indices", -2, "at least 0"),
+    ("topk rows=2 n=4 starts.present=true", "starts", 5, "from 0 to n=4"),
+    ("topk rows=2 n=4 lengths.present=true", "lengths", 5, "end within its row"),
+    ("topk rows=1 n=2 paged=true", "table", 3, "must all differ"),
+    ("moe_permute t=1 k=2 e=4", "ids", 4, "below e=4"),
+    ("moe_combine t=2 n=1", "row_of", 2, "below rows=2"),
+    ("causal_conv1d t=2 b=2 c=1", "slots", 1, "no slot twice"),
+    ("linear_recurrence t=2 b=2 dk=1 dv=1", "cu_seqlens", 3, "rise from 0 to at most 2"),
+]
+
+
+@needs_golden_kernels
+@pytest.mark.parametrize(("case", "name", "value", "rule"), STRAY_INDICES)
+def test_a_stray_index_is_named_on_every_path(program, case, name, value, rule):
+    torch = pytest.importorskip("torch")
+    program("reference", case, "--out", "valid.npz")
+    op, *words = (word for word in case.split() if "." not in word)
+    arrays = dict(np.load("valid.npz"))
+    arrays[name].flat[-2:] = value
+    np.savez("stray.npz", **arrays)
+    inputs = {key: torch.from_numpy(arrays[key]) for key in declarations()[op].inputs if key in arrays}
+    attributes = {key: int(each) for key, each in (word.split("=") for word in words) if each.isdigit()}
+    line = " ".join([op, *words])
+    messages = [
+        program("run", line, "--inputs", "stray.npz", status=2),
+        program("compare", line, "--inputs", "stray.npz", "--outputs", "valid.npz", status=2),
+    ]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    for place, mode in [("cpu", contextlib.nullcontext()), (device, karat.torch.checking())]:
+        with pytest.raises(karat.Error) as error, mode:
+            getattr(karat.torch.ops, op)(**{key: x.to(place) for key, x in inputs.items()}, **attributes)
+        messages.append(str(error.value))
+    assert all(name in text and rule in text and str(value) in text for text in messages), messages
+
+
 # The groups' best logits are 5, 5, 5 and 0, so any two of the first three groups may stay.
 ROUTING = "moe_route t=1 e=8 k=3 scoring=sigmoid groups=4 groups_kept=2"
 LOGITS = np.array([[5, 4, 5, 3, 5, 1, 0, -1]], F32)
@@ -205,6 +255,18 @@ def test_frequencies_show_a_temperature_that_is_5_percent_off(power, is_right):
         return rows_share_a_random_number(probs**power, faulty=False)
 
     assert karat.run("sample b=262144 v=16 values=repeated:1", sample, where="align=1").ok == is_right
+
+
+@pytest.mark.parametrize(("decay", "is_right"), [(1, True), (1.1, False)])
+def test_narrow_chunks_pass_but_not_with_a_decay_that_is_10_percent_off(decay, is_right):
+    def kernel(q, k, v, g, beta, state):
+        tensors = {"q": q, "k": k, "v": v, "g": g * F32(decay), "beta": beta, "state": state}
+        results = serving.linear_recurrence({name: x.astype(F32) for name, x in tensors.items()}, math)
+        return results["o"].astype(v.dtype), results["state_out"]
+
+    math = Arithmetic("bf16", "bf16", "narrow_intermediates")
+    case = "linear_recurrence t=200 dk=64 dv=32 scale=1 dtype=bf16"
+    assert karat.run(case, kernel, allow=math.allowance).ok == is_right
 
 
 @needs_golden_kernels

@@ -159,6 +159,13 @@ const PreparedCall* karat_resize(CallForm* form, int64_t* layouts) {
   return unless_it_throws<const PreparedCall*>(nullptr, [&] { return form->resize(layouts); });
 }
 
+int64_t karat_check_contents(const CallForm* form, const PreparedCall* call, void* const* addresses) {
+  return unless_it_throws<int64_t>(-1, [&] {
+    form->check_contents(*call, addresses);
+    return 0;
+  });
+}
+
 /// ctypes takes its time over each argument, so they come as one.
 struct LaunchRequest {
   const CallForm* form;

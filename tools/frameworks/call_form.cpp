@@ -37,11 +37,19 @@ const PreparedCall* CallForm::resize(int64_t* layouts) {
   return &calls_.emplace_back(*patterned_, pattern_->values(), pattern_->placements());
 }
 
+std::vector<void*> CallForm::in_order(void* const* addresses) const {
+  std::vector<void*> ordered(places_.size());
+  std::ranges::transform(places_, ordered.begin(), [&](size_t place) { return addresses[place]; });
+  return ordered;
+}
+
 size_t CallForm::launch(const PreparedCall& call, void* const* addresses, void* stream,
                         std::span<char> workspace, std::string_view state) const {
-  std::vector<void*> in_order(places_.size());
-  std::ranges::transform(places_, in_order.begin(), [&](size_t place) { return addresses[place]; });
-  return call.launch_again(in_order.data(), stream, workspace, state);
+  return call.launch_again(in_order(addresses).data(), stream, workspace, state);
+}
+
+void CallForm::check_contents(const PreparedCall& call, void* const* addresses) const {
+  call.check_contents(in_order(addresses).data());
 }
 
 }  // namespace karat

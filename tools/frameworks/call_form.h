@@ -32,8 +32,12 @@ class CallForm {
   /// As PreparedCall::launch_again. `addresses` has the arguments', and then those of the new outputs.
   [[nodiscard]] size_t launch(const PreparedCall& call, void* const* addresses, void* stream,
                               std::span<char> workspace, std::string_view state) const;
+  /// As PreparedCall::check_contents, with the same order of addresses.
+  void check_contents(const PreparedCall& call, void* const* addresses) const;
 
  private:
+  [[nodiscard]] std::vector<void*> in_order(void* const* addresses) const;
+
   const karat_backend& backend_;
   Case partial_;
   Arguments arguments_;

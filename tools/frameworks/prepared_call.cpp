@@ -3,12 +3,31 @@
 #include <memory>
 
 #include "reference/core/placement.h"
+#include "reference/ops/displaced.h"
 #include "tools/harness/crossing.h"
 
 namespace karat {
+namespace {
+
+/// No rule reads e2m1 codes, which stay zeros.
+Tensor gather(DType dtype, const DLTensor& layout, const void* address) {
+  Tensor tensor(dtype, Shape(layout.shape, layout.shape + layout.ndim));
+  const int64_t bytes = format_of(dtype).bits / 8, count = bytes > 0 ? count_elements(tensor.shape()) : 0;
+  for (int64_t i = 0; i < count; ++i) {
+    int64_t offset = 0;
+    for (int64_t axis = layout.ndim - 1, rest = i; axis >= 0; rest /= layout.shape[axis--])
+      offset += rest % layout.shape[axis] * layout.strides[axis];
+    std::memcpy(tensor.data() + i * bytes, static_cast<const char*>(address) + offset * bytes, bytes);
+  }
+  return tensor;
+}
+
+}  // namespace
 
 PreparedCall::PreparedCall(const karat_backend& backend, Case c)
-    : case_(std::move(c)), specs_(case_.tensors()) {
+    : case_(std::move(c)),
+      specs_(case_.tensors()),
+      checks_contents_(backend.device != KARAT_DEVICE_CUDA && is_later_op(*case_.op)) {
   for (const karat_kernel& kernel : std::span(backend.kernels, backend.num_kernels)) {
     if (kernel.op == case_.op->name) kernels_.push_back(&kernel);
   }
@@ -32,6 +51,8 @@ PreparedCall::PreparedCall(const karat_backend& backend, Case c)
 
 PreparedCall::PreparedCall(const PreparedCall& like, const std::vector<Value*>& values, Shape placements)
     : case_{.op = like.case_.op},
+      like_(&like),
+      checks_contents_(like.checks_contents_),
       kernels_(like.kernels_),
       placements_(std::move(placements)),
       params_(like.params_),
@@ -94,6 +115,18 @@ std::vector<karat_tensor> PreparedCall::tensors_at(void* const* addresses) const
   return tensors;
 }
 
+void PreparedCall::check_contents(void* const* addresses) const {
+  if (!case_.op->check_inputs) return;
+  Case c = like_->case_;
+  for (const karat_param& param : params_) c.params[param.name] = c.op->param(param.name).parse(param.text);
+  Tensors inputs;
+  for (size_t t = 0; t < tensors_.size(); ++t) {
+    const TensorSpec& spec = like_->specs_[t];
+    if (!spec.is_output()) inputs[spec.name] = gather(spec.dtype, tensors_[t].tensor, addresses[t]);
+  }
+  c.op->check_inputs(c, inputs);
+}
+
 KernelPlan PreparedCall::choose(const karat_call& call) const {
   KernelPlan answer;
   for (const karat_kernel* kernel : kernels_) {
@@ -119,6 +152,7 @@ size_t PreparedCall::run(const KernelPlan& chosen, karat_call call, std::span<ch
 }
 
 size_t PreparedCall::launch(void* const* addresses, void* stream, std::span<char> workspace) const {
+  if (checks_contents_) check_contents(addresses);
   const std::vector<karat_tensor> tensors = tensors_at(addresses);
   const karat_call call = call_on(tensors, stream);
   return run(choose(call), call, workspace);
@@ -126,6 +160,7 @@ size_t PreparedCall::launch(void* const* addresses, void* stream, std::span<char
 
 size_t PreparedCall::launch_again(void* const* addresses, void* stream, std::span<char> workspace,
                                   std::string_view state) const {
+  if (checks_contents_) check_contents(addresses);
   const std::vector<karat_tensor> tensors = tensors_at(addresses);
   karat_call call = call_on(tensors, stream);
   std::vector<karat_param> params;

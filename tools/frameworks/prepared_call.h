@@ -37,6 +37,9 @@ class PreparedCall {
   /// Each kernel's answer, in order of preference, for tensors at the case's offsets. Throws Error.
   [[nodiscard]] std::vector<KernelPlan> plans() const;
 
+  /// Throws Error if the inputs, which these addresses have on the host, break a rule on their contents.
+  void check_contents(void* const* addresses) const;
+
   /// Queues the first kernel that accepts the call, and returns 0. If `workspace` is too small for that
   /// kernel, returns the size to come back with instead. There is one address per tensor of the case. Throws
   /// Error.
@@ -56,6 +59,9 @@ class PreparedCall {
 
   Case case_;
   TensorSpecs specs_;
+  const PreparedCall* like_ = this;  ///< which has a whole case and specs
+  /// On the CPU that waits for no device. The ops of the first release never did, and so do not.
+  bool checks_contents_;
   std::vector<const karat_kernel*> kernels_;
   ValueList values_;
   /// These three own what `params_` and `tensors_` point at.

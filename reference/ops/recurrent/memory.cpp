@@ -1,5 +1,7 @@
 #include "reference/ops/recurrent/memory.h"
 
+#include <utility>
+
 #include "reference/core/random.h"
 
 namespace karat::recurrence {
@@ -17,6 +19,11 @@ bool has_small_integers(const Array& x) {
 }
 
 double squared(double x) { return x * x; }
+
+/// What an operand may lose by being truncated.
+double of_tf32(const Model& model, double Tolerance::* field) {
+  return model.allows(Allowance::tf32) ? 2 * model.tolerances[DType::tf32].*field : 0;
+}
 
 }  // namespace
 
@@ -64,11 +71,9 @@ Memory::Sums::Sums(int64_t dv)
 Memory::Memory(const Rules& rules, Doubles initial)
     : rules_(rules),
       dot_(rules.precision.model.sum_of_products(DType::f32, DType::f32, initial.rows())),
-      // Under tf32 an operand may be truncated.
-      unit_(rules.precision.unit + (rules.precision.model.allows(Allowance::tf32)
-                                        ? 2 * rules.precision.model.tolerances[DType::tf32].unit
-                                        : 0)),
-      underflow_(rules.precision.underflow * static_cast<double>(initial.rows() + 4)),
+      unit_(rules.precision.unit + of_tf32(rules.precision.model, &Tolerance::unit)),
+      underflow_(rules.precision.underflow + of_tf32(rules.precision.model, &Tolerance::underflow)),
+      sum_underflow_(underflow_ * static_cast<double>(initial.rows() + 4)),
       s_(std::move(initial)),
       errors_(s_.cols()),
       directions_(s_.rows()),
@@ -138,32 +143,38 @@ void Memory::find_written(const Token& token) {
   const double decay = (token.decay.value + token.decay.bound).maxCoeff();
   const double kept = directions_.decay(token.decay.value) * squared(gain);
   const double w_unit = unit_ + 8 * f32_unit * log_decays_;
+  const double key_share = directions_.share_along(token.k.value);
   double all_variance = 0;
   for (int64_t j = 0; j < s_.cols(); ++j) {
     Error& error = errors_[j];
+    error.recent *= kept * (1 - 1 / kChunkTokens);
     // A product of decays may be rounded to 0 by itself, before it meets what the state once held.
-    const double lost = precision.underflow * error.peak;
-    Estimate rest = {token.v(j), underflow_ + lost, 4 * precision.underflow + lost, 0};
+    const double lost = underflow_ * error.peak;
+    Estimate rest = {token.v(j), sum_underflow_ + lost, 4 * underflow_ + lost, 0};
     double sizes = std::abs(rest.value), squares = squared(rest.value);
     if (rules_.is_delta) {
       const SumNoise noise(dot_, sums_.terms(j), sums_.squares(j), 1);
+      const double truncation =
+          dot_.drift * std::abs(sums_.terms(j));  // whose sign differs from token to token
       rest = {rest.value - sums_.terms(j),
               rest.bound + sums_.bounds(j) + (dot_.bound + 2 * precision.unit) * sums_.sizes(j),
-              rest.drift + noise.drift, noise.variance};
-      sizes += sums_.sizes(j);
-      squares += squared(sums_.terms(j)) + sums_.squares(j);
+              rest.drift + noise.drift - truncation, noise.variance + squared(truncation)};
+      // A chunk's tokens all read the state before it, and then take away what the earlier ones have written.
+      const double overwritten = error.recent * key_share;
+      sizes += sums_.sizes(j) + std::sqrt(overwritten);
+      squares += squared(sums_.terms(j)) + sums_.squares(j) + overwritten;
     }
     const double w = written_(j) = token.beta * rest.value;
     const double w_bound =
-        rest.bound * (beta + beta_bound) + sizes * (3 * unit_ * beta + beta_bound) + underflow_;
+        rest.bound * (beta + beta_bound) + sizes * (3 * unit_ * beta + beta_bound) + sum_underflow_;
     const double of_decay = std::sqrt(sums_.state_squares(j));
     error.bound = gain * (error.bound * decay + of_decay + (unit_ - f32_unit) * error.norm * decay) +
-                  k_norm * w_bound + (k_bound + w_unit * k_norm) * std::abs(w) + underflow_ + lost;
-    error.drift = gain * (error.drift * decay + of_decay) +
-                  k_norm * (beta * rest.drift + precision.underflow) +
-                  std::sqrt(static_cast<double>(s_.rows())) * precision.underflow * (2 + std::abs(w));
+                  k_norm * w_bound + (k_bound + w_unit * k_norm) * std::abs(w) + sum_underflow_ + lost;
+    error.drift = gain * (error.drift * decay + of_decay) + k_norm * (beta * rest.drift + underflow_) +
+                  std::sqrt(static_cast<double>(s_.rows())) * underflow_ * (2 + std::abs(w));
     error.newest =
         squared(beta) * (rest.variance + key_variance_ * squares) + squared(beta_bound * rest.value / 4);
+    error.recent += squared(k_norm * w);
     error.variance = error.variance * kept + squared(k_norm) * error.newest;
     if (!(sizes * std::max(beta, 1.0) + error.bound < precision.largest)) error.bound = kInfinity;
     if (is_specified(j)) all_variance += error.newest;
@@ -215,11 +226,11 @@ void Memory::find_output(const Token& token) {
     const double sum = sums_.terms(j), skipped = rules_.skip == 0 ? 0 : rules_.skip * token.v(j);
     const SumNoise noise(dot_, sum, sums_.squares(j), 1);
     // The scale may go into q first, and underflow there.
-    const double lost = precision.underflow * (error.peak + 4) * (1 + scale);
+    const double lost = underflow_ * (error.peak + 4) * (1 + scale);
     Estimate& o = output_[j];
     o.value = rules_.scale * sum + skipped;
     o.bound = scale * (q_norm * error.bound + sums_.bounds(j) + dot_bound * sums_.sizes(j)) +
-              2 * precision.unit * std::abs(skipped) + underflow_ * (1 + scale) + lost;
+              2 * precision.unit * std::abs(skipped) + sum_underflow_ * (1 + scale) + lost;
     o.drift = scale * (q_norm * error.drift + noise.drift + kProducts * dot_.drift * std::abs(sum)) + lost;
     o.variance = squared(scale) * (error.variance * share + error.newest * newest_share + noise.variance +
                                    query_variance * (sums_.squares(j) + squared(sum))) +

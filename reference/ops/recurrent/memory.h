@@ -76,6 +76,7 @@ class Memory {
     double bound = 0, drift = 0;  ///< in the 2-norm
     double variance = 0;          ///< of all its elements together
     double newest = 0;            ///< what the last token added to that, over its key's squared length
+    double recent = 0;            ///< the sum of the squares of what the last chunk of tokens wrote
     double norm = 0;              ///< of the column itself
     double peak = 0;              ///< the largest sum of sizes that the column has had
   };
@@ -96,8 +97,8 @@ class Memory {
 
   Rules rules_;
   SumError dot_;
-  double unit_;  ///< of a step that may be narrowed
-  double underflow_;
+  double unit_, underflow_;  ///< of a step that may be narrowed
+  double sum_underflow_;
   Doubles s_;
   std::vector<Error> errors_;
   Directions directions_;

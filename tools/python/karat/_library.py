@@ -24,6 +24,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "karat_release_form": (None, c_void_p),
     "karat_prepare": (c_char_p, c_void_p, c_char_p),
     "karat_resize": (c_void_p, c_void_p, c_void_p),
+    "karat_check_contents": (c_int64, c_void_p, c_void_p, c_char_p),
     "karat_launch": (c_int64, c_char_p, c_char_p),
     "karat_xla_handler": (c_void_p, _BACKEND),
 }

@@ -162,6 +162,17 @@ class Form(Call):
                 return self._sizes.setdefault(layouts, [call, outputs, (), 0])
         return self._sizes.setdefault(layouts, self._prepare(layouts))
 
+    def check_contents(self, tensors: Sequence[Tensor], layouts: Layouts) -> None:
+        """Raises an Error for an index out of range and the like. It copies the inputs to the host."""
+        call, allocations, copied, _ = self._sizes.get(layouts) or self._add_size(layouts)
+        given = [each.contiguous() if at in copied else each for at, each in enumerate(tensors)]
+        on_host = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu") for x in given]
+        for target, source in zip(on_host, given, strict=True):
+            target.copy_(source.detach())
+        addresses = array("Q", [*map(_address, on_host), *[0] * len(allocations)])
+        if library().karat_check_contents(self._handle, call, addresses.tobytes()) < 0:
+            raise last_error()
+
     def launch(self, tensors: Sequence[Tensor], layouts: Layouts, state: State) -> list[Tensor]:
         stream, empty = 0, _empty_strided_cpu
         if self._is_on_gpu:

@@ -297,6 +297,8 @@ class checking(TorchDispatchMode):  # type: ignore[misc]
         if function.namespace != "karat":
             return function(*args, **(kwargs or {}))
         op = function.overloadpacket._declaration
+        form, tensors, layouts, _ = find_form(op, args, kwargs or {})
+        form.check_contents(tensors, layouts)  # before a kernel follows a stray index
         inputs = _by_name(op, args)
         updated = {name: inputs[name] for name in op.updated if op.is_in_place and name in inputs}
         before = inputs | {name: each.clone() for name, each in updated.items()}

@@ -188,8 +188,8 @@ def serving_rows() -> Iterator[Row]:
     yield from rows_of(serving.filter_probs, "filter_probs b=32 v=4096", "out", {"f32": [""]})
     convolved = "causal_conv1d t=256 c=512 activation=silu dtype={0}"
     yield from rows_of(serving.causal_conv1d, convolved, "y", floats([FAST], [STEPS]))
-    recurrence = "linear_recurrence t=64 dk=64 dv=64 scale=1 dtype={0}"
-    yield from rows_of(serving.linear_recurrence, recurrence, "o state_out", floats([], []))
+    recurrence = "linear_recurrence t=4096 dk=64 dv=64 scale=1 dtype={0}"
+    yield from rows_of(serving.linear_recurrence, recurrence, "o state_out", floats(["tf32"], [STEPS]))
 
 
 def factorization_rows() -> Iterator[Row]:

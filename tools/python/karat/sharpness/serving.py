@@ -62,8 +62,31 @@ def causal_conv1d(x: Tensors, math: Arithmetic) -> Tensors:
     return {"y": sums * math.step(math.function(1 / (1 + math.exp(-sums))))}
 
 
+def recurrence_in_chunks(x: Tensors, math: Arithmetic) -> Tensors:
+    """Takes 64 tokens at a time, and rounds the operands of every product, as tensor cores need."""
+
+    def product(a: Array, b: Array) -> Array:
+        return math.product(math.step(a), math.step(b).T)
+
+    state, results = x["state"][0, 0], []
+    for start in range(0, len(x["q"]), 64):
+        q, k, v, g, beta = (x[name][start : start + 64, 0] for name in ("q", "k", "v", "g", "beta"))
+        logs, beta = g.cumsum()[:, None], beta[:, None]
+        decays = np.tril(np.exp(np.tril(logs - logs.T)))
+        coupling, solver = product(beta * k, k.T) * decays, np.eye(len(k), dtype=np.float32)
+        for i in range(len(k)):
+            solver[i] -= coupling[i, :i] @ solver[:i]
+        recalled = product(product(solver, beta * k * np.exp(logs)), state)
+        written = math.step(product(solver, beta * v)) - recalled
+        results.append(np.exp(logs) * product(q, state) + product(product(q, k.T) * decays, written))
+        state = np.exp(logs[-1]) * state + product(k.T, written * np.exp(logs[-1] - logs))
+    return {"o": np.concatenate(results)[:, None], "state_out": state[None, None]}
+
+
 def linear_recurrence(x: Tensors, math: Arithmetic) -> Tensors:
     """For one sequence and one head, with `scale=1`."""
+    if math.allowance:
+        return recurrence_in_chunks(x, math)
     state, results = x["state"][0, 0], []
     for q, k, v, g, beta in zip(*(x[name][:, 0] for name in ("q", "k", "v", "g", "beta")), strict=True):
         state = state * math.exp(g)
