@@ -1,7 +1,8 @@
-// kv_append. A thread moves one pack of a key and the same pack of its value.
+// kv_append. A thread moves one or two packs of a key, and the same of its value.
 #include "common/divisor.cuh"
 #include "common/in_place.h"
 #include "common/strided.cuh"
+#include "common/whole_packs.cuh"
 #include "karat/cache.h"
 
 namespace karat::kernels {
@@ -18,7 +19,7 @@ struct Append {
   Side sides[2];
   Strided<1> slots, batch_index, position, indptr;
   Strided<2> table;  ///< a CSR table is one row
-  Divisor page_size, packs, heads;
+  Divisor page_size, lanes, heads;
   int64_t items;
 
   /// The token's page and slot. The page is negative if it is skipped.
@@ -34,27 +35,66 @@ struct Append {
   }
 };
 
-template <int kBytes, int kCacheBytes>
-__global__ void __launch_bounds__(kItemThreads) append_kernel(Append p) {
+/// x / scale, as far as an FP8 code can tell. These are the steps of a division, without its test of each
+/// operand's range: a quotient that leaves it has saturated, or is zero, already.
+__device__ __forceinline__ Floats quotients(Floats x, float scale) {
+  const float rough = reciprocal_flushing(scale), reciprocal = fmaf(rough, fmaf(-scale, rough, 1), rough);
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) {
+    const float first = x[i] * reciprocal;
+    x[i] =
+        copysignf(fabsf(first) < 0x1p20F ? fmaf(fmaf(-first, scale, x[i]), reciprocal, first) : first, first);
+  }
+  return x;
+}
+
+__device__ KARAT_NOINLINE Floats quotients_at_any_scale(Floats x, float scale) {
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) x[i] = __fdiv_rn(x[i], scale);
+  return x;
+}
+
+/// Whole packs go two at a time in 16 bits, so that a thread has 64 bytes in flight.
+template <int kBytes, bool kIsWhole>
+constexpr int kPacks = kIsWhole ? 4 / kBytes : 1;
+
+template <int kBytes, bool kIsWhole>
+__global__ void __launch_bounds__(kItemThreads, kIsWhole ? 4 : 2)
+    append_kernel(const __grid_constant__ Append p) {
   for (int64_t item = first_item(); item < p.items; item += item_stride()) {
-    const auto [row, pack] = p.packs.into(item);
+    const auto [row, lane] = p.lanes.into(item);
     const auto [token, head] = p.heads.into(row);
-    const Pack<kBytes> loaded[2] = {load_pack<kBytes>(p.sides[0].x.line(token, head), pack * kPackSize),
-                                    load_pack<kBytes>(p.sides[1].x.line(token, head), pack * kPackSize)};
+    const auto col = [&, first = lane](int u) { return (first + u * p.lanes.value()) * kPackSize; };
+    Pack<kBytes> loaded[2][kPacks<kBytes, kIsWhole>];
+#pragma unroll
+    for (int s = 0; s < 2; ++s) {
+      const Line source = p.sides[s].x.line(token, head);
+#pragma unroll
+      for (int u = 0; u < kPacks<kBytes, kIsWhole>; ++u) {
+        if (col(u) < source.length) loaded[s][u] = load_pack<kBytes>(source, col(u), kIsWhole);
+      }
+    }
     const auto [page, slot] = p.place_of(token);
     if (page < 0) continue;
+    const bool has_scales = p.sides[0].scale.data != nullptr;
+    float scales[2] = {};
+#pragma unroll
+    for (int s = 0; s < 2 && has_scales; ++s) scales[s] = p.sides[s].scale.at<float>(page, slot, head);
 #pragma unroll
     for (int s = 0; s < 2; ++s) {
       const Side& side = p.sides[s];
       const Line target = side.cache.line(page, slot, head);
-      if constexpr (kCacheBytes == kBytes) {
-        store_pack(target, pack * kPackSize, loaded[s]);
-      } else {
-        const float scale = side.scale.at<float>(page, slot, head);
-        Floats values = widen(loaded[s], side.x.dtype);
 #pragma unroll
-        for (int i = 0; i < kPackSize; ++i) values[i] = __fdiv_rn(values[i], scale);
-        store_pack(target, pack * kPackSize, narrow<1>(values, side.cache.dtype));
+      for (int u = 0; u < kPacks<kBytes, kIsWhole>; ++u) {
+        if (col(u) >= target.length) continue;
+        if (!has_scales) {
+          store_pack(target, col(u), loaded[s][u], kIsWhole);
+          continue;
+        }
+        const Floats x = widen(loaded[s][u], side.x.dtype);
+        const bool is_usual = scales[s] > 0x1p-40F && scales[s] < 0x1p40F;
+        const Floats scaled = is_usual ? quotients(x, scales[s]) : quotients_at_any_scale(x, scales[s]);
+        store_pack(target, col(u), narrow<1>(scaled, side.cache.dtype), kIsWhole);
       }
     }
   }
@@ -83,7 +123,7 @@ TensorView scales_of(TensorView scale, KvLayout layout) {
     return side_of(scale, layout, 0);
   }
   scale.strides = {0, 0, scale.size() > 1 ? scale.strides[0] : 0, 0};
-  if (scale.present()) scale.rank = 4;
+  scale.rank = 4;
   return scale;
 }
 
@@ -103,20 +143,25 @@ void run_portable(const KvAppendArgs& args, const Launch& launch) {
   for (const Updated& cache : {args.k_cache, args.v_cache, args.kv_cache, args.joined_cache})
     copy_unless_in_place(cache.before, cache.after, launch);
   const auto [keys, values] = keys_and_values(args);
-  const int64_t packs = ceil_div(std::max(args.k.shape[2], args.v.shape[2]), kPackSize);
-  const Append p = {.sides = {{args.k, keys, scales_of(args.k_scale, args.layout)},
-                              {args.v, values, scales_of(args.v_scale, args.layout)}},
-                    .slots = args.position.present() ? TensorView{} : args.slots,
-                    .batch_index = args.batch_index,
-                    .position = args.position,
-                    .indptr = args.kv_indptr,
-                    .table = args.kv_indptr.present() ? args.kv_indices : args.block_tables,
-                    .page_size = Divisor(keys.shape[1]),
-                    .packs = Divisor(packs),
-                    .heads = Divisor(args.k.shape[1]),
-                    .items = args.k.shape[0] * args.k.shape[1] * packs};
+  const bool is_fp8 = size_of(keys.dtype) == 1;
+  const bool is_whole =
+      has_whole_packs(args.k) && has_whole_packs(args.v) && has_whole_packs(keys) && has_whole_packs(values);
   dispatch_size<2, 4>(args.k.dtype, [&](auto bytes) {
-    launch_kernel(size_of(keys.dtype) == 1 ? append_kernel<bytes, 1> : append_kernel<bytes, bytes>,
+    const int64_t width = int64_t{kPackSize} * (is_whole ? kPacks<bytes, true> : 1);
+    const int64_t lanes = ceil_div(std::max(args.k.shape[2], args.v.shape[2]), width);
+    const Append p = {
+        .sides = {{args.k, keys, is_fp8 ? scales_of(args.k_scale, args.layout) : TensorView{}},
+                  {args.v, values, is_fp8 ? scales_of(args.v_scale, args.layout) : TensorView{}}},
+        .slots = args.position.present() ? TensorView{} : args.slots,
+        .batch_index = args.batch_index,
+        .position = args.position,
+        .indptr = args.kv_indptr,
+        .table = args.kv_indptr.present() ? args.kv_indices : args.block_tables,
+        .page_size = Divisor(keys.shape[1]),
+        .lanes = Divisor(lanes),
+        .heads = Divisor(args.k.shape[1]),
+        .items = args.k.shape[0] * args.k.shape[1] * lanes};
+    launch_kernel(is_whole ? append_kernel<bytes, true> : append_kernel<bytes, false>,
                   grid_of_items(p.items, launch), launch, p);
   });
 }

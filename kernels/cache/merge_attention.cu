@@ -18,12 +18,13 @@ struct Merge {
   Divisor lanes, heads;
   int64_t items;
   float to_base_2, from_base_2;
-  bool plus_inf_is_empty, is_whole;
+  bool plus_inf_is_empty;
 };
 
 /// The loads of kPacks packs in each of kBatch parts are in flight together.
-template <int kBytes, int kPacks, int kBatch>
-__global__ void __launch_bounds__(kItemThreads) merge_kernel(Merge p) {
+template <int kBytes, bool kIsWhole, int kPacks, int kBatch>
+__global__ void __launch_bounds__(kItemThreads, kIsWhole&& kPacks == 1 ? 4 : 3)
+    merge_kernel(const __grid_constant__ Merge p) {
   for (int64_t item = first_item(); item < p.items; item += item_stride()) {
     const auto [row, lane] = p.lanes.into(item);
     const auto [token, head] = p.heads.into(row);
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(kItemThreads) merge_kernel(Merge p) {
         if (u >= left) continue;
         lse[u] = *reinterpret_cast<const float*>(part_lse);
 #pragma unroll
-        for (int v = 0; v < kPacks; ++v) loaded[u][v] = load_pack<kBytes>(line, col + v * pitch, p.is_whole);
+        for (int v = 0; v < kPacks; ++v) loaded[u][v] = load_pack<kBytes>(line, col + v * pitch, kIsWhole);
         part_lse += p.lse_parts.stride_bytes[0];
         line.start += p.o_parts.stride_bytes[0];
       }
@@ -66,37 +67,40 @@ __global__ void __launch_bounds__(kItemThreads) merge_kernel(Merge p) {
     for (int v = 0; v < kPacks; ++v) {
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) sums[v][i] *= reciprocal;
-      store_pack(p.o.line(token, head), col + v * pitch, narrow<kBytes>(sums[v], p.o.dtype), p.is_whole);
+      store_pack(p.o.line(token, head), col + v * pitch, narrow<kBytes>(sums[v], p.o.dtype), kIsWhole);
     }
     if (lane == 0) p.lse.at<float>(token, head) = max + log2f(total) * p.from_base_2;
   }
 }
 
-template <int kBytes, int kPacks, int kBatch>
+template <int kBytes, bool kIsWhole, int kPacks, int kBatch>
 void launch_merge(const MergeAttentionArgs& args, const Launch& launch) {
   constexpr int kWidth = kPacks * kPackSize;
   const int64_t d = args.o.shape[2];
   const int64_t lanes = std::max<int64_t>(ceil_div(d, kWidth), 1);  // lse is written at d = 0 too
-  const Merge p = {
-      .o_parts = args.o_parts,
-      .lse_parts = args.lse_parts,
-      .o = args.o,
-      .lse = args.lse,
-      .parts = args.o_parts.shape[0],
-      .lanes = Divisor(lanes),
-      .heads = Divisor(args.o.shape[1]),
-      .items = args.lse.size() * lanes,
-      .to_base_2 = args.lse_is_base_2 ? 1 : std::numbers::log2e_v<float>,
-      .from_base_2 = args.lse_is_base_2 ? 1 : std::numbers::ln2_v<float>,
-      .plus_inf_is_empty = args.plus_inf_is_empty,
-      .is_whole = d == lanes * kWidth && has_whole_packs(args.o_parts) && has_whole_packs(args.o)};
-  launch_kernel(merge_kernel<kBytes, kPacks, kBatch>, grid_of_items(p.items, launch), launch, p);
+  const Merge p = {.o_parts = args.o_parts,
+                   .lse_parts = args.lse_parts,
+                   .o = args.o,
+                   .lse = args.lse,
+                   .parts = args.o_parts.shape[0],
+                   .lanes = Divisor(lanes),
+                   .heads = Divisor(args.o.shape[1]),
+                   .items = args.lse.size() * lanes,
+                   .to_base_2 = args.lse_is_base_2 ? 1 : std::numbers::log2e_v<float>,
+                   .from_base_2 = args.lse_is_base_2 ? 1 : std::numbers::ln2_v<float>,
+                   .plus_inf_is_empty = args.plus_inf_is_empty};
+  launch_kernel(merge_kernel<kBytes, kIsWhole, kPacks, kBatch>, grid_of_items(p.items, launch), launch, p);
 }
 
-/// A thread has 64 bytes in flight.
+/// With whole packs, a thread has 64 bytes in flight.
 void run_portable(const MergeAttentionArgs& args, const Launch& launch) {
-  if (args.o.dtype == DType::f32) return launch_merge<4, 1, 2>(args, launch);
-  args.o_parts.shape[0] <= 2 ? launch_merge<2, 2, 2>(args, launch) : launch_merge<2, 1, 4>(args, launch);
+  const int64_t d = args.o.shape[2];
+  const bool is_whole = d > 0 && has_whole_packs(args.o_parts) && has_whole_packs(args.o);
+  if (args.o.dtype == DType::f32)
+    return is_whole ? launch_merge<4, true, 1, 2>(args, launch) : launch_merge<4, false, 1, 1>(args, launch);
+  if (!is_whole) return launch_merge<2, false, 1, 1>(args, launch);
+  const bool takes_two_packs = args.o_parts.shape[0] <= 2 && d / kPackSize % 2 == 0;
+  takes_two_packs ? launch_merge<2, true, 2, 2>(args, launch) : launch_merge<2, true, 1, 4>(args, launch);
 }
 
 }  // namespace

@@ -14,18 +14,12 @@ namespace {
 
 constexpr float kLog2e = std::numbers::log2e_v<float>;
 constexpr int kLargestRowTeam = 256;
-/// Rows are cut until there are so many teams, into parts of at least one round of loads.
-constexpr int64_t kEnoughTeams = 2048, kMostParts = 32;
+/// The teams that a large GPU holds at once.
+constexpr int64_t kWave = 528, kMostParts = 32;
 
 /// A thread has 64 bytes in flight.
 template <int kBytes>
 constexpr int kUnroll = 8 / kBytes;
-
-__device__ KARAT_NOINLINE Floats tanh_of(Floats x, float factor) {
-#pragma unroll
-  for (int i = 0; i < kPackSize; ++i) x[i] = 1 - 2 * reciprocal_flushing(1 + exp2_flushing(x[i] * factor));
-  return x;
-}
 
 struct Rows {
   Strided<2> logits;
@@ -46,8 +40,14 @@ struct Rows {
         unit(options.soft_cap > 0 ? options.soft_cap : options.logit_scale),
         tanh_factor(static_cast<float>(2 * std::numbers::log2e * options.logit_scale / unit)) {}
 
-  [[nodiscard]] __device__ __forceinline__ Floats units(const Floats& x) const {
-    return options.soft_cap > 0 ? tanh_of(x, tanh_factor) : x;
+  [[nodiscard]] __device__ __forceinline__ float units(float x) const {
+    return options.soft_cap > 0 ? 1 - 2 * reciprocal_flushing(1 + exp2_flushing(x * tanh_factor)) : x;
+  }
+  [[nodiscard]] __device__ __forceinline__ Floats units(Floats x) const {
+    if (!(options.soft_cap > 0)) return x;
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) x[i] = units(x[i]);
+    return x;
   }
 };
 
@@ -58,23 +58,22 @@ struct alignas(16) Running {
   float scores = 0;  ///< scaled first, as their sum in units may overflow
   float at_label = 0;
 
-  /// Bit i of `inside` says whether element i counts.
-  __device__ __forceinline__ void add(Floats x, unsigned inside, float unit, bool needs_scores) {
+  template <int kCount>
+  __device__ __forceinline__ void add(const float (&x)[kCount], float unit, bool needs_scores) {
     const float log2_unit = unit * kLog2e;
-    if (inside == 0xFF) {
-      const auto pair = [&](int i) { return unit * x[i] + unit * x[i + 1]; };
-      if (needs_scores) scores += (pair(0) + pair(2)) + (pair(4) + pair(6));
-    } else {
+    float largest = max, sums[2] = {};
 #pragma unroll
-      for (int i = 0; i < kPackSize; ++i) (inside >> i & 1) != 0 ? scores += unit * x[i] : x[i] = -INFINITY;
-    }
-    float largest = max;
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) largest = fmaxf(largest, x[i]);
+    for (int i = 0; i < kCount; ++i) largest = fmaxf(largest, x[i]);
     raise_to(largest, log2_unit);
     const float offset = max == -INFINITY ? 0 : max;
 #pragma unroll
-    for (int i = 0; i < kPackSize; ++i) powers += exp2_flushing((x[i] - offset) * log2_unit);
+    for (int i = 0; i < kCount; ++i) sums[i % 2] += exp2_flushing((x[i] - offset) * log2_unit);
+    powers += sums[0] + sums[1];
+    if (!needs_scores) return;
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sum += unit * x[i];
+    scores += sum;
   }
 
   __device__ __forceinline__ void raise_to(float largest, float log2_unit) {
@@ -85,7 +84,7 @@ struct alignas(16) Running {
 
 struct Forward {
   Rows rows;
-  int64_t parts, part_length;
+  int64_t parts, part_packs;
   Running* of_parts;  ///< [n, parts], if there are several
   float* total;       ///< with a reduction
 };
@@ -100,31 +99,49 @@ __device__ float finish_row(const Rows& p, int64_t row, const Running& seen, boo
   return p.loss.at<float>(row) = is_labelled ? loss + p.options.z_loss * lse * lse : 0;
 }
 
+/// This thread's share of `count` packs. Each load is under way while the others' packs are added.
+template <int kBytes>
+__device__ __forceinline__ void add_packs(const Rows& p, const Pack<kBytes>* packs, int64_t count,
+                                          Running& seen) {
+  constexpr int kBatch = kUnroll<kBytes>;
+  const int64_t pitch = blockDim.x;
+  int64_t left = count - threadIdx.x;
+  packs += threadIdx.x;
+  Pack<kBytes> loaded[kBatch];
+#pragma unroll
+  for (int u = 0; u < kBatch; ++u, packs += pitch) {
+    if (u * pitch < left) loaded[u] = *packs;
+  }
+  while (left > 0) {
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u, packs += pitch, left -= pitch) {
+      if (left <= 0) return;
+      const Floats x = widen(loaded[u], p.logits.dtype);
+      if (kBatch * pitch < left) loaded[u] = *packs;
+      seen.add(p.units(x).values, p.unit, p.options.smoothing > 0);
+    }
+  }
+}
+
 template <int kBytes>
 __global__ void __launch_bounds__(kLargestRowTeam, 4) forward_kernel(const __grid_constant__ Forward f) {
   let_next_kernel_start();
   const Rows& p = f.rows;
   const bool smooths = p.options.smoothing > 0;
-  const int64_t classes = p.logits.length, pitch = int64_t{blockDim.x} * kPackSize, teams = p.count * f.parts;
+  const int64_t classes = p.logits.length, teams = p.count * f.parts;
   for (int64_t top = int64_t{blockIdx.x} * blockDim.y; top < teams; top += int64_t{gridDim.x} * blockDim.y) {
     const auto [row, part] = divide(std::min<int64_t>(top + threadIdx.y, teams - 1), f.parts);
     const Line line = p.logits.line(row);
-    const int64_t first = first_pack_start<kBytes>(line) + part * f.part_length;
-    const int64_t end = part + 1 < f.parts ? first + f.part_length : classes;
     const int64_t label = p.labels.index(row);
+    // The row is some elements, whole packs, and the rest.
+    const int64_t head = std::min<int64_t>(-reinterpret_cast<uintptr_t>(line.start) % 16 / kBytes, classes);
+    const int64_t packs = line.step == 1 ? (classes - head) / kPackSize : 0, first = part * f.part_packs;
     Running seen;
-    for (int64_t col = first + int64_t{threadIdx.x} * kPackSize; col < end; col += kUnroll<kBytes> * pitch) {
-      Pack<kBytes> packs[kUnroll<kBytes>];
-      const bool is_whole = is_whole_and_aligned<kBytes>(line, col) &&
-                            col + (kUnroll<kBytes> - 1) * pitch + kPackSize <= classes;
-#pragma unroll
-      for (int u = 0; u < kUnroll<kBytes>; ++u) packs[u] = load_pack<kBytes>(line, col + u * pitch, is_whole);
-#pragma unroll
-      for (int u = 0; u < kUnroll<kBytes>; ++u) {
-        const unsigned inside = is_whole ? 0xFF : bits_within(col + u * pitch, 0, classes);
-        if (inside != 0) seen.add(p.units(widen(packs[u], p.logits.dtype)), inside, p.unit, smooths);
-      }
-    }
+    add_packs(p, &whole_pack<kBytes>(line.start, head) + first, std::min(packs - first, f.part_packs), seen);
+#pragma unroll 1
+    for (int64_t i = part * blockDim.x + threadIdx.x; i < classes - packs * kPackSize;
+         i += f.parts * blockDim.x)
+      seen.add({p.units(p.logits.real(row, i < head ? i : i + packs * kPackSize))}, p.unit, smooths);
     const bool is_labelled = label != p.options.ignore_index;
     const float at_label = is_labelled && part == 0 && threadIdx.x == 0 ? p.logits.real(row, label) : 0;
     auto* scratch = shared_memory<float>();
@@ -132,7 +149,7 @@ __global__ void __launch_bounds__(kLargestRowTeam, 4) forward_kernel(const __gri
     seen.powers = team_reduce(seen.powers, Sum{}, 0, scratch);
     if (smooths) seen.scores = team_reduce(seen.scores, Sum{}, 0, scratch);
     if (threadIdx.x != 0 || top + threadIdx.y >= teams) continue;
-    seen.at_label = p.unit * p.units({{at_label}})[0];
+    seen.at_label = p.unit * p.units(at_label);
     if (f.parts == 1) finish_row(p, row, seen, is_labelled);
     if (f.parts > 1) f.of_parts[top + threadIdx.y] = seen;
   }
@@ -249,16 +266,16 @@ __global__ void __launch_bounds__(kItemThreads, 4) backward_kernel(const __grid_
   }
 }
 
-/// How the rows are cut. Every part but the last is whole rounds of a team's loads.
+/// How the rows are cut: few into one wave of teams, and more into enough waves to even out.
 struct Parts {
-  int64_t length, count;
+  int64_t packs, count;
 
   explicit Parts(const TensorView& logits) {
-    const int64_t round = int64_t{kLargestRowTeam} * 64 / size_of(logits.dtype);
-    const int64_t wanted =
-        std::min(ceil_div(kEnoughTeams, std::max<int64_t>(logits.shape[0], 1)), kMostParts);
-    length = ceil_div(ceil_div(logits.shape[1], wanted), round) * round;
-    count = ceil_div(logits.shape[1], length);
+    const int64_t rows = std::max<int64_t>(logits.shape[0], 1), all = ceil_div(logits.shape[1], kPackSize);
+    const int64_t wanted = 2 * rows <= kWave ? kWave / rows : ceil_div(4 * kWave, rows);
+    const int64_t fewest_packs = int64_t{kLargestRowTeam} * 8 / size_of(logits.dtype);  // one round of loads
+    count = std::clamp<int64_t>(all / fewest_packs, 1, std::min(wanted, kMostParts));
+    packs = ceil_div(all, count * kPackSize) * kPackSize;
   }
   [[nodiscard]] int64_t kept(int64_t rows) const { return count > 1 ? rows * count : 0; }
 };
@@ -279,10 +296,10 @@ void run_forward(const CrossEntropyFwdArgs& args, const Launch& launch) {
       .rows = Rows(args,
                    reduces ? TensorView::dense(of_parts + parts.kept(rows), DType::f32, {rows}) : args.loss),
       .parts = parts.count,
-      .part_length = parts.length,
+      .part_packs = parts.packs,
       .of_parts = of_parts,
       .total = reduces ? static_cast<float*>(args.loss.data) : nullptr};
-  const int64_t threads = ceil_div(args.logits.shape[1] * size_of(args.logits.dtype), 64);
+  const int64_t threads = ceil_div(args.logits.shape[1] * size_of(args.logits.dtype), 128);
   const dim3 block = team_block(std::min<int64_t>(threads, kLargestRowTeam));
   const Grid grid = {blocks_for(ceil_div(rows * parts.count, block.y), launch), block, kTeamScratchBytes};
   dispatch_size<2, 4>(args.logits.dtype,

@@ -77,21 +77,22 @@ __global__ void __launch_bounds__(kLargestTeam) one_pass_kernel(const __grid_con
   OnePassMemory& shared = *shared_memory<OnePassMemory>();
   const unsigned own = threadIdx.x, warp = own / kWarpSize;
   const auto routes = static_cast<unsigned>(p.routes), experts = static_cast<unsigned>(p.experts);
+  const int* ids = &p.ids.at<int>();
   const unsigned span = std::max(ceil_div(routes, blockDim.x), 1U) * blockDim.x;
   for (unsigned first = blockIdx.x * blockDim.x; first < span; first += gridDim.x * blockDim.x) {
-    const int expert = first + own < routes ? p.of_route(p.ids, first + own) : -1;
+    const int expert = first + own < routes ? ids[first + own] : -1;
     shared.counts[0][own] = shared.counts[1][own] = 0;
     for (unsigned each = own % kWarpSize; each < experts; each += kWarpSize) shared.of_warps[warp][each] = 0;
     __syncthreads();
-    constexpr int kBatch = 8;
+    constexpr int kBatch = 16;
     for (unsigned route = own; route < routes; route += kBatch * blockDim.x) {
-      int ids[kBatch];
+      int others[kBatch];
 #pragma unroll
       for (int u = 0; u < kBatch; ++u)
-        ids[u] = route + u * blockDim.x < routes ? p.of_route(p.ids, route + u * blockDim.x) : -1;
+        others[u] = route + u * blockDim.x < routes ? ids[route + u * blockDim.x] : -1;
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
-        if (ids[u] >= 0) atomicAdd(&shared.counts[route + u * blockDim.x < first ? 0 : 1][ids[u]], 1);
+        if (others[u] >= 0) atomicAdd(&shared.counts[route + u * blockDim.x < first ? 0 : 1][others[u]], 1);
       }
     }
     const Peers peers(expert);
@@ -214,37 +215,51 @@ __global__ void __launch_bounds__(kItemThreads) scatter_kernel(Rows p) {
   }
 }
 
-template <int kBytes>
-__global__ void __launch_bounds__(kItemThreads) combine_kernel(Rows p, float factor) {
-  constexpr int kBatch = 8 / kBytes;  // the rows whose loads are in flight together
-  for (int64_t item = first_item(); item < p.tokens * p.packs; item += item_stride()) {
-    const auto [token, pack] = divide(item, p.packs);
-    Floats sums = {};
-    for (int64_t first = 0; first < p.row_of.length; first += kBatch) {
+/// The loads of kPacks packs in each of kBatch rows are in flight together.
+template <int kBytes, bool kIsWhole, int kPacks, int kBatch>
+__global__ void __launch_bounds__(kItemThreads, kIsWhole ? 4 : 2)
+    combine_kernel(const __grid_constant__ Rows p, float factor) {
+  const int64_t lanes = p.packs / kPacks;
+  for (int64_t item = first_item(); item < p.tokens * lanes; item += item_stride()) {
+    const auto [token, lane] = divide(item, lanes);
+    const char* row_of = p.row_of.address(token);
+    const char* weight = p.weights.address(token);
+    Floats sums[kPacks] = {};
+#pragma unroll 1
+    for (int64_t left = p.row_of.length; left > 0; left -= kBatch) {
       int rows[kBatch];
       float weights[kBatch];
-      Pack<kBytes> loaded[kBatch];
+      Pack<kBytes> loaded[kBatch][kPacks];
 #pragma unroll
-      for (int u = 0; u < kBatch; ++u)
-        rows[u] = first + u < p.row_of.length ? p.row_of.at<int>(token, first + u) : -1;
-#pragma unroll
-      for (int u = 0; u < kBatch; ++u) {
-        if (rows[u] < 0) continue;
-        loaded[u] = load_pack<kBytes>(p.of_routes.line(rows[u]), pack * kPackSize, p.is_whole);
-        weights[u] = p.weights.at<float>(token, first + u);
+      for (int u = 0; u < kBatch;
+           ++u, row_of += p.row_of.stride_bytes[1], weight += p.weights.stride_bytes[1]) {
+        rows[u] = u < left ? *reinterpret_cast<const int*>(row_of) : -1;
+        weights[u] = u < left ? *reinterpret_cast<const float*>(weight) : 0;
       }
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
-        if (rows[u] < 0) continue;
-        const Floats values = widen(loaded[u], p.of_routes.dtype);
 #pragma unroll
-        for (int i = 0; i < kPackSize; ++i) sums[i] += weights[u] * values[i];
+        for (int v = 0; v < kPacks && rows[u] >= 0; ++v)
+          loaded[u][v] =
+              load_pack<kBytes>(p.of_routes.line(rows[u]), (lane + v * lanes) * kPackSize, kIsWhole);
+      }
+#pragma unroll
+      for (int u = 0; u < kBatch; ++u) {
+#pragma unroll
+        for (int v = 0; v < kPacks && rows[u] >= 0; ++v) {
+          const Floats values = widen(loaded[u][v], p.of_routes.dtype);
+#pragma unroll
+          for (int i = 0; i < kPackSize; ++i) sums[v][i] += weights[u] * values[i];
+        }
       }
     }
 #pragma unroll
-    for (int i = 0; i < kPackSize; ++i) sums[i] *= factor;
-    store_pack(p.of_tokens.line(token), pack * kPackSize, narrow<kBytes>(sums, p.of_tokens.dtype),
-               p.is_whole);
+    for (int v = 0; v < kPacks; ++v) {
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) sums[v][i] *= factor;
+      store_pack(p.of_tokens.line(token), (lane + v * lanes) * kPackSize,
+                 narrow<kBytes>(sums[v], p.of_tokens.dtype), kIsWhole);
+    }
   }
 }
 
@@ -279,6 +294,7 @@ void scatter(const MoePermuteArgs& args, const Launch& launch) {
 }
 
 const char* one_pass_declines(const MoePermuteArgs& args) {
+  if (!args.ids.is_dense()) return "it takes dense ids";
   if (args.offsets.shape[0] > kLargestTeam) return "it takes up to 1023 experts";
   return args.ids.size() > kMostRoutesInOnePass ? "it takes up to 65536 routes" : nullptr;
 }
@@ -302,12 +318,17 @@ void run_permute(const MoePermuteArgs& args, const Launch& launch) {
   scatter(args, launch);
 }
 
+/// With whole packs, a thread has 64 bytes in flight.
 void run_combine(const MoeCombineArgs& args, const Launch& launch) {
   const Rows rows(args.out, args.y, args.row_of, args.weights);
-  dispatch_size<2, 4>(args.y.dtype, [&](auto bytes) {
-    launch_kernel(combine_kernel<bytes>, grid_of_items(rows.tokens * rows.packs, launch), launch, rows,
-                  args.factor);
-  });
+  const auto run = [&](auto* kernel, int packs = 1) {
+    launch_kernel(kernel, grid_of_items(rows.tokens * rows.packs / packs, launch), launch, rows, args.factor);
+  };
+  if (args.y.dtype == DType::f32)
+    return run(rows.is_whole ? combine_kernel<4, true, 1, 2> : combine_kernel<4, false, 1, 1>);
+  if (!rows.is_whole) return run(combine_kernel<2, false, 1, 1>);
+  rows.row_of.length <= 2 && rows.packs % 2 == 0 ? run(combine_kernel<2, true, 2, 2>, 2)
+                                                 : run(combine_kernel<2, true, 1, 4>);
 }
 
 }  // namespace
@@ -317,7 +338,7 @@ Kernels<MoePermuteArgs> MoePermuteArgs::kernels() {
       {.name = "one_pass",
        .run = run_one_pass,
        .declines = one_pass_declines,
-       .where = "e<=1023 strides=any align=1 empty=true"},
+       .where = "e<=1023 strides=any ids.strides=dense align=1 empty=true"},
       {.name = "portable", .run = run_permute, .workspace_bytes = counts_bytes}};
   return kKernels;
 }

@@ -1,7 +1,8 @@
 // linear_recurrence, token by token, with the state in registers: the kernel for decoding.
 //
-// A team of lanes takes four columns of a state through its sequence. A lane holds 16 channels of each, in
-// quads of four, so that either layout of the state moves in 16-byte pieces.
+// A block takes some columns of a state through its sequence. For each token its warps first share the work
+// on q, k and the gates. A team of lanes has four columns. A lane holds 16 channels of each, in quads of
+// four, so that either layout of the state moves in 16-byte pieces.
 #include "common/in_place.h"
 #include "common/team.cuh"
 #include "recurrent/recurrence.cuh"
@@ -55,8 +56,6 @@ struct Channels {
   [[nodiscard]] __device__ bool has(int u) const { return of(u) < count; }
 };
 
-using Vector = float[kQuads][kQuad];
-
 /// A lane's part of the state. Which of its two inner indices is the channel follows the layout.
 template <bool kHasKLast>
 struct Patch {
@@ -68,11 +67,11 @@ struct Patch {
 
   /// Calls `visit(quad, its address, whether it exists)`.
   template <class Visit>
-  __device__ __forceinline__ void for_each_quad(const Strided<4>& state, char* column,
+  __device__ __forceinline__ void for_each_quad(const Strided<4>& state, char* first,
                                                 const Channels& channels, const Visit& visit) {
 #pragma unroll
-    for (int u = 0; u < kQuads; ++u) {
-      char* address = column + channels.of(u) * state.stride_bytes[3];
+    for (int u = 0; u < kQuads; ++u, first += channels.pitch * state.stride_bytes[3]) {
+      char* address = first;
 #pragma unroll
       for (int i = 0; i < kQuad; ++i, address += state.stride_bytes[kHasKLast ? 2 : 3])
         visit(values[u][i], address, channels.has(u));
@@ -81,117 +80,156 @@ struct Patch {
 };
 
 struct Columns {
-  Recurrence shared;
   unsigned team;  ///< the lanes of four columns
-  int64_t warps_per_head;
+  int64_t blocks_per_head;
+  Recurrence shared;
 };
 
-/// The whole warp has to call it.
-__device__ __forceinline__ void prepare_vector(const Columns& c, const uint4 (&bits)[kQuads], Vector& x) {
-  float squares = 0;
-#pragma unroll
-  for (int u = 0; u < kQuads; ++u) {
-    widen_quad(bits[u], c.shared.k.dtype, x[u]);
-#pragma unroll
-    for (const float each : x[u]) squares += each * each;
-  }
-  if (!c.shared.l2norm) return;
-  const float factor = Recurrence::inverse_norm(warp_reduce(squares, Sum{}, c.team));
-#pragma unroll
-  for (int i = 0; i < kQuads * kQuad; ++i) x[i / kQuad][i % kQuad] *= factor;
-}
+/// Channels from dk on are zeros.
+struct alignas(16) Token {
+  float vectors[2][kLongestColumn];  ///< k and q
+  float decays[kLongestColumn];
+  float values[kThreads * kQuad];  ///< the block's columns
+  float beta;
 
-template <bool kHasKLast>
-__device__ __forceinline__ void project(const Columns& c, const Vector& x, Patch<kHasKLast>& state,
-                                        float (&sums)[kQuad]) {
-#pragma unroll
-  for (int column = 0; column < kQuad; ++column) {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kQuads * kQuad; ++i)
-      sum += x[i / kQuad][i % kQuad] * state.at(i / kQuad, i % kQuad, column);
-    sums[column] = warp_reduce(sum, Sum{}, c.team);
+  [[nodiscard]] __device__ __forceinline__ static float4 quad(const float* array, int first) {
+    return *reinterpret_cast<const float4*>(array + first);
   }
-}
+};
 
-template <bool kHasKLast>
-__device__ __forceinline__ void step(const Columns& c, const Channels& channels, int64_t token, int64_t head,
-                                     int64_t column, Patch<kHasKLast>& state) {
+/// Each warp has a job: k, q, the decays, or v and beta.
+__device__ void prepare(const Columns& c, int64_t token, int64_t head, int64_t first_column, Token& shared) {
   const Recurrence& p = c.shared;
-  const bool is_inside = column < p.v.length;
-  const int64_t key_head = p.key_head(head);
-  uint4 keys[kQuads], queries[kQuads];
+  const unsigned job = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const Strided<3>& source = job == 0 ? p.k : job == 1 ? p.q : job == 2 ? p.g : p.v;
+  float* target = job < 2 ? shared.vectors[job] : job == 2 ? shared.decays : shared.values;
+  const bool is_one_decay = job == 2 && !p.decays_by_channel;
+  const char* start =
+      is_one_decay ? p.g.address(0, token, head)
+                   : source.address(token, job < 2 ? p.key_head(head) : head, job == 3 ? first_column : 0);
+  const int64_t step = is_one_decay ? 0 : source.stride_bytes[2],
+                length = job == 3 ? p.v.length - first_column : p.k.length;
+  const unsigned count = job == 3 ? kThreads / c.team * kQuad : c.team * kQuads * kQuad;
+  const float beta = job == 3 ? p.beta.real(token, head) : 0;
+  float squares = 0;
+#pragma unroll 1
+  for (unsigned first = lane * kQuad; first < count; first += kWarpSize * kQuad) {
+    float x[kQuad] = {};
+    const auto read = [&](DType dtype) {  // with a constant dtype, no load waits for another
 #pragma unroll
-  for (int u = 0; u < kQuads; ++u) {
-    keys[u] = load_quad(p.k.address(token, key_head, channels.of(u)), p.k.dtype, channels.has(u));
-    queries[u] = load_quad(p.q.address(token, key_head, channels.of(u)), p.q.dtype, channels.has(u));
-  }
-  const uint4 values = load_quad(p.v.address(token, head, column), p.v.dtype, is_inside);
-  const float given_beta = p.beta.real(token, head);
-  const float head_decay = p.decays_by_channel ? 0 : p.decay_of(p.g.at<float>(0, token, head), head);
+      for (int i = 0; i < kQuad && first < length; ++i)
+        x[i] = load_float(start + (first + i) * step, 0, dtype);
+    };
+    source.dtype == DType::f32   ? read(DType::f32)
+    : source.dtype == DType::f16 ? read(DType::f16)
+                                 : read(DType::bf16);
 #pragma unroll
-  for (int u = 0; u < kQuads; ++u) {
-    float decays[kQuad] = {head_decay, head_decay, head_decay, head_decay};
-    if (p.decays_by_channel && channels.has(u)) {
-      widen_quad(load_quad(p.g.address(token, head, channels.of(u)), DType::f32, true), DType::f32, decays);
-#pragma unroll
-      for (float& decay : decays) decay = p.decay_of(decay, head);
+    for (int i = 0; i < kQuad; ++i) {
+      if (job == 2) x[i] = is_one_decay && i > 0 ? x[0] : p.decay_of(x[i], head);
+      squares += x[i] * x[i];
     }
-#pragma unroll
-    for (int i = 0; i < kQuad * kQuad; ++i) state.at(u, i / kQuad, i % kQuad) *= decays[i / kQuad];
+    *reinterpret_cast<float4*>(target + first) = {x[0], x[1], x[2], x[3]};
   }
+  if (job < 2) {
+    const float factor = p.l2norm ? Recurrence::inverse_norm(warp_reduce(squares, Sum{})) : 1;
+    for (unsigned i = lane * kQuad; i < count && p.l2norm; i += kWarpSize * kQuad) {
+      const float4 x = Token::quad(target, static_cast<int>(i));
+      *reinterpret_cast<float4*>(target + i) = {x.x * factor, x.y * factor, x.z * factor, x.w * factor};
+    }
+  }
+  if (job == 3 && lane == 0) shared.beta = p.beta_of(beta);
+}
 
-  Vector x;
-  float v[kQuad], sums[kQuad] = {};
-  widen_quad(values, p.v.dtype, v);
-  prepare_vector(c, keys, x);
-  if (p.is_delta) project(c, x, state, sums);
-  const float beta = p.beta_of(given_beta);
-#pragma unroll
-  for (int j = 0; j < kQuad; ++j) {
-    const float written = beta * (v[j] - sums[j]);
-#pragma unroll
-    for (int i = 0; i < kQuads * kQuad; ++i)
-      state.at(i / kQuad, i % kQuad, j) += x[i / kQuad][i % kQuad] * written;
+/// Neighbouring lanes have neighbouring quads of the state, so which lanes make a team follows the layout.
+template <bool kHasKLast>
+struct Seat {
+  unsigned team, teams;  ///< the lanes of one, and how many a warp has
+
+  [[nodiscard]] __device__ unsigned rank() const {
+    return kHasKLast ? threadIdx.x % team : threadIdx.x % kWarpSize / teams;
   }
-  prepare_vector(c, queries, x);
-  project(c, x, state, sums);
+  [[nodiscard]] __device__ unsigned team_in_block() const {
+    return kHasKLast ? threadIdx.x / team : threadIdx.x / kWarpSize * teams + threadIdx.x % teams;
+  }
+  __device__ __forceinline__ void add_up(float (&sums)[kQuad]) const {
+#pragma unroll 1
+    for (unsigned distance = kHasKLast ? 1 : teams; distance < (kHasKLast ? team : kWarpSize);
+         distance *= 2) {
 #pragma unroll
-  for (int j = 0; j < kQuad; ++j)
-    sums[j] = sums[j] * p.scale + (p.skip.data != nullptr ? p.skip_of(head) * v[j] : 0);
-  if (is_inside && channels.first == 0) store_quad(p.o.address(token, head, column), p.o.dtype, sums);
+      for (float& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, static_cast<int>(distance));
+    }
+  }
+};
+
+/// Calls `visit(element of the state, its column, the vector's element for its channel)`.
+template <bool kHasKLast, class Visit>
+__device__ __forceinline__ void with_vector(Patch<kHasKLast>& state, const Channels& channels,
+                                            const float* vector, const Visit& visit) {
+#pragma unroll
+  for (int u = 0; u < kQuads; ++u) {
+    const float4 quad = Token::quad(vector, channels.of(u));
+    const float x[kQuad] = {quad.x, quad.y, quad.z, quad.w};
+#pragma unroll
+    for (int i = 0; i < kQuad * kQuad; ++i) visit(state.at(u, i / kQuad, i % kQuad), i % kQuad, x[i / kQuad]);
+  }
 }
 
 template <bool kHasKLast>
+__device__ __forceinline__ void step(const Recurrence& p, const Token& token, const Seat<kHasKLast>& seat,
+                                     const Channels& channels, const float (&v)[kQuad],
+                                     Patch<kHasKLast>& state, float (&o)[kQuad]) {
+  float written[kQuad] = {};
+  with_vector(state, channels, token.decays, [](float& s, int, float decay) { s *= decay; });
+  if (p.is_delta) {
+    with_vector(state, channels, token.vectors[0], [&](float s, int j, float k) { written[j] += k * s; });
+    seat.add_up(written);
+  }
+#pragma unroll
+  for (int j = 0; j < kQuad; ++j) written[j] = token.beta * (v[j] - written[j]);
+  with_vector(state, channels, token.vectors[0], [&](float& s, int j, float k) { s += k * written[j]; });
+  with_vector(state, channels, token.vectors[1], [&](float s, int j, float q) { o[j] += q * s; });
+  seat.add_up(o);
+}
+
+template <bool kHasKLast, DType kStateType>
 __global__ void __launch_bounds__(kThreads, 3) columns_kernel(const __grid_constant__ Columns c) {
   const Recurrence& p = c.shared;
-  const unsigned lane = threadIdx.x % kWarpSize;
-  const Channels channels = {static_cast<int>(lane % c.team * kQuad), static_cast<int>(c.team * kQuad),
+  Token& shared = *shared_memory<Token>();
+  const Seat<kHasKLast> seat = {c.team, kWarpSize / c.team};
+  const Channels channels = {static_cast<int>(seat.rank() * kQuad), static_cast<int>(c.team * kQuad),
                              static_cast<int>(p.k.length)};
-  const int64_t warps = p.sequences.count() * p.hv * c.warps_per_head;
-  for (int64_t warp = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarpSize; warp < warps;
-       warp += int64_t{gridDim.x} * (kThreads / kWarpSize)) {
-    const auto [unit, part] = divide(warp, c.warps_per_head);
-    const int64_t b = divide(unit, p.hv).quotient, head = unit - b * p.hv;
+  const int own_column = static_cast<int>(seat.team_in_block() * kQuad);
+  for (int64_t item = blockIdx.x; item < p.sequences.count() * p.hv * c.blocks_per_head; item += gridDim.x) {
+    const auto [unit, part] = divide(item, c.blocks_per_head);
+    const auto [b, head] = divide(unit, p.hv);
     const Sequence sequence = p.sequences.at(b);
     if (sequence.slot < 0 || sequence.start == sequence.end) continue;
     // A team past the last column takes part in the shuffles, on zeros.
-    const int64_t column = (part * (kWarpSize / c.team) + lane / c.team) * kQuad;
+    const int64_t first_column = part * (kThreads / kWarpSize * seat.teams) * kQuad,
+                  column = first_column + own_column;
     const bool is_inside = column < p.v.length, is_read = is_inside && sequence.has_state;
     Patch<kHasKLast> state;
-    const auto load = [&](DType dtype) {  // with a constant dtype, no load waits for another
-      state.for_each_quad(p.state, p.state.address(sequence.slot, head, column), channels,
-                          [&](float (&quad)[kQuad], const char* source, bool exists) {
-                            widen_quad(load_quad(source, dtype, exists && is_read), dtype, quad);
-                          });
-    };
-    p.state.dtype == DType::f32 ? load(DType::f32) : load(DType::bf16);
-    for (int64_t token = sequence.start; token < sequence.end; ++token)
-      step(c, channels, token, head, column, state);
-    const DType dtype = p.state.dtype == DType::f32 ? DType::f32 : DType::bf16;
-    state.for_each_quad(p.state_out, p.state_out.address(sequence.slot, head, column), channels,
-                        [&](const float (&quad)[kQuad], char* target, bool exists) {
-                          if (exists && is_inside) store_quad(target, dtype, quad);
+    state.for_each_quad(p.state, p.state.address(sequence.slot, head, column, channels.first), channels,
+                        [&](float (&quad)[kQuad], const char* source, bool exists) {
+                          widen_quad(load_quad(source, kStateType, exists && is_read), kStateType, quad);
+                        });
+#pragma unroll 1
+    for (int token = sequence.start; token < sequence.end; ++token) {
+      prepare(c, token, head, first_column, shared);
+      __syncthreads();
+      const float4 values = Token::quad(shared.values, own_column);
+      const float v[kQuad] = {values.x, values.y, values.z, values.w};
+      float o[kQuad] = {};
+      step(p, shared, seat, channels, v, state, o);
+      __syncthreads();  // the next token overwrites this one
+#pragma unroll
+      for (int j = 0; j < kQuad; ++j)
+        o[j] = o[j] * p.scale + (p.skip.data != nullptr ? p.skip_of(head) * v[j] : 0);
+      if (is_inside && channels.first == 0) store_quad(p.o.address(token, head, column), p.o.dtype, o);
+    }
+    state.for_each_quad(p.state_out, p.state_out.address(sequence.slot, head, column, channels.first),
+                        channels, [&](const float (&quad)[kQuad], char* target, bool exists) {
+                          if (exists && is_inside) store_quad(target, kStateType, quad);
                         });
   }
 }
@@ -208,19 +246,23 @@ bool has_whole_quads(const TensorView& view) {
 
 const char* columns_declines(const LinearRecurrenceArgs& args) {
   if (args.k.shape[2] > kLongestColumn) return "it takes dk up to 512";
-  const auto tensors = {args.q, args.k, args.v, args.o, args.sequences.state, args.sequences.state_out};
-  const bool is_aligned =
-      std::ranges::all_of(tensors, has_whole_quads) && (args.g.rank == 2 || has_whole_quads(args.g));
-  return is_aligned ? nullptr : "it takes rows that are made of aligned runs of four elements";
+  const auto tensors = {args.o, args.sequences.state, args.sequences.state_out};
+  const bool is_aligned = args.k.shape[2] % kQuad == 0 && std::ranges::all_of(tensors, has_whole_quads);
+  return is_aligned ? nullptr
+                    : "it takes dk%4=0, and rows of o and the state in aligned runs of four elements";
 }
 
 void run_columns(const LinearRecurrenceArgs& args, const Launch& launch) {
+  using enum DType;
   copy_unless_in_place(args.sequences.state, args.sequences.state_out, launch);
   const unsigned team = team_block(ceil_div(args.k.shape[2], int64_t{kQuads} * kQuad)).x;
-  const Columns c = {Recurrence(args), team, ceil_div(args.v.shape[2] / kQuad * team, kWarpSize)};
-  const int64_t threads = c.shared.sequences.count() * c.shared.hv * c.warps_per_head * kWarpSize;
-  launch_kernel(args.state_has_k_last ? columns_kernel<true> : columns_kernel<false>,
-                {blocks_for(ceil_div(threads, kThreads), launch), kThreads}, launch, c);
+  const Columns c = {team, ceil_div(args.v.shape[2] / kQuad * team, kThreads), Recurrence(args)};
+  const bool is_wide = args.sequences.state.dtype == f32;
+  launch_kernel(args.state_has_k_last ? (is_wide ? columns_kernel<true, f32> : columns_kernel<true, bf16>)
+                                      : (is_wide ? columns_kernel<false, f32> : columns_kernel<false, bf16>),
+                {blocks_for(c.shared.sequences.count() * c.shared.hv * c.blocks_per_head, launch), kThreads,
+                 sizeof(Token)},
+                launch, c);
 }
 
 }  // namespace karat::kernels

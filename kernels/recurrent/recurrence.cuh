@@ -64,7 +64,7 @@ struct Recurrence {
   }
 
  private:
-  __device__ KARAT_NOINLINE static float log_decay(float step, float log_rate) {
+  __device__ static float log_decay(float step, float log_rate) {
     return -expf(log_rate) * (step > 20 ? step : log1pf(expf(step)));
   }
 };

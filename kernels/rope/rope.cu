@@ -1,305 +1,252 @@
-// rope. A thread takes 16 channels of one token, which are eight pairs or lie past rotary_dim. It finds their
-// cosines and sines once and applies them to several heads. Angles are formed and reduced in f64, so the
-// error does not grow with the position. With a norm, the lanes of a head add up their squares; if a warp
-// cannot hold a head, a first kernel leaves its 1 / RMS in the workspace.
-#include "karat/rope.h"
-
-#include <numbers>
-
+// rope. In `packs`, a team takes a token: it starts to load its heads, finds each pair's cosine and sine
+// once, and shares them. A thread has 16 channels of a head, which are eight pairs or lie past rotary_dim,
+// and with a norm the lanes of a head add up their squares. In `portable`, a team takes a head, pair by pair.
 #include "common/divisor.cuh"
-#include "common/strided.cuh"
 #include "common/team.cuh"
 #include "common/whole_packs.cuh"
+#include "rope/turns.cuh"
 
 namespace karat::kernels {
 namespace {
 
 constexpr int kChannels = 2 * kPackSize;
-/// A thread has 128 bytes in flight.
+constexpr int kLargestTokenTeam = 256;
+
+/// A thread has 64 bytes in flight.
 template <int kBytes>
-constexpr int kHeadsPerThread = 8 / kBytes;
-
-struct Turn {
-  Floats cosine, sine;
-};
-
-__device__ KARAT_NOINLINE float2 cosine_and_sine(double half_turns) {
-  // Next to this constant, doubles are 2 apart, so adding it rounds to whole turns.
-  constexpr double kWholeTurns = 0x1.8p53;
-  const auto sine = [](double x) { return sinpif(static_cast<float>(x - (x + kWholeTurns - kWholeTurns))); };
-  return {sine(half_turns + 0.5), sine(half_turns)};
-}
-
-class Turns {
- public:
-  explicit Turns(const RopeArgs& args)
-      : positions_(args.positions),
-        table_(args.source == RopeSource::table ? args.cos_sin : args.angles),
-        source_(args.source),
-        pairs_(args.rotary_dim / 2),
-        log2_decay_(-std::log2(double{args.theta}) / static_cast<double>(std::max<int64_t>(pairs_, 1))),
-        decay_(std::exp2(log2_decay_)),
-        slowed_(1 / double{args.factor}),
-        ramp_slope_(args.context / (2 * std::numbers::pi) / (double{args.high} - args.low)),
-        ramp_start_(-args.low / (double{args.high} - args.low)),
-        sign_(args.inverse ? -1 : 1),
-        position_rows_(args.sections ? 3 : 1),
-        interleaves_(args.sections_interleaved) {
-    if (args.sections) std::ranges::copy(*args.sections, sections_);
-  }
-
-  [[nodiscard]] __device__ int64_t position_of(int64_t token) const { return positions_.index(0, token); }
-
-  /// Of the eight pairs from `first` on. `position` is position_of(token), whose load has had a head start.
-  [[nodiscard]] __device__ __forceinline__ Turn of(int64_t token, int64_t position, int64_t first) const {
-    Turn turn = {};
-#pragma unroll 1
-    for (int row = 0; row < position_rows_; ++row) {
-      const unsigned takers = row == 0 ? 0xFF : pairs_of_row(row, first);
-      const Turn found = at(row == 0 ? position : positions_.index(row, token), first);
-#pragma unroll
-      for (int i = 0; i < kPackSize; ++i) {
-        if ((takers >> i & 1) == 0) continue;
-        turn.cosine[i] = found.cosine[i];
-        turn.sine[i] = sign_ * found.sine[i];
-      }
-    }
-    return turn;
-  }
-
- private:
-  /// Bit i says whether pair first + i takes row 1 or 2 of the positions.
-  [[nodiscard]] __device__ unsigned pairs_of_row(int row, int64_t first) const {
-    const int64_t length = row == 1 ? sections_[1] : sections_[2];
-    if (interleaves_) return bits_within(first, 0, 3 * length) & 0b1001001U << (row + 3 - first % 3) % 3;
-    const int64_t start = sections_[0] + (row == 1 ? 0 : sections_[1]);
-    return bits_within(first, start, start + length);
-  }
-
-  template <int kBytes>
-  [[nodiscard]] __device__ __forceinline__ Turn from_table(int64_t position, int64_t first) const {
-    const Line row = table_.line(position);
-    const Pack<kBytes> cosine = load_pack<kBytes>(row, first);
-    const Pack<kBytes> sine = load_pack<kBytes>(part_of<kBytes>(row, pairs_, pairs_), first);
-    return {widen(cosine, table_.dtype), widen(sine, table_.dtype)};
-  }
-
-  [[nodiscard]] __device__ __forceinline__ Turn at(int64_t position, int64_t first) const {
-    if (source_ == RopeSource::table) {
-      return table_.dtype == DType::f32 ? from_table<4>(position, first) : from_table<2>(position, first);
-    }
-    const bool is_stored = source_ == RopeSource::angles;
-    const Floats stored =
-        is_stored ? widen(load_pack<4>(table_.line(position), first), DType::f32) : Floats{};
-    double w = is_stored ? 0 : exp2(log2_decay_ * static_cast<double>(first));
-    Turn turn;
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i, w *= decay_) {
-      const double share =
-          source_ == RopeSource::llama3 ? fmin(fmax(w * ramp_slope_ + ramp_start_, 0.0), 1.0) : 0;
-      const double angle =
-          is_stored ? stored[i] : static_cast<double>(position) * w * (share + (1 - share) * slowed_);
-      const float2 both = cosine_and_sine(angle * std::numbers::inv_pi);
-      turn.cosine[i] = both.x;
-      turn.sine[i] = both.y;
-    }
-    return turn;
-  }
-
-  Strided<2> positions_, table_;
-  RopeSource source_;
-  int64_t pairs_;
-  double log2_decay_, decay_, slowed_, ramp_slope_, ramp_start_;
-  float sign_;
-  int position_rows_;
-  bool interleaves_;
-  int64_t sections_[3] = {};
-};
+constexpr int kHeadsPerThread = 4 / kBytes;
 
 /// q or k.
 struct Side {
   Strided<3> x, y;
   Strided<1> gamma;
-  int64_t heads;
-  float* rsigma;  ///< [t, heads], with a norm over more than a warp holds
 };
 
 struct Rotation {
+  int64_t tokens, q_heads, heads;  ///< k's heads are counted after q's
+  int64_t d, rotary_dim;
+  bool is_interleaved, has_norm;
+  float epsilon;
   Side q, k;
   Turns turns;
-  int64_t rotary_dim;
-  bool is_interleaved;
-  bool is_whole;  ///< every pack that starts within a head
-  float inverse_width, epsilon;
-  int64_t rotating_lanes, q_groups;
-  Divisor lanes;   ///< the threads of one head
-  Divisor groups;  ///< of kHeadsPerThread heads, in one token
-  int64_t items;
+
+  explicit Rotation(const RopeArgs& args)
+      : tokens(args.q.shape[0]),
+        q_heads(args.q.shape[1]),
+        heads(q_heads + (args.k.present() ? args.k.shape[1] : 0)),
+        d(args.q.shape[2]),
+        rotary_dim(args.rotary_dim),
+        is_interleaved(args.style == RopeStyle::interleaved),
+        has_norm(args.q_gamma.present()),
+        epsilon(args.epsilon),
+        q{args.q, args.q_out, args.q_gamma},
+        k{args.k, args.k_out, args.k_gamma},
+        turns(args) {}
+
+  [[nodiscard]] __device__ const Side& side_of(int64_t head) const { return head < q_heads ? q : k; }
+  [[nodiscard]] __device__ int64_t within_side(int64_t head) const {
+    return head < q_heads ? head : head - q_heads;
+  }
+  [[nodiscard]] __device__ float rsigma(float squares) const {
+    return reciprocal_flushing(sqrtf(squares * reciprocal_flushing(static_cast<float>(d)) + epsilon));
+  }
+};
+
+struct Packs {
+  int rotating_lanes, log2_lanes;  ///< the threads of one head
+  Divisor parts;                   ///< the teams of one token
+  int64_t tiles;
+  Rotation rotation;
 };
 
 /// Where a thread's two packs start in a head, and the channel at which each is cut off.
 struct Place {
-  int64_t first[2], end[2];
+  int first[2], end[2];
+  bool rotates;
 
-  __device__ Place(const Rotation& p, int64_t lane) {
-    const bool rotates = lane < p.rotating_lanes, has_halves = rotates && !p.is_interleaved;
+  __device__ Place(const Packs& p, int lane) : rotates(lane < p.rotating_lanes) {
+    const auto rotary_dim = static_cast<int>(p.rotation.rotary_dim);
+    const bool has_halves = rotates && !p.rotation.is_interleaved;
     first[0] = rotates ? lane * (has_halves ? kPackSize : kChannels)
-                       : p.rotary_dim + (lane - p.rotating_lanes) * kChannels;
-    first[1] = first[0] + (has_halves ? p.rotary_dim / 2 : kPackSize);
-    end[1] = rotates ? p.rotary_dim : p.q.x.length;
-    end[0] = has_halves ? p.rotary_dim / 2 : end[1];
+                       : rotary_dim + (lane - p.rotating_lanes) * kChannels;
+    first[1] = first[0] + (has_halves ? rotary_dim / 2 : kPackSize);
+    end[1] = rotates ? rotary_dim : static_cast<int>(p.rotation.d);
+    end[0] = has_halves ? rotary_dim / 2 : end[1];
   }
 };
 
+/// Eight pairs' cosines and sines.
+struct alignas(16) Turn {
+  float2 pairs[kPackSize];
+};
+
 template <bool kIsInterleaved>
-__device__ __forceinline__ void rotate(Floats (&x)[2], const Turn& turn) {
+__device__ __forceinline__ void rotate(Floats (&x)[2], const Turn& shared_turn) {
+  const Turn turn = shared_turn;
 #pragma unroll
   for (int i = 0; i < kPackSize; ++i) {
     float& m = kIsInterleaved ? x[i / 4][i % 4 * 2] : x[0][i];
     float& n = kIsInterleaved ? x[i / 4][i % 4 * 2 + 1] : x[1][i];
-    const float rotated = m * turn.cosine[i] - n * turn.sine[i];
-    n = n * turn.cosine[i] + m * turn.sine[i];
+    const float rotated = m * turn.pairs[i].x - n * turn.pairs[i].y;
+    n = n * turn.pairs[i].x + m * turn.pairs[i].y;
     m = rotated;
   }
 }
 
 /// The whole warp has to call it.
-template <int kBytes>
-__device__ __forceinline__ float rsigma_of(const Rotation& p, const Pack<kBytes> (&packs)[2]) {
+template <int kBytes, bool kIsWhole>
+__device__ __forceinline__ void normalize(const Packs& p, const Place& place, const Line& gamma,
+                                          Floats (&x)[2]) {
+  const bool is_inside = place.first[0] < place.end[0];
   float squares = 0;
 #pragma unroll
-  for (const Pack<kBytes>& pack : packs) {
-    const Floats x = widen(pack, p.q.x.dtype);
+  for (int i = 0; i < kChannels; ++i)
+    squares += x[i / kPackSize][i % kPackSize] * x[i / kPackSize][i % kPackSize];
+  const float rsigma = p.rotation.rsigma(warp_reduce(squares, Sum{}, 1U << p.log2_lanes));
 #pragma unroll
-    for (int i = 0; i < kPackSize; ++i) squares += x[i] * x[i];
+  for (int half = 0; half < 2 && is_inside; ++half) {
+    const Floats gains = widen(load_pack<kBytes>(gamma, place.first[half], kIsWhole), p.rotation.q.x.dtype);
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) x[half][i] = x[half][i] * rsigma * gains[i];
   }
-  squares = warp_reduce(squares, Sum{}, static_cast<unsigned>(p.lanes.value()));
-  return reciprocal_flushing(sqrtf(squares * p.inverse_width + p.epsilon));
 }
 
-template <int kBytes>
-__global__ void __launch_bounds__(kItemThreads, 2) rope_kernel(const __grid_constant__ Rotation p) {
+template <int kBytes, bool kIsWhole>
+__global__ void __launch_bounds__(kLargestTokenTeam, kIsWhole ? 3 : 2)
+    packs_kernel(const __grid_constant__ Packs p) {
   constexpr int kHeads = kHeadsPerThread<kBytes>;
-  const DType dtype = p.q.x.dtype;
-  const bool has_norm = p.q.gamma.data != nullptr;
-  for (int64_t item = first_item(); item - threadIdx.x % kWarpSize < p.items; item += item_stride()) {
-    const auto [unit, lane] = p.lanes.into(item);
-    const auto [token, group] = p.groups.into(unit);
-    const Side& side = group < p.q_groups ? p.q : p.k;
-    const int64_t first_head = (group < p.q_groups ? group : group - p.q_groups) * kHeads;
-    const Place place(p, lane);
-    const bool rotates = lane < p.rotating_lanes;
-    const bool is_idle = item >= p.items || place.first[0] >= p.q.x.length ||
-                         (!rotates && !has_norm && side.x.data == side.y.data);
-    const int heads = is_idle ? 0 : static_cast<int>(std::min<int64_t>(side.heads - first_head, kHeads));
-    const int64_t position = is_idle ? 0 : p.turns.position_of(token);
-
+  const Rotation& r = p.rotation;
+  const DType dtype = r.q.x.dtype;
+  const int lane = static_cast<int>(threadIdx.x & ((1U << p.log2_lanes) - 1));
+  const Place place(p, lane);
+  Turn* turns = shared_memory<Turn>() + size_t{threadIdx.y} * p.rotating_lanes;
+  for (int64_t tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
+    const auto [group, part] = p.parts.into(tile);
+    const int64_t token = group * blockDim.y + threadIdx.y;
+    const int64_t first_head = ((part * blockDim.x + threadIdx.x) >> p.log2_lanes) * kHeads;
+    const auto has = [&](int64_t head) {
+      const Side& side = r.side_of(head);
+      return token < r.tokens && head < r.heads && place.first[0] < place.end[0] &&
+             (place.rotates || r.has_norm || side.x.data != side.y.data);
+    };
     Pack<kBytes> packs[kHeads][2] = {};
-    char* x = side.x.address(token, first_head);
 #pragma unroll
-    for (int head = 0; head < kHeads; ++head, x += side.x.stride_bytes[1]) {
+    for (int u = 0; u < kHeads; ++u) {
+      if (!has(first_head + u)) continue;
+      const Strided<3>& x = r.side_of(first_head + u).x;
+      char* start = x.address(token, r.within_side(first_head + u));
 #pragma unroll
-      for (int half = 0; half < 2 && head < heads; ++half)
-        packs[head][half] =
-            load_pack<kBytes>({x, side.x.step, place.end[half]}, place.first[half], p.is_whole);
+      for (int half = 0; half < 2; ++half)
+        packs[u][half] = load_pack<kBytes>({start, x.step, place.end[half]}, place.first[half], kIsWhole);
     }
-    const Turn turn = rotates && !is_idle ? p.turns.of(token, position, lane * kPackSize) : Turn{};
+    if (tile != blockIdx.x) __syncthreads();  // the last token's turns have been read
+#pragma unroll 1
+    for (unsigned pair = threadIdx.x; pair < p.rotating_lanes * unsigned{kPackSize}; pair += blockDim.x) {
+      turns[pair / kPackSize].pairs[pair % kPackSize] =
+          token < r.tokens && pair < r.rotary_dim / 2 ? r.turns.of(token, pair) : float2{};
+    }
+    __syncthreads();
 
-    char* y = side.y.address(token, first_head);
 #pragma unroll
-    for (int head = 0; head < kHeads; ++head, y += side.y.stride_bytes[1]) {
-      float rsigma = has_norm && p.q.rsigma == nullptr ? rsigma_of(p, packs[head]) : 0;
-      if (head >= heads) continue;
-      Floats values[2] = {widen(packs[head][0], dtype), widen(packs[head][1], dtype)};
-      if (has_norm) {
-        if (side.rsigma != nullptr) rsigma = side.rsigma[token * side.heads + first_head + head];
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const Floats gamma =
-              widen(load_pack<kBytes>(side.gamma.line(), place.first[half], p.is_whole), dtype);
-#pragma unroll
-          for (int i = 0; i < kPackSize; ++i) values[half][i] = values[half][i] * rsigma * gamma[i];
-        }
-      }
-      if (rotates) p.is_interleaved ? rotate<true>(values, turn) : rotate<false>(values, turn);
+    for (int u = 0; u < kHeads; ++u) {
+      const Side& side = r.side_of(std::min(first_head + u, r.heads - 1));
+      Floats values[2] = {widen(packs[u][0], dtype), widen(packs[u][1], dtype)};
+      if (r.has_norm) normalize<kBytes, kIsWhole>(p, place, side.gamma.line(), values);
+      if (!has(first_head + u)) continue;
+      if (place.rotates)
+        r.is_interleaved ? rotate<true>(values, turns[lane]) : rotate<false>(values, turns[lane]);
+      char* start = side.y.address(token, r.within_side(first_head + u));
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        store_pack({y, side.y.step, place.end[half]}, place.first[half],
-                   rotates || has_norm ? narrow<kBytes>(values[half], dtype) : packs[head][half], p.is_whole);
+        if (place.rotates || r.has_norm) packs[u][half] = narrow<kBytes>(values[half], dtype);
+        store_pack({start, side.y.step, place.end[half]}, place.first[half], packs[u][half], kIsWhole);
       }
     }
   }
 }
 
-__global__ void __launch_bounds__(kLargestTeam) rsigma_kernel(Side side, int64_t rows, float epsilon) {
-  for (int64_t first = int64_t{blockIdx.x} * blockDim.y; first < rows;
-       first += int64_t{gridDim.x} * blockDim.y) {
-    const int64_t row = first + threadIdx.y;
-    const auto [token, head] = divide(row, side.heads);
-    float squares = 0;
-    for (int64_t col = int64_t{threadIdx.x} * kPackSize; col < side.x.length && row < rows;
-         col += int64_t{blockDim.x} * kPackSize) {
-      const Floats x = load_floats(side.x.line(token, head), col, side.x.dtype);
-#pragma unroll
-      for (int i = 0; i < kPackSize; ++i) squares += x[i] * x[i];
+template <class Bits>
+__global__ void __launch_bounds__(kItemThreads) pairs_kernel(const __grid_constant__ Rotation r) {
+  const int64_t rows = r.tokens * r.heads, pairs = r.rotary_dim / 2;
+  for (int64_t top = int64_t{blockIdx.x} * blockDim.y; top < rows; top += int64_t{gridDim.x} * blockDim.y) {
+    const Quotient row = divide(std::min<int64_t>(top + threadIdx.y, rows - 1), r.heads);
+    const int64_t token = row.quotient, head = r.within_side(row.remainder);
+    const Side& side = r.side_of(row.remainder);
+    const int64_t first = top + threadIdx.y < rows ? threadIdx.x : r.d;
+    float rsigma = 0;
+    if (r.has_norm) {
+#pragma unroll 1
+      for (int64_t i = first; i < r.d; i += blockDim.x)
+        rsigma += side.x.real(token, head, i) * side.x.real(token, head, i);
+      rsigma = r.rsigma(team_reduce(rsigma, Sum{}, 0, shared_memory<float>()));
     }
-    squares = team_reduce(squares, Sum{}, 0, shared_memory<float>());
-    if (threadIdx.x == 0 && row < rows)
-      side.rsigma[row] = 1 / sqrtf(squares / static_cast<float>(side.x.length) + epsilon);
+    const auto read = [&](int64_t i) {
+      return r.has_norm ? side.x.real(token, head, i) * rsigma * side.gamma.real(i)
+                        : side.x.real(token, head, i);
+    };
+    const auto write = [&](int64_t i, float value) {
+      store_float(side.y.address(token, head, i), 0, side.y.dtype, value);
+    };
+    for (int64_t pair = first; pair < pairs; pair += blockDim.x) {
+      const int64_t m = r.is_interleaved ? 2 * pair : pair, n = m + (r.is_interleaved ? 1 : pairs);
+      const float x_m = read(m), x_n = read(n);
+      const float2 turn = r.turns.of(token, pair);
+      write(m, x_m * turn.x - x_n * turn.y);
+      write(n, x_n * turn.x + x_m * turn.y);
+    }
+#pragma unroll 1
+    for (int64_t i = r.rotary_dim + first; i < r.d; i += blockDim.x) {
+      if (r.has_norm) write(i, read(i));
+      if (!r.has_norm) side.y.at<Bits>(token, head, i) = side.x.at<Bits>(token, head, i);
+    }
   }
 }
-
-int64_t heads_of(const TensorView& x) { return x.present() ? x.shape[1] : 0; }
 
 int64_t lanes_per_head(const RopeArgs& args) {
   return ceil_div(args.rotary_dim, kChannels) + ceil_div(args.q.shape[2] - args.rotary_dim, kChannels);
 }
 
-size_t rsigma_bytes(const RopeArgs& args, const Launch& /*launch*/) {
-  const bool is_needed = args.q_gamma.present() && lanes_per_head(args) > kWarpSize;
-  return is_needed ? args.q.shape[0] * (heads_of(args.q) + heads_of(args.k)) * sizeof(float) : 0;
+const char* packs_declines(const RopeArgs& args) {
+  return lanes_per_head(args) > kWarpSize ? "it takes heads of up to 32 runs of 16 channels" : nullptr;
+}
+
+void run_packs(const RopeArgs& args, const Launch& launch) {
+  const Rotation r(args);
+  if (r.tokens * r.heads * r.d == 0) return;
+  const auto tensors = {args.q, args.q_out, args.k, args.k_out, args.q_gamma, args.k_gamma};
+  const bool is_whole =
+      r.rotary_dim % kChannels == 0 && r.d % kChannels == 0 && std::ranges::all_of(tensors, has_whole_packs);
+  const auto rotating_lanes = static_cast<int>(ceil_div(r.rotary_dim, kChannels));
+  const auto log2_lanes = static_cast<int>(std::bit_width(static_cast<uint64_t>(lanes_per_head(args) - 1)));
+  dispatch_size<2, 4>(args.q.dtype, [&](auto bytes) {
+    const int64_t threads = ceil_div(r.heads, kHeadsPerThread<bytes>) << log2_lanes;
+    const int64_t parts = ceil_div(threads, kLargestTokenTeam);
+    const dim3 block = team_block(ceil_div(threads, parts));
+    const Packs p = {rotating_lanes, log2_lanes, Divisor(parts), ceil_div(r.tokens, block.y) * parts, r};
+    launch_kernel(is_whole ? packs_kernel<bytes, true> : packs_kernel<bytes, false>,
+                  {blocks_for(p.tiles, launch), block, size_t{block.y} * rotating_lanes * sizeof(Turn)},
+                  launch, p);
+  });
 }
 
 void run_portable(const RopeArgs& args, const Launch& launch) {
-  const int64_t tokens = args.q.shape[0], d = args.q.shape[2];
-  if (tokens == 0 || d == 0) return;
-  const auto tensors = {args.q, args.q_out, args.k, args.k_out, args.q_gamma, args.k_gamma};
-  const auto lanes = static_cast<uint64_t>(lanes_per_head(args));
-  const bool shuffles = args.q_gamma.present() && lanes <= kWarpSize;
-  Rotation p = {.q = {args.q, args.q_out, args.q_gamma, heads_of(args.q), nullptr},
-                .k = {args.k, args.k_out, args.k_gamma, heads_of(args.k), nullptr},
-                .turns = Turns(args),
-                .rotary_dim = args.rotary_dim,
-                .is_interleaved = args.style == RopeStyle::interleaved,
-                .is_whole = args.rotary_dim % kChannels == 0 && d % kChannels == 0 &&
-                            std::ranges::all_of(tensors, has_whole_packs),
-                .inverse_width = 1 / static_cast<float>(d),
-                .epsilon = args.epsilon,
-                .rotating_lanes = ceil_div(args.rotary_dim, kChannels),
-                .lanes = Divisor(static_cast<int64_t>(shuffles ? std::bit_ceil(lanes) : lanes))};
-  if (rsigma_bytes(args, launch) > 0) {
-    p.q.rsigma = static_cast<float*>(launch.workspace);
-    p.k.rsigma = p.q.rsigma + tokens * p.q.heads;
-    const dim3 block = team_block(ceil_div(d, kChannels));
-    for (const Side& side : {p.q, p.k}) {
-      const int64_t rows = tokens * side.heads;
-      launch_kernel(rsigma_kernel, {blocks_for(ceil_div(rows, block.y), launch), block, kTeamScratchBytes},
-                    launch, side, rows, args.epsilon);
-    }
-  }
-  dispatch_size<2, 4>(args.q.dtype, [&](auto bytes) {
-    p.q_groups = ceil_div(p.q.heads, kHeadsPerThread<bytes>);
-    p.groups = Divisor(p.q_groups + ceil_div(p.k.heads, kHeadsPerThread<bytes>));
-    p.items = tokens * p.groups.value() * p.lanes.value();
-    launch_kernel(rope_kernel<bytes>, grid_of_items(p.items, launch), launch, p);
-  });
+  const Rotation r(args);
+  if (r.d == 0) return;
+  const dim3 block = team_block(std::min<int64_t>(r.d / 8, kItemThreads));
+  launch_kernel(args.q.dtype == DType::f32 ? pairs_kernel<uint32_t> : pairs_kernel<uint16_t>,
+                {blocks_for(ceil_div(r.tokens * r.heads, block.y), launch), block, kTeamScratchBytes}, launch,
+                r);
 }
 
 }  // namespace
 
 Kernels<RopeArgs> RopeArgs::kernels() {
   static constexpr Kernel<RopeArgs> kKernels[] = {
-      {.name = "portable", .run = run_portable, .workspace_bytes = rsigma_bytes}};
+      {.name = "packs",
+       .run = run_packs,
+       .declines = packs_declines,
+       .where = "d<=512 strides=any align=1 empty=true alias=true"},
+      {.name = "portable", .run = run_portable}};
   return kKernels;
 }
 
