@@ -21,6 +21,20 @@ namespace karat::kernels {
 namespace {
 
 template <class Args>
+constexpr bool kPrepares = requires(Args args) { args.steps = Steps::prepare; };
+
+template <class Args, Steps kSteps = Steps::multiply>
+karat_status run_call(const karat_kernel* self, const karat_call* raw, karat_message* message) {
+  return report_errors(message, [&] {
+    const Call call(*raw);
+    Args args = Args::from(call);
+    if constexpr (kPrepares<Args>) args.steps = kSteps;
+    static_cast<const Kernel<Args>*>(self->context)->run(args, call.launch());
+    return KARAT_OK;
+  });
+}
+
+template <class Args>
 karat_status plan_call(const karat_kernel* self, const karat_call* raw, karat_plan* plan,
                        karat_message* message) {
   return report_errors(message, [&] {
@@ -32,15 +46,7 @@ karat_status plan_call(const karat_kernel* self, const karat_call* raw, karat_pl
       return karat_say(message, KARAT_UNSUPPORTED, reason);
     }
     plan->workspace_bytes = workspace_bytes(kernel, args, call.launch());
-    return KARAT_OK;
-  });
-}
-
-template <class Args>
-karat_status run_call(const karat_kernel* self, const karat_call* raw, karat_message* message) {
-  return report_errors(message, [&] {
-    const Call call(*raw);
-    static_cast<const Kernel<Args>*>(self->context)->run(Args::from(call), call.launch());
+    if constexpr (kPrepares<Args>) plan->prepare = run_call<Args, Steps::prepare>;
     return KARAT_OK;
   });
 }
@@ -62,6 +68,7 @@ void adapt_to_emulator(std::span<karat_kernel> kernels) {
     const std::string_view op = kernel.op;
     const char* limits = op.starts_with("attention_")                             ? " b<=128 h<=128"
                          : op.ends_with("einsum") || op.ends_with("grouped_gemm") ? " g<=1024"
+                         : op == "fused_moe"                                      ? " e<=128"
                                                                                   : "";
     add_terms(kernel, limits);
   }

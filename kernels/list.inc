@@ -35,6 +35,8 @@ KARAT_OP(scaled_grouped_gemm, ScaledGroupedGemmArgs)
 KARAT_OP(einsum, EinsumArgs)
 KARAT_OP(scaled_einsum, ScaledEinsumArgs)
 KARAT_OP(hc_prenorm_gemm, HcPrenormGemmArgs)
+KARAT_OP(weight_only_gemm, WeightOnlyGemmArgs)
+KARAT_OP(fused_moe, FusedMoeArgs)
 
 KARAT_OP(getrf, GetrfArgs)
 KARAT_OP(geqrf, GeqrfArgs)

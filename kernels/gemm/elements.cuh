@@ -1,6 +1,7 @@
 // Single elements of a Stack, in any dtype that a product takes.
 #pragma once
 
+#include "block/swizzle.cuh"
 #include "common/convert.cuh"
 #include "gemm/product.h"
 
@@ -35,6 +36,8 @@ struct Code {
         return __uint_as_float((bits >> shift & 7) << 22 | (bits >> shift & 8) << 28) * 0x1p126F;
       case DType::e8m0:
         return __uint_as_float(bits == 0 || bits == 255 ? bits << 23 | 1U << 22 : bits << 23);
+      case DType::i8:
+        return static_cast<int8_t>(bits);
       default:
         return widen_pair(bits, dtype).x;
     }
@@ -43,6 +46,17 @@ struct Code {
 
 __device__ inline float load_element(const Stack& stack, int64_t index) {
   return Code::load(stack, index).value(stack.dtype);
+}
+
+/// Where a factor has the scale of a block.
+__device__ inline int64_t scale_index(const Factor& factor, int64_t batch, int64_t row_block, int64_t block) {
+  return factor.is_swizzled ? swizzled_offset(row_block, block, factor.scales.row_stride)
+                            : factor.scales.index(batch, row_block, block);
+}
+
+__device__ inline float scale_of(const Factor& factor, int64_t batch, int64_t row, int64_t term) {
+  return load_element(factor.scales, scale_index(factor, batch, divide(row, factor.block_rows).quotient,
+                                                 divide(term, factor.block_terms).quotient));
 }
 
 }  // namespace karat::kernels

@@ -4,7 +4,7 @@
 // before it is multiplied, and then into the other of two stages. For the largest tile, each thread holds
 // 16 x 8 results, so six 16-byte reads of shared memory feed 128 multiply-adds. A smaller tile takes longer
 // steps, which several teams of threads share out; their sums are added in a fixed order at the end.
-#include "common/convert.cuh"
+#include "gemm/epilogue.cuh"
 #include "gemm/kernels.h"
 
 namespace karat::kernels {
@@ -140,28 +140,35 @@ __device__ __forceinline__ void multiply_stage(float (&sums)[kRows][kCols], cons
   }
 }
 
-__device__ KARAT_NOINLINE void store_quad(const Product& p, int64_t batch, int64_t row, int64_t col,
+struct Problem : Product {
+  Finisher finisher;
+  bool is_plain;  ///< d gets the f32 sums as they are
+
+  explicit Problem(const Product& p)
+      : Product(p),
+        finisher(p),
+        is_plain(p.d.dtype == DType::f32 && p.d.col_stride == 1 && p.c.data == nullptr && p.alpha == 1 &&
+                 p.bias.data == nullptr && p.finish == Finish::none) {}
+};
+
+__device__ KARAT_NOINLINE void finish_quad(const Finisher& finisher, Strip strip, float4 four) {
+  finisher.finish<Tensors::any>(strip, {{four.x, four.y, four.z, four.w}}, {});
+}
+
+__device__ KARAT_NOINLINE void store_quad(const Problem& p, int64_t batch, int64_t row, int64_t col,
                                           float4 four) {
-  if (row >= p.m) return;
-  const int64_t first = p.d.index(batch, row, col);
-  float* target = static_cast<float*>(p.d.data) + first;
-  if (p.d.dtype == DType::f32 && p.c.data == nullptr && p.d.col_stride == 1 && col + 4 <= p.n &&
-      reinterpret_cast<uintptr_t>(target) % 16 == 0) {
+  if (row >= p.m || col >= p.n) return;
+  float* target = static_cast<float*>(p.d.data) + p.d.index(batch, row, col);
+  if (p.is_plain && col + 4 <= p.n && reinterpret_cast<uintptr_t>(target) % 16 == 0) {
     *reinterpret_cast<float4*>(target) = four;
-    return;
-  }
-  const float sums[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-  for (int j = 0; j < 4; ++j) {
-    if (col + j >= p.n) return;
-    const float addend =
-        p.c.data != nullptr ? load_float(p.c.data, p.c.index(batch, row, col + j), p.c.dtype) : 0;
-    store_float(p.d.data, first + j * p.d.col_stride, p.d.dtype, sums[j] + addend);
+  } else {
+    const int step = p.is_gated() ? 2 : 1;
+    finish_quad(p.finisher, p.finisher.strip(batch, row, col / step, 4 / step), four);
   }
 }
 
 template <class T>
-__device__ __forceinline__ void add_teams(const Product& p, const typename T::Shared& shared, int64_t batch,
+__device__ __forceinline__ void add_teams(const Problem& p, const typename T::Shared& shared, int64_t batch,
                                           int64_t first_row, int64_t first_col) {
   constexpr int kQuads = T::kTile * T::kTile / 4;
   __syncthreads();
@@ -179,7 +186,7 @@ __device__ __forceinline__ void add_teams(const Product& p, const typename T::Sh
 
 template <class T>
 __global__ void __launch_bounds__(T::kThreads, 256 / T::kThreads)
-    f32_product_kernel(const __grid_constant__ Product p) {
+    f32_product_kernel(const __grid_constant__ Problem p) {
   constexpr int kTile = T::kTile;
   constexpr int kDown = T::kPatch / (4 * T::kRowQuads);  // threads in a patch
   constexpr int kAcross = T::kPatch / (4 * T::kColQuads);
@@ -232,7 +239,7 @@ __global__ void __launch_bounds__(T::kThreads, 256 / T::kThreads)
 struct Instance {
   int tile, step;
   double step_cycles;  ///< on an H100's multiprocessor that is full of blocks
-  void (*kernel)(Product);
+  void (*kernel)(Problem);
   unsigned threads;
   size_t shared_bytes;
 };
@@ -247,6 +254,7 @@ constexpr Instance instance(double step_cycles) {
 const char* f32_declines(const Product& product) {
   if (product.a.values.dtype != DType::f32) return "the dtype is not f32";
   if (product.batching != Batching::whole) return "the sum runs over several batches";
+  if (product.gates_halves()) return "the gate joins columns of different tiles";
   return product.is_empty() || product.k == 0 ? "the product is empty" : nullptr;
 }
 
@@ -266,7 +274,7 @@ void run_f32(const Product& product, const Launch& launch) {
       *std::min_element(instances.begin(), instances.end(),
                         [&](const Instance& x, const Instance& y) { return cycles(x) < cycles(y); });
   launch_kernel(best.kernel, {blocks_for(count_tiles(best), launch), best.threads, best.shared_bytes}, launch,
-                product);
+                Problem(product));
 }
 
 }  // namespace karat::kernels

@@ -3,8 +3,7 @@
 
 #include <vector>
 
-#include "gemm/kernels.h"
-#include "gemm/product.h"
+#include "gemm/families.h"
 #include "karat/call.h"
 
 namespace karat::kernels {
@@ -14,6 +13,16 @@ GemmLayout layout_of(const Call& call) { return call.choice<GemmLayout>("layout"
 
 EinsumExpr expr_of(const Call& call) {
   return call.choice<EinsumExpr>("expr", {"bmk_bnk_mn", "bhr_hdr_bhd", "bhd_hdr_bhr", "bhd_bhr_hdr"});
+}
+
+Epilogue epilogue_of(const Call& call) {
+  if (!call.has("kind")) return {};
+  return {.alpha = call.real("alpha"),
+          .beta = call.real("beta"),
+          .bias = call.tensor("bias"),
+          .activation = call.text("kind") == "none" ? std::nullopt : std::optional(Activation::from(call)),
+          .aux = call.tensor("aux"),
+          .is_gradient = call.text("epilogue") == "dact"};
 }
 
 /// The members that the argument structs share by name.
@@ -33,8 +42,12 @@ Args read_call(const Call& call) {
     args.blocks = {call.integer("a_block_m"), call.integer("a_block_k"), call.integer("b_block_n"),
                    call.integer("b_block_k")};
   }
-  if constexpr (requires { args.gaps; })
+  if constexpr (requires { args.epilogue; }) args.epilogue = epilogue_of(call);
+  if constexpr (requires { args.gaps; }) {
     args.gaps = {call.integer("head_left"), call.integer("head_mid"), call.integer("head_right")};
+    args.a_zero = call.tensor("a_zero");
+    args.swizzled = call.has("scale_layout") && call.text("scale_layout") == "swizzled";
+  }
   if constexpr (requires { args.grouping; }) {
     args.grouping =
         call.choice<Grouping>("grouping", {"m_contiguous", "m_psum", "m_masked", "k_contiguous", "ragged"});
@@ -57,23 +70,6 @@ constexpr Kernel<Args> kF32 = {
     .run = [](const Args& args, const Launch& launch) { run_f32(lower(args), launch); },
     .declines = [](const Args& args) { return f32_declines(lower(args)); },
     .where = "dtype=f32 strides=any align=1 alias=true"};
-
-using pipeline::Splitting;
-
-/// The kernels for one kind of tensor cores.
-struct Family {
-  const char* (*declines)(const Product&);
-  size_t (*workspace_bytes)(const Product&, const Launch&, Splitting);
-  void (*run)(const Product&, const Launch&, Splitting);
-};
-
-#ifdef KARAT_HOPPER
-constexpr Family kHopper = {pipeline::hopper_declines, pipeline::hopper_workspace_bytes,
-                            pipeline::run_hopper};
-#endif
-#ifndef KARAT_EMULATOR
-constexpr Family kMma = {pipeline::mma::declines, pipeline::mma_workspace_bytes, pipeline::run_mma};
-#endif
 
 template <class Args, const Family& kFamily, Splitting kSplitting = Splitting::allowed>
 constexpr Kernel<Args> planned(const char* name) {
@@ -102,7 +98,8 @@ constexpr Kernel<GemmArgs> in_place(const char* name) {
             return kFamily.workspace_bytes(product, {}, Splitting::never) == 0
                        ? nullptr
                        : "a and b need a unit stride, which for tf32 is along k, and a base and pitch in "
-                         "multiples of 16 bytes; without TMA, the length of a line too";
+                         "multiples of 16 bytes; without TMA, the length of a line too; and an activation "
+                         "has to be one that the pipeline applies itself";
           },
       .where =
           "dtype=tf32,f16,bf16 strides=any align=1 alias=true a.strides=padded a.align=16 b.strides=padded "

@@ -17,12 +17,15 @@ struct Instances {
   double scale_columns = 0;  ///< a step multiplies each of its block scales in the time of this many
 };
 
-Instances instances_of(Method method) {
-  switch (method) {
+Instances instances_of(const Plan& plan) {
+  using Widths = std::span<const int>;
+  switch (plan.method) {
     case Method::plain:
-      return {kPlainWidths, 3.65, 11};
+      return {plan.fuses ? Widths(kFusedPlainWidths) : kPlainWidths, 3.65, 11};
+    case Method::integers:
+      return {kIntegerWidths, 3.65, 11};
     case Method::block_scales:
-      return {kBlockScaleWidths, 3.8, 34, 3};
+      return {plan.fuses ? Widths(kFusedScaleWidths) : kBlockScaleWidths, 3.8, 34, 3};
     case Method::column_scales:
       return {kColumnScaleWidths, 6.5, 34};
     case Method::short_runs:
@@ -90,7 +93,7 @@ double cost_of(const Load& load, const Instances& instances, const Schedule& sch
 Schedule choose_hopper_tiles(const Plan& plan, const Load& load, int sms, bool may_split) {
   constexpr int kShortestPart = 2;  // steps
   constexpr int kBandTiles = 16;
-  const Instances instances = instances_of(plan.method);
+  const Instances instances = instances_of(plan);
   const Walk walk = plan.schedule.walk;
   const int most_sharers = walk == Walk::batches || walk == Walk::summed ? kMostSharers : 1;
   Schedule chosen;
@@ -110,7 +113,8 @@ Schedule choose_hopper_tiles(const Plan& plan, const Load& load, int sms, bool m
     const int64_t panels = count_of(load.rows, trial.panel_rows());
     trial.band = static_cast<int>(std::min<int64_t>(panels, kBandTiles / cluster_size));
     for (const int width : instances.widths) {
-      if (!plan.b.is_k_major && width % 64 != 0) continue;  // such a tile is whole boxes
+      // An n-major tile is whole boxes, and so is each half of a pair.
+      if (!plan.b.is_k_major && width % (trial.pairs_halves ? 128 : 64) != 0) continue;
       trial.tile_n = width;
       trial.tiles_across = static_cast<int>(count_of(load.n, width));
       trial.splits = trial.sharers = 1;

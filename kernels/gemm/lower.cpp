@@ -1,5 +1,6 @@
 // Argument checks of the seven ops, and their reduction to a Product. Both read one description of the call.
 #include <algorithm>
+#include <cmath>
 
 #include "common/checks.h"
 #include "gemm/product.h"
@@ -9,6 +10,9 @@ namespace {
 
 const DTypes kCodes = {DType::e4m3, DType::e5m2, DType::e2m1};
 const DTypes kScales = {DType::f32, DType::e8m0};
+// Those of scaled_gemm.
+const DTypes kDenseCodes = {DType::e4m3, DType::e5m2, DType::e2m1, DType::i8};
+const DTypes kDenseScales = {DType::f32, DType::e8m0, DType::e4m3};
 
 /// Which axes of a tensor are the batch, rows and columns of its Stack; -1 for none.
 struct Axes {
@@ -62,7 +66,12 @@ struct Description {
   HeadGaps gaps;
   bool is_scaled = false;
   bool tf32 = false;
+  bool is_dense = false;
+  bool swizzled = false;
+  TensorView a_zero;
+  Epilogue epilogue;
 
+  [[nodiscard]] bool is_gated() const { return epilogue.activation && epilogue.activation->gated; }
   [[nodiscard]] int64_t head_width() const { return gaps.left + gaps.right; }
   [[nodiscard]] int64_t g() const {
     if (d_axes.batch >= 0) return d.shape[d_axes.batch];
@@ -70,7 +79,9 @@ struct Description {
   }
   [[nodiscard]] int64_t m() const { return d.shape[d_axes.row]; }
   [[nodiscard]] int64_t n() const {
-    return head_width() > 0 ? b.values.shape[b.axes.row] : d.shape[d_axes.col];
+    if (head_width() > 0) return b.values.shape[b.axes.row];
+    const int64_t cols = d.shape[d_axes.col];
+    return !is_gated() ? cols : epilogue.is_gradient ? cols / 2 : 2 * cols;
   }
   [[nodiscard]] int64_t k() const {
     if (batching != Batching::k_packed) return a.values.shape[a.axes.col];
@@ -82,6 +93,7 @@ template <class Args>
 Description describe_tensors(const char* op, const Args& args, Axes a, Axes b, Axes d) {
   Description call = {.op = op, .a = {args.a, a}, .b = {args.b, b}, .d = args.d, .d_axes = d};
   if constexpr (requires { args.c; }) call.c = args.c;
+  if constexpr (requires { args.epilogue; }) call.epilogue = args.epilogue;
   if constexpr (requires { args.tf32; }) call.tf32 = args.tf32 && args.a.dtype == DType::f32;
   if constexpr (requires { args.blocks; }) {
     call.a = {args.a, a, args.a_scale, args.blocks.a_m, args.blocks.a_k};
@@ -96,7 +108,12 @@ Description describe_dense(const char* op, const Args& args) {
   using enum GemmLayout;
   Description call = describe_tensors(op, args, args.layout == nt || args.layout == nn ? kPlain : kTransposed,
                                       args.layout == nt || args.layout == tt ? kPlain : kTransposed, kPlain);
-  if constexpr (requires { args.gaps; }) call.gaps = args.gaps;
+  call.is_dense = true;
+  if constexpr (requires { args.gaps; }) {
+    call.gaps = args.gaps;
+    call.swizzled = args.swizzled;
+    call.a_zero = args.a_zero;
+  }
   return call;
 }
 
@@ -160,8 +177,45 @@ void check_scales(const Description& call, const char* name, const Operand& oper
     return (extent - 1) / block_within(block, extent) + 1;
   };
   const int64_t term_blocks = groups_terms(call) ? kAny : count(call.k(), operand.block_terms);
-  checks.tensor(name, operand.scales, kScales,
-                operand.axes.shape(call.g(), count(rows, operand.block_rows), term_blocks));
+  const int64_t row_blocks = count(rows, operand.block_rows);
+  const DTypes dtypes = operand.values.dtype == DType::i8 ? DTypes{DType::f32}
+                        : call.is_dense                   ? kDenseScales
+                                                          : kScales;
+  if (!call.swizzled)
+    return checks.tensor(name, operand.scales, dtypes, operand.axes.shape(call.g(), row_blocks, term_blocks));
+  const auto padded = [](int64_t blocks, int64_t tile) {
+    return blocks == kAny ? kAny : (blocks + tile - 1) / tile * tile;
+  };
+  checks.tensor(name, operand.scales, dtypes, {padded(row_blocks, 128), padded(term_blocks, 4)});
+  if (!operand.scales.is_dense())
+    throw Error(std::string(call.op) + ": a swizzled " + name + " must be dense");
+}
+
+void check_epilogue(const Description& call) {
+  const Checks checks(call.op);
+  const auto reject = [&](const char* rule) { throw Error(std::string(call.op) + ": " + rule); };
+  const Epilogue& epilogue = call.epilogue;
+  for (const float factor : {epilogue.alpha, epilogue.beta})
+    checks.that(std::isfinite(factor), "alpha and beta must be finite", factor);
+  if (call.head_width() > 0 && (epilogue.activation || epilogue.bias.present()))
+    reject("a gapped output takes no bias or activation");
+  if (epilogue.bias.present()) {
+    checks.tensor("bias", epilogue.bias, kFloats,
+                  call.is_dense ? std::vector{call.n()} : std::vector{call.g(), call.n()});
+  }
+  if (!epilogue.activation) {
+    if (epilogue.aux.present() || epilogue.is_gradient) reject("aux and a gradient need an activation");
+    return;
+  }
+  epilogue.activation->check(call.op);
+  if (epilogue.is_gradient) {
+    checks.like("aux", epilogue.aux, call.d);
+    const int64_t cols = call.d.shape[call.d_axes.col];
+    checks.that(!call.is_gated() || cols % 2 == 0, "the gradient of a gated kind must have an even width",
+                static_cast<double>(cols));
+  } else if (epilogue.aux.present()) {
+    checks.tensor("aux", epilogue.aux, {call.d.dtype}, call.d_axes.shape(call.g(), call.m(), call.n()));
+  }
 }
 
 void check_groups(const Description& call) {
@@ -194,8 +248,11 @@ void check_gaps(const Description& call) {
 void check_call(const Description& call) {
   const Checks checks(call.op);
   const bool is_prenorm = call.batching == Batching::k_splits;
-  const DTypes a_dtypes = is_prenorm ? DTypes{DType::bf16} : call.is_scaled ? kCodes : kFloats;
-  const DTypes b_dtypes = call.is_scaled ? kCodes : DTypes{is_prenorm ? DType::f32 : call.a.values.dtype};
+  const bool has_integers = call.a.values.dtype == DType::i8;
+  const DTypes& codes = call.is_dense ? kDenseCodes : kCodes;
+  const DTypes a_dtypes = is_prenorm ? DTypes{DType::bf16} : call.is_scaled ? codes : kFloats;
+  const DTypes b_dtypes =
+      call.is_scaled && !has_integers ? kCodes : DTypes{is_prenorm ? DType::f32 : call.a.values.dtype};
   checks.tensor("d", call.d, is_prenorm ? DTypes{DType::f32} : kFloats, call.d_axes.shape(kAny, kAny, kAny));
   if (call.batching == Batching::k_packed) {
     checks.tensor("a", call.a.values, a_dtypes, {call.m() * call.k()});
@@ -205,7 +262,12 @@ void check_call(const Description& call) {
     checks.tensor("a", call.a.values, a_dtypes, call.a.axes.shape(a_batches, call.m(), kAny));
     checks.tensor("b", call.b.values, b_dtypes, call.b.axes.shape(call.g(), call.n(), call.k()));
   }
-  if (call.c.present()) checks.like("c", call.c, call.d);
+  if (call.c.present())
+    checks.tensor("c", call.c, {call.d.dtype}, call.d_axes.shape(call.g(), call.m(), call.n()));
+  if (call.a_zero.present()) {
+    if (!has_integers) throw Error(std::string(call.op) + ": only i8 operands take a_zero");
+    checks.tensor("a_zero", call.a_zero, {DType::i32}, {call.m()});
+  }
   if (call.is_scaled) {
     check_scales(call, "a_scale", call.a, call.m());
     check_scales(call, "b_scale", call.b, call.n());
@@ -213,6 +275,7 @@ void check_call(const Description& call) {
   if (call.batching != Batching::whole && call.batching != Batching::summed && !is_prenorm)
     check_groups(call);
   check_gaps(call);
+  check_epilogue(call);
 }
 
 Factor factor_of(const Description& call, const Operand& operand, int64_t rows) {
@@ -220,16 +283,31 @@ Factor factor_of(const Description& call, const Operand& operand, int64_t rows) 
                    .scales = operand.axes.stack(operand.scales),
                    .block_rows = block_within(operand.block_rows, rows),
                    .block_terms = block_within(operand.block_terms, call.k())};
+  if (call.swizzled) {
+    factor.is_swizzled = true;
+    factor.scales = {.data = operand.scales.data,
+                     .dtype = operand.scales.dtype,
+                     .rows = (rows + factor.block_rows - 1) / factor.block_rows,
+                     .cols = (call.k() + factor.block_terms - 1) / factor.block_terms,
+                     .row_stride = operand.scales.shape[1]};
+  }
   if (call.batching == Batching::k_packed)
     factor.values = {operand.values.data,      operand.values.dtype, rows, call.k(), 0, 0,
                      operand.values.strides[0]};
   return factor;
 }
 
+Stack bias_of(const TensorView& bias) {
+  if (!bias.present()) return {};
+  const int last = bias.rank - 1;
+  return {bias.data, bias.dtype, 1, bias.shape[last], last > 0 ? bias.strides[0] : 0, 0, bias.strides[last]};
+}
+
 Product product_of(const Description& call) {
+  const Epilogue& epilogue = call.epilogue;
   return {.a = factor_of(call, call.a, call.m()),
           .b = factor_of(call, call.b, call.n()),
-          .c = call.d_axes.stack(call.c),
+          .c = epilogue.beta != 0 ? call.d_axes.stack(call.c) : Stack{},
           .d = call.d_axes.stack(call.d),
           .g = call.g(),
           .m = call.m(),
@@ -241,7 +319,16 @@ Product product_of(const Description& call) {
           .align = call.align,
           .gaps = call.gaps.mid > 0 ? call.gaps : HeadGaps{},
           .is_scaled = call.is_scaled,
-          .tf32 = call.tf32};
+          .tf32 = call.tf32,
+          .zeros = Axes{-1, 0, -1}.stack(call.a_zero),
+          .alpha = epilogue.alpha,
+          .beta = epilogue.beta,
+          .bias = bias_of(epilogue.bias),
+          .aux = call.d_axes.stack(epilogue.aux),
+          .finish = !epilogue.activation   ? Finish::none
+                    : epilogue.is_gradient ? Finish::gradient
+                                           : Finish::activate,
+          .activation = epilogue.activation.value_or(Activation{})};
 }
 
 Description describe(const GemmArgs& args) { return describe_dense("gemm", args); }

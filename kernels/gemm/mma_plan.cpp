@@ -31,7 +31,7 @@ Schedule choose_tiles(const Plan& plan, const Load& load, int sms, bool may_spli
   constexpr int kBandRows = 2048;
   Schedule chosen = plan.schedule;
   double best = -1;
-  for (const Shape& shape : plan.product.is_scaled ? std::span<const Shape>(kScaledShapes) : kPlainShapes) {
+  for (const Shape& shape : promotes(plan) ? std::span<const Shape>(kScaledShapes) : kPlainShapes) {
     if (!plan.a.is_k_major && !shape.takes_m_major()) continue;
     const double down = count_of(load.rows, shape.rows);
     const double across = count_of(load.n, shape.cols);
@@ -60,7 +60,7 @@ const char* declines(const Product& product) {
 
 Plan make_plan(const Product& product, const Launch& launch, int sms, Splitting splitting) {
   return pipeline::make_plan(product, launch, sms, splitting,
-                             {.choose_tiles = choose_tiles, .needs_whole_chunks = true});
+                             {.choose_tiles = choose_tiles, .needs_whole_chunks = true, .can_fuse = false});
 }
 
 }  // namespace karat::kernels::pipeline::mma

@@ -25,6 +25,11 @@ inline constexpr Shape kPlainShapes[] = {
     {128, 128, 2, 2, 3, 1030}, {64, 128, 2, 2, 4, 660}, {32, 64, 2, 2, 6, 300}};
 inline constexpr Shape kScaledShapes[] = {{128, 128, 2, 4, 3, 3200}, {32, 64, 2, 2, 6, 500}};
 
+/// Whether the plan is for kScaledShapes.
+inline bool promotes(const Plan& plan) {
+  return plan.method != Method::plain && plan.method != Method::integers;
+}
+
 /// Why the kernels cannot take the product, or null if they can.
 const char* declines(const Product& product);
 Plan make_plan(const Product& product, const Launch& launch, int sms, Splitting splitting);

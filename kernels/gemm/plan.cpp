@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "gemm/workspace.h"
+
 namespace karat::kernels::pipeline {
 namespace {
 
@@ -12,24 +14,6 @@ constexpr int kShortestSegment = 8;
 
 int64_t count_of(int64_t x, int64_t each) { return (x + each - 1) / each; }
 int64_t round_up(int64_t x, int64_t each) { return count_of(x, each) * each; }
-
-class Workspace {
- public:
-  /// Without memory it hands out addresses that are not null, and must not be used.
-  explicit Workspace(void* start) : start_(start != nullptr ? reinterpret_cast<uintptr_t>(start) : 256) {}
-
-  template <class T>
-  T* take(int64_t count) {
-    const uintptr_t address = start_ + used_;
-    used_ += round_up(count * static_cast<int64_t>(sizeof(T)), 256);
-    return reinterpret_cast<T*>(address);
-  }
-  [[nodiscard]] size_t used() const { return used_; }
-
- private:
-  uintptr_t start_;
-  size_t used_ = 0;
-};
 
 bool groups_terms(const Product& p) {
   return p.batching == Batching::k_contiguous || p.batching == Batching::k_packed;
@@ -48,22 +32,46 @@ int64_t segment_of(const Product& p) {
 
 bool has_column_blocks(const Product& p) { return p.b.block_rows >= p.n || p.b.block_rows % 64 == 0; }
 
-/// Whether the scales are f32, and each `floats` rows of them contiguous and aligned.
-bool has_row_vectors(const Stack& scales, int floats) {
+/// Whether the scales are f32, and each four rows of them contiguous and aligned.
+bool has_row_vectors(const Stack& scales) {
   const int64_t pitches = scales.batch_stride | (scales.cols > 1 ? scales.col_stride : 0) | scales.rows;
-  return scales.dtype == DType::f32 && scales.row_stride == 1 && pitches % floats == 0 &&
-         reinterpret_cast<uintptr_t>(scales.data) % (floats * sizeof(float)) == 0;
+  return scales.dtype == DType::f32 && scales.row_stride == 1 && pitches % 4 == 0 &&
+         reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
 }
 
 bool can_scale_last(const Product& p) {
+  const auto has_row_scales = [](const Factor& factor) {
+    return factor.scales.dtype == DType::f32 && !factor.is_swizzled &&
+           (factor.block_rows == 1 || factor.block_rows >= factor.values.rows);
+  };
   return p.is_scaled && segment_of(p) == 0 && !groups_terms(p) && p.batching != Batching::summed &&
-         p.a.scales.dtype == DType::f32 &&
-         (p.b.block_rows >= p.n || (p.b.block_rows == 1 && has_row_vectors(p.b.scales, 2)));
+         has_row_scales(p.a) && has_row_scales(p.b);
+}
+
+/// The same product of 16-bit operands in the workspace, where it has e4m3 scales or only B has any. Any code
+/// times an e4m3 scale is exact in bf16, and multiplies twice as fast so as it would in runs of 16 terms.
+Product widened(Product p, Workspace& workspace) {
+  const bool a_has_codes = size_of(p.a.values.dtype) == 1;
+  if (!p.is_scaled || (a_has_codes && (p.a.scales.dtype != DType::e4m3 || p.b.scales.dtype != DType::e4m3)))
+    return p;
+  const DType dtype = a_has_codes ? DType::bf16 : p.a.values.dtype;
+  const auto wide = [&](const Factor& factor) {
+    const int64_t batches = (factor.values.batch_stride | factor.scales.batch_stride) != 0 ? p.g : 1;
+    const int64_t rows = factor.values.rows;
+    const int64_t pitch = round_up(p.k, 8);
+    void* data = workspace.take<char>(batches * rows * pitch * size_of(dtype));
+    return Factor{.values = {data, dtype, rows, p.k, batches > 1 ? rows * pitch : 0, pitch, 1}};
+  };
+  if (a_has_codes) p.a = wide(p.a);
+  p.b = wide(p.b);
+  p.is_scaled = false;
+  return p;
 }
 
 Method method_of(const Product& p) {
   if (p.batching == Batching::k_splits) return Method::prenorm;
   if (!p.is_scaled) return Method::plain;
+  if (p.has_integers()) return Method::integers;
   if (segment_of(p) % kStepBytes != 0) return Method::short_runs;
   return has_column_blocks(p) || can_scale_last(p) ? Method::block_scales : Method::column_scales;
 }
@@ -159,8 +167,8 @@ ScaleSource place_scales(const Plan& plan, const Factor& factor, int batches, bo
   if (factor.block_terms >= p.k) source.stack.col_stride = 0;
   if (factor.block_rows >= rows) source.stack.row_stride = 0;
   if (plan.scales_last) return source;
-  source.is_bulk = is_per_row && factor.block_rows == 1 && has_row_vectors(source.stack, 4);
-  const bool follows_steps = plan.method != Method::short_runs && !groups_terms(p) &&
+  source.is_bulk = is_per_row && factor.block_rows == 1 && has_row_vectors(source.stack);
+  const bool follows_steps = plan.method != Method::short_runs && !groups_terms(p) && !factor.is_swizzled &&
                              (factor.block_terms == kStepBytes || factor.block_terms >= p.k);
   const bool follows_rows = !is_per_row || factor.block_rows == 1 || factor.block_rows >= rows;
   // Gathering a scale for each row slows the steps by up to 4% on an H100, which a long product does not
@@ -180,15 +188,33 @@ ScaleSource place_scales(const Plan& plan, const Factor& factor, int batches, bo
           .is_bulk = is_per_row};
 }
 
+/// Whether a pipeline that has instances for it can apply the activation.
+bool can_fuse(const Plan& plan) {
+  const Product& p = plan.product;
+  const auto has_packs = [&](const Stack& stack) {
+    const int64_t steps = (p.g > 1 ? stack.batch_stride : 0) | (stack.rows > 1 ? stack.row_stride : 0);
+    return stack.data == nullptr ||
+           (stack.col_stride == 1 && stack.cols % 8 == 0 &&
+            (reinterpret_cast<uintptr_t>(stack.data) | steps * size_of(stack.dtype)) % 16 == 0);
+  };
+  const bool splits_blocks = p.gates_halves() && !plan.scales_last && p.b.block_rows < p.n && p.n % 128 != 0;
+  return (p.finish == Finish::activate || (p.finish == Finish::gradient && !p.activation.gated)) &&
+         (plan.method == Method::plain || (plan.method == Method::block_scales && !splits_blocks)) &&
+         has_packs(p.c) && has_packs(p.d) && has_packs(p.aux);
+}
+
 void place_output(Plan& plan, Workspace& workspace) {
   const Product& p = plan.product;
   plan.d_batches = p.batching == Batching::m_masked ? static_cast<int>(p.g) : plan.schedule.slabs;
   plan.c = p.c;
   plan.d = p.d;
   plan.squares = p.squares;
-  if (plan.schedule.splits == 1) return;
+  if (plan.schedule.splits == 1) plan.adjustment = {p.alpha, p.beta, p.bias, p.zeros};
+  if (p.zeros.data != nullptr) plan.adjustment.column_sums = workspace.take<int>(p.n);
+  plan.defers = plan.schedule.splits > 1 || (p.finish != Finish::none && !plan.fuses);
+  if (!plan.defers) return;
   const auto parts = [&](int64_t cols) {
-    const int64_t pitch = round_up(cols, 4);
+    const int64_t pitch = round_up(cols, 8);
     return Stack{
         workspace.take<float>(plan.d_batches * p.m * pitch), DType::f32, p.m, cols, p.m * pitch, pitch, 1};
   };
@@ -210,7 +236,9 @@ void choose_tiles(Plan& plan, const Launch& launch, int sms, Splitting splitting
   const Product& p = plan.product;
   Schedule& schedule = plan.schedule;
   const Load load = load_of(p, schedule, launch);
-  schedule = choose(plan, load, sms, splitting == Splitting::allowed && !groups_rows(p) && !groups_terms(p));
+  const bool may_split = splitting == Splitting::allowed && !groups_rows(p) && !groups_terms(p) &&
+                         !plan.fuses && plan.method != Method::integers;
+  schedule = choose(plan, load, sms, may_split);
   schedule.slabs = groups_rows(p) ? 1 : static_cast<int>(load.products) * schedule.splits;
   plan.panel_capacity = static_cast<int>(groups_rows(p) ? most_panels(p, schedule.panel_rows())
                                                         : count_of(p.m, schedule.panel_rows()));
@@ -223,9 +251,13 @@ void choose_tiles(Plan& plan, const Launch& launch, int sms, Splitting splitting
 
 }  // namespace
 
-const char* declines(const Product& p) {
+const char* declines(const Product& given) {
+  Workspace unused(nullptr);
+  const Product p = widened(given, unused);
   if (p.is_empty() || p.k == 0 || p.g == 0) return "the product is empty";
   if (p.a.values.dtype == DType::f32 && !p.tf32) return "tensor cores have no f32 products";
+  if (p.has_integers() && !can_scale_last(p))
+    return "i8 needs plain scales for each row and column, or for the tensor";
   if (const int64_t segment = segment_of(p); segment > 0 && segment < kShortestSegment)
     return "the blocks of a and b along k have no common divisor of at least 8";
   const char* too_large = "a dim, or the number of tiles or steps, is 2^31 or more";
@@ -239,8 +271,10 @@ const char* declines(const Product& p) {
   return fits ? nullptr : too_large;
 }
 
-Plan make_plan(const Product& product, const Launch& launch, int sms, Splitting splitting,
+Plan make_plan(const Product& given, const Launch& launch, int sms, Splitting splitting,
                const Target& target) {
+  Workspace workspace(launch.workspace);
+  const Product product = widened(given, workspace);
   Plan plan = {.product = product,
                .method = method_of(product),
                .scales_last = can_scale_last(product),
@@ -254,8 +288,11 @@ Plan make_plan(const Product& product, const Launch& launch, int sms, Splitting 
   if (product.batching == Batching::summed) schedule.walk = Walk::summed;
   if (product.batching == Batching::k_splits) schedule.walk = Walk::k_splits;
   if (groups_rows(product)) schedule.walk = Walk::panels;
+  if (product.a.values.dtype != given.a.values.dtype) plan.narrow[0] = given.a;
+  if (product.b.values.dtype != given.b.values.dtype) plan.narrow[1] = given.b;
+  plan.fuses = target.can_fuse && can_fuse(plan);
+  schedule.pairs_halves = plan.fuses && product.gates_halves();
 
-  Workspace workspace(launch.workspace);
   place_operands(plan, target, workspace);
   choose_tiles(plan, launch, sms, splitting, target.choose_tiles);
   if (groups_rows(product)) {

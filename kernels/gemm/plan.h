@@ -1,10 +1,12 @@
 // How a Product runs on tensor cores: its tiles, and what passes through the workspace.
 //
 //   list_groups    turns the group sizes, which stay on the device, into the scheduler's tables
+//   widen_codes    multiplies out the codes and scales that tensor cores are to take as 16-bit numbers
 //   stage_values   copies an operand that TMA or wgmma cannot take into a k-major one that they can
 //   stage_scales   does the same for scales: f32, with one for each run of terms
+//   sum_columns    adds up the codes of each column of B, for the zero points of A
 //   (the pipeline)
-//   add_splits     adds up the parts of a split sum, in a fixed order
+//   finish_sums    adds up the parts of a split sum in a fixed order, and ends what the pipeline has left
 //
 // All but the pipeline is the same for Hopper and for mma.sync.
 #pragma once
@@ -24,6 +26,7 @@ enum class Method : uint8_t {
   column_scales,  ///< the same for each row and each column
   short_runs,     ///< the same for each kShortRun terms
   prenorm,        ///< bf16 times tf32, and the squares of A
+  integers,       ///< i8, with scales that do not change along k
 };
 
 /// The columns of a tile that share a block scale. The blocks of B are a multiple of 64 wide.
@@ -37,6 +40,10 @@ inline constexpr std::array kBlockScaleWidths = {256, 192, 160, 144, 128, 112, 9
 inline constexpr std::array kColumnScaleWidths = {192, 128, 64};
 inline constexpr std::array kShortRunWidths = {128};
 inline constexpr std::array kPrenormWidths = {32};
+inline constexpr std::array kIntegerWidths = {256, 192, 128, 64};
+/// Those that apply an activation themselves.
+inline constexpr std::array kFusedPlainWidths = {256, 192, 128, 64};
+inline constexpr std::array kFusedScaleWidths = {256, 128};
 
 /// Where the terms of staged operands come from. Each `segment` terms of a group share their scales, and are
 /// followed by zeros up to `padded_segment`, so that no run of the tensor cores mixes scales.
@@ -83,6 +90,11 @@ struct ScaleSource {
   int block_rows = 1;
   bool is_staged = false;
   bool is_bulk = false;  ///< the copy engine can take a tile's scales in one piece; else a warp gathers them
+
+  /// For Plan::scales_last, where a block is one row or all of them.
+  [[nodiscard]] __host__ __device__ const float* of_row(int batch, int row) const {
+    return static_cast<const float*>(stack.data) + stack.index(batch, row, 0);
+  }
 };
 
 /// A or B as the pipeline reads it.
@@ -97,8 +109,25 @@ struct Operand {
 /// Whether a plan may split sums through the workspace, to keep more multiprocessors at work.
 enum class Splitting : uint8_t { allowed, never };
 
+/// What a pipeline does to its sums before it stores them.
+struct Adjustment {
+  float alpha = 1;
+  float beta = 1;
+  Stack bias;
+  Stack zeros;
+  int* column_sums = nullptr;  ///< of B's codes, if there are zeros
+
+  [[nodiscard]] __host__ __device__ bool has_alpha_or_bias() const {
+    return alpha != 1 || bias.data != nullptr;
+  }
+  [[nodiscard]] __host__ __device__ uint32_t zero_of(int row) const {
+    return static_cast<const uint32_t*>(zeros.data)[zeros.index(0, row, 0)];
+  }
+};
+
 struct Plan {
   Product product;
+  Factor narrow[2];  ///< the codes and scales of A and of B, where `product` has them widened
   Method method = Method::plain;
   /// No scale changes along k, so the steps take scales of 1, and each finished sum its row's and column's.
   bool scales_last = false;
@@ -106,7 +135,10 @@ struct Plan {
   int panel_capacity = 0;
   TermMap terms;
   Operand a, b;
-  Stack c, d, squares;  ///< the pipeline's own: parts in the workspace if the sum is split
+  bool fuses = false;   ///< the pipeline applies the activation
+  bool defers = false;  ///< the pipeline leaves f32 sums to finish_sums
+  Adjustment adjustment;
+  Stack c, d, squares;  ///< the pipeline's own: in the workspace if it defers
   int d_batches = 1;
   size_t workspace_bytes = 0;
 
@@ -131,18 +163,27 @@ Schedule choose_hopper_tiles(const Plan& plan, const Load& load, int sms, bool m
 struct Target {
   ChooseTiles choose_tiles = choose_hopper_tiles;
   bool needs_whole_chunks = false;  ///< an operand's contiguous axis has to be a multiple of 16 bytes long
+  bool can_fuse = true;
 };
 
 /// Why the pipeline cannot take the product, or null if it can.
-const char* declines(const Product& product);
+const char* declines(const Product& given);
 /// For `sms` multiprocessors. Without a workspace, only the sizes are of use.
-Plan make_plan(const Product& product, const Launch& launch, int sms,
-               Splitting splitting = Splitting::allowed, const Target& target = {});
+Plan make_plan(const Product& given, const Launch& launch, int sms, Splitting splitting = Splitting::allowed,
+               const Target& target = {});
 
 /// Each does nothing if the plan has no need of it.
 void list_groups(const Plan& plan, const Launch& launch);
+void widen_codes(const Plan& plan, const Launch& launch);
 void stage_values(const Plan& plan, const Launch& launch);
 void stage_scales(const Plan& plan, const Launch& launch);
-void add_splits(const Plan& plan, const Launch& launch);
+void sum_columns(const Plan& plan, const Launch& launch);
+void finish_sums(const Plan& plan, const Launch& launch);
+
+/// All that comes before the pipeline.
+inline void stage(const Plan& plan, const Launch& launch) {
+  for (const auto step : {list_groups, widen_codes, stage_values, stage_scales, sum_columns})
+    step(plan, launch);
+}
 
 }  // namespace karat::kernels::pipeline

@@ -3,9 +3,10 @@
 // A block of 16 x 16 threads computes a 64 x 64 tile of d, 4 x 4 results per thread. It first notes which
 // group each of the tile's rows belongs to, and then makes one pass per group that it found. Each step of a
 // pass stages 16 terms of both operands in shared memory (9 KiB), widened to f32 and scaled, with zeros
-// beyond the edges and in the rows of other groups.
+// beyond the edges and in the rows of other groups. i8 codes are summed as integers, and scaled afterwards.
 #include "common/team.cuh"
 #include "gemm/elements.cuh"
+#include "gemm/epilogue.cuh"
 
 namespace karat::kernels {
 namespace {
@@ -71,7 +72,7 @@ class Terms {
  public:
   __device__ Terms(const Product& product, const Factor& factor, int64_t e)
       : factor_(factor),
-        is_scaled_(product.is_scaled),
+        is_scaled_(factor.scales.data != nullptr && !product.has_integers()),
         count_(product.k),
         row_stride_(factor.values.row_stride) {
     int64_t first = 0;
@@ -99,21 +100,21 @@ class Terms {
 
   [[nodiscard]] __device__ int64_t count() const { return count_; }
 
-  /// Starts to load this thread's share of the terms from `first_term` on, in those rows first_row + i for
-  /// which `is_wanted(i)`.
-  template <class Predicate>
-  __device__ __forceinline__ void fetch(int64_t first_row, int64_t first_term, const Predicate& is_wanted) {
+  /// Starts to load this thread's share of a step's terms below `end`. `row_of(i)` is the row for place i of
+  /// the tile, or -1 for none.
+  template <class RowOf>
+  __device__ __forceinline__ void fetch(int64_t first_term, int64_t end, const RowOf& row_of) {
 #pragma unroll
     for (int u = 0; u < kShare; ++u) {
       const auto [i, p] = place(u);
       codes_[u] = scales_[u] = {};
-      if (!is_wanted(i) || first_term + p >= count_) continue;
-      const int64_t row = first_row + i;
+      const int64_t row = row_of(i);
       const int64_t term = first_term + p;
+      if (row < 0 || term >= end) continue;
       codes_[u] = Code::load(factor_.values, start_ + row * row_stride_ + term * factor_.values.col_stride);
       if (!is_scaled_) continue;
-      const int64_t block = factor_.scales.index(0, divide(row, factor_.block_rows).quotient,
-                                                 divide(term, factor_.block_terms).quotient);
+      const int64_t block = scale_index(factor_, 0, divide(row, factor_.block_rows).quotient,
+                                        divide(term, factor_.block_terms).quotient);
       scales_[u] = Code::load(factor_.scales, scale_start_ + block);
     }
   }
@@ -151,6 +152,16 @@ class Terms {
   Code scales_[kShare];
 };
 
+/// Of the four places of a tile from `col` on.
+__device__ KARAT_NOINLINE void store_sums(const Finisher& finisher, int64_t group, int64_t row, int64_t col,
+                                          float4 sums) {
+  const int step = finisher.is_gated() ? 2 : 1;
+  if (col / step >= finisher.items()) return;
+  const bool has_halves = finisher.is_gated() && !finisher.is_interleaved();
+  finisher.finish<Tensors::any>(finisher.strip(group, row, col / step, kPerThread / step),
+                                {{sums.x, has_halves ? sums.z : sums.y, sums.z, sums.w}}, {{sums.y, sums.w}});
+}
+
 /// One thread's results for one group: 4 x 4 products, and in the first column the sums of squares.
 class Results {
  public:
@@ -160,30 +171,46 @@ class Results {
   __device__ __forceinline__ void add(int64_t e) {
     Terms a(product_, product_.a, e);
     Terms b(product_, product_.b, e);
-    const bool has_rows = has_row(0) || has_row(1) || has_row(2) || has_row(3);
-    for (int64_t first_term = 0; first_term < a.count(); first_term += kStep) {
-      // All the loads of a step are in flight together, since a deep and narrow product waits for little
-      // else.
-      a.fetch(tile_.first_row, first_term, [&](int i) { return shared_.group_of_row[i] == group_; });
-      b.fetch(tile_.first_col, first_term, [&](int j) { return tile_.first_col + j < product_.n; });
-      a.stage(shared_.a);
-      b.stage(shared_.b);
-      __syncthreads();
-      if (has_rows && tile_.first_col + col_ < product_.n) multiply_stages();
-      if (has_rows && sums_squares()) square_stage();
-      __syncthreads();  // the next step overwrites the stages
+    for_each_step(a, b, 0, a.count(), [&] {
+      if (tile_.first_col + col_ < product_.n) multiply_stages();
+      if (sums_squares()) square_stage();
+    });
+  }
+
+  /// Each run of terms in which no scale changes has an exact sum.
+  __device__ __forceinline__ void add_integers() {
+    Terms a(product_, product_.a, 0);
+    Terms b(product_, product_.b, 0);
+    uint32_t zeros[kPerThread] = {};
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      if (has_row(i) && product_.zeros.data != nullptr)
+        zeros[i] = static_cast<const uint32_t*>(product_.zeros.data)[product_.zeros.index(0, row_of(i), 0)];
+    }
+    for (int64_t first = 0, end = 0; first < product_.k; first = end) {
+      const auto block_end = [&](const Factor& factor) {
+        return first + factor.block_terms - divide(first, factor.block_terms).remainder;
+      };
+      end = std::min(std::min(block_end(product_.a), block_end(product_.b)), product_.k);
+      uint32_t run[kPerThread][kPerThread] = {};
+      for_each_step(a, b, first, end, [&] {
+        for_each_term([&](int i, int j, float left, float right) {
+          run[i][j] += (static_cast<int>(left) - zeros[i]) * static_cast<int>(right);
+        });
+      });
+      add_scaled(run, first);
     }
   }
 
-  __device__ __forceinline__ void store() const {
+  __device__ __forceinline__ void store(const Finisher& finisher) const {
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
       if (!has_row(i)) continue;
-      const int64_t row = tile_.first_row + row_ + i;
-#pragma unroll
-      for (int j = 0; j < kPerThread; ++j) store_sum(row, tile_.first_col + col_ + j, sums_[i][j]);
+      const float* sums = sums_[i];
+      store_sums(finisher, group_, row_of(i), tile_.first_col + col_, {sums[0], sums[1], sums[2], sums[3]});
       if (sums_squares())
-        store_float(product_.squares.data, product_.squares.index(group_, row, 0), DType::f32, squares_[i]);
+        store_float(product_.squares.data, product_.squares.index(group_, row_of(i), 0), DType::f32,
+                    squares_[i]);
     }
   }
 
@@ -193,15 +220,63 @@ class Results {
     return product_.batching == Batching::k_splits && tile_.first_col + col_ == 0;
   }
 
-  __device__ __forceinline__ void multiply_stages() {
+  [[nodiscard]] __device__ int64_t row_of(int i) const { return tile_.first_row + row_ + i; }
+
+  /// The row of B for place j of the tile, or -1. The two columns that a gate joins become neighbours.
+  [[nodiscard]] __device__ int64_t column_of(int j) const {
+    const int64_t col = tile_.first_col + j;
+    if (col >= product_.n) return -1;
+    return product_.gates_halves() ? col / 2 + col % 2 * (product_.n / 2) : col;
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void for_each_step(Terms& a, Terms& b, int64_t first, int64_t end,
+                                                const Body& body) {
+    const bool has_rows = has_row(0) || has_row(1) || has_row(2) || has_row(3);
+    for (; first < end; first += kStep) {
+      // All the loads of a step are in flight together, since a deep and narrow product waits for little
+      // else.
+      a.fetch(first, end,
+              [&](int i) { return shared_.group_of_row[i] == group_ ? tile_.first_row + i : -1; });
+      b.fetch(first, end, [&](int j) { return column_of(j); });
+      a.stage(shared_.a);
+      b.stage(shared_.b);
+      __syncthreads();
+      if (has_rows) body();
+      __syncthreads();  // the next step overwrites the stages
+    }
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_term(const Visit& visit) const {
 #pragma unroll
     for (int p = 0; p < kStep; ++p) {
 #pragma unroll
       for (int i = 0; i < kPerThread; ++i) {
 #pragma unroll
         for (int j = 0; j < kPerThread; ++j)
-          sums_[i][j] = fmaf(shared_.a.values[p][row_ + i], shared_.b.values[p][col_ + j], sums_[i][j]);
+          visit(i, j, shared_.a.values[p][row_ + i], shared_.b.values[p][col_ + j]);
       }
+    }
+  }
+
+  __device__ __forceinline__ void multiply_stages() {
+    for_each_term(
+        [&](int i, int j, float left, float right) { sums_[i][j] = fmaf(left, right, sums_[i][j]); });
+  }
+
+  __device__ __forceinline__ void add_scaled(const uint32_t (&run)[kPerThread][kPerThread], int64_t term) {
+    float column_scales[kPerThread] = {};
+#pragma unroll
+    for (int j = 0; j < kPerThread; ++j) {
+      if (column_of(col_ + j) >= 0) column_scales[j] = scale_of(product_.b, 0, column_of(col_ + j), term);
+    }
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      const float row_scale = has_row(i) ? scale_of(product_.a, 0, row_of(i), term) : 0;
+#pragma unroll
+      for (int j = 0; j < kPerThread; ++j)
+        sums_[i][j] += row_scale * column_scales[j] * static_cast<float>(static_cast<int>(run[i][j]));
     }
   }
 
@@ -210,14 +285,6 @@ class Results {
 #pragma unroll
       for (int i = 0; i < kPerThread; ++i) squares_[i] = fmaf(term[row_ + i], term[row_ + i], squares_[i]);
     }
-  }
-
-  __device__ void store_sum(int64_t i, int64_t j, float sum) const {
-    const Stack& c = product_.c;
-    const Stack& d = product_.d;
-    if (j >= product_.n) return;
-    if (c.data != nullptr) sum += load_float(c.data, c.index(group_, i, j), c.dtype);
-    store_float(d.data, d.index(group_, i, product_.gapped_column(j)), d.dtype, sum);
   }
 
   const Product& product_;
@@ -231,7 +298,8 @@ class Results {
 };
 
 __global__ void __launch_bounds__(kThreads, 1)
-    portable_product_kernel(const __grid_constant__ Product product, const Tiling tiling) {
+    portable_product_kernel(const __grid_constant__ Product product,
+                            const __grid_constant__ Finisher finisher, const Tiling tiling) {
   Shared& shared = *shared_memory<Shared>();
   for (int64_t index = blockIdx.x; index < tiling.count(); index += gridDim.x) {
     const Tile tile = tiling[index];
@@ -241,8 +309,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int64_t group = next_group(shared, -1); group != kNoGroup; group = next_group(shared, group)) {
       Results results(product, tile, group, shared);
       const int64_t end = product.batching == Batching::summed ? product.g : group + 1;
-      for (int64_t e = group; e < end; ++e) results.add(e);
-      results.store();
+      for (int64_t e = group; e < end; ++e) product.has_integers() ? results.add_integers() : results.add(e);
+      results.store(finisher);
     }
     __syncthreads();  // the next tile overwrites the groups
   }
@@ -261,7 +329,7 @@ void run_portable(const Product& product, const Launch& launch) {
                          .across = ceil_div(std::max(product.n, fewest_columns), kTile)};
   if (tiling.across == 0) return;
   launch_kernel(portable_product_kernel, {blocks_for(tiling.count(), launch), kThreads, sizeof(Shared)},
-                launch, product, tiling);
+                launch, product, Finisher(product), tiling);
 }
 
 }  // namespace karat::kernels

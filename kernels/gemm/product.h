@@ -1,9 +1,10 @@
 // What all seven ops reduce to: g products of strided matrices. Kernels take nothing else.
 //
-//   d(e, i, gapped_column(j)) = c(e, i, j) + sum over p of a(e, i, p) * b(e, j, p)
+//   pre(e, i, j) = alpha * sum over p of a(e, i, p) * b(e, j, p) + beta * c(e, i, j) + bias(e, 0, j)
 //
-// Each factor is multiplied by its block's scale, if it has scales. `Batching` says which i and p belong to
-// product e. A tensor without a g axis has a batch stride of 0, so the formula holds for every op.
+// `Finish` says how that becomes d. Each factor is multiplied by its block's scale, if it has scales.
+// `Batching` says which i and p belong to product e. A tensor without a g axis has a batch stride of 0, so
+// the formula holds for every op.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -34,6 +35,7 @@ struct Factor {
   Stack scales;
   int64_t block_rows = 1;  ///< both from 1 to the extent, or 1 if that is 0
   int64_t block_terms = 1;
+  bool is_swizzled = false;  ///< then the scales' row_stride is their padded width
 };
 
 /// o(e) is the sum of the entries of `groups` before e.
@@ -54,6 +56,12 @@ enum class Batching : uint8_t {
   k_splits,
 };
 
+enum class Finish : uint8_t {
+  none,      ///< d = pre, around the gaps
+  activate,  ///< d = f(pre), and aux = pre if there is one
+  gradient,  ///< d = pre * f'(aux)
+};
+
 struct Product {
   Factor a, b;
   Stack c, d;
@@ -66,18 +74,29 @@ struct Product {
   const int32_t* groups = nullptr;
   int64_t groups_stride = 1;
   int64_t align = 1;
-  HeadGaps gaps;  ///< all 0 unless mid > 0
-  bool is_scaled = false;
+  HeadGaps gaps;           ///< all 0 unless mid > 0
+  bool is_scaled = false;  ///< B has scales, and so has A unless it holds floats
   bool tf32 = false;
+  Stack zeros;  ///< with i8: (0, i, 0) is taken from each code of row i of A
+  float alpha = 1;
+  float beta = 1;
+  Stack bias, aux;
+  Finish finish = Finish::none;
+  Activation activation;
 
+  [[nodiscard]] __host__ __device__ bool has_integers() const { return a.values.dtype == DType::i8; }
+  /// Whether two columns of `pre` make one of d.
+  [[nodiscard]] __host__ __device__ bool is_gated() const {
+    return finish == Finish::activate && activation.gated;
+  }
+  /// Whether those lie n / 2 apart.
+  [[nodiscard]] __host__ __device__ bool gates_halves() const {
+    return is_gated() && activation.layout != GateLayout::interleaved;
+  }
   [[nodiscard]] __host__ __device__ bool is_empty() const {
     return m == 0 || n == 0 || (g == 0 && batching != Batching::summed);
   }
   [[nodiscard]] __host__ __device__ int64_t group_entry(int64_t i) const { return groups[i * groups_stride]; }
-
-  [[nodiscard]] __host__ __device__ int64_t gapped_column(int64_t j) const {
-    return gaps.mid == 0 ? j : j + gaps.mid * ((j + gaps.right) / (gaps.left + gaps.right));
-  }
 
   /// Runs of 64 terms are dealt out evenly, and the first splits get the rest.
   [[nodiscard]] __host__ __device__ int64_t split_start(int64_t e) const {

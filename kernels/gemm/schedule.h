@@ -73,6 +73,8 @@ struct Schedule {
   int step_terms = 0;
   int steps = 0;  ///< in one batch
   bool d_has_batches = true;
+  /// For a gate: a tile's first half has the columns from Job::col on, and its second those n / 2 further.
+  bool pairs_halves = false;
   int* panel_count = nullptr;
   Panel* panels = nullptr;
   TermGroup* groups = nullptr;
@@ -100,10 +102,15 @@ struct Schedule {
     const int row = panel.row + (sharers > 1 ? 0 : rank * tile_m);
     Job job = {.row = row,
                .row_end = tile_m < kTileM ? std::min(panel.row_end, row + tile_m) : panel.row_end,
-               .col = across * tile_n,
+               .col = across * (pairs_halves ? tile_n / 2 : tile_n),
                .d_batch = walk == Walk::panels && d_has_batches ? panel.group : slab};
     choose_steps(job, panel.group, slab - product * splits, rank);
     return job;
+  }
+
+  /// Of a job whose sum is not split.
+  [[nodiscard]] __host__ __device__ int group_of(const Job& job) const {
+    return walk == Walk::panels ? job.batch : job.d_batch;
   }
 
   /// Moves `batch` and `term` on to the job's next step.

@@ -6,6 +6,7 @@
 
 #include "gemm/sm80_pipeline.cuh"
 #include "sm80/fp8_mma.cuh"
+#include "sm80/integer_mma.cuh"
 
 namespace karat::kernels::pipeline::mma {
 
@@ -33,7 +34,7 @@ struct Tiles {
   };
 };
 
-/// f16, bf16 and tf32: the tensor cores hold the whole sum.
+/// f16, bf16, tf32 and i8: the tensor cores hold the whole sum.
 template <int kIndex>
 struct Plain {
   static constexpr Shape kShape = kPlainShapes[kIndex];
@@ -45,6 +46,7 @@ struct Plain {
   __device__ __forceinline__ static void multiply(Sums& sums, const Problem& problem, const Job& job) {
     if (problem.a().values.dtype == DType::bf16) return by_layout<DType::bf16>(sums, problem, job);
     if (problem.a().values.dtype == DType::f16) return by_layout<DType::f16>(sums, problem, job);
+    if (problem.a().values.dtype == DType::i8) return loop<DType::i8, true, true>(sums, problem, job);
     loop<DType::f32, true, true>(sums, problem, job);
   }
 
@@ -77,7 +79,13 @@ struct Plain {
 #pragma unroll
       for (int i = 0; i < Warp::kSlabs; ++i) {
 #pragma unroll
-        for (int j = 0; j < Warp::kCols / 8; ++j) sm80::mma<kDType>(sums[i] + 4 * j, a[i], b[j / 2][j % 2]);
+        for (int j = 0; j < Warp::kCols / 8; ++j) {
+          if constexpr (kDType == DType::i8) {
+            sm80::integer_mma(sums[i] + 4 * j, a[i], b[j / 2][j % 2]);
+          } else {
+            sm80::mma<kDType>(sums[i] + 4 * j, a[i], b[j / 2][j % 2]);
+          }
+        }
       }
     }
   };

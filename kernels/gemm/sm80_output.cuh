@@ -1,5 +1,5 @@
 // From a warp's mma.sync accumulators to d. Each 16 rows pass through shared memory, which gives every lane
-// eight neighbours to add c to, round and store.
+// eight neighbours to adjust, add c to, round and store.
 #pragma once
 
 #include "common/convert.cuh"
@@ -12,9 +12,12 @@ struct Output {
   int n;
   int head_width, head_mid, head_right;
   bool has_packs;  ///< in c and d, columns 8i to 8i + 7 are contiguous and aligned
+  Adjustment adjustment;
+  bool has_integers;
+  ScaleSource a_scales, b_scales;  ///< for integers
 
   static Output of(const Plan& plan) {
-    const HeadGaps gaps = plan.schedule.splits == 1 ? plan.product.gaps : HeadGaps{};
+    const HeadGaps gaps = plan.defers ? HeadGaps{} : plan.product.gaps;
     const auto is_aligned = [&](const Stack& stack) {
       const int64_t steps =
           (plan.d_batches > 1 ? stack.batch_stride : 0) | (stack.rows > 1 ? stack.row_stride : 0);
@@ -29,7 +32,29 @@ struct Output {
             .head_mid = static_cast<int>(gaps.mid),
             .head_right = static_cast<int>(gaps.right),
             .has_packs = is_aligned(plan.c) && is_aligned(plan.d) &&
-                         (gaps.left | gaps.mid | gaps.right) % kPackSize == 0};
+                         (gaps.left | gaps.mid | gaps.right) % kPackSize == 0,
+            .adjustment = plan.adjustment,
+            .has_integers = plan.method == Method::integers,
+            .a_scales = plan.a.scales,
+            .b_scales = plan.b.scales};
+  }
+
+  /// Applies to eight sums all that comes before c.
+  __device__ __forceinline__ void adjust(float* sums, int group, int row, int col) const {
+    if (!has_integers && !adjustment.has_alpha_or_bias()) return;
+    const Stack& bias = adjustment.bias;
+#pragma unroll 4
+    for (int j = col; j < min(col + kPackSize, n); ++j) {
+      float sum = sums[j - col];
+      if (has_integers) {
+        uint32_t total = __float_as_uint(sum);
+        if (adjustment.column_sums != nullptr) total -= adjustment.zero_of(row) * adjustment.column_sums[j];
+        sum = *a_scales.of_row(0, row) * *b_scales.of_row(0, j) * static_cast<float>(static_cast<int>(total));
+      }
+      sums[j - col] =
+          fmaf(adjustment.alpha, sum,
+               bias.data != nullptr ? load_float(bias.data, bias.index(group, 0, j), bias.dtype) : 0);
+    }
   }
 
   /// Stores those of eight sums that lie inside d.
@@ -40,7 +65,8 @@ struct Output {
 #pragma unroll 1
     for (int j = col; j < min(col + kPackSize, n); ++j) {
       const float addend = c.data != nullptr ? load_float(c.data, c.index(batch, row, j), d.dtype) : 0;
-      store_float(d.data, d.index(batch, row, gapped(j)), d.dtype, sums[j - col] + addend);
+      store_float(d.data, d.index(batch, row, gapped(j)), d.dtype,
+                  fmaf(adjustment.beta, addend, sums[j - col]));
     }
   }
 
@@ -59,7 +85,7 @@ struct Output {
     if (c.data != nullptr) {
       const Floats addends = widen(Pack<kBytes>(*pack_at(c, col)), d.dtype);
 #pragma unroll
-      for (int i = 0; i < kPackSize; ++i) values[i] += addends[i];
+      for (int i = 0; i < kPackSize; ++i) values[i] = fmaf(adjustment.beta, addends[i], values[i]);
     }
     *pack_at(d, gapped(col)) = narrow<kBytes>(values, d.dtype);
   }
@@ -71,7 +97,7 @@ class OutputBuffer {
  public:
   /// Stores kSlabs times 16 rows, from `row` and `col` of d on.
   template <int kSlabs>
-  __device__ __forceinline__ void store(const Output& output, const Job& job,
+  __device__ __forceinline__ void store(const Output& output, const Job& job, int group,
                                         const float (&sums)[kSlabs][kCols / 2], int row, int col) {
     const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
     // A slab is named by a bit: its number would become a run-time index, and move the sums to local memory.
@@ -90,8 +116,10 @@ class OutputBuffer {
       constexpr int kPacks = kCols / kPackSize;
       const int j = lane % kPacks * kPackSize;
 #pragma unroll 1
-      for (int i = lane / kPacks; i < min(job.row_end - row, 16); i += kWarpSize / kPacks)
+      for (int i = lane / kPacks; i < min(job.row_end - row, 16); i += kWarpSize / kPacks) {
+        output.adjust(&rows_[i][j], group, row + i, col + j);
         output.store(&rows_[i][j], job.d_batch, row + i, col + j);
+      }
       __syncwarp();  // the next slab overwrites the buffer
     }
   }

@@ -175,7 +175,7 @@ __global__ void __launch_bounds__(Multiplier::kThreads, 1)
     sm80::wait_for_copies<0>();
     __syncthreads();  // the buffers overwrite the stages
     shared_memory<OutputBuffer<Warp::kCols>>()[threadIdx.x / kWarpSize].store(
-        problem.output, job, sums, job.row + Warp::row(), job.col + Warp::col());
+        problem.output, job, schedule.group_of(job), sums, job.row + Warp::row(), job.col + Warp::col());
     __syncthreads();  // and the next job the buffers
   }
 }

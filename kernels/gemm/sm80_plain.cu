@@ -1,4 +1,4 @@
-// The instances of the mma.sync products for f16, bf16 and tf32, and the kernels that make up a call.
+// The instances of the mma.sync products for f16, bf16, tf32 and i8, and the kernels that make up a call.
 #include "gemm/kernels.h"
 #include "gemm/sm80_multipliers.cuh"
 
@@ -21,15 +21,13 @@ size_t mma_workspace_bytes(const Product& product, const Launch& launch, Splitti
 
 void run_mma(const Product& product, const Launch& launch, Splitting splitting) {
   const Plan plan = mma::make_plan(product, launch, usable_sms(launch), splitting);
-  list_groups(plan, launch);
-  stage_values(plan, launch);
-  stage_scales(plan, launch);
-  if (product.is_scaled) {
+  stage(plan, launch);
+  if (mma::promotes(plan)) {
     mma::launch_scaled(plan, launch);
   } else {
     mma::launch_plain(plan, launch, std::make_integer_sequence<int, std::size(mma::kPlainShapes)>());
   }
-  add_splits(plan, launch);
+  finish_sums(plan, launch);
 }
 
 }  // namespace karat::kernels::pipeline

@@ -28,8 +28,8 @@ class ClusterSum {
 
   /// Returns whether this warp now holds the whole sums. Its wait also keeps the block alive for the others'
   /// arrivals.
-  template <int kCount>
-  __device__ __forceinline__ bool add(float (&sums)[kCount], void* stages, int warp, int rank, int blocks) {
+  template <class Sum, int kCount>
+  __device__ __forceinline__ bool add(Sum (&sums)[kCount], void* stages, int warp, int rank, int blocks) {
     using Part = float4[kCount / 4][kWarpSize];
     const int owner = warp % blocks;
     Part* parts = static_cast<Part*>(stages) + warp / blocks * (blocks - 1);
@@ -38,8 +38,10 @@ class ClusterSum {
       Part& part = parts[rank - (rank > owner ? 1 : 0)];
 #pragma unroll
       for (int i = 0; i < kCount; i += 4) {
-        sm90::send_to_block(owner, part[i / 4][lane()], {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]},
-                            landed_[warp]);
+        sm90::send_to_block(
+            owner, part[i / 4][lane()],
+            {bits_of(sums[i]), bits_of(sums[i + 1]), bits_of(sums[i + 2]), bits_of(sums[i + 3])},
+            landed_[warp]);
       }
       return false;
     }
@@ -50,16 +52,23 @@ class ClusterSum {
 #pragma unroll
       for (int i = 0; i < kCount; i += 4) {
         const float4 four = parts[other][i / 4][lane()];
-        sums[i] += four.x;
-        sums[i + 1] += four.y;
-        sums[i + 2] += four.z;
-        sums[i + 3] += four.w;
+        add_bits(sums[i], four.x);
+        add_bits(sums[i + 1], four.y);
+        add_bits(sums[i + 2], four.z);
+        add_bits(sums[i + 3], four.w);
       }
     }
     return true;
   }
 
  private:
+  __device__ static float bits_of(float sum) { return sum; }
+  __device__ static float bits_of(int sum) { return __int_as_float(sum); }
+  __device__ static void add_bits(float& sum, float part) { sum += part; }
+  __device__ static void add_bits(int& sum, float part) {
+    sum = static_cast<int>(sum + __float_as_uint(part));
+  }
+
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
   sm90::Barrier stages_free_;

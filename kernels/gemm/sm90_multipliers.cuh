@@ -6,6 +6,7 @@
 #pragma once
 
 #include "gemm/sm90_pipeline.cuh"
+#include "sm90/integer_wgmma.cuh"
 
 namespace karat::kernels::pipeline {
 
@@ -43,8 +44,8 @@ struct Plain {
     loop<kDType, Major::mn, Major::k>(sums, steps, feed);
   }
 
-  template <DType kDType, Major kMajorA, Major kMajorB>
-  __device__ __forceinline__ static void loop(Sums& sums, int steps, Feed<Plain>& feed) {
+  template <DType kDType, Major kMajorA, Major kMajorB, class Sum, class Multiplier>
+  __device__ __forceinline__ static void loop(Sum (&sums)[kWidth / 2], int steps, Feed<Multiplier>& feed) {
     int step = 0;
 #pragma unroll 1
     do {
@@ -63,6 +64,21 @@ struct Plain {
     } while (++step < steps);
     sm90::wgmma_wait<0>();
     sm90::pin(sums);
+  }
+};
+
+/// i8, by the same loop.
+template <int kWidth>
+struct Integers {
+  static constexpr int kTileN = kWidth;
+  using TileB = Tile<kWidth>;
+  using Scales = NoScales;
+  using Sums = int[kWidth / 2];
+
+  __device__ __forceinline__ static void multiply(Sums& sums, const Problem&, const Job&, int steps,
+                                                  Feed<Integers>& feed) {
+    Plain<kWidth>::template loop<DType::i8, Major::k, Major::k>(sums, steps, feed);
+    feed.release_previous();
   }
 };
 
@@ -235,10 +251,14 @@ struct Promoted {
   }
 };
 
+template <int kWidth>
+using BlockScales = Promoted<kWidth, Method::block_scales>;
+
 /// hc_prenorm_gemm. A passes through registers, where it is widened to tf32 and squared.
 struct Prenorm {
   static constexpr int kTileN = kPrenormWidths[0];
   using Scales = NoScales;
+  using Sums = float[kTileN / 2];
 
   /// A step of 64 terms is two tiles of f32.
   struct TileB {
@@ -251,8 +271,8 @@ struct Prenorm {
     }
   };
 
-  __device__ __forceinline__ static void multiply(float (&sums)[kTileN / 2], const Problem& problem,
-                                                  const Job& job, int steps, Feed<Prenorm>& feed) {
+  __device__ __forceinline__ static void multiply(Sums& sums, const Problem& problem, const Job& job,
+                                                  int steps, Feed<Prenorm>& feed) {
     const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
     const int row = feed.warp * kChunkRows + lane / 4;
     float squares[2] = {};

@@ -25,9 +25,10 @@ struct Output {
   int n;
   int tma_cols;  ///< chunks that start before this column may go by TMA
   int head_width, head_mid, head_right;
+  float beta;
 
   static Output of(const Plan& plan) {
-    const HeadGaps gaps = plan.schedule.splits == 1 ? plan.product.gaps : HeadGaps{};
+    const HeadGaps gaps = plan.defers ? HeadGaps{} : plan.product.gaps;
     const int size = size_of(plan.d.dtype);
     const auto tensor = [&](const Stack& stack) {
       const int64_t steps = (plan.d_batches > 1 ? stack.batch_stride : 0) |
@@ -40,7 +41,12 @@ struct Output {
                      .n = static_cast<int>(plan.product.n),
                      .head_width = static_cast<int>(gaps.left + gaps.right),
                      .head_mid = static_cast<int>(gaps.mid),
-                     .head_right = static_cast<int>(gaps.right)};
+                     .head_right = static_cast<int>(gaps.right),
+                     .beta = plan.adjustment.beta};
+    if (plan.fuses) {  // which leaves only the prefetch to this class
+      if (plan.product.finish == Finish::gradient) output.c = tensor(plan.product.aux);
+      return output;
+    }
     const TensorView view = view_for_tma(plan.d, plan.d_batches, false);
     // No chunk may cross a gap. Chunks count from a tile's first column.
     const int64_t borders = gaps.left | gaps.right | (gaps.mid > 0 ? plan.schedule.tile_n : 0);
@@ -131,6 +137,8 @@ class WarpOutput {
     }
   }
 
+  [[nodiscard]] __device__ char* buffers() const { return buffers_; }
+
   /// Shared memory has to outlive the stores that read it.
   __device__ static void finish() { sm90::wait_for_store_reads<0>(); }
 
@@ -191,7 +199,7 @@ class WarpOutput {
   }
 
   template <bool kAdds, DType kDType>
-  __device__ __forceinline__ static void exchange_16_columns(float* sums, int col, char* buffer) {
+  __device__ __forceinline__ void exchange_16_columns(float* sums, int col, char* buffer) const {
     if constexpr (!kAdds && kDType != DType::f32) {
       sm90::store_four_matrices(
           buffer + sm90::swizzled_offset(lane() % 16, 2 * col + lane() / 16 * 16),
@@ -206,8 +214,8 @@ class WarpOutput {
           const float2 addend = kDType == DType::f32
                                     ? *reinterpret_cast<float2*>(place)
                                     : widen_pair(*reinterpret_cast<uint32_t*>(place), kDType);
-          sums[2 * pair] += addend.x;
-          sums[2 * pair + 1] += addend.y;
+          sums[2 * pair] = fmaf(output_.beta, addend.x, sums[2 * pair]);
+          sums[2 * pair + 1] = fmaf(output_.beta, addend.y, sums[2 * pair + 1]);
         } else {
           *reinterpret_cast<float2*>(place) = {sums[2 * pair], sums[2 * pair + 1]};
         }

@@ -14,17 +14,19 @@ size_t hopper_workspace_bytes(const Product& product, const Launch& launch, Spli
 
 void run_hopper(const Product& product, const Launch& launch, Splitting splitting) {
   const Plan plan = make_plan(product, launch, usable_sms(launch), splitting);
-  list_groups(plan, launch);
-  stage_values(plan, launch);
-  stage_scales(plan, launch);
-  if (plan.method == Method::plain) {
+  stage(plan, launch);
+  if (plan.fuses) {
+    launch_fused(plan, launch);
+  } else if (plan.method == Method::plain) {
     launch_width<Plain, kPlainWidths>(plan, launch);
+  } else if (plan.method == Method::integers) {
+    launch_width<Integers, kIntegerWidths>(plan, launch);
   } else if (plan.method == Method::prenorm) {
     launch_pipeline<Prenorm>(plan, launch);
   } else {
     launch_scaled(plan, launch);
   }
-  add_splits(plan, launch);
+  finish_sums(plan, launch);
 }
 
 }  // namespace karat::kernels::pipeline

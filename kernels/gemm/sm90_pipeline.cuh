@@ -4,7 +4,8 @@
 //                   stages; up to three more warps take turns to load their scales
 //   warpgroups 1-2  each multiplies 64 rows of the tile with wgmma, then stores them
 //
-// The `Multiplier` (sm90_multipliers.cuh) says what a stage holds and what the consumers do with it.
+// The `Multiplier` (sm90_multipliers.cuh) says what a stage holds and what the consumers do with it. The
+// `Ending` stores their sums: as they are, or through an activation (sm90_fused.cu).
 //
 // In a cluster of two, the blocks sit one above the other; each loads half of their common tile of B for
 // both. A stage's `full` barrier waits for the producers and the stage's bytes. Its `empty` barrier waits for
@@ -18,6 +19,7 @@
 #pragma once
 
 #include "common/overlap.cuh"
+#include "gemm/sm90_adjust.cuh"
 #include "gemm/sm90_cluster_sum.cuh"
 #include "gemm/sm90_scales.cuh"
 
@@ -33,8 +35,28 @@ struct Problem {
   bool scales_last;
   bool loads_scales;
   int gathering_lanes;  ///< of the warp that loads scales
+  Adjustment adjustment;
 
   [[nodiscard]] __device__ int arrivals_per_stage() const { return loads_scales ? 2 + gathering_lanes : 1; }
+};
+
+/// The Ending without an activation.
+struct Stored {
+  static constexpr bool kMayPair = false;
+
+  explicit Stored(const Plan& /*plan*/) {}
+
+  template <int kBuffers, int kCount>
+  __device__ __forceinline__ void store(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile,
+                                        int /*first_row*/) const {
+    output.is_plain(tile, 2 * kCount) ? output.store_plain(sums, tile) : output.store(sums, tile);
+  }
+};
+
+template <class Ending>
+struct Arguments {
+  Problem problem;
+  Ending ending;
 };
 
 template <class Multiplier>
@@ -50,8 +72,10 @@ struct Shared {
   /// consumers: 1 to 2%.
   static constexpr int kScaleWarps = Multiplier::kTileN >= 192 || sizeof(Scales) > 2048 ? 1 : 3;
   static constexpr int kStageBytes = sizeof(Stage) + (kHasScales ? sizeof(Scales) : 0);
-  /// Per warp: a whole 16-bit tile, unless that would cost the fourth stage.
-  static constexpr int kBuffers = Multiplier::kTileN > 192 ? 2 : ceil_div(Multiplier::kTileN, 64);
+  /// Per warp: a whole 16-bit tile, unless that would cost the fourth stage. An activation needs two.
+  static constexpr int kBuffers = Multiplier::kTileN > 192 || (Multiplier::kTileN == 64 && !kHasScales)
+                                      ? 2
+                                      : ceil_div(Multiplier::kTileN, 64);
   static constexpr int kOutputBytes = kConsumerWarps * kBuffers * kChunkBytes;
   static constexpr int kStages = (sm90::kSharedMemoryBytes - kOutputBytes - 640) / kStageBytes;
   static_assert(kStages >= 4, "fewer stages do not hide the latency of a load");
@@ -106,7 +130,7 @@ struct Feed {
   }
 };
 
-template <class Multiplier>
+template <bool kMayPair, class Multiplier>
 __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplier>& shared) {
   using Memory = Shared<Multiplier>;
   const Schedule& schedule = problem.schedule;
@@ -136,11 +160,16 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
     wait_for_room();
     shared.jobs[slot.stage] = job;
     const Share a = problem.a.share_of(job.row_end - job.row);
-    const Share b = problem.b.share_of(problem.output.n - job.col, schedule.cluster_size == 2, rank);
+    const bool is_paired = kMayPair && schedule.pairs_halves;
+    Share b = problem.b.share_of(is_paired ? Multiplier::kTileN : problem.output.n - job.col,
+                                 schedule.cluster_size == 2, rank);
+    b.is_paired = is_paired;
+    b.skip = kMayPair ? problem.b.skip : 0;
     wait_for_previous_kernel();  // the consumers touch no global memory before their first stage is full
     // This one thread's pace limits a narrow tile, so the usual case gets a loop without choices.
     if (a.is_k_major && b.is_k_major && !b.has_partner && schedule.walk != Walk::summed) {
-      load_steps({a.map, a.rows}, {b.map, b.rows}, false);
+      load_steps({a.map, a.rows}, {.map = b.map, .rows = b.rows, .is_paired = is_paired, .skip = b.skip},
+                 false);
     } else {
       load_steps(a, b, true);
     }
@@ -189,8 +218,13 @@ __device__ __forceinline__ void produce_scales(const Problem& problem, Shared<Mu
 /// The shuffle tells the compiler that the value is the same across the warp, so descriptors stay uniform.
 __device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
-template <class Multiplier>
-__device__ __forceinline__ void consume(const Problem& problem, Shared<Multiplier>& shared, int warp) {
+template <class Multiplier, class Ending>
+__device__ __forceinline__ void consume(const Problem& problem, const Ending& ending,
+                                        Shared<Multiplier>& shared, int warp) {
+  constexpr int kCount = Multiplier::kTileN / 2;
+  constexpr bool kHasIntegers = std::is_same_v<typename Multiplier::Sums, int[kCount]>;
+  const bool scales_last = (kHasIntegers || Shared<Multiplier>::kHasScales) && problem.scales_last;
+  const Adjustment& adjustment = problem.adjustment;
   const int sharers = problem.schedule.sharers;
   const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
   const int first_loader = sharers > 1 ? Place::here().rank : 0;
@@ -212,27 +246,45 @@ __device__ __forceinline__ void consume(const Problem& problem, Shared<Multiplie
       continue;
     }
     output.prefetch_addend(tile, Multiplier::kTileN);
-    if (Shared<Multiplier>::kHasScales && problem.scales_last)
-      prefetch_last_scales(problem.a, problem.b, job, tile.row + warp * kChunkRows);
-    float sums[Multiplier::kTileN / 2];
+    const int first_row = tile.row + warp * kChunkRows;
+    const auto patch = [&] {
+      return Patch<kCount>{first_row, problem.schedule.m, tile.col, Ending::kMayPair ? problem.b.skip : 0,
+                           problem.output.n};
+    };
+    if (scales_last) prefetch_last_scales(problem.a, problem.b, job, patch());
+    if (adjustment.bias.data != nullptr)
+      prefetch_bias(adjustment.bias, problem.schedule.group_of(job), patch());
+    typename Multiplier::Sums sums;
     Multiplier::multiply(sums, problem, tile, steps, feed);
     if (sharers > 1) {
       shared.cluster_sum.leave_stages(sharers);
-      if (tile.row + warp * kChunkRows >= tile.row_end ||
+      if (first_row >= tile.row_end ||
           !shared.cluster_sum.add(sums, shared.stages, warp, Place::here().rank, sharers))
         continue;
     }
-    if constexpr (Shared<Multiplier>::kHasScales) {
-      if (problem.scales_last) scale_sums(sums, problem.a, problem.b, job, tile.row + warp * kChunkRows);
+    const auto finish = [&](float (&floats)[kCount]) {
+      if (scales_last) scale_sums(floats, problem.a, problem.b, job, patch());
+      if (adjustment.has_alpha_or_bias())
+        add_bias(floats, adjustment, problem.schedule.group_of(job), patch());
+      ending.store(output, floats, tile, first_row);
+    };
+    if constexpr (kHasIntegers) {
+      if (adjustment.column_sums != nullptr) subtract_zeros(sums, adjustment, patch());
+      float floats[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) floats[i] = static_cast<float>(sums[i]);
+      finish(floats);
+    } else {
+      finish(sums);
     }
-    output.is_plain(tile, Multiplier::kTileN) ? output.store_plain(sums, tile) : output.store(sums, tile);
   }
   output.finish();
 }
 
-template <class Multiplier>
+template <class Multiplier, class Ending>
 __global__ void __launch_bounds__(kPipelineThreads, 1)
-    pipeline_kernel(const __grid_constant__ Problem problem) {
+    pipeline_kernel(const __grid_constant__ Arguments<Ending> arguments) {
+  const Problem& problem = arguments.problem;
   auto& shared = *shared_memory<Shared<Multiplier>>();
   if (threadIdx.x < Shared<Multiplier>::kStages) {
     shared.full[threadIdx.x].init(problem.arrivals_per_stage());
@@ -255,18 +307,18 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
   const int warp = uniform(static_cast<int>(threadIdx.x) / kWarpSize);
   if (warp < 4) {
     sm90::give_up_registers<56>();
-    if (warp == 0 && sm90::is_elected()) produce(problem, shared);
+    if (warp == 0 && sm90::is_elected()) produce<Ending::kMayPair>(problem, shared);
     if constexpr (Shared<Multiplier>::kHasScales) {
       if (warp > 0 && warp <= Shared<Multiplier>::kScaleWarps && problem.loads_scales)
         produce_scales(problem, shared, warp - 1);
     }
   } else {
     sm90::take_registers<224>();
-    consume(problem, shared, warp - 4);
+    consume(problem, arguments.ending, shared, warp - 4);
   }
 }
 
-template <class Multiplier>
+template <class Multiplier, class Ending = Stored>
 void launch_pipeline(const Plan& plan, const Launch& launch) {
   static_assert(sizeof(Shared<Multiplier>) <= sm90::kSharedMemoryBytes);
   const Schedule& schedule = plan.schedule;
@@ -275,33 +327,39 @@ void launch_pipeline(const Plan& plan, const Launch& launch) {
   const int a_edge = schedule.walk == Walk::panels
                          ? 2 * std::min(ceil_div(schedule.m, schedule.g), kTileM / 4)
                          : (schedule.m - 1) % schedule.tile_m + 1;
-  const auto b_edge = static_cast<int>((plan.product.n - 1) % Multiplier::kTileN + 1);
+  const auto n = static_cast<int>(plan.product.n);
+  const int b_edge = schedule.pairs_halves ? Multiplier::kTileN : (n - 1) % Multiplier::kTileN + 1;
+  const int b_parts = schedule.pairs_halves && plan.b.is_k_major ? 2 : schedule.cluster_size;
   Problem problem = {.a = Input::of(plan.a, a_rows, a_edge, 1),
-                     .b = Input::of(plan.b, Multiplier::kTileN, b_edge, schedule.cluster_size),
+                     .b = Input::of(plan.b, Multiplier::kTileN, b_edge, b_parts),
                      .output = Output::of(plan),
                      .squares = plan.squares,
                      .schedule = schedule,
                      .scales_last = plan.scales_last,
-                     .loads_scales = plan.product.is_scaled && !plan.scales_last};
+                     .loads_scales = plan.product.is_scaled && !plan.scales_last,
+                     .adjustment = plan.adjustment};
+  if (schedule.pairs_halves) problem.b.skip = (n - Multiplier::kTileN) / 2;
   if constexpr (Shared<Multiplier>::kHasScales)
     problem.gathering_lanes = Multiplier::Scales::count_gathering_lanes(plan);
   const auto cluster_size = static_cast<unsigned>(schedule.blocks_per_cluster());
-  launch_overlapped(pipeline_kernel<Multiplier>,
+  launch_overlapped(pipeline_kernel<Multiplier, Ending>,
                     {schedule.clusters * cluster_size, kPipelineThreads, sizeof(Shared<Multiplier>)}, launch,
-                    problem, cluster_size > 1 ? cluster_size : 0);
+                    Arguments<Ending>{problem, Ending(plan)}, cluster_size > 1 ? cluster_size : 0);
 }
 
 /// Instantiates the pipeline for each of kWidths, and launches the one that the plan names.
-template <template <int> class Multiplier, auto& kWidths>
+template <template <int> class Multiplier, auto& kWidths, class Ending = Stored>
 void launch_width(const Plan& plan, const Launch& launch) {
   [&]<size_t... kIndices>(std::index_sequence<kIndices...>) {
-    ((plan.schedule.tile_n == kWidths[kIndices] ? launch_pipeline<Multiplier<kWidths[kIndices]>>(plan, launch)
-                                                : void()),
+    ((plan.schedule.tile_n == kWidths[kIndices]
+          ? launch_pipeline<Multiplier<kWidths[kIndices]>, Ending>(plan, launch)
+          : void()),
      ...);
   }(std::make_index_sequence<kWidths.size()>());
 }
 
-/// For the three FP8 methods, whose instances have a source file of their own.
+/// These instances have source files of their own: the three FP8 methods, and those with an activation.
 void launch_scaled(const Plan& plan, const Launch& launch);
+void launch_fused(const Plan& plan, const Launch& launch);
 
 }  // namespace karat::kernels::pipeline

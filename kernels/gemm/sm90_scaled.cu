@@ -5,8 +5,6 @@ namespace karat::kernels::pipeline {
 namespace {
 
 template <int kWidth>
-using BlockScales = Promoted<kWidth, Method::block_scales>;
-template <int kWidth>
 using ColumnScales = Promoted<kWidth, Method::column_scales>;
 template <int kWidth>
 using ShortRuns = Promoted<kWidth, Method::short_runs>;

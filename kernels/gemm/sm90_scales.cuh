@@ -15,7 +15,8 @@ class ScaleCursor {
  public:
   __device__ ScaleCursor(const Input& input, const Job& job, int first_row, int run, int capacity)
       : source_(input.scales) {
-    const int row = is_bulk() ? first_row & ~3 : first_row + lane() * kSlotRows;
+    const int skip = kSlotRows > 1 && lane() >= kSlots / 2 ? input.skip : 0;
+    const int row = is_bulk() ? first_row & ~3 : first_row + lane() * kSlotRows + skip;
     rows_left_ = source_.rows - row;
     bulk_bytes_ = is_bulk() ? std::clamp(rows_left_, 0, capacity) * 4 : 0;
     next_ = static_cast<const float*>(source_.stack.data) +
@@ -98,44 +99,5 @@ struct alignas(16) StageScales {
     if (threadIdx.x < kBSlots) b[0][threadIdx.x] = 1;
   }
 };
-
-/// For Plan::scales_last: the scale of a row, or of the last if it lies beyond.
-__device__ inline const float* last_scale(const Input& input, const Job& job, int row) {
-  const ScaleSource& scales = input.scales;
-  return static_cast<const float*>(scales.stack.data) +
-         scales.stack.index(input.batch_of(job), min(row, scales.rows - 1) / scales.block_rows, 0);
-}
-
-/// Brings what scale_sums() reads into L2 while the job multiplies.
-__device__ inline void prefetch_last_scales(const Input& a, const Input& b, const Job& job, int first_row) {
-  const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
-  sm80::prefetch_address(last_scale(a, job, first_row + lane % 16));
-  sm80::prefetch_address(last_scale(b, job, job.col + 8 * lane));
-}
-
-/// Multiplies a warp's finished sums by the scales of their rows and columns.
-template <int kCount>
-__device__ __forceinline__ void scale_sums(float (&sums)[kCount], const Input& a, const Input& b,
-                                           const Job& job, int first_row) {
-  const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
-  const float row_scales[2] = {__ldg(last_scale(a, job, first_row + lane / 4)),
-                               __ldg(last_scale(a, job, first_row + lane / 4 + 8))};
-  const int first_col = job.col + lane % 4 * 2;
-  const float* column_scales = last_scale(b, job, first_col);
-  if (b.scales.stack.row_stride == 0) {
-    const float scale = __ldg(column_scales);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] *= row_scales[i / 2 % 2] * scale;
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kCount; i += 4) {
-    const float2 pair = 2 * i < b.scales.rows - first_col
-                            ? __ldg(reinterpret_cast<const float2*>(column_scales + 2 * i))
-                            : float2{};
-#pragma unroll
-    for (int e = 0; e < 4; ++e) sums[i + e] *= row_scales[e / 2] * (e % 2 == 0 ? pair.x : pair.y);
-  }
-}
 
 }  // namespace karat::kernels::pipeline

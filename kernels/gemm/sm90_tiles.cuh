@@ -40,6 +40,8 @@ struct Share {
   bool is_k_major = true;
   bool has_partner = false;
   int half = 0;
+  bool is_paired = false;
+  int skip = 0;  ///< as in Input
 
   __device__ void load(void* target, const int (&at)[3], sm90::Barrier& full) const {
     if (has_partner) return sm90::multicast_box(target, *map, at, full, 0b11);
@@ -56,6 +58,8 @@ struct Input {
   DType dtype;
   bool is_k_major;
   bool has_batches;
+  /// For Schedule::pairs_halves: the rows between a tile's halves. It is negative if they overlap.
+  int skip = 0;
 
   /// For tiles that `blocks` blocks share. Each loads its part of the rows of a k-major tile, or its part of
   /// the terms of every 64 rows of an mn-major one.
@@ -104,7 +108,11 @@ struct Tile {
     const int batch = input.batch_of(job);
     if (share.is_k_major) {
       const int row = share.half * kHalfRows;
-      share.load(bytes + row * kStepBytes, {batch, first_row + row, job.term}, full);
+      share.load(bytes + row * kStepBytes, {batch, first_row + row + share.half * share.skip, job.term},
+                 full);
+      if (share.is_paired && !share.has_partner)
+        share.load(bytes + kHalfRows * kStepBytes, {batch, first_row + kHalfRows + share.skip, job.term},
+                   full);
       return;
     }
     const int term = share.half * 32;
@@ -112,7 +120,8 @@ struct Tile {
     for (int box = 0; box < kRows / 64; ++box) {
       if (box * 64 >= share.rows) break;
       share.load(bytes + box * kBytesPer64 + term * kStepBytes,
-                 {batch, job.term + term, first_row + box * 64}, full);
+                 {batch, job.term + term, first_row + box * 64 + (box * 64 >= kHalfRows ? share.skip : 0)},
+                 full);
     }
   }
 

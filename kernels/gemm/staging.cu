@@ -1,5 +1,7 @@
-// The copies into and out of the pipeline's workspace: operands, scales and the parts of split sums.
+// What a pipeline needs in its workspace beforehand: operands, scales, and the sums of columns.
 #include "common/overlap.cuh"
+#include "common/strided.cuh"
+#include "common/team.cuh"
 #include "gemm/elements.cuh"
 #include "gemm/plan.h"
 
@@ -181,58 +183,86 @@ __global__ void __launch_bounds__(kThreads) stage_scales_kernel(const __grid_con
       for (int i = 0; i < 4; ++i) {
         const int64_t row = (first_slot + i) * slot_rows;
         const int64_t index =
-            source.scales.index(batch, static_cast<int>(row) / static_cast<int>(source.block_rows), block);
+            scale_index(source, batch, static_cast<int>(row) / static_cast<int>(source.block_rows), block);
         if (row < rows) scales[i] = load(index);
       }
     };
     // The pipeline waits for this kernel. Without a choice of dtype between them, the four loads overlap.
     if (source.scales.dtype == DType::f32) {
       gather([&](int64_t index) { return static_cast<const float*>(source.scales.data)[index]; });
-    } else {
+    } else if (source.scales.dtype == DType::e8m0) {
       gather([&](int64_t index) { return load_element({source.scales.data, DType::e8m0}, index); });
+    } else {
+      gather([&](int64_t index) { return load_element({source.scales.data, DType::e4m3}, index); });
     }
     *reinterpret_cast<float4*>(static_cast<float*>(target.data) + target.index(batch, first_slot, run)) = {
         scales[0], scales[1], scales[2], scales[3]};
   }
 }
 
-// Split sums. A thread adds up 4 columns of one row.
+// Codes times their scales. A thread writes eight terms of a row.
 
-struct SplitSum {
-  Stack parts;
-  Product whole;  ///< of which c, d and the gaps count
-  int splits;
-  int64_t quads;
+struct Widening {
+  Factor source;
+  Stack target;
+  int64_t packs, items;
 };
 
-__global__ void __launch_bounds__(kThreads) add_splits_kernel(const __grid_constant__ SplitSum sum) {
-  let_next_kernel_start();
-  wait_for_previous_kernel();
-  const Stack& parts = sum.parts;
-  const Stack& c = sum.whole.c;
-  const Stack& d = sum.whole.d;
-  for (int64_t quad = int64_t{blockIdx.x} * kThreads + threadIdx.x; quad < sum.quads;
-       quad += int64_t{gridDim.x} * kThreads) {
-    const auto [line, across] = divide(quad, parts.row_stride / 4);
-    const auto [batch, row] = divide(line, parts.rows);
-    const float* first =
-        static_cast<const float*>(parts.data) + parts.index(batch * sum.splits, row, 4 * across);
-    float totals[4] = {};
-#pragma unroll 4
-    for (int split = 0; split < sum.splits; ++split) {
-      const float4 part = *reinterpret_cast<const float4*>(first + split * parts.batch_stride);
-      totals[0] += part.x;
-      totals[1] += part.y;
-      totals[2] += part.z;
-      totals[3] += part.w;
-    }
+template <DType kDType>
+__device__ __forceinline__ Floats load_codes(const Stack& codes, int64_t first, int count) {
+  Floats values = {};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int64_t col = 4 * across + i;
-      if (col >= parts.cols) break;
-      if (c.data != nullptr) totals[i] += load_float(c.data, c.index(batch, row, col), c.dtype);
-      store_float(d.data, d.index(batch, row, sum.whole.gapped_column(col)), d.dtype, totals[i]);
+  for (int i = 0; i < kPackSize; ++i) {
+    if (i < count) values[i] = load_element({codes.data, kDType}, first + i * codes.col_stride);
+  }
+  return values;
+}
+
+__global__ void __launch_bounds__(kItemThreads, 4) widen_codes_kernel(const __grid_constant__ Widening w) {
+  let_next_kernel_start();
+  const Stack& codes = w.source.values;
+  const bool is_k_major = codes.col_stride <= codes.row_stride;
+  for (int64_t item = first_item(); item < w.items; item += item_stride()) {
+    const auto [line, inner] = divide(item, is_k_major ? w.packs : codes.rows);
+    const auto [batch, outer] = divide(line, is_k_major ? codes.rows : w.packs);
+    const int64_t row = is_k_major ? outer : inner;
+    const int64_t term = (is_k_major ? inner : outer) * kPackSize;
+    const int64_t first = codes.index(batch, row, term);
+    const auto count = static_cast<int>(std::min<int64_t>(codes.cols - term, kPackSize));
+    Floats values = codes.dtype == DType::e2m1   ? load_codes<DType::e2m1>(codes, first, count)
+                    : codes.dtype == DType::e4m3 ? load_codes<DType::e4m3>(codes, first, count)
+                                                 : load_codes<DType::e5m2>(codes, first, count);
+    float scale = scale_of(w.source, batch, row, term);
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) {
+      if (i > 0 && i < count && w.source.block_terms % kPackSize != 0)
+        scale = scale_of(w.source, batch, row, term + i);
+      values[i] *= scale;
     }
+    static_cast<Pack<2>*>(w.target.data)[w.target.index(batch, row, term) / kPackSize] =
+        narrow<2>(values, w.target.dtype);
+  }
+}
+
+/// A warp adds up a row of k-major i8 codes.
+__global__ void __launch_bounds__(kItemThreads) sum_columns_kernel(const Stack b, int* sums) {
+  let_next_kernel_start();
+  const int64_t lane = threadIdx.x % kWarpSize;
+  for (int64_t row = first_item() / kWarpSize; row < b.rows; row += item_stride() / kWarpSize) {
+    const int8_t* codes = static_cast<const int8_t*>(b.data) + b.index(0, row, 0);
+    uint32_t sum = 0;
+#pragma unroll 4
+    for (int64_t p = 16 * lane; p + 16 <= b.cols; p += 16 * kWarpSize) {
+      // With its sign bit flipped a code is 128 larger. Two sums of eight bytes fit in the halves of a word.
+      const auto sixteen = *reinterpret_cast<const Words<4>*>(codes + p);
+      uint32_t halves = 0;
+      for (const uint32_t word : sixteen.words)
+        halves += ((word ^ 0x80808080) & 0x00FF00FF) + ((word ^ 0x80808080) >> 8 & 0x00FF00FF);
+      sum += (halves & 0xFFFF) + (halves >> 16) - 16 * 128;
+    }
+    if (lane < b.cols % 16) sum += codes[b.cols - 1 - lane];
+    sum = warp_reduce(sum, Sum{});
+    if (lane == 0) sums[row] = static_cast<int>(sum);
   }
 }
 
@@ -265,16 +295,22 @@ void stage_scales(const Plan& plan, const Launch& launch) {
                 {blocks_for(copy.sides[0].items + copy.sides[1].items, launch), kThreads}, launch, copy);
 }
 
-void add_splits(const Plan& plan, const Launch& launch) {
-  const int splits = plan.schedule.splits;
-  if (splits == 1) return;
-  const auto add = [&](const Stack& parts, const Product& whole) {
-    const SplitSum sum = {parts, whole, splits, plan.d_batches / splits * parts.batch_stride / 4};
-    launch_overlapped(add_splits_kernel, {blocks_for(ceil_div(sum.quads, kThreads), launch), kThreads},
-                      launch, sum);
+void widen_codes(const Plan& plan, const Launch& launch) {
+  const auto widen = [&](const Factor& source, const Stack& target) {
+    if (source.values.data == nullptr) return;
+    const int64_t packs = ceil_div(target.cols, kPackSize);
+    const int64_t items = (target.batch_stride != 0 ? plan.product.g : 1) * target.rows * packs;
+    launch_kernel(widen_codes_kernel, grid_of_items(items, launch), launch,
+                  Widening{source, target, packs, items});
   };
-  add(plan.d, plan.product);
-  if (plan.method == Method::prenorm) add(plan.squares, {.d = plan.product.squares});
+  widen(plan.narrow[0], plan.product.a.values);
+  widen(plan.narrow[1], plan.product.b.values);
+}
+
+void sum_columns(const Plan& plan, const Launch& launch) {
+  if (plan.adjustment.column_sums == nullptr) return;
+  launch_kernel(sum_columns_kernel, grid_of_items(plan.product.n * kWarpSize, launch), launch, plan.b.values,
+                plan.adjustment.column_sums);
 }
 
 }  // namespace karat::kernels::pipeline

@@ -1,6 +1,9 @@
 // Matrix products. docs/ops/ gives their exact meaning.
 #pragma once
 
+#include <optional>
+
+#include "karat/activation.h"
 #include "karat/dispatch.h"
 
 namespace karat::kernels {
@@ -25,16 +28,29 @@ struct HeadGaps {
   int64_t right = 0;
 };
 
+/// pre = alpha * A * B + beta * c + bias, and d = f(pre). A gated activation leaves d half of the columns.
+struct Epilogue {
+  float alpha = 1;
+  float beta = 1;   ///< 0 leaves c unread
+  TensorView bias;  ///< optional: [n], or [g,n] in a grouped product
+  std::optional<Activation> activation;
+  /// Optional with an activation. It gets `pre`, in the dtype of d.
+  TensorView aux;
+  /// `aux` is an input, shaped like d, and d = pre * f'(aux). A gated activation gives d twice the columns.
+  bool is_gradient = false;
+};
+
 /// d = c + A * B, with d and the optional c [m,n].
 struct GemmArgs {
   TensorView a, b, c, d;
   GemmLayout layout = GemmLayout::nt;
   bool tf32 = false;  ///< f32 operands hold tf32 values, so tensor cores may take them
+  Epilogue epilogue;
 
   [[nodiscard]] bool a_has_k_last() const { return layout == GemmLayout::nt || layout == GemmLayout::nn; }
   [[nodiscard]] bool b_has_k_last() const { return layout == GemmLayout::nt || layout == GemmLayout::tt; }
   [[nodiscard]] int64_t m() const { return d.shape[0]; }
-  [[nodiscard]] int64_t n() const { return d.shape[1]; }
+  [[nodiscard]] int64_t n() const { return b.shape[b_has_k_last() ? 0 : 1]; }
   [[nodiscard]] int64_t k() const { return a.shape[a_has_k_last() ? 1 : 0]; }
 
   void check() const;
@@ -46,12 +62,15 @@ struct GemmArgs {
 /// enough.
 void run(const GemmArgs& args, const Launch& launch = {});
 
-/// The same for FP8 or FP4 operands. A scale tensor has its operand's axes, with one element per block.
+/// The same for FP8, FP4 or i8 operands. A scale tensor has its operand's axes, with one element per block.
 struct ScaledGemmArgs {
   TensorView a, a_scale, b, b_scale, c, d;
   GemmLayout layout = GemmLayout::nt;
   ScaleBlocks blocks;
   HeadGaps gaps;
+  Epilogue epilogue;
+  TensorView a_zero;      ///< optional with i8: i32 [m], which is taken from the codes of A
+  bool swizzled = false;  ///< the scales are dense [blocks of m or n, blocks of k], in whole tiles of 128 x 4
 
   void check() const;
   static Kernels<ScaledGemmArgs> kernels();
@@ -66,6 +85,7 @@ struct GroupedGemmArgs {
   GemmLayout layout = GemmLayout::nt;
   int64_t align = 128;
   bool tf32 = false;
+  Epilogue epilogue;
 
   void check() const;
   static Kernels<GroupedGemmArgs> kernels();
@@ -79,6 +99,7 @@ struct ScaledGroupedGemmArgs {
   GemmLayout layout = GemmLayout::nt;
   int64_t align = 128;
   ScaleBlocks blocks;
+  Epilogue epilogue;
 
   void check() const;
   static Kernels<ScaledGroupedGemmArgs> kernels();

@@ -7,6 +7,7 @@
 #include "karat/cache.h"
 #include "karat/cast.h"
 #include "karat/decode.h"
+#include "karat/fused_moe.h"
 #include "karat/gemm.h"
 #include "karat/layout.h"
 #include "karat/linalg.h"
@@ -18,3 +19,4 @@
 #include "karat/select.h"
 #include "karat/softmax.h"
 #include "karat/transpose.h"
+#include "karat/weight_only.h"
