@@ -1,4 +1,4 @@
-// d = c + a * b^T, a tile at a time.
+// d = alpha * a * b^T + beta * c + bias, a tile at a time.
 #include "reference/model/product.h"
 
 #include "reference/model/product_rows.h"
@@ -31,7 +31,11 @@ class ProductEnds {
   ProductEnds(const Product& product, const Model& model, DType result, bool has_addend)
       : model_(model),
         terms_(product.all_terms()),
-        is_scaled_(product.a.scales.tensor != nullptr),
+        is_scaled_(product.b.scales.tensor != nullptr),
+        has_integers_(is_integer(product.a.codes.tensor->dtype())),
+        largest_weight_(is_scaled_ && product.a.scales.tensor == nullptr
+                            ? model.tolerances[product.a.codes.tensor->dtype()].largest
+                            : kInfinity),
         rules_(rules_of(product, model, result)),
         total_exact_limit_(model.sum_of_products(DType::f32, result, terms_).exact_limit),
         operand_may_vanish_(rules_.operand_underflow > 0 &&
@@ -54,7 +58,9 @@ class ProductEnds {
     const bool may_skip_nan = std::isnan(product) && (a.largest_scale == 0 || b.largest_scale == 0);
     if (may_skip_nan || model_.may_overflow(size) || size > largest_partial_sum_ ||
         (factor_may_vanish && std::isinf(product)) ||
-        (is_scaled_ && model_.may_overflow(scaled_intermediate(a, b, terms_))))
+        (is_scaled_ && model_.may_overflow(scaled_intermediate(a, b, terms_))) ||
+        b.largest_code * b.largest_scale > largest_weight_ ||
+        (has_integers_ && a.largest_code * b.largest_code * static_cast<double>(terms_) >= 0x1p31))
       return d.leave_unspecified(i);
     if (d.bound(i) == 0) return;
     if (a.is_integer && b.is_integer && addend == std::trunc(addend) && size <= exact_limit(a, b) &&
@@ -78,7 +84,8 @@ class ProductEnds {
 
   const Model& model_;
   int64_t terms_;
-  bool is_scaled_;
+  bool is_scaled_, has_integers_;
+  double largest_weight_;  ///< that a kernel can dequantize
   ProductRules rules_;
   double total_exact_limit_;
   bool operand_may_vanish_;
@@ -92,7 +99,29 @@ struct Tile {
   int64_t first_row, first_col, side;
 };
 
-void expect_tile(const Tile& tile, const Tensor* addend, const Model& model, Expectation& output) {
+/// Each step may be narrowed, and the three terms may come in any order.
+Estimates with_epilogue(const Estimates& sums, const Products& products, const Product& product,
+                        const std::vector<Doubles>& addends, const Precision& steps) {
+  const Model& model = steps.model;
+  const Estimates stored = rounded(in(steps, sums));
+  // As in BLAS, the operands need not be read if alpha is 0.
+  const Estimates scaled = (products.alpha == 0 ? finite(stored) : stored) * products.alpha;
+  // A sum of floats may start from an addend, which then takes part in all its roundings.
+  const int64_t terms = product.all_terms();
+  const SumError error = model.sum_of_products(DType::bf16, steps.dtype, terms);
+  const double share = is_integer(product.a.codes.tensor->dtype()) ? model.unit() : error.drift + error.sigma;
+  std::vector<Estimates> others;
+  for (const Doubles& addend : addends) {
+    const bool is_c = others.empty() && products.addend != nullptr;
+    const Estimates term = is_c ? steps.exact(addend) * products.beta : rounded(steps.exact(addend));
+    others.push_back(with_drift(term, term.value.isFinite().select(share * term.value.abs(), 0)));
+  }
+  if (others.size() < 2) return others.empty() ? scaled : scaled + others[0];
+  return either(either(scaled + others[0] + others[1], scaled + others[1] + others[0]),
+                scaled + (others[0] + others[1]));
+}
+
+void expect_tile(const Tile& tile, const Products& products, const Model& model, Expectation& output) {
   const Product& product = *tile.product;
   const int64_t m = std::min(tile.side, tile.rows->size() - tile.first_row);
   const int64_t n = std::min(tile.side, tile.cols->size() - tile.first_col);
@@ -103,26 +132,25 @@ void expect_tile(const Tile& tile, const Tensor* addend, const Model& model, Exp
       for (int64_t j = 0; j < n; ++j) visit(i, j, start + tile.cols->of_entries[tile.first_col + j]);
     }
   };
-  const Precision f32(model);
-  const ProductEnds ends(product, model, output.dtype, addend != nullptr);
-  OperandReader a(product, product.a, std::span(tile.rows->of_operand).subspan(tile.first_row, m), model);
-  OperandReader b(product, product.b, std::span(tile.cols->of_operand).subspan(tile.first_col, n), model);
-
-  ProductSum sums(f32, ends.rules(), m, n);
-  for (int64_t first = 0; first < product.all_terms(); first += OperandReader::kTerms)
-    sums.add(a.read(first), b.read(first));
-  const Doubles ab = sums.values();
-  Doubles c = Doubles::Zero(m, n);
-  if (addend != nullptr) {
+  const auto rows = std::span(tile.rows->of_operand).subspan(tile.first_row, m);
+  const auto cols = std::span(tile.cols->of_operand).subspan(tile.first_col, n);
+  std::vector<Doubles> addends;
+  if (const Tensor* addend = products.addend) {
+    Doubles& c = addends.emplace_back(m, n);
     for_each_entry([&](int64_t i, int64_t j, int64_t at) { c(i, j) = (*addend)[output.position(at)]; });
-    sums.add(c);
   }
-  Estimates d = sums.result();
+  if (const Tensor* bias = products.bias) {
+    Doubles& row = addends.emplace_back(1, n);
+    for (int64_t j = 0; j < n; ++j) row(j) = (*bias)[product.first_group * bias->shape().back() + cols[j]];
+  }
 
-  for_each_entry([&](int64_t i, int64_t j, int64_t at) {
-    ends.correct(d, i * n + j, ab(i, j), c(i, j), sums.sizes()(i, j), a.ranges()[i], b.ranges()[j]);
-    store(d, i * n + j, output, at);
-  });
+  const Precision f32(model), steps(model, output.dtype);
+  const bool is_one_sum = products.alpha == 1 && products.beta == 1 && products.bias == nullptr &&
+                          !is_integer(product.a.codes.tensor->dtype());
+  Estimates d = estimate_sums(product, rows, cols, f32, output.dtype,
+                              is_one_sum && !addends.empty() ? addends.data() : nullptr);
+  if (!is_one_sum) d = with_epilogue(d, products, product, addends, steps);
+  for_each_entry([&](int64_t i, int64_t j, int64_t at) { store(d, i * n + j, output, at); });
 }
 
 /// Rows that no product fills are unspecified, and columns that none has are untouched.
@@ -138,6 +166,25 @@ void fill_background(const Selection& cols, Expectation& d) {
 }
 
 }  // namespace
+
+Estimates estimate_sums(const Product& product, std::span<const int64_t> rows, std::span<const int64_t> cols,
+                        const Precision& f32, DType result, const Doubles* addends) {
+  const int64_t m = std::ssize(rows), n = std::ssize(cols);
+  const ProductEnds ends(product, f32.model, result, addends != nullptr);
+  OperandReader a(product, product.a, rows, f32.model), b(product, product.b, cols, f32.model);
+  ProductSum sums(f32, ends.rules(), m, n);
+  for (int64_t first = 0; first < product.all_terms(); first += OperandReader::kTerms)
+    sums.add(a.read(first), b.read(first));
+  const Doubles ab = sums.values();
+  if (addends != nullptr) sums.add(*addends);
+  Estimates d = sums.result();
+  for (int64_t i = 0; i < m; ++i) {
+    for (int64_t j = 0, at = i * n; j < n; ++j, ++at)
+      ends.correct(d, at, ab(at), addends != nullptr ? (*addends)(at) : 0, sums.sizes()(at), a.ranges()[i],
+                   b.ranges()[j]);
+  }
+  return d;
+}
 
 void expect_products(Products products, const Model& model, Expectation& d) {
   std::erase_if(products.parts, [](const Product& part) { return part.rows.empty(); });
@@ -167,7 +214,7 @@ void expect_products(Products products, const Model& model, Expectation& d) {
   }
   if (filled < d.size()) fill_background(cols, d);
   parallel_for(std::ssize(tiles), static_cast<int64_t>(cost / static_cast<double>(tiles.size() + 1)),
-               [&](int64_t i) { expect_tile(tiles[i], products.addend, model, d); });
+               [&](int64_t i) { expect_tile(tiles[i], products, model, d); });
 }
 
 Magnitudes product_magnitudes(DType result, int64_t terms) {

@@ -17,7 +17,9 @@ struct Matrices {
   int64_t term_step = 0;
 };
 
-/// Element (i, p) is codes(i, p), times scales(i / block_rows, p / block_terms) if there are scales.
+/// Element (i, p) is codes(i, p), times scales(i / block_rows, p / block_terms) if there are scales. Where
+/// only B has them, a kernel may round its elements to the dtype of A. Integer codes on both sides have exact
+/// sums.
 struct Operand {
   Matrices codes;
   Matrices scales;
@@ -46,6 +48,11 @@ struct Products {
   std::vector<Product> parts;
   Indices columns;                 ///< ascending: the output column of each row j of b
   const Tensor* addend = nullptr;  ///< shaped like the output
+  /// An element is alpha * sum + beta * addend + bias[first_group, j].
+  double alpha = 1, beta = 1;
+  const Tensor* bias = nullptr;
+  /// If set: the column that a sample has to keep along with another.
+  std::function<int64_t(int64_t)> partner;
   Random sampling = Random(0);
 };
 

@@ -10,7 +10,10 @@ Projections::Projections(const Products& products, const Model& model, DType res
       columns_(products.columns),
       width_(width),
       signs_(std::ssize(columns_)),
-      narrow_(products.addend != nullptr ? model.narrow_unit(result) : 0),
+      alpha_(products.alpha),
+      narrow_(products.addend != nullptr || products.bias != nullptr || alpha_ != 1
+                  ? model.narrow_unit(result)
+                  : 0),
       parts_(products.parts.size()) {
   const Random random = products.sampling.fork("signs");
   for (int64_t j = 0; j < signs_.size(); ++j) signs_(j) = random.below(j, 2) == 0 ? 1 : -1;
@@ -18,7 +21,7 @@ Projections::Projections(const Products& products, const Model& model, DType res
   constexpr int64_t kMany = 32;
   const int64_t count = std::ssize(parts_);
   parallel_for(count, count >= kMany ? INT32_MAX : 1,
-               [&](int64_t i) { parts_[i] = project(products.parts[i], products.addend); });
+               [&](int64_t i) { parts_[i] = project(products.parts[i], products); });
   for (const Part& part : parts_) magnitude_limit_ = std::max(magnitude_limit_, largest_result(part));
 }
 
@@ -44,12 +47,12 @@ void Projections::survey(const Product& product, const Operand& operand, std::sp
   }
 }
 
-Projections::Part Projections::project(const Product& product, const Tensor* addend) const {
+Projections::Part Projections::project(const Product& product, const Products& products) const {
   constexpr int64_t kRows = 64;
   const int64_t m = std::ssize(product.rows), n = signs_.size(), k = product.all_terms();
   const int64_t groups = ceil_div(n, width_);
   Part part = {.terms = k,
-               .is_scaled = product.a.scales.tensor != nullptr,
+               .is_scaled = product.b.scales.tensor != nullptr,
                .rules = rules_of(product, model_, result_),
                .a = std::vector<Survey>(m),
                .b = std::vector<Survey>(n),
@@ -70,13 +73,19 @@ Projections::Part Projections::project(const Product& product, const Tensor* add
     survey(product, product.a, std::span(product.rows).subspan(top, height), &part.a[top],
            [&](const Panel& a, int64_t first) {
              part.projected.middleRows(top, height) +=
-                 multiply(a.values, bx.middleCols(first, a.values.cols()));
+                 alpha_ * multiply(a.values, bx.middleCols(first, a.values.cols()));
            });
-    for (int64_t i = top; i < top + height && addend != nullptr; ++i) {
+    const Tensor *addend = products.addend, *bias = products.bias;
+    for (int64_t i = top; i < top + height && (addend != nullptr || bias != nullptr); ++i) {
       for (int64_t j = 0; j < n; ++j) {
-        const double c = (*addend)[part.d_rows[i] * addend->shape().back() + columns_[j]];
-        part.projected(i, j / width_) += signs_(j) * c;
-        part.addend_norms(i, j / width_) += c * c;
+        const double c =
+            addend != nullptr
+                ? products.beta * (*addend)[part.d_rows[i] * addend->shape().back() + columns_[j]]
+                : 0;
+        const double shift = bias != nullptr ? (*bias)[product.first_group * n + j] : 0;
+        const double size = std::abs(c) + std::abs(shift);
+        part.projected(i, j / width_) += signs_(j) * (c + shift);
+        part.addend_norms(i, j / width_) += size * size;
       }
     }
   });
@@ -96,8 +105,8 @@ double Projections::largest_result(const Part& part) const {
     return all;
   };
   const Survey a = widest(part.a), b = widest(part.b);
-  const double size = a.norm * b.norm + part.addend_norms.maxCoeff();
-  if (std::isnan(size + part.addend_norms.sum()) ||
+  const double size = std::abs(alpha_) * a.norm * b.norm + part.addend_norms.maxCoeff();
+  if (std::isnan(size + part.addend_norms.sum()) || model_.may_overflow(a.norm * b.norm) ||
       (part.is_scaled && model_.may_overflow(scaled_intermediate(a.range, b.range, part.terms))))
     return kInfinity;
   return 1.01 * (1 + part.rules.error(0).bound) * size + kDeviations * typical_error(part, a, b, 0);
@@ -106,11 +115,13 @@ double Projections::largest_result(const Part& part) const {
 double Projections::typical_error(const Part& part, const Survey& a, const Survey& b, double got) const {
   const double repeats = product_repeats(a.regularity, b.regularity, static_cast<double>(part.terms),
                                          part.rules.rounds_operands);
-  const SumNoise noise(part.rules.error(0), got, a.root_of_fourth_powers * b.root_of_fourth_powers, repeats);
+  const SumNoise noise(part.rules.error(0), got,
+                       alpha_ * alpha_ * a.root_of_fourth_powers * b.root_of_fourth_powers, repeats);
   const double underflow = part.rules.operand_underflow * (a.total + b.total) +
                            (part.is_scaled ? scaled_underflow(a.range, b.range, part.terms, model_) : 0);
   const double stored = ulp(format_of(result_), got) * (0.5 + model_.tolerances[result_].extra_ulps);
-  return noise.drift + std::sqrt(noise.variance) + underflow + stored + narrow_ * std::abs(got);
+  return noise.drift + std::sqrt(noise.variance) + std::abs(alpha_) * underflow + stored +
+         narrow_ * std::abs(got);
 }
 
 std::optional<std::string> Projections::check(const Tensor& d) const {
@@ -132,8 +143,9 @@ std::optional<std::string> Projections::check(const Tensor& d) const {
           squares += typical * typical;
         }
         const double off = std::abs(sum - part.projected(i, first / width_));
-        const double limit = kDeviations * (std::sqrt(squares) +
-                                            (error.sigma + narrow_) * part.addend_norms(i, first / width_));
+        const double limit =
+            kDeviations * (std::sqrt(squares) + (std::max(error.sigma, model_.unit()) + narrow_) *
+                                                    part.addend_norms(i, first / width_));
         if (!std::isfinite(sum) || off <= limit) continue;
         const std::scoped_lock lock(mutex);
         wrong[start + columns_[first]] = fmt::format(

@@ -1,5 +1,6 @@
 // The check of a whole product at a fraction of its cost. For random signs x over a group of columns, d x has
-// to be c x + a (b^T x). Whatever the elements' errors are, the signs make them add up like noise.
+// to be c x + a (b^T x), with c for all the addends. Whatever the elements' errors are, the signs make them
+// add up like noise.
 #pragma once
 
 #include "reference/model/product_rows.h"
@@ -38,7 +39,7 @@ class Projections {
   /// Calls `visit(panel, first term)` on the way.
   void survey(const Product& product, const Operand& operand, std::span<const int64_t> rows, Survey* surveys,
               const std::function<void(const Panel&, int64_t)>& visit) const;
-  [[nodiscard]] Part project(const Product& product, const Tensor* addend) const;
+  [[nodiscard]] Part project(const Product& product, const Products& products) const;
   [[nodiscard]] double largest_result(const Part& part) const;
   /// About the most that an element's error may be as a mean.
   [[nodiscard]] double typical_error(const Part& part, const Survey& a, const Survey& b, double got) const;
@@ -48,7 +49,8 @@ class Projections {
   Indices columns_;
   int64_t width_;
   Eigen::ArrayXd signs_;
-  double narrow_;  ///< of rounding the product before the addend joins it
+  double alpha_;
+  double narrow_;  ///< of rounding the product before the addends join it
   std::vector<Part> parts_;
   double magnitude_limit_ = 0;
 };

@@ -1,6 +1,29 @@
 #include "reference/model/product_rows.h"
 
 namespace karat {
+namespace {
+
+/// Whether a kernel may round code * scale and zero * scale apart, where the codes here are their difference.
+bool rounds_zeros_apart(const Operand& operand, DType a, const Model& model) {
+  return model.allows(Allowance::narrow_intermediates) && is_integer(operand.codes.tensor->dtype()) &&
+         !is_integer(a);
+}
+
+/// Each run of terms under one scale is exact. It is rounded to f32 and scaled, and the runs are added in
+/// f32.
+SumError error_of_integers(const Product& product, const Model& model) {
+  const int64_t terms = product.all_terms();
+  const int64_t runs = ceil_div(terms, product.a.block_terms) + ceil_div(terms, product.b.block_terms) - 1;
+  if (runs > 1) return model.plain_sum(DType::f32, runs);
+  const double unit = model.unit();
+  return {.bound = 6 * unit,
+          .drift = 4 * unit,
+          .sigma = 0,
+          .underflow = 8 * model.underflow(),
+          .exact_limit = 1 / unit};
+}
+
+}  // namespace
 
 Panel OperandReader::read(int64_t first) {
   constexpr int64_t kBand = 32;  // terms read together, so that either storage order is read in runs
@@ -37,13 +60,25 @@ Panel OperandReader::read(int64_t first) {
   // A value that may round up to infinity in tf32 has no bound.
   if (panel.dtype == DType::f32 && model_.allows(Allowance::tf32))
     panel.sizes = (panel.sizes > format_of(DType::tf32).largest).select(kInfinity, panel.sizes);
+  if (is_scaled && product_.a.codes.tensor != nullptr &&
+      rounds_zeros_apart(operand_, product_.a.codes.tensor->dtype(), model_))
+    panel.sizes += scale_values.isFinite().select(8 * scale_values.abs(), 0);  // the usual zero
   return panel;
 }
 
-ProductRules rules_of(const Product& product, const Model& model, DType result) {
+ProductRules rules_of(const Product& product, DType a, const Model& model, DType result) {
+  if (is_integer(a)) return {.errors = {error_of_integers(product, model)}};
   const DType b = product.b.codes.tensor->dtype();
-  const DType operands = b == DType::f32 ? b : product.a.codes.tensor->dtype();
-  return ProductRules::of(model, operands, operands, result, {product.all_terms()});
+  const DType operands = b == DType::f32 ? b : a;
+  ProductRules rules = ProductRules::of(model, operands, operands, result, {product.all_terms()});
+  if (product.b.scales.tensor == nullptr || format_of(a).bits <= 8) return rules;
+  const Tolerance& weights = model.tolerances[a];
+  rules.rounds_operands = true;
+  rules.errors[0].bound += (rounds_zeros_apart(product.b, a, model) ? 4 : 1) * weights.unit;
+  rules.errors[0].sigma += weights.unit / 2;
+  // A whole multiple of a scale of that dtype loses nothing near zero.
+  if (!is_integer(b) || product.b.scales.tensor->dtype() != a) rules.operand_underflow += weights.underflow;
+  return rules;
 }
 
 }  // namespace karat

@@ -47,7 +47,16 @@ class OperandReader {
   std::vector<RowRange> ranges_;
 };
 
-ProductRules rules_of(const Product& product, const Model& model, DType result);
+/// With an A of dtype `a`, whose codes need not be there.
+ProductRules rules_of(const Product& product, DType a, const Model& model, DType result);
+inline ProductRules rules_of(const Product& product, const Model& model, DType result) {
+  return rules_of(product, product.a.codes.tensor->dtype(), model, result);
+}
+
+/// The sums for these rows of A and of B, which are bound for `result`, with one more term each if there are
+/// `addends`.
+Estimates estimate_sums(const Product& product, std::span<const int64_t> rows, std::span<const int64_t> cols,
+                        const Precision& f32, DType result, const Doubles* addends = nullptr);
 
 /// The most that an f32 intermediate may reach, in whichever order a kernel applies the scales.
 inline double scaled_intermediate(const RowRange& a, const RowRange& b, int64_t terms) {

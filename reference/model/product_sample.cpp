@@ -1,4 +1,6 @@
 // Which rows and columns of a costly product are computed.
+#include <set>
+
 #include "reference/model/product_projection.h"
 #include "reference/model/sampling.h"
 
@@ -61,6 +63,11 @@ void choose_sample(const Products& products, const Model& model, Expectation& d)
            [&](int64_t j) { return products.columns[j]; });
   d.sampled_rows = rows.lines();
   d.sampled_cols = cols.lines();
+  if (products.partner) {
+    std::set<int64_t> pairs;
+    for (const int64_t j : d.sampled_cols) pairs.insert({j, products.partner(j)});
+    d.sampled_cols.assign(pairs.begin(), pairs.end());
+  }
   d.magnitude_limit = projections->magnitude_limit();
   d.check_whole = [projections](const Tensor& actual) { return projections->check(actual); };
 }

@@ -35,6 +35,8 @@ KARAT_OP(scaled_grouped_gemm)
 KARAT_OP(einsum)
 KARAT_OP(scaled_einsum)
 KARAT_OP(hc_prenorm_gemm)
+KARAT_OP(weight_only_gemm)
+KARAT_OP(fused_moe)
 
 KARAT_OP(getrf)
 KARAT_OP(geqrf)

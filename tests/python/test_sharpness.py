@@ -13,6 +13,7 @@ from karat.sharpness import measure, select_rows
 PART = [
     "^gemm (f32|f32 tf32|bf16|bf16 narrow_partial_sums) d",
     "^scaled_gemm e4m3>(f32|bf16 fp8_fast_accum) d",
+    "^(gemm swiglu|weight_only_gemm|fused_moe) bf16 (d|out)",
     "^attention_fwd (f16|bf16 narrow_intermediates|e4m3>bf16) (o|lse)",
     "^attention_bwd (bf16|e4m3>e5m2) d[qkv]",
     "^paged_attention i8",

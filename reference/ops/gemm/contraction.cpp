@@ -1,6 +1,7 @@
 #include "reference/ops/gemm/contraction.h"
 
 #include "reference/model/sampling.h"
+#include "reference/ops/block/scale_order.h"
 #include "reference/ops/gemm/gemm.h"
 
 namespace karat {
@@ -23,6 +24,7 @@ Matrices matrices_in(const Tensor& tensor, const std::string& axes, char row_axi
 Contraction::Contraction(const Case& c, std::string a_axes, std::string b_axes, std::string d_axes)
     : case_(c),
       is_scaled_(c.params.contains("scale_dtype")),
+      is_swizzled_(c.params.contains("scale_layout") && has_swizzled_scales(c)),
       sides_{{{"a", 'm', std::move(a_axes)}, {"b", 'n', std::move(b_axes)}}},
       d_axes_(std::move(d_axes)) {
   if (d_axes_.size() == 3) d_rows_per_group_ = d_axes_[0] == 'g' ? dim('m') : 1;
@@ -36,6 +38,27 @@ DimExprs Contraction::shape(const std::string& axes) const {
   DimExprs extents;
   for (const char axis : axes) extents.push_back(case_.dim({&axis, 1}));
   return extents;
+}
+
+std::string Contraction::scale_axes(const Side& side) const {
+  return is_swizzled_ ? std::string{side.row_axis, 'k'} : side.axes;
+}
+
+DimExprs Contraction::scale_shape(const Side& side) const {
+  DimExprs blocks;
+  for (const char axis : scale_axes(side))
+    blocks.push_back(count_blocks(case_.dim({&axis, 1}), block(side, axis)));
+  return blocks;
+}
+
+std::optional<Tensors> Contraction::with_plain_scales(const Tensors& inputs) const {
+  if (!is_swizzled_) return std::nullopt;
+  Tensors plain = inputs;
+  for (const Side& side : sides_) {
+    Tensor& scales = plain.at(side.name + "_scale");
+    scales = plain_scales(case_, scales, shape_of(scale_shape(side)));
+  }
+  return plain;
 }
 
 int64_t Contraction::summed_groups() const {
@@ -53,14 +76,12 @@ TensorSpecs Contraction::tensors() const {
     if (!is_scaled_) specs.back().magnitudes = magnitudes;
   }
   for (size_t s = 0; s < sides_.size() && is_scaled_; ++s) {
-    DimExprs blocks;
-    for (const char axis : sides_[s].axes)
-      blocks.push_back(count_blocks(case_.dim({&axis, 1}), block(sides_[s], axis)));
-    specs.push_back(input(sides_[s].name + "_scale", case_.dtype("scale_dtype"), blocks));
+    specs.push_back(input(sides_[s].name + "_scale", case_.dtype("scale_dtype"), scale_shape(sides_[s])));
     specs.back().make = [code_dtype = specs[s].dtype, magnitudes](Tensor& scales,
                                                                   const InputContext& context) {
       make_operand_scales(scales, context, code_dtype, magnitudes);
     };
+    if (is_swizzled_) specs.back() = in_scale_layout(case_, specs.back());
   }
   const bool accumulates = case_.flag("accumulate");
   if (accumulates) {
@@ -76,7 +97,7 @@ Operand Contraction::operand(const Side& side, const Tensors& inputs) const {
   if (!is_scaled_) return {.codes = codes};
   const auto extent = [&](char axis) { return block(side, axis) > 0 ? block(side, axis) : kLargestDim; };
   return {.codes = codes,
-          .scales = matrices_in(inputs.at(side.name + "_scale"), side.axes, side.row_axis),
+          .scales = matrices_in(inputs.at(side.name + "_scale"), scale_axes(side), side.row_axis),
           .block_rows = extent(side.row_axis),
           .block_terms = extent('k')};
 }

@@ -23,6 +23,8 @@ class Contraction {
 
   /// a and b, their scales if the op has them, c with `accumulate`, and d.
   [[nodiscard]] TensorSpecs tensors() const;
+  /// For swizzled scales: the inputs as the functions below have to be given them.
+  [[nodiscard]] std::optional<Tensors> with_plain_scales(const Tensors& inputs) const;
   /// Group 0, or the sum over the groups if `a` has a g axis and `d` has none. Its `rows` are left empty.
   [[nodiscard]] Product product(const Tensors& inputs) const;
   /// Moves such a product to group e.
@@ -44,11 +46,15 @@ class Contraction {
   [[nodiscard]] int64_t dim(char axis) const { return case_[std::string(1, axis)]; }
   [[nodiscard]] int64_t block(const Side& side, char axis) const;
   [[nodiscard]] DimExprs shape(const std::string& axes) const;
+  /// A swizzled matrix has k last, whichever way its operand is stored.
+  [[nodiscard]] std::string scale_axes(const Side& side) const;
+  [[nodiscard]] DimExprs scale_shape(const Side& side) const;
   [[nodiscard]] int64_t summed_groups() const;
   [[nodiscard]] Operand operand(const Side& side, const Tensors& inputs) const;
 
   const Case& case_;
   bool is_scaled_;
+  bool is_swizzled_;
   std::array<Side, 2> sides_;
   std::string d_axes_;
   int64_t d_rows_per_group_ = 0;

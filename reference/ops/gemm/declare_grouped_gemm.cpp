@@ -2,6 +2,7 @@
 #include <numeric>
 #include <span>
 
+#include "reference/ops/gemm/epilogue.h"
 #include "reference/ops/gemm/gemm.h"
 #include "reference/ops/op_classes.h"
 
@@ -34,10 +35,12 @@ Params params(Form form) {
       operand_params(form, DType::bf16, default_block_n) +
       Params{param::dtype("out_dtype", kFloatDTypes).by_default(out_dtype),
              param::integer("launch.expected_m", 0).trying(guesses)};
-  return form == Form::plain ? all : all + Params{kBlockCounts[0].declare(), kBlockCounts[1].declare()};
+  const Params counts = {kBlockCounts[0].declare(), kBlockCounts[1].declare()};
+  return (form == Form::plain ? all : all + counts) + epilogue_params();
 }
 
 void check_params(const Case& c) {
+  check_epilogue(c);
   for (const char* dim : {"g", "m", groups_along_k(c) ? "k" : "m", has_flat_operands(c) ? "n" : "m"})
     c.require(c[dim] <= INT32_MAX, "groups are counted in i32, so {} must be at most {}, got {}", dim,
               INT32_MAX, c[dim]);
@@ -75,6 +78,7 @@ TensorSpecs tensors(const Case& c) {
     operands[s].dense_only = true;
   }
   specs.insert(specs.begin(), group_index(c));
+  add_epilogue_tensors(c, specs);
   return specs;
 }
 
@@ -133,7 +137,10 @@ Op declare_grouped_gemm() {
       "g=4 m=17 n=5 k=21 grouping=ragged dtype=f32 group_sizes.data=0,9,1,5 a.offset=1 values=positive:5",
       "g=3 m=8 n=8 k=70 grouping=k_contiguous accumulate=true d.alias=c group_sizes.data=33,0,37 "
       "values=normal:6",
-      "g=3 m=5 n=6 k=40 grouping=k_contiguous layout=nt group_sizes.data=9,31,0 values=integers:7"};
+      "g=3 m=5 n=6 k=40 grouping=k_contiguous layout=nt group_sizes.data=9,31,0 values=integers:7",
+      "g=3 m=7 n=16 k=24 grouping=ragged layout=nt group_sizes.data=2,0,4 bias.present=true "
+      "kind=swiglu_clamped "
+      "gate_layout=interleaved with_aux=true values=normal:8"};
   // In the grouping that torch._grouped_mm takes.
   op.bench_cases = {"g=8 m=32768 n=4096 k=7168 grouping=ragged layout=nt group_sizes.values=balanced",
                     "g=8 m=32768 n=7168 k=2048 grouping=ragged layout=nt group_sizes.values=balanced"};
@@ -152,7 +159,9 @@ Op declare_scaled_grouped_gemm() {
       "group_sizes.data=0,9,1,5 values=special:4",
       "g=3 m=6 n=8 k=270 grouping=k_contiguous accumulate=true group_sizes.data=130,0,140 values=normal:5",
       "g=3 m=5 n=6 k=40 grouping=k_contiguous layout=nt a_dtype=e2m1 a_block_k=8 b_block_k=0 "
-      "group_sizes.data=9,0,31 values=integers:6"};
+      "group_sizes.data=9,0,31 values=integers:6",
+      "g=2 m=4 n=6 k=20 grouping=m_masked group_sizes.data=4,3 alpha=0.25 bias.present=true kind=geglu "
+      "values=normal:7"};
   op.bench_cases = {
       "g=8 m=32768 n=4096 k=7168 group_ids.values=balanced vs scaled_gemm m=32768 n=4096 k=7168",
       "g=8 m=32768 n=7168 k=2048 group_ids.values=balanced vs scaled_gemm m=32768 n=7168 k=2048",

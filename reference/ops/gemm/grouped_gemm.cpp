@@ -2,6 +2,7 @@
 //
 // Along m, an index input assigns rows of `a` to groups, and a row of group e is multiplied by b[e]. Along k,
 // it cuts the sum into groups, and d[e] is the sum over group e.
+#include "reference/ops/gemm/epilogue.h"
 #include "reference/ops/gemm/gemm.h"
 
 namespace karat {
@@ -43,7 +44,7 @@ void grouped_gemm_reference(const Case& c, const Tensors& inputs, const Model& m
       products.parts.back().rows = std::move(rows);
     }
   }
-  expect_products(std::move(products), model, expected.at("d"));
+  expect_epilogue(c, inputs, std::move(products), model, expected);
 }
 
 }  // namespace karat

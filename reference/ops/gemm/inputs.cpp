@@ -68,9 +68,11 @@ void make_operand_scales(Tensor& scales, const InputContext& context, DType code
   const std::string& name = context.values.name;
   const bool is_whole = name == "integers";
   const bool is_special = context.values.is_special();
-  const int middle = name == "tiny"   ? scaled.tiny_exponent.value_or(0) - codes.min_exponent
-                     : name == "huge" ? scaled.huge_exponent.value_or(0) - exponent_of(codes.largest)
-                                      : 0;
+  int middle = name == "tiny"   ? scaled.tiny_exponent.value_or(0) - codes.min_exponent
+               : name == "huge" ? scaled.huge_exponent.value_or(0) - exponent_of(codes.largest)
+                                : 0;
+  if (const Format& own = format_of(scales.dtype()); own.dtype == DType::e4m3 || own.dtype == DType::f16)
+    middle = std::clamp(middle, own.min_exponent, exponent_of(own.largest) - 2);
   const Random exponents = context.random.fork("exponents");
   const Random kinds = context.random.fork("kinds");
   // e8m0 has neither zero nor a sign, but its ends are the codes that a shift into an f32 gets wrong.

@@ -1,6 +1,11 @@
+import functools
+import inspect
+
 import numpy as np
 
 from outside import outside
+from outside.activation import activate, gradient
+from outside.block_scale import unswizzled
 
 AXES = {
     "nt": "mk,nk->mn",
@@ -36,22 +41,59 @@ def dequantize_both(subscripts, a, a_scale, b, b_scale, blocks):
     )
 
 
+def finish(
+    sums, c=0.0, bias=0.0, aux=None, alpha=1.0, beta=1.0, kind="none", epilogue="act", with_aux=False,
+    relu_nan="zero", gate_layout="act_first", limit=7.0, slope=1.702, offset=1.0,
+):  # fmt: skip
+    pre = alpha * sums + (beta * c if beta else 0) + bias
+    if kind == "none":
+        return {"d": pre}
+    rows, form = pre.reshape(-1, pre.shape[-1]), (kind, relu_nan, gate_layout, (limit, slope, offset))
+    d = gradient(rows, aux.reshape(len(rows), -1), *form) if epilogue == "dact" else activate(rows, *form)
+    return {"d": d.reshape(*pre.shape[:-1], -1)} | ({"aux": pre} if with_aux else {})
+
+
+def with_epilogue(product):
+    """`product` returns the sums. If it takes `bias`, it also returns that for each row."""
+    own, others = inspect.signature(product).parameters, inspect.signature(finish).parameters
+
+    @functools.wraps(product)
+    def whole(**given):
+        sums = product(**{name: given[name] for name in given if name in own})
+        if "bias" in own:
+            sums, given["bias"] = sums
+        return finish(sums, **{name: given[name] for name in given if name in others})
+
+    names = [each.replace(kind=each.KEYWORD_ONLY) for each in (others | own).values() if each.name != "sums"]
+    whole.__signature__ = inspect.Signature(names)
+    return whole
+
+
 @outside("gemm")
-def gemm(a, b, c=0.0, layout="nt"):
-    return {"d": contract(AXES[layout], a, b) + c}
+@with_epilogue
+def gemm(a, b, layout="nt"):
+    return contract(AXES[layout], a, b)
 
 
 @outside("scaled_gemm")
+@with_epilogue
 def scaled_gemm(
-    a, a_scale, b, b_scale, c=0.0, layout="nt", a_block_m=1, a_block_k=128, b_block_n=128, b_block_k=128,
-    head_left=0, head_mid=0, head_right=0,
+    a, a_scale, b, b_scale, a_zero=None, layout="nt", a_dtype="", scale_dtype="", scale_layout="plain", a_block_m=1,
+    a_block_k=None, b_block_n=None, b_block_k=None, head_left=0, head_mid=0, head_right=0,
 ):  # fmt: skip
-    blocks = a_block_m, a_block_k, b_block_n, b_block_k
-    d = gemm(*dequantize_both(AXES[layout], a, a_scale, b, b_scale, blocks), c, layout)["d"]
+    usual = (0, 1, 0) if a_dtype == "i8" else (16, 1, 16) if scale_dtype == "e4m3" else (128, 128, 128)
+    given = a_block_k, b_block_n, b_block_k
+    blocks = a_block_m, *(usual[i] if size is None else size for i, size in enumerate(given))
+    if scale_layout == "swizzled":
+        a_scale = unswizzled(a_scale) if layout[0] == "n" else unswizzled(a_scale).T
+        b_scale = unswizzled(b_scale) if layout[1] == "t" else unswizzled(b_scale).T
+    if a_zero is not None:
+        a = a - (a_zero[:, None] if layout[0] == "n" else a_zero)
+    d = contract(AXES[layout], *dequantize_both(AXES[layout], a, a_scale, b, b_scale, blocks))
     if head_mid > 0:
         heads = d.reshape(len(d), -1, head_left + head_right)
         d = np.insert(heads, [head_left] * head_mid, 0, axis=2).reshape(len(d), -1)
-    return {"d": d}
+    return d
 
 
 @outside("einsum")
@@ -99,21 +141,30 @@ def split_terms(x, sizes, rows, layout):
     return [part.reshape(rows, -1).T for part in np.split(x, rows * sizes.cumsum()[:-1])]
 
 
-def along_k(a_groups, b_groups, c):
-    return {"d": np.stack([contract(AXES["tn"], *pair) for pair in zip(a_groups, b_groups, strict=True)]) + c}
+def along_k(a_groups, b_groups, bias):
+    sums = np.stack([contract(AXES["tn"], *pair) for pair in zip(a_groups, b_groups, strict=True)])
+    return sums, 0.0 if bias is None else bias[:, None]
+
+
+def grouped_sums(a, b, m, n, stored, bias, grouping, layout):
+    if grouping == "k_contiguous":
+        sizes = stored["group_sizes"]
+        return along_k(split_terms(a, sizes, m, layout), split_terms(b, sizes, n, layout), bias)
+    products = contract(along_m(grouping, layout), a, b)
+    biases = np.broadcast_to(0.0 if bias is None else bias[:, None], products.shape)
+    return pick_rows(products, grouping, stored), pick_rows(biases, grouping, stored)
 
 
 @outside("grouped_gemm")
-def grouped_gemm(a, b, m, n, stored, c=0.0, grouping="m_contiguous", layout=""):
-    if grouping != "k_contiguous":
-        return {"d": pick_rows(contract(along_m(grouping, layout), a, b), grouping, stored)}
-    sizes = stored["group_sizes"]
-    return along_k(split_terms(a, sizes, m, layout), split_terms(b, sizes, n, layout), c)
+@with_epilogue
+def grouped_gemm(a, b, m, n, stored, bias=None, grouping="m_contiguous", layout=""):
+    return grouped_sums(a, b, m, n, stored, bias, grouping, layout)
 
 
 @outside("scaled_grouped_gemm")
+@with_epilogue
 def scaled_grouped_gemm(
-    a, a_scale, b, b_scale, m, n, k, stored, c=0.0, grouping="m_contiguous", layout="",
+    a, a_scale, b, b_scale, m, n, k, stored, bias=None, grouping="m_contiguous", layout="",
     a_block_m=1, a_block_k=128, b_block_n=None, b_block_k=128,
 ):  # fmt: skip
     if b_block_n is None:
@@ -121,7 +172,7 @@ def scaled_grouped_gemm(
     if grouping != "k_contiguous":
         blocks = a_block_m, a_block_k, b_block_n, b_block_k
         a, b = dequantize_both(along_m(grouping, layout), a, a_scale, b, b_scale, blocks)
-        return grouped_gemm(a, b, m, n, stored, c, grouping, layout)
+        return grouped_sums(a, b, m, n, stored, bias, grouping, layout)
     sizes = stored["group_sizes"]
 
     def groups(codes, scales, rows, block_rows, block_k):
@@ -130,7 +181,7 @@ def scaled_grouped_gemm(
         return [dequantize(*pair, "km", k=block_k, m=block_rows) for pair in pairs]
 
     return along_k(
-        groups(a, a_scale, m, a_block_m, a_block_k), groups(b, b_scale, n, b_block_n, b_block_k), c
+        groups(a, a_scale, m, a_block_m, a_block_k), groups(b, b_scale, n, b_block_n, b_block_k), bias
     )
 
 
@@ -142,3 +193,48 @@ def hc_prenorm_gemm(a, b, k, num_splits=1):
         "d": np.stack([contract(AXES["nt"], a[:, terms], b[:, terms]) for terms in splits]),
         "sqr_sum": np.stack([np.square(a[:, terms]).sum(1) for terms in splits]),
     }
+
+
+def unpacked(words, order=range(8)):
+    """The nibbles of little-endian words, along the last axis."""
+    raw = np.ascontiguousarray(words).view(np.uint8).reshape(*words.shape, 4)
+    nibbles = np.stack([raw & 15, raw >> 4], -1).reshape(*words.shape, 8)
+    return nibbles[..., list(order)].reshape(len(words), 8 * words.shape[1]).astype(int)
+
+
+@outside("weight_only_gemm")
+def weight_only_gemm(
+    a, code, n, k, scale=None, zero=None, group_index=None, packing="k8", group=128, zero_offset=0
+):
+    if packing == "q4_0":
+        blocks = np.ascontiguousarray(code).view([("scale", "<f2"), ("bytes", "u1", 16)])
+        codes = np.concatenate([blocks["bytes"] % 16, blocks["bytes"] // 16], -1) - 8.0
+        return {"d": contract(AXES["nt"], a, (codes * blocks["scale"][..., None]).reshape(n, -1)[:, :k])}
+    # AWQ fills a word's nibbles with these columns.
+    order = np.argsort([0, 2, 4, 6, 1, 3, 5, 7]) if packing == "n8" else range(8)
+    codes = unpacked(code, order)[:, :n] if packing == "n8" else unpacked(code.T)[:, :k].T
+    if zero is None:
+        zeros = np.full(scale.shape, 8)
+    else:
+        zeros = (unpacked(zero, order)[:, :n] if zero.dtype == np.int32 else zero) + zero_offset
+    groups = np.arange(k) // (group or k) if group_index is None else group_index
+    with np.errstate(invalid="ignore"):
+        return {"d": contract(AXES["nn"], a, (codes - zeros[groups]) * scale[groups])}
+
+
+@outside("fused_moe")
+def fused_moe(
+    x, w1, w2, ids, weights, w1_scale=None, w2_scale=None, x_scale=None, expert_offset=0, w_block_n=128, w_block_k=128,
+    kind="swiglu", gate_layout="act_first", limit=7.0, slope=1.702, offset=1.0,
+):  # fmt: skip
+    """Every token through every expert. The stored value leaves `requantize` to its bound."""
+    if w1_scale is not None:
+        w1 = dequantize(w1, w1_scale, "gnk", n=w_block_n, k=w_block_k)
+        w2 = dequantize(w2, w2_scale, "gnk", n=w_block_n, k=w_block_k)
+    if x_scale is not None:
+        x = dequantize(x, x_scale, "mk", k=w_block_k)
+    out = np.zeros(x.shape)
+    for expert, (up, down) in enumerate(zip(w1, w2, strict=True)):
+        share = np.sum(weights, 1, where=ids == expert_offset + expert, keepdims=True)
+        out += share * (activate(x @ up.T, kind, "zero", gate_layout, (limit, slope, offset)) @ down.T)
+    return {"out": out}

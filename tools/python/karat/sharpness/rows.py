@@ -82,6 +82,23 @@ def product_rows() -> Iterator[Row]:
     yield from rows_of(products.hc_prenorm_gemm, projection, "d sqr_sum", {"bf16>f32": ["", STEPS]})
 
 
+def fused_product_rows() -> Iterator[Row]:
+    dense, steps = "m=128 n=128 k=4096", {"f16": ["", STEPS], "bf16": ["", STEPS]}
+    biased = f"gemm {dense} dtype={{0}} alpha=0.015625 bias.present=true kind=gelu with_aux=true"
+    yield from rows_of(products.biased_gelu, biased, "d aux", {"f32": [""]} | steps, "gelu")
+    gated = f"{dense} alpha=0.015625 kind=swiglu"
+    yield from rows_of(products.swiglu, f"gemm {gated} dtype={{0}}", "d", steps, "swiglu")
+    yield from rows_of(products.swiglu, f"scaled_gemm {gated}", "d", {"e4m3>bf16": [""]}, "swiglu")
+    codes = f"scaled_gemm {dense} a_dtype={{0}} b_dtype={{0}} out_dtype={{1}}"
+    yield from rows_of(products.int8, f"{codes} a_zero.present=true", "d", {"i8>bf16": [""], "i8>f32": [""]})
+    yield from rows_of(products.nvfp4, f"{codes} scale_dtype=e4m3", "d", {"e2m1>bf16": [""]}, "NVFP4")
+    yield from rows_of(products.weight_only_gemm, f"weight_only_gemm {dense} dtype={{0}}", "d", steps)
+    experts = "fused_moe t=64 k=2 e=2 n=1024 f=1024 dtype={1} ids.values=balanced"
+    yield from rows_of(products.fused_moe, experts, "out", {"f32": [""], "f16": [""], "bf16": [""]})
+    in_fp8 = f"{experts} w_dtype={{0}} x_dtype={{0}} w_block_n=0 w_block_k=0 requantize=true"
+    yield from rows_of(products.fused_moe, in_fp8, "out", {"e4m3>bf16": [""]}, "requantize")
+
+
 def attention_rows() -> Iterator[Row]:
     unscaled = floats(["tf32"], [STEPS, SPLIT])
     unscaled["bf16"].append(FAST)
@@ -202,7 +219,14 @@ def factorization_rows() -> Iterator[Row]:
 
 def select_rows(pattern: str = "") -> list[Row]:
     """The rows, with those of their outputs in whose label the regular expression is found."""
-    rows = [*product_rows(), *attention_rows(), *rowwise_rows(), *serving_rows(), *factorization_rows()]
+    rows = [
+        *product_rows(),
+        *fused_product_rows(),
+        *attention_rows(),
+        *rowwise_rows(),
+        *serving_rows(),
+        *factorization_rows(),
+    ]
     narrowed = (
         dataclasses.replace(row, outputs=tuple(x for x in row.outputs if re.search(pattern, row.label(x))))
         for row in rows

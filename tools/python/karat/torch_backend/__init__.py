@@ -21,6 +21,7 @@ from karat.torch_backend import (
     rope,
     selection,
     softmax,
+    weights,
 )
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "rope",
     "selection",
     "softmax",
+    "weights",
 ]
 
 # The ops that PyTorch cannot express, each with the reason. Every other op must have a mapping.

@@ -1,13 +1,14 @@
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import karat
-from karat.torch_backend.block_scale import decode_e2m1
-from karat.torch_backend.mapping import Mapping, declare, eager
+from karat.torch_backend.block_scale import decode_e2m1, unswizzled
+from karat.torch_backend.epilogue import finish, is_plain
+from karat.torch_backend.mapping import EVERY_OPTION, Mapping, declare, eager, eager_with
 
 # The axes of a, b and d, by the letters of the dims.
 EXPRESSIONS = {
@@ -50,7 +51,7 @@ def second_rounding(dtype: str, out_dtype: str, accumulate: bool) -> str:
 
 
 def eager_product(mapping: Mapping) -> Mapping:
-    declare(mapping, "eager", mapping, allow=second_rounding)
+    declare(mapping, "eager", mapping, EVERY_OPTION, second_rounding)
     return mapping
 
 
@@ -64,6 +65,8 @@ def codes_of(name: str, case: Case, last_extent: int) -> Tensor:
 
 def apply_scales(codes: Tensor, scales: Tensor, name: str, axes: str, case: Case) -> Tensor:
     scales = scales.float()
+    if case.get("scale_layout") == "swizzled":
+        scales = unswizzled(scales).T if axes[0] == "k" else unswizzled(scales)
     for axis, letter in enumerate(axes):
         block = case.get(f"{name}_block_{letter}", 1) or max(codes.shape[axis], 1)
         scales = scales.index_select(axis, torch.arange(codes.shape[axis], device=codes.device) // block)
@@ -79,23 +82,65 @@ def operand(name: str, axes: str, wanted: str, case: Case) -> Tensor:
     return values.permute([axes.index(letter) for letter in wanted])
 
 
+def dense_axes(case: Case) -> tuple[str, str]:
+    return "km" if case["layout"][0] == "t" else "mk", "nk" if case["layout"][1] == "t" else "kn"
+
+
 def dense_operands(case: Case) -> tuple[Tensor, Tensor]:
-    a_axes = "km" if case["layout"][0] == "t" else "mk"
-    b_axes = "nk" if case["layout"][1] == "t" else "kn"
-    return operand("a", a_axes, "mk", case), operand("b", b_axes, "kn", case)
+    a_axes, b_axes = dense_axes(case)
+    if case.get("a_dtype") != "i8":
+        return operand("a", a_axes, "mk", case), operand("b", b_axes, "kn", case)
+    # Only f64 keeps the sums exact.
+    a, b = case["a"].double(), case["b"].double()
+    if "a_zero" in case:
+        a = a - case["a_zero"].unsqueeze(a_axes.index("k"))
+    a = apply_scales(a, case["a_scale"], "a", a_axes, case)
+    b = apply_scales(b, case["b_scale"], "b", b_axes, case)
+    return a if a_axes == "mk" else a.T, b if b_axes == "kn" else b.T
+
+
+def sums_of(case: Case) -> Tensor:
+    a, b = dense_operands(case)
+    sums = a.new_empty(case["m"], case["n"], dtype=torch.promote_types(a.dtype, torch.float32))
+    multiply(a, b, sums)
+    return sums.float()
+
+
+def multiply_dense(d: Tensor, case: Case) -> None:
+    if is_plain(case) and case.get("a_dtype") != "i8":
+        multiply(*dense_operands(case), d, case.get("c"))
+    else:
+        finish(sums_of(case), case.get("bias"), d, case)
 
 
 @eager_product
-def gemm(d: Tensor, **case: Any) -> None:
-    multiply(*dense_operands(case), d, case.get("c"))
+def gemm(d: Tensor, aux: Tensor | None = None, **case: Any) -> None:
+    multiply_dense(d, case | {"aux": aux})
 
 
-@eager
-def scaled_gemm(d: Tensor, head_left: int, head_mid: int, head_right: int, **case: Any) -> None:
+@karat.kernel(
+    "scaled_gemm",
+    where="a_dtype=i8 b_dtype=i8 layout=nt a_block_m=1 a_block_k=0 b_block_n=1 b_block_k=0 accumulate=false "
+    "head_left=0 head_right=0 m>16 n%8=0 k%8=0 k<=65536 a_scale.align=4 b_scale.align=4",
+    arrays="torch",
+    vary_all=True,
+)
+def int_mm(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, d: Tensor
+) -> Generator[Callable[[], Tensor], Tensor, None]:
+    """A benchmark times the product alone."""
+    sums = yield lambda: torch._int_mm(a, b.T)
+    d.copy_(sums * a_scale * b_scale.T)
+
+
+@eager_with(where=EVERY_OPTION)
+def scaled_gemm(
+    d: Tensor, head_left: int, head_mid: int, head_right: int, aux: Tensor | None = None, **case: Any
+) -> None:
     if head_mid == 0:
-        return multiply(*dense_operands(case), d, case.get("c"))
+        return multiply_dense(d, case | {"aux": aux})
     count = case["n"] // (head_left + head_right)
-    heads = torch.mm(*dense_operands(case)).unflatten(1, (count, head_left + head_right))
+    heads = (case["alpha"] * sums_of(case)).unflatten(1, (count, head_left + head_right))
     gapped = d.unflatten(1, (count, head_left + head_mid + head_right))
     gapped[..., :head_left] = heads[..., :head_left]
     gapped[..., head_left + head_mid :] = heads[..., head_left:]
@@ -182,14 +227,33 @@ def grouped_mm(a: Tensor, b: Tensor, layout: str, **case: Any) -> Tensor:
     return torch._grouped_mm(a, b.mT if layout == "nt" else b, ends_of_groups(case))
 
 
+def bias_of_rows(case: Case) -> Tensor | None:
+    bias: Tensor | None = case.get("bias")
+    if bias is None or case["grouping"] in ("m_masked", "k_contiguous"):
+        return None if bias is None else bias[:, None]
+    if case["grouping"] == "m_contiguous":
+        return bias[case["group_ids"].long()]
+    rows = torch.arange(case["m"], device=bias.device, dtype=torch.int32)
+    return bias[torch.searchsorted(ends_of_groups(case), rows, right=True).clamp(max=len(bias) - 1)]
+
+
+def finish_groups(d: Tensor, case: Case) -> None:
+    if is_plain(case):
+        multiply_groups(d, case)
+        return
+    sums = d.new_zeros(*d.shape[:-1], case["n"], dtype=torch.float32)
+    multiply_groups(sums, case | {"accumulate": False})
+    finish(sums, bias_of_rows(case), d, case)
+
+
 @eager_product
-def grouped_gemm(d: Tensor, **case: Any) -> None:
-    multiply_groups(d, case)
+def grouped_gemm(d: Tensor, aux: Tensor | None = None, **case: Any) -> None:
+    finish_groups(d, case | {"aux": aux})
 
 
-@eager
-def scaled_grouped_gemm(d: Tensor, **case: Any) -> None:
-    multiply_groups(d, case)
+@eager_with(where=EVERY_OPTION)
+def scaled_grouped_gemm(d: Tensor, aux: Tensor | None = None, **case: Any) -> None:
+    finish_groups(d, case | {"aux": aux})
 
 
 @eager
