@@ -78,8 +78,8 @@ def gemm(a, b, layout="nt"):
 @outside("scaled_gemm")
 @with_epilogue
 def scaled_gemm(
-    a, a_scale, b, b_scale, a_zero=None, layout="nt", a_dtype="", scale_dtype="", scale_layout="plain", a_block_m=1,
-    a_block_k=None, b_block_n=None, b_block_k=None, head_left=0, head_mid=0, head_right=0,
+    a, a_scale, b, b_scale, a_zero=None, layout="nt", a_dtype="", scale_dtype="", scale_layout="plain",
+    a_block_m=1, a_block_k=None, b_block_n=None, b_block_k=None, head_left=0, head_mid=0, head_right=0,
 ):  # fmt: skip
     usual = (0, 1, 0) if a_dtype == "i8" else (16, 1, 16) if scale_dtype == "e4m3" else (128, 128, 128)
     given = a_block_k, b_block_n, b_block_k
@@ -224,8 +224,8 @@ def weight_only_gemm(
 
 @outside("fused_moe")
 def fused_moe(
-    x, w1, w2, ids, weights, w1_scale=None, w2_scale=None, x_scale=None, expert_offset=0, w_block_n=128, w_block_k=128,
-    kind="swiglu", gate_layout="act_first", limit=7.0, slope=1.702, offset=1.0,
+    x, w1, w2, ids, weights, w1_scale=None, w2_scale=None, x_scale=None, expert_offset=0, w_block_n=128,
+    w_block_k=128, kind="swiglu", gate_layout="act_first", limit=7.0, slope=1.702, offset=1.0,
 ):  # fmt: skip
     """Every token through every expert. The stored value leaves `requantize` to its bound."""
     if w1_scale is not None:
