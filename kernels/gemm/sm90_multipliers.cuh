@@ -77,6 +77,9 @@ struct Integers {
 
   __device__ __forceinline__ static void multiply(Sums& sums, const Problem&, const Job&, int steps,
                                                   Feed<Integers>& feed) {
+    // Or they would count as read from the job before, and keep their registers while its floats are stored.
+#pragma unroll
+    for (int& sum : sums) sum = 0;
     Plain<kWidth>::template loop<DType::i8, Major::k, Major::k>(sums, steps, feed);
     feed.release_previous();
   }

@@ -93,9 +93,11 @@ def test_an_epilogue_and_its_gradients_are_pytorchs(torch, kind):
     a, b, c, bias = inputs = [
         torch.randn(shape, requires_grad=True) for shape in [(2, 3, 5), (4, 5), (2, 3, 4), 4]
     ]
-    ours = karat.torch.ops.gemm(a, b, c, bias=bias, alpha=0.5, beta=-2.0, kind=kind)
-    theirs = 0.5 * a @ b.T - 2 * c + bias
-    if kind != "none":
+    theirs = 0.5 * a @ b.T + bias
+    if kind == "none":
+        ours, theirs = karat.torch.ops.gemm(a, b, c, bias=bias, alpha=0.5, beta=-2.0), theirs - 2 * c
+    else:
+        ours = karat.torch.ops.gemm(a, b, bias=bias, alpha=0.5, kind=kind) + 0 * c.sum()
         activated = torch.nn.functional.silu(theirs)
         theirs = activated if kind == "silu" else activated[..., :2] * theirs[..., 2:]
     torch.testing.assert_close(*((d, *torch.autograd.grad(d.square().sum(), inputs)) for d in (ours, theirs)))

@@ -43,6 +43,8 @@ _WITHOUT_GRADIENT = {"softmax_fwd": {"mask": "tensor", "empty_row": "uniform"}}
 # The gradients that are not named after their input.
 _INPUT_OF = {("cross_entropy_bwd", "dx"): "logits"}
 
+_ACTIVATION = ("kind", "relu_nan", "gate_layout", "limit", "slope", "offset")
+
 # By layout, the operands and the layout of the product that gives da, and then db. d is the given gradient.
 _GEMM_PRODUCTS = {
     "nt": ("d b nn", "d a tn"),
@@ -108,12 +110,37 @@ def _of_norm(backward: Backward, saved: Tensors, gradient: Any) -> Tensors:
     return {**gradients, "residual": gradients["x"]}
 
 
+def _before_activation(backward: Backward, saved: Tensors, gradient: Any) -> Any:
+    """The gradient of a product's `pre`, which is computed again unless it was kept as `aux`."""
+    params, attributes = backward.binding.params, backward.attributes
+    if params["epilogue"] == "dact":
+        raise Error("gemm: there is no gradient with epilogue=dact")
+    if params["accumulate"] == "true" and "aux" not in saved:
+        raise Error("gemm: the gradient of an activation with c needs with_aux=True")
+    of_kind = {name: value for name, value in attributes.items() if name in _ACTIVATION}
+    others = {name: value for name, value in attributes.items() if name not in (*_ACTIVATION, "with_aux")}
+    pre = saved["aux"] if "aux" in saved else backward.run("gemm", saved, others)["d"]
+    return backward.run("activation_bwd", {"dy": gradient, "x": pre}, of_kind)["dx"]
+
+
 def _of_gemm(backward: Backward, saved: Tensors, gradient: Any) -> Tensors:
+    params = backward.binding.params
+    if params["kind"] != "none":
+        gradient = _before_activation(backward, saved, gradient)
     operands = {**saved, "d": backward.in_input_dtype(gradient)}
-    gradients = {"c": gradient}
-    for name, product in zip("ab", _GEMM_PRODUCTS[backward.binding.params["layout"]], strict=True):
+    gradients = {}
+    if params["accumulate"] == "true":
+        gradients["c"] = gradient if params["beta"] == "1" else gradient * float(params["beta"])
+    if "bias" in saved:
+        sums = (
+            backward.cast(gradient, "float32").sum(tuple(range(gradient.ndim - 1)))
+            if gradient.ndim > 1
+            else gradient
+        )
+        gradients["bias"] = backward.cast(sums, HELD_AS[params["bias_dtype"]]).reshape(saved["bias"].shape)
+    for name, product in zip("ab", _GEMM_PRODUCTS[params["layout"]], strict=True):
         a, b, layout = product.split()
-        attributes = {"layout": layout, "dtype": backward.binding.params["dtype"]}
+        attributes = {"layout": layout, "dtype": params["dtype"], "alpha": float(params["alpha"])}
         gradients[name] = backward.run("gemm", {"a": operands[a], "b": operands[b]}, attributes)["d"]
     return gradients
 
@@ -128,7 +155,10 @@ def rule_of(op: Declaration) -> tuple[Rule, tuple[str, ...]] | None:
     if partner := _partner(op):
         saved = tuple(name for name in op.inputs + op.outputs if name in partner.inputs)
         return (_of_norm, (*saved, "residual_out")) if "residual" in op.inputs else (_through_partner, saved)
-    rules: dict[str, tuple[Rule, tuple[str, ...]]] = {"gemm": (_of_gemm, ("a", "b")), "add": (_of_add, ())}
+    rules: dict[str, tuple[Rule, tuple[str, ...]]] = {
+        "gemm": (_of_gemm, ("a", "b", "bias", "aux")),
+        "add": (_of_add, ()),
+    }
     return rules.get(op.name)
 
 
