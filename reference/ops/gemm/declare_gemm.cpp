@@ -1,4 +1,6 @@
 // The params, tensors and cases of gemm and scaled_gemm, and the params that all products share.
+#include <span>
+
 #include "reference/ops/block/scale_order.h"
 #include "reference/ops/gemm/epilogue.h"
 #include "reference/ops/gemm/gemm.h"

@@ -14,7 +14,7 @@ BF16 = "dtype=bf16 n%8=0 k%8=0"
 # Scales of 1 x 128 elements are copied into DeepGEMM's layout, so theirs is free.
 FP8 = (
     "a_dtype=e4m3 b_dtype=e4m3 scale_dtype=f32 a_block_m=1 a_block_k=128 b_block_k=128 n%8=0 k%16=0 "
-    "a_scale.align=4 b_scale.align=4"
+    "a_scale.strides=any a_scale.align=4 b_scale.align=4"
 )
 WEIGHT_BLOCKS = f"{FP8} b_block_n=128 b_scale.strides=dense out_dtype=bf16 accumulate=false"
 WEIGHT_GRADIENT = f"{FP8} b_block_n=1 out_dtype=f32 accumulate=true"
