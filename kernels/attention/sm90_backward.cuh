@@ -258,7 +258,6 @@ __device__ __forceinline__ void compute_backward(const BackwardParams& params,
         if constexpr (kDs) finish<0>(ds_sums);
         if constexpr (kDv) finish<0>(dv_sums);
         if constexpr (kDv && kPass != Pass::all) seconds.release();
-        __syncwarp();  // every lane has read the job, and the stage's lse, D and bias
         firsts.release();
       }
     }

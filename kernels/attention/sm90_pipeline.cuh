@@ -3,7 +3,7 @@
 //
 // A job's rows stay resident in shared memory while two streams of column tiles pass. Each of the three has a
 // ring of stages. A stage's `full` barrier waits for one arrival per load, and for their bytes; its `empty`
-// barrier waits for every consumer warp. The rings run on across jobs. A job's description travels with its
+// barrier waits for all the consumers. The rings run on across jobs. A job's description travels with its
 // resident tiles, and one without steps ends the block.
 #pragma once
 
@@ -46,7 +46,7 @@ struct Ring {
 
   __device__ void init(int loads, int consumers) {
     for (Barrier& barrier : full) barrier.init(loads);
-    for (Barrier& barrier : empty) barrier.init(4 * consumers);
+    for (Barrier& barrier : empty) barrier.init(sm90::kWarpgroupSize * consumers);
   }
 };
 
@@ -86,8 +86,9 @@ class Reader {
   /// again for a loaded stage is a cheap one.
   __device__ void stop_hoisting() { wait(); }
 
+  /// Every lane arrives, as racecheck does not see that one speaks for the reads of the others.
   __device__ void release() {
-    if (lane_index() == 0) ring_.empty[stage()].arrive();
+    ring_.empty[stage()].arrive();
     place_ = place_ == 2 * kStages - 1 ? 0 : place_ + 1;
   }
 

@@ -9,7 +9,7 @@
 //
 // In a cluster of two, the blocks sit one above the other; each loads half of their common tile of B for
 // both. A stage's `full` barrier waits for the producers and the stage's bytes. Its `empty` barrier waits for
-// every consumer warp of the cluster, since a load overwrites the stage in both blocks. The ring runs on
+// the consumers of the whole cluster, since a load overwrites the stage in both blocks. The ring runs on
 // across jobs, so the next tile loads during the epilogue. A job reaches the consumers through shared memory
 // with its first stage, and a job without steps ends them.
 //
@@ -107,21 +107,23 @@ template <class Multiplier>
 struct Feed {
   Shared<Multiplier>& shared;
   int warp;
-  int loading_block;  ///< one that loads this block's stages, which this lane tells; -1 for most lanes
+  int partner;  ///< the other block that loads this block's stages, if this lane tells it; else -1
   sm90::RingPosition<Shared<Multiplier>::kStages> ring;
 
   __device__ void wait() const { shared.full[ring.stage].wait(ring.parity); }
   [[nodiscard]] __device__ bool is_full() const { return shared.full[ring.stage].test(ring.parity); }
   [[nodiscard]] __device__ const auto& tiles() const { return shared.stages[ring.stage]; }
   [[nodiscard]] __device__ const auto& scales() const { return shared.scales[ring.stage]; }
+  /// Every lane arrives in its own block, as racecheck does not see that one speaks for the others' reads of
+  /// jobs and scales.
   __device__ void release(int stage) const {
-    if (loading_block >= 0) shared.empty[stage].arrive_in_block(loading_block);
+    shared.empty[stage].arrive();
+    if (partner >= 0) shared.empty[stage].arrive_in_block(partner);
   }
   /// For a warpgroup without rows, whose wgmmas would only slow the other's.
   __device__ void skip(int steps) {
     for (; steps > 0; --steps, ring.advance()) {
       wait();
-      __syncwarp();  // every lane has seen the stage full
       release(ring.stage);
     }
   }
@@ -227,8 +229,8 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
   const Adjustment& adjustment = problem.adjustment;
   const int sharers = problem.schedule.sharers;
   const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
-  const int first_loader = sharers > 1 ? Place::here().rank : 0;
-  Feed<Multiplier> feed = {shared, warp, lane < problem.schedule.cluster_size ? first_loader + lane : -1};
+  Feed<Multiplier> feed = {shared, warp,
+                           lane == 0 && problem.schedule.cluster_size == 2 ? Place::here().rank ^ 1 : -1};
   constexpr int kBuffers = Shared<Multiplier>::kBuffers;
   WarpOutput<kBuffers> output(problem.output, shared.output + warp * kBuffers * kChunkBytes, warp);
   for (sm90::RingPosition<Shared<Multiplier>::kJobs> slot;; slot.advance()) {
@@ -288,7 +290,7 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
   auto& shared = *shared_memory<Shared<Multiplier>>();
   if (threadIdx.x < Shared<Multiplier>::kStages) {
     shared.full[threadIdx.x].init(problem.arrivals_per_stage());
-    shared.empty[threadIdx.x].init(kConsumerWarps * problem.schedule.cluster_size);
+    shared.empty[threadIdx.x].init(kConsumerWarps * (kWarpSize + problem.schedule.cluster_size - 1));
   } else if (threadIdx.x == kWarpSize) {
     problem.a.prefetch_maps();
     problem.b.prefetch_maps();
