@@ -17,6 +17,12 @@ def rmsnorm(x, weight, eps, out, offset=0):
     out.copy_(functional.rms_norm(x.float(), weight.shape, weight.float() + offset, eps))
 
 
+def fused_add_rmsnorm(x, residual, weight, eps, offset=0):
+    total = x.float() + residual
+    residual.copy_(total)
+    rmsnorm(total, weight, eps, x, offset)
+
+
 def layernorm(x, gamma, beta, eps):
     assert (x.dtype, gamma.dtype) == (torch.bfloat16, torch.float32)
     return functional.layer_norm(x.double(), gamma.shape, gamma.double(), beta.double(), eps).to(x.dtype)
@@ -28,6 +34,7 @@ def _and_mul(function, x, out):
 
 
 gemma_rmsnorm = partial(rmsnorm, offset=1)
+gemma_fused_add_rmsnorm = partial(fused_add_rmsnorm, offset=1)
 silu_and_mul = partial(_and_mul, functional.silu)
 gelu_and_mul = partial(_and_mul, functional.gelu)
 gelu_tanh_and_mul = partial(_and_mul, partial(functional.gelu, approximate="tanh"))

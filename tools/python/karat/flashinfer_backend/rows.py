@@ -6,14 +6,28 @@ import flashinfer
 from torch import Tensor
 
 from karat._kernel import Steps
+from karat._peers import updated
 from karat.flashinfer_backend.declare import HALVES, kernel
 
 ACTIVATIONS = {"swiglu": "silu_and_mul", "geglu": "gelu_tanh_and_mul", "geglu_erf": "gelu_and_mul"}
 
 
-@kernel("rmsnorm_fwd", "rmsnorm", HALVES)
-def rmsnorm(x: Tensor, gamma: Tensor, y: Tensor, epsilon: float, zero_centered_gamma: bool) -> None:
-    (flashinfer.gemma_rmsnorm if zero_centered_gamma else flashinfer.rmsnorm)(x, gamma, epsilon, out=y)
+@kernel("rmsnorm_fwd", "rmsnorm", f"{HALVES} alias=true")
+def rmsnorm(
+    x: Tensor,
+    gamma: Tensor,
+    residual: Tensor | None,
+    y: Tensor,
+    residual_out: Tensor | None,
+    epsilon: float,
+    zero_centered_gamma: bool,
+) -> Steps:
+    family = "gemma_" * zero_centered_gamma
+    if residual is None:
+        yield lambda: getattr(flashinfer, f"{family}rmsnorm")(x, gamma, epsilon, out=y)
+    else:
+        in_place = updated(x, y), updated(residual, residual_out)
+        yield lambda: getattr(flashinfer, f"{family}fused_add_rmsnorm")(*in_place, gamma, epsilon)
 
 
 @kernel("layernorm_fwd", "layernorm", "dtype=bf16 weight_dtype=f32")

@@ -1,12 +1,14 @@
 from typing import Any
 
-from liger_kernel.ops import layer_norm, rms_norm
+from liger_kernel.ops import fused_add_rms_norm, layer_norm, modulated_rms_norm, rms_norm
 from liger_kernel.ops.utils import calculate_settings
 from torch import Tensor
 
+import karat
 from karat._peers import library_kernel as kernel
 
-ROWS = "cols<=65536 weight_dtype=f32,f16,bf16"
+WIDTHS = "cols<=65536"
+ROWS = f"{WIDTHS} weight_dtype=f32,f16,bf16"
 
 
 @kernel("layernorm_fwd", "layer_norm", ROWS, "fast_math")
@@ -21,21 +23,63 @@ def layernorm_bwd(dy: Tensor, x: Tensor, mu: Tensor, rsigma: Tensor, gamma: Tens
     return layer_norm.layer_norm_backward(dy, x, gamma, gamma, mu, rsigma)
 
 
-def declare_rms_norm(mode: str, allow: str) -> None:
-    @kernel("rmsnorm_fwd", mode, ROWS, allow)
-    def forward(x: Tensor, gamma: Tensor, epsilon: float, zero_centered_gamma: bool) -> Any:
-        y, _, rsigma, *_ = rms_norm.rms_norm_forward(
-            x, gamma, epsilon, float(zero_centered_gamma), mode, None
-        )
-        return {"y": y, "rsigma": rsigma}
+def declare_rms_forward(mode: str, where: str) -> None:
+    @kernel("rmsnorm_fwd", mode, where, "fast_math")
+    def forward(
+        x: Tensor,
+        gamma: Tensor,
+        residual: Tensor | None,
+        epsilon: float,
+        zero_centered_gamma: bool,
+        norm_input: str,
+    ) -> Any:
+        options = epsilon, float(zero_centered_gamma), mode
+        if residual is None:
+            y, _, rsigma, *_ = rms_norm.rms_norm_forward(x, gamma, *options, None)
+            return {"y": y, "rsigma": rsigma}
+        if norm_input == "exact" and x.element_size() == 2:
+            raise karat.Unsupported("it rounds the sum, which is norm_input=rounded")
+        y, total, rsigma, *_ = fused_add_rms_norm.fused_add_rms_norm_forward(x, residual, gamma, *options)
+        return {"y": y, "rsigma": rsigma, "residual_out": total}
 
+
+def declare_rms_backward(mode: str, allow: str) -> None:
     @kernel("rmsnorm_bwd", mode, ROWS, allow)
-    def backward(dy: Tensor, x: Tensor, rsigma: Tensor, gamma: Tensor, zero_centered_gamma: bool) -> Any:
-        settings = rms_norm._str_to_casting_mode[mode], *calculate_settings(x.shape[1])
-        return rms_norm.rms_norm_backward(
-            dy, x, gamma, rsigma, float(zero_centered_gamma), *settings, in_place=False, row_mode=None
-        )
+    def backward(
+        dy: Tensor,
+        x: Tensor,
+        rsigma: Tensor,
+        gamma: Tensor,
+        dresidual_out: Tensor | None,
+        zero_centered_gamma: bool,
+    ) -> Any:
+        code, settings = rms_norm._str_to_casting_mode[mode], calculate_settings(x.shape[1])
+        arguments = x, gamma, rsigma, float(zero_centered_gamma), code, *settings
+        if dresidual_out is None:
+            return rms_norm.rms_norm_backward(dy, *arguments, in_place=False, row_mode=None)
+        backward = fused_add_rms_norm.fused_add_rms_norm_backward
+        return backward(dy, dresidual_out, *arguments, num_stages=2, in_place=False)[1:]
 
 
-declare_rms_norm("gemma", "fast_math")
-declare_rms_norm("llama", "fast_math,narrow_intermediates")  # rounds before the gain
+declare_rms_forward("gemma", ROWS)
+declare_rms_forward("llama", f"{WIDTHS} round_before_gain=true")
+declare_rms_backward("gemma", "fast_math")
+declare_rms_backward("llama", "fast_math,narrow_intermediates")
+
+
+# It rounds the normalised row, and modulates in the dtype of x.
+@kernel("rmsnorm_fwd", "modulated", ROWS, "fast_math,narrow_intermediates")
+def modulated(
+    x: Tensor,
+    gamma: Tensor,
+    mod_scale: Tensor | None,
+    mod_shift: Tensor | None,
+    epsilon: float,
+    zero_centered_gamma: bool,
+    rows_per_mod: int,
+) -> Any:
+    if mod_scale is None or len(mod_scale) * min(rows_per_mod, len(x)) != len(x):
+        raise karat.Unsupported("it needs mod_scale, with as many rows of x for each of its own")
+    options = epsilon, float(zero_centered_gamma), "gemma"
+    y, rsigma, *_ = modulated_rms_norm.modulated_rms_norm_forward(x, gamma, mod_scale, mod_shift, *options)
+    return {"y": y, "rsigma": rsigma}
