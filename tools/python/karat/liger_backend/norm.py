@@ -1,10 +1,12 @@
 from typing import Any
 
+import torch
 from liger_kernel.ops import fused_add_rms_norm, layer_norm, modulated_rms_norm, rms_norm
 from liger_kernel.ops.utils import calculate_settings
 from torch import Tensor
 
 import karat
+from karat._kernel import Steps
 from karat._peers import library_kernel as kernel
 
 WIDTHS = "cols<=65536"
@@ -77,9 +79,14 @@ def modulated(
     epsilon: float,
     zero_centered_gamma: bool,
     rows_per_mod: int,
-) -> Any:
-    if mod_scale is None or len(mod_scale) * min(rows_per_mod, len(x)) != len(x):
-        raise karat.Unsupported("it needs mod_scale, with as many rows of x for each of its own")
+) -> Steps:
+    given = mod_shift if mod_scale is None else mod_scale
+    if given is None:
+        raise karat.Unsupported("it needs mod_scale or mod_shift")
+    factors = [torch.zeros_like(given) if mod_scale is None else mod_scale, mod_shift]
+    if len(given) > 1 and len(x) % rows_per_mod != 0:  # it takes as many rows of x for each
+        rows = torch.arange(len(x), device=x.device) // rows_per_mod
+        factors = [None if each is None else each[rows] for each in factors]
     options = epsilon, float(zero_centered_gamma), "gemma"
-    y, rsigma, *_ = modulated_rms_norm.modulated_rms_norm_forward(x, gamma, mod_scale, mod_shift, *options)
+    y, rsigma, *_ = yield lambda: modulated_rms_norm.modulated_rms_norm_forward(x, gamma, *factors, *options)
     return {"y": y, "rsigma": rsigma}
