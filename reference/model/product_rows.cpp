@@ -18,7 +18,8 @@ SumError error_of_integers(const Product& product, const Model& model) {
   const double unit = model.unit();
   return {.bound = 6 * unit,
           .drift = 4 * unit,
-          .sigma = 0,
+          .sigma = 0x1p-44,  // of this reference, which scales each term in fp64
+
           .underflow = 8 * model.underflow(),
           .exact_limit = 1 / unit};
 }

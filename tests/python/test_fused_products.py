@@ -5,7 +5,7 @@ import functools
 import ml_dtypes
 import numpy as np
 import pytest
-from package import karat, needs_golden_kernels
+from package import karat, needs_golden_kernels, only_failure
 
 F32 = np.float32
 
@@ -14,10 +14,10 @@ def silu(x):
     return x / (1 + np.exp(-x))
 
 
-def one_scale_for_a_tile_that_spans_several_groups(a, code, scale, group, k, faulty):
+def one_scale_for_a_tile_that_spans_several_groups(a, code, scale, group, k, d, faulty):
     codes = (code[:, None] >> 4 * np.arange(8)[:, None] & 15).reshape(-1, code.shape[1])[:k]
     terms = np.arange(k) // 128 * 128 if faulty else np.arange(k)
-    return a.astype(F32) @ ((codes - 8).astype(F32) * scale[terms // (group or k)])
+    d[...] = a.astype(F32) @ ((codes - 8).astype(F32) * scale[terms // (group or k)])
 
 
 def bias_joins_before_alpha(a, b, bias, alpha, faulty):
@@ -30,10 +30,10 @@ def activation_sees_rounded_sums(a, b, faulty):
     return silu(sums.astype(ml_dtypes.bfloat16).astype(F32) if faulty else sums)
 
 
-def zero_points_are_taken_off_in_f16(a, b, a_scale, b_scale, a_zero, faulty):
+def zero_points_are_taken_off_in_f16(a, b, a_scale, b_scale, a_zero, d, faulty):
     shift = 0 if a_zero is None else np.outer(a_zero, b.sum(1, dtype=int))
     sums = a.astype(int) @ b.astype(int).T - (np.float16(shift / 1024) * F32(1024) if faulty else shift)
-    return sums.astype(F32) * a_scale * b_scale.T
+    d[...] = sums.astype(F32) * a_scale * b_scale.T
 
 
 def expert_of_minus_one_is_the_last(x, w1, w2, ids, weights, faulty):
@@ -58,7 +58,7 @@ FAULTS = [
 @pytest.mark.parametrize(("op", "kernel", "where"), FAULTS, ids=[each[1].__name__ for each in FAULTS])
 def test_default_fuzzing_finds_the_typical_fault_and_passes_the_repair(op, kernel, where):
     options = {"where": where, "cases": 60, "fail_fast": True}
-    assert not karat.fuzz(op, functools.partial(kernel, faulty=True), **options).ok
+    only_failure(karat.fuzz(op, functools.partial(kernel, faulty=True), **options), "wrong_value")
     repaired = karat.fuzz(op, functools.partial(kernel, faulty=False), **options)
     assert repaired.ok and repaired.passed >= 50, repaired
 

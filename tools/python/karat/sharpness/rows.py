@@ -84,15 +84,21 @@ def product_rows() -> Iterator[Row]:
 
 def fused_product_rows() -> Iterator[Row]:
     dense, steps = "m=128 n=128 k=4096", {"f16": ["", STEPS], "bf16": ["", STEPS]}
-    biased = f"gemm {dense} dtype={{0}} alpha=0.015625 bias.present=true kind=gelu with_aux=true"
+    biased = (
+        f"gemm {dense} dtype={{0}} out_dtype={{1}} alpha=0.015625 bias.present=true kind=gelu with_aux=true"
+    )
     yield from rows_of(products.biased_gelu, biased, "d aux", {"f32": [""]} | steps, "gelu")
     gated = f"{dense} alpha=0.015625 kind=swiglu"
-    yield from rows_of(products.swiglu, f"gemm {gated} dtype={{0}}", "d", steps, "swiglu")
-    yield from rows_of(products.swiglu, f"scaled_gemm {gated}", "d", {"e4m3>bf16": [""]}, "swiglu")
+    yield from rows_of(products.swiglu, f"gemm {gated} dtype={{0}} out_dtype={{1}}", "d", steps, "swiglu")
+    yield from rows_of(
+        products.swiglu, f"scaled_gemm {gated} out_dtype={{1}}", "d", {"e4m3>bf16": [""]}, "swiglu"
+    )
     codes = f"scaled_gemm {dense} a_dtype={{0}} b_dtype={{0}} out_dtype={{1}}"
     yield from rows_of(products.int8, f"{codes} a_zero.present=true", "d", {"i8>bf16": [""], "i8>f32": [""]})
     yield from rows_of(products.nvfp4, f"{codes} scale_dtype=e4m3", "d", {"e2m1>bf16": [""]}, "NVFP4")
-    yield from rows_of(products.weight_only_gemm, f"weight_only_gemm {dense} dtype={{0}}", "d", steps)
+    yield from rows_of(
+        products.weight_only_gemm, f"weight_only_gemm {dense} dtype={{0}} out_dtype={{1}}", "d", steps
+    )
     experts = "fused_moe t=64 k=2 e=2 n=1024 f=1024 dtype={1} ids.values=balanced"
     yield from rows_of(products.fused_moe, experts, "out", {"f32": [""], "f16": [""], "bf16": [""]})
     in_fp8 = f"{experts} w_dtype={{0}} x_dtype={{0}} w_block_n=0 w_block_k=0 requantize=true"
