@@ -131,6 +131,27 @@ def test_a_backward_pass_may_recompute_scores_from_scaled_keys():
     assert rule_for(reference, *inputs).judge(run(kernel, *inputs), NARROW).ok
 
 
+def test_recomputed_weights_do_not_cancel_what_the_keys_share():
+    """With exact weights, a channel that is the same in all keys adds nothing to the queries' gradient."""
+    q, k, v, upstream = torch.zeros(4, 2, 32).half()
+    q[:, :2] = 30
+    k[:, :3] = torch.tensor([[20, 0, 8], [17, 3, 8]])
+    v[:, 0], upstream[:, 0] = torch.tensor([1, -1]), 1
+
+    def reference(q, k, v, upstream):
+        return torch.autograd.grad(F.scaled_dot_product_attention(q.requires_grad_(), k, v), q, upstream)
+
+    def kernel(q, k, v, upstream):
+        scaled_keys, scores = (k * 32**-0.5).float(), q.float() @ k.float().T * 32**-0.5
+        slopes = upstream.float() @ v.float().T
+        total = (scores.softmax(-1) * slopes).sum(-1, keepdim=True)
+        weights = (q.float() @ scaled_keys.T - scores.logsumexp(-1, keepdim=True)).exp()
+        return (weights * (slopes - total) @ k.float() * 32**-0.5).half()
+
+    inputs = q, k, v, upstream
+    assert rule_for(reference, *inputs).judge(run(kernel, *inputs), NARROW).ok
+
+
 def test_terms_may_overflow_before_they_cancel():
     x, w = torch.full((2,), 3e38), torch.tensor([[0.5, -1.25], [1e-3, -2e-3]])
     judgement = rule_for(torch.mv, w, x).judge({"y0": torch.tensor([-math.inf, -3e35])})

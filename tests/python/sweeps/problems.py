@@ -121,12 +121,13 @@ def attention_gradients(q, k, v, dy):
     return torch.autograd.grad(attention(*leaves), leaves, dy)
 
 
-def flash_gradients(q, k, v, dy, scales=True):
+def flash_gradients(q, k, v, dy, scales=True, rounds_keys=False):
     """The weights come from the logsumexp, and their total from the stored output."""
     dtype, y, scale = q.dtype, flash_attention(q, k, v).float(), q.shape[1] ** -0.5
     q, k, v, dy = (each.float() for each in (q, k, v, dy))
     scores = (q @ k.T * scale).masked_fill(torch.ones(len(q), len(k), device=q.device).triu(1) > 0, -math.inf)
-    weights = (scores - scores.logsumexp(1, True)).exp()
+    again = scores + q @ ((k * scale).to(dtype).float() - k * scale).T if rounds_keys else scores
+    weights = (again - scores.logsumexp(1, True)).exp()
     slopes = (weights * (dy @ v.T - (dy * y).sum(1, True))).to(dtype).float()
     gradients = slopes @ k * scale, slopes.T @ q * (scale if scales else 1), weights.to(dtype).float().T @ dy
     return tuple(each.to(dtype) for each in gradients)
@@ -286,7 +287,10 @@ PROBLEMS = {
     "attention backward": Problem(
         attention_gradients,
         [(48, 32)] * 4,
-        {"flash": (flash_gradients, NARROW)},
+        {
+            "flash": (flash_gradients, NARROW),
+            "flash with scaled keys": (lambda *inputs: flash_gradients(*inputs, rounds_keys=True), NARROW),
+        },
         {"a missing scale": lambda *inputs: flash_gradients(*inputs, scales=False)},
     ),
     "cross-entropy": Problem(

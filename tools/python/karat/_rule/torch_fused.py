@@ -40,7 +40,8 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
     peak = _peak(x, dim)
     weights = (x - peak).exp()
     total = _blur(weights.sum(dim, keepdim=True), lambda total, peak: total * peak, peak)
-    if _get_current_dispatch_mode().may_recompute:
+    if (mode := _get_current_dispatch_mode()).may_recompute:
+        mode.peaks.setdefault((x.shape, dim), []).append(peak)
         # Flash attention's backward rounds the scores anew, and divides by the forward's total.
         rounding = _squared((weights * x).nan_to_num(0)).sum(dim, keepdim=True).sqrt()
         total = _blur(total, lambda _, rounding: rounding, rounding, is_narrow=True)
@@ -75,6 +76,10 @@ def _softmax_backward(gradient: Tensor, y: Tensor, dim: int, input_dtype: Any) -
         return (squares.mean(dim, keepdim=True) + squares.mean()).sqrt()
 
     total = (gradient * y).sum(dim, keepdim=True)
+    if peaks := _get_current_dispatch_mode().peaks.get((y.shape, dim)):
+        # Nor has it the errors of weights from scores that were rounded anew, so no row sums to zero.
+        spread = _squared((y * (gradient - total)).nan_to_num(0, 0, 0)).sum(dim, keepdim=True).sqrt()
+        total = _blur(total, lambda _, size: size, spread * peaks.pop(), is_narrow=True)
     return y * (gradient - _blur(total, typical, gradient, is_narrow=True))
 
 

@@ -75,6 +75,8 @@ class Mode(UncompiledMode):
         self._decomposing: list[Any] = []
         # Whether a backward pass may compute the operand of the current fused op again.
         self.may_recompute = False
+        # The peaks of each softmax that may be recomputed, by its shape, until its backward takes them.
+        self.peaks: dict[Any, list[Any]] = {}
 
     def declared(self, x: Any) -> Any:
         """A tensor that the reference captures, such as a weight, stands for a copy that lasts one run."""
