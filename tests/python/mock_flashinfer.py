@@ -137,6 +137,15 @@ class BatchPrefillWithRaggedKVCacheWrapper(_Wrapper):
         return out, lse
 
 
+class SegmentGEMMWrapper:
+    def __init__(self, workspace, backend):
+        assert backend in ("sm80", "sm90")
+
+    def run(self, x, weights, batch_size, weight_column_major, out, seg_indptr):
+        for rows, weight in zip(_ranges(seg_indptr.int()), weights[:batch_size], strict=True):
+            out[rows] = x[rows].double() @ (weight.T if weight_column_major else weight).double()
+
+
 def top_k(x, k, sorted, tie_break):
     columns = torch.arange(x.shape[1]).flip([0] if tie_break == 2 else [])
     indices = columns[(x[:, columns] + 0).argsort(descending=True, stable=True)[:, :k]]

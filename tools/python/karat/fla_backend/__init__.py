@@ -4,6 +4,6 @@ docs/library-backends.md lists the entry points, their domains and FLA's known f
 divides or takes an exp has the allowance `fast_math`, since Triton's are approximate.
 """
 
-from karat.fla_backend import norm, recurrent, rows
+from karat.fla_backend import attention, norm, recurrent, rows
 
-__all__ = ["norm", "recurrent", "rows"]
+__all__ = ["attention", "norm", "recurrent", "rows"]

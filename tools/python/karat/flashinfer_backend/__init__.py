@@ -4,6 +4,6 @@ docs/library-backends.md lists the entry points, their domains and FlashInfer's 
 that computes has the allowance `fast_math`, since FlashInfer is compiled with `-use_fast_math`.
 """
 
-from karat.flashinfer_backend import attention, cache, rope, rows, selection
+from karat.flashinfer_backend import attention, cache, gemm, rope, rows, selection
 
-__all__ = ["attention", "cache", "rope", "rows", "selection"]
+__all__ = ["attention", "cache", "gemm", "rope", "rows", "selection"]

@@ -24,8 +24,8 @@ def workspace(device: torch.device) -> Tensor:
 
 
 def require_hopper_for(backend: str, x: Tensor) -> None:
-    if backend == "fa3" and x.is_cuda and torch.cuda.get_device_capability(x.device)[0] != 9:
-        raise karat.Unsupported("fa3 needs a Hopper GPU")
+    if backend in ("fa3", "sm90") and x.is_cuda and torch.cuda.get_device_capability(x.device)[0] != 9:
+        raise karat.Unsupported(f"{backend} needs a Hopper GPU")
 
 
 def totals(counts: Tensor) -> Tensor:
