@@ -47,6 +47,12 @@ def test_liger(program):
     assert "liger_kernel 0." in read_report()["versions"]
 
 
+@needs("liger_kernel")
+def test_a_gradient_whose_doubled_dy_overflows_is_not_compared(program):
+    case = "activation_bwd rows=3 cols=2 kind=srelu dtype=bf16 values=special_runs:35039"
+    program("run", "--backend", "liger", "--device", "cpu", "--kernel", "relu_squared", case)
+
+
 @needs("fla")
 def test_fla(program):
     where = f"{SHAPES} hv=2 dk=16 dv=16 decay=head"

@@ -90,10 +90,14 @@ Estimates Activation::unclamped_value(const Estimates& x) const {
 
 Estimates Activation::unclamped_gradient(const Estimates& dy, const Estimates& x,
                                          const Estimates* gate) const {
-  const auto times = [&](const Estimates& slope) {
-    return gate != nullptr ? product(dy, in_range(x, slope), *gate) : dy * in_range(x, slope);
+  const auto multiply = [&](const Estimates& factor, const Estimates& slope) {
+    return gate != nullptr ? product(factor, in_range(x, slope), *gate) : factor * in_range(x, slope);
   };
-  if (function_ == Function::srelu) return times(rectified(x.value, x.value) * 2);
+  const auto times = [&](const Estimates& slope) { return multiply(dy, slope); };
+  if (function_ == Function::srelu) {
+    const Estimates positive = rectified(x.value, x.value);
+    return either(times(positive * 2), multiply(dy * 2, positive));
+  }
   if (function_ == Function::relu) {
     const Doubles may_be_flushed = (x.value > 0 && x.bound > 0).cast<double>();
     return times(with_drift(rectified(x.value, Doubles::Ones(x.rows(), x.cols())), may_be_flushed));

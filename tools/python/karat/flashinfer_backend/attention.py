@@ -28,6 +28,11 @@ def require_hopper_for(backend: str, x: Tensor) -> None:
         raise karat.Unsupported(f"{backend} needs a Hopper GPU")
 
 
+def allowances_of(backend: str) -> str:
+    """fa2 sums its exponentials after it has rounded them to the dtype."""
+    return "fast_math,narrow_intermediates" if backend == "fa2" else "fast_math"
+
+
 def totals(counts: Tensor) -> Tensor:
     return torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
 
@@ -40,7 +45,12 @@ def page_lists(block_tables: Tensor, lengths: Tensor, page_size: int) -> tuple[T
 
 
 def declare_decode(name: str, use_tensor_cores: bool) -> None:
-    @kernel("paged_attention", name, f"{HALVES} head_dim={SIZES}")
+    @kernel(
+        "paged_attention",
+        name,
+        f"{HALVES} head_dim={SIZES}",
+        allowances_of("fa2" if use_tensor_cores else ""),
+    )
     def decode(
         q: Tensor,
         k_pages: Tensor,
@@ -69,7 +79,7 @@ def declare_decode(name: str, use_tensor_cores: bool) -> None:
 def declare_ragged(backend: str) -> None:
     masks = "mask=none,causal_bottom_right,causal"
 
-    @kernel("attention_fwd", backend, f"{HALVES} format=bshd {masks} d={SIZES} dvo=d")
+    @kernel("attention_fwd", backend, f"{HALVES} format=bshd {masks} d={SIZES} dvo=d", allowances_of(backend))
     def ragged(
         q: Tensor, k: Tensor, v: Tensor, o: Tensor, scale: float, mask: str, lse_base: str, window_left: int
     ) -> Steps:

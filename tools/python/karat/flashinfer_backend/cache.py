@@ -10,6 +10,8 @@ from karat.flashinfer_backend.declare import HALVES, HEAD_SIZES, kernel
 
 # To [pages, page_size, heads, d], which FlashInfer calls NHD and takes at any strides.
 TO_NHD = {"hpsd": (1, 2, 0, 3), "nhd": (0, 1, 2, 3), "hnd": (0, 2, 1, 3)}
+# What FlashInfer's attention gives as the lse of no keys, beside zeros, and what its merges take for that.
+EMPTY_LSE = -5e4
 ADDRESSES = "address=slot,position table=dense,csr index_dtype=i64,i32 alias=true"
 
 
@@ -67,15 +69,26 @@ def kv_append(
         yield lambda: flashinfer.append_paged_mla_kv_cache(k[:, 0], v[:, 0], *places, *caches, *table)
 
 
+def as_states(o_parts: Tensor, lse_parts: Tensor, lse_base: str) -> tuple[Tensor, Tensor]:
+    is_empty = lse_parts == -torch.inf
+    lse = to_base_2(lse_parts, lse_base)
+    return o_parts.masked_fill(is_empty[..., None], 0), lse.masked_fill(is_empty, EMPTY_LSE)
+
+
+def from_state(o: Tensor, lse: Tensor, lse_base: str) -> tuple[Tensor, Tensor]:
+    """Merging n empty parts adds log n to their lse."""
+    return o, from_base_2(lse.masked_fill((lse - EMPTY_LSE).abs() < 32, -torch.inf), lse_base)
+
+
 @kernel("merge_attention", "merge_state", f"{HALVES} d={HEAD_SIZES} n=2")
 def merge_two(o_parts: Tensor, lse_parts: Tensor, lse_base: str) -> Steps:
-    first, second = to_base_2(lse_parts, lse_base)
-    o, lse = yield lambda: flashinfer.merge_state(o_parts[0], first, o_parts[1], second)
-    return o, from_base_2(lse, lse_base)
+    o, lse = as_states(o_parts, lse_parts, lse_base)
+    o, lse = yield lambda: flashinfer.merge_state(o[0], lse[0], o[1], lse[1])
+    return from_state(o, lse, lse_base)
 
 
 @kernel("merge_attention", "merge_states", f"{HALVES} d={HEAD_SIZES}")
 def merge_many(o_parts: Tensor, lse_parts: Tensor, lse_base: str) -> Steps:
-    by_token = [each.transpose(0, 1).contiguous() for each in (o_parts, to_base_2(lse_parts, lse_base))]
+    by_token = [each.transpose(0, 1).contiguous() for each in as_states(o_parts, lse_parts, lse_base)]
     o, lse = yield lambda: flashinfer.merge_states(*by_token)
-    return o, from_base_2(lse, lse_base)
+    return from_state(o, lse, lse_base)

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from karat._kernel import Steps
 from karat._peers import updated
-from karat.flashinfer_backend.declare import HALVES, HEAD_SIZES, kernel
+from karat.flashinfer_backend.declare import HALVES, HEAD_SIZES, kernel, spare_the_gpu
 
 IN_PLACE = f"{HALVES} has_k=true index_dtype=i64,i32 alias=true"
 
@@ -20,7 +20,8 @@ def from_table(
     rotary_dim: int,
     style: str,
 ) -> Steps:
-    q, k, table = updated(q, q_out).flatten(1), updated(k, k_out).flatten(1), cos_sin[:, :rotary_dim]
+    spare_the_gpu(d % 32 == rotary_dim % 32 == 0, len(q))
+    q, k, table = updated(q, q_out).flatten(1), updated(k, k_out).flatten(1), cos_sin
     yield lambda: flashinfer.apply_rope_with_cos_sin_cache_inplace(positions, q, k, d, table, style == "half")
 
 
@@ -40,6 +41,7 @@ def computed(
     high: float,
     context: float,
 ) -> Steps:
+    spare_the_gpu(rotary_dim % 32 == 0, len(q))
     arguments = updated(q, q_out), updated(k, k_out), positions, rotary_dim, style == "interleaved"
     if source == "computed":
         yield lambda: flashinfer.apply_rope_pos_ids_inplace(*arguments, factor, theta)

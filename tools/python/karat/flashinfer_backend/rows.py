@@ -7,7 +7,7 @@ from torch import Tensor
 
 from karat._kernel import Steps
 from karat._peers import updated
-from karat.flashinfer_backend.declare import HALVES, kernel
+from karat.flashinfer_backend.declare import HALVES, kernel, spare_the_gpu
 
 ACTIVATIONS = {"swiglu": "silu_and_mul", "geglu": "gelu_tanh_and_mul", "geglu_erf": "gelu_and_mul"}
 
@@ -37,7 +37,8 @@ def layernorm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Any:
 
 # It asserts that a row of x is a multiple of 16 bytes.
 @kernel("activation_fwd", "act_and_mul", f"{HALVES} kind={','.join(ACTIVATIONS)} cols%4=0")
-def activation(x: Tensor, y: Tensor, kind: str) -> None:
+def activation(x: Tensor, y: Tensor, rows: int, cols: int, kind: str) -> None:
+    spare_the_gpu(cols % 8 == 0, rows)
     getattr(flashinfer, ACTIVATIONS[kind])(x, out=y)
 
 

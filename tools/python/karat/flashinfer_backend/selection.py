@@ -49,6 +49,11 @@ def within(top_k: Tensor | None, v: int) -> Tensor | None:
     return None if top_k is None else top_k.masked_fill(top_k <= 0, v).clamp(max=v)
 
 
+def positive(top_p: Tensor | None) -> Tensor | None:
+    """FlashInfer's p is above 0. At 0, which keeps the likeliest token here, it draws token 0."""
+    return None if top_p is None else top_p.clamp(min=torch.finfo(top_p.dtype).tiny)
+
+
 @kernel("filter_probs", "renorm_probs", "input=probs")
 def renorm_probs(probs: Tensor, top_k: Tensor | None, top_p: Tensor | None, v: int) -> Steps:
     if top_k is None and top_p is None:
@@ -81,7 +86,7 @@ def from_probs(
     seed: int,
     offset: int,
 ) -> Steps:
-    given = {"top_k": within(top_k, v), "top_p": top_p, "min_p": min_p}
+    given = {"top_k": within(top_k, v), "top_p": positive(top_p), "min_p": min_p}
     filters: dict[str, Any] = {name: each for name, each in given.items() if each is not None}
     if min_p is not None and len(filters) > 1:
         raise karat.Unsupported("it takes min_p alone")
@@ -97,7 +102,12 @@ def from_logits(
     state = {"seed": seed % 2**63, "offset": offset}
     if top_k is None and top_p is None:
         return (yield lambda: sampling.sampling_from_logits(logits, **state))
-    filters = v if top_k is None else within(top_k, v), 1.0 if top_p is None else top_p, None, ORDERS[order]
+    filters = (
+        v if top_k is None else within(top_k, v),
+        1.0 if top_p is None else positive(top_p),
+        None,
+        ORDERS[order],
+    )
     return (yield lambda: sampling.top_k_top_p_sampling_from_logits(logits, *filters, **state))
 
 
@@ -116,7 +126,9 @@ def moe_route(
     groups_kept: int,
     factor: float,
 ) -> Steps:
-    if groups * groups_kept < k or (groups > 1 and (e > 32 * groups or e // groups * groups_kept > 128)):
+    if groups * groups_kept < k or (
+        groups > 1 and (e > min(32 * groups, 256) or e // groups * groups_kept > 128)
+    ):
         raise karat.Unsupported("FlashInfer refuses these groups")
     bias = logits.new_zeros(e) if bias is None else bias
     yield lambda: fused_topk_deepseek(logits, bias, groups, groups_kept, k, factor, weights, ids)
