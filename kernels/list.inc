@@ -48,6 +48,7 @@ KARAT_OP(paged_mqa_logits, PagedMqaLogitsArgs)
 KARAT_OP(rope, RopeArgs)
 KARAT_OP(kv_append, KvAppendArgs)
 KARAT_OP(merge_attention, MergeAttentionArgs)
+KARAT_OP(mla_attention, MlaAttentionArgs)
 
 KARAT_OP(cross_entropy_fwd, CrossEntropyFwdArgs)
 KARAT_OP(cross_entropy_bwd, CrossEntropyBwdArgs)

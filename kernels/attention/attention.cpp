@@ -117,6 +117,7 @@ void check_options(const Checks& checks, const Attention& attention, const Dims&
   if (attention.keep_mask.present())
     checks.tensor("keep_mask", attention.keep_mask, {DType::u8}, {dims.b, dims.h, dims.sq, dims.skv});
   if (is_fp8(dims.dtype)) check_scalar(checks, "p_scale", attention.p_scale);
+  attention::modifiers_of(attention).check(checks, dims.b, dims.h);
 }
 
 /// Checks what both passes have in common.
@@ -178,23 +179,27 @@ Attention attention_from(const Call& call) {
           .offset = static_cast<uint32_t>(call.integer("offset")),
           .keep_mask = call.tensor("keep_mask"),
           .lse_base = call.choice<LseBase>("lse_base", {"e", "2"}),
-          .p_scale = call.tensor("p_scale")};
+          .p_scale = call.tensor("p_scale"),
+          .soft_cap = call.real("soft_cap"),
+          .chunk = call.integer("chunk"),
+          .slopes = call.tensor("slopes"),
+          .sinks = call.tensor("sinks")};
 }
 
 // The `where` of the kernels on tensor cores. A plain one takes no extras, and copies nothing.
 #define KARAT_ANY_HEADS "d<=256 dvo<=256 strides=any align=1 alias=true empty=false "
+#define KARAT_NO_EXTRAS "bias_type=none segments=false dropout=0 soft_cap=0 chunk=0 slopes.present=false "
 #define KARAT_ALIGNED(name) #name ".strides=padded " #name ".align=16 "
-#define KARAT_PLAIN                                                                                    \
-  KARAT_ANY_HEADS                                                                                      \
-  "dtype=f16,bf16 out_dtype=default d%8=0 dvo%8=0 bias_type=none segments=false "                      \
-  "dropout=0 " KARAT_ALIGNED(q) KARAT_ALIGNED(k) KARAT_ALIGNED(v) KARAT_ALIGNED(kv) KARAT_ALIGNED(qkv) \
-      KARAT_ALIGNED(o)
+#define KARAT_PLAIN                                                                                   \
+  KARAT_ANY_HEADS                                                                                     \
+  "dtype=f16,bf16 out_dtype=default d%8=0 dvo%8=0 " KARAT_NO_EXTRAS KARAT_ALIGNED(q) KARAT_ALIGNED(k) \
+      KARAT_ALIGNED(v) KARAT_ALIGNED(kv) KARAT_ALIGNED(qkv) KARAT_ALIGNED(o)
 #define KARAT_PLAIN_BWD                                                                     \
   KARAT_PLAIN "grad_dtype=default " KARAT_ALIGNED(dout) KARAT_ALIGNED(dq) KARAT_ALIGNED(dk) \
       KARAT_ALIGNED(dv) KARAT_ALIGNED(dkv) KARAT_ALIGNED(dqkv)
-#define KARAT_F32                                                                            \
-  "dtype=f32 out_dtype=default d<=128 dvo<=128 d%4=0 dvo%4=0 bias_type=none segments=false " \
-  "dropout=0 strides=padded align=16 alias=true empty=false "
+#define KARAT_F32                                                              \
+  "dtype=f32 out_dtype=default d<=128 dvo<=128 d%4=0 dvo%4=0 " KARAT_NO_EXTRAS \
+  "strides=padded align=16 alias=true empty=false "
 #define KARAT_GENERAL_BWD KARAT_ANY_HEADS "dtype=f16,bf16 grad_dtype=default "
 
 #ifdef KARAT_HOPPER
@@ -281,6 +286,7 @@ void AttentionBwdArgs::check() const {
   check_tensor(checks, "dout", dout, kFloatsAndFp8s, output_shape(attention, dims));
   check_qkv(checks, "d", gradients, attention, dims, {dout.values.dtype});
   if (attention.bias_type != AttentionBias::none) checks.like("dbias", dbias, attention.bias);
+  if (attention.sinks.present()) checks.like("dsinks", dsinks, attention.sinks);
   if (!is_fp8(dims.dtype)) return;
   check_scalar(checks, "ds_scale", ds_scale);
   check_scalar(checks, "ds_amax", ds_amax);
@@ -296,7 +302,8 @@ AttentionBwdArgs AttentionBwdArgs::from(const Call& call) {
           .dbias = call.tensor("dbias"),
           .ds_scale = call.tensor("ds_scale"),
           .ds_amax = call.tensor("ds_amax"),
-          .deterministic = call.flag("deterministic")};
+          .deterministic = call.flag("deterministic"),
+          .dsinks = call.tensor("dsinks")};
 }
 
 Kernels<AttentionBwdArgs> AttentionBwdArgs::kernels() {

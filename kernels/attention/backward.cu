@@ -50,6 +50,7 @@ struct Plan {
     const int64_t entries = per_query.first_of_tile(problem.h, 0);
     per_query.minus_lse = workspace.take<float>(entries);
     per_query.minus_d = workspace.take<float>(entries);
+    per_query.deltas = take_deltas(args, workspace);
     if (passes.dq_channels > 0) per_query.dq_sums = workspace.take<float>(entries * passes.dq_channels);
     if (!problem.bias.present()) return;
     dbias = args.dbias;
@@ -67,6 +68,8 @@ const char* backward_declines(const Family& family, Backward kind, const Attenti
     return reason;
   if (is_fp8(problem.q.dtype)) return "the dtype is FP8";
   if (args.dout.values.dtype != problem.q.dtype) return "the gradients are not in the inputs' dtype";
+  if (family.needs_hopper && problem.modifiers.caps() && problem.bias.present())
+    return "there is both a soft cap and a bias";
   if (args.deterministic && uses_atomics(kind)) return "it adds in no fixed order";
   if (is_one_pass(kind) && std::max(problem.d, problem.dvo) > 128) return "a head size is above 128";
   if (!is_one_pass(kind) && shares_dbias(args) != (kind == Backward::shared_bias))
@@ -101,6 +104,8 @@ void run_backward(const Family& family, Backward kind, const AttentionBwdArgs& a
   }
   prepare_queries(problem, plan.per_query, canonical(args.o, format), plan.dout.used,
                   canonical_lse(args.lse, format), has_extras(problem) ? 1 : problem.scale, launch);
+
+  find_dsinks(problem, canonical_lse(args.lse, format), plan.per_query.deltas, args.dsinks, launch);
 
   const BackwardTensors tensors = {.q = plan.q.used,
                                    .k = plan.k.used,

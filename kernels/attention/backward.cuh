@@ -57,12 +57,11 @@ struct QueryNumbers {
 };
 
 /// Gives a thread's dS to dbias: it is added if sequences or heads share that, and otherwise stored.
-template <DType kDType, int kColumns, bool kRowsAreKeys>
-__device__ __forceinline__ void add_to_dbias(const Problem& problem, const BackwardResults& results,
-                                             const Job& job,
-                                             const WarpScores<kDType, kColumns, true, kRowsAreKeys>& scorer,
-                                             int column, const float (&p)[kColumns / 2],
-                                             const float (&ds)[kColumns / 2], int head) {
+template <DType kDType, int kColumns, bool kRowsAreKeys, bool kModifies>
+__device__ __forceinline__ void add_to_dbias(
+    const Problem& problem, const BackwardResults& results, const Job& job,
+    const WarpScores<kDType, kColumns, true, kRowsAreKeys, kModifies>& scorer, int column,
+    const float (&p)[kColumns / 2], const float (&ds)[kColumns / 2], int head) {
   const Pair first = scorer.pair_of(0, column);
   const auto inside = scorer.extent_from(column);
   const int64_t pitch = results.dbias.strides[2];
@@ -118,15 +117,16 @@ __device__ __forceinline__ void scores_to_p(float (&p)[kCount], float factor,
   }
 }
 
-/// Turns dP into dS. `factor` is that of dP; `minus_d` has its own already.
-template <bool kRowsAreKeys, int kCount>
-__device__ __forceinline__ void dp_to_ds(float (&ds)[kCount], const float (&p)[kCount], float factor,
+/// Turns dP into weight(i) * (dP - D), which with P is dS. `factor` is that of dP; `minus_d` has its own
+/// already.
+template <bool kRowsAreKeys, int kCount, class Weight>
+__device__ __forceinline__ void dp_to_ds(float (&ds)[kCount], const Weight& weight, float factor,
                                          const QueryNumbers<kRowsAreKeys>& minus_d, const float* of_columns) {
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {
     const float2 offsets = minus_d.of_pair(i, of_columns);
-    ds[i] = p[i] * fmaf(ds[i], factor, offsets.x);
-    ds[i + 1] = p[i + 1] * fmaf(ds[i + 1], factor, offsets.y);
+    ds[i] = weight(i) * fmaf(ds[i], factor, offsets.x);
+    ds[i + 1] = weight(i + 1) * fmaf(ds[i + 1], factor, offsets.y);
   }
 }
 

@@ -11,8 +11,8 @@ constexpr double kKernelStart = 3;
 
 /// The most columns that a tile of rows sees.
 int count_columns(const Problem& problem, const Side& columns, int rows) {
-  return static_cast<int>(
-      std::min<int64_t>(columns.longest, problem.reach_left + problem.reach_right + rows));
+  const int64_t reach = problem.chunk > 0 ? problem.chunk : problem.reach_left + problem.reach_right;
+  return static_cast<int>(std::min<int64_t>(columns.longest, reach + rows));
 }
 
 /// Whether a causal mask hides about half of the pairs.
@@ -25,6 +25,36 @@ bool is_triangle(const Problem& problem) {
 double adding_time(const Problem& problem, const Side& side, int numbers, int parts) {
   const double tokens = static_cast<double>(side.slots) * (side.thd ? 1 : problem.b);
   return parts == 1 ? 0 : kKernelStart + tokens * numbers * parts * 2 * sizeof(float) / kMemoryBytes;
+}
+
+/// The tiles of queries of all heads.
+int64_t count_query_tiles(const Problem& problem, int rows, int packed) {
+  const Side& queries = problem.queries;
+  const int64_t tiles = Tiling::of(queries, problem.b, rows / packed).count;
+  return (queries.longest <= rows / packed ? problem.b : tiles) * (problem.h / packed);
+}
+
+/// `unevenness` is the chance that the keys' lengths lie anywhere below the longest, and not all at it.
+int choose_key_parts(const Problem& problem, int rows, int channels, int64_t jobs, double unevenness,
+                     int sms) {
+  constexpr int kMostParts = 64;
+  constexpr int kShortestPart = 256;
+  const int keys = count_columns(problem, problem.keys, rows);
+  const auto time = [&](int parts) {
+    const double steps = 4.0 * rows * channels * ceil_div(keys, parts) / kFlopsPerSm;
+    const double waves = static_cast<double>(jobs) * parts / sms;
+    const double even = (kJobStart + steps) * std::ceil(waves);
+    const double uneven = std::max(kJobStart + steps, (kJobStart + steps / 2) * waves + steps / 2);
+    return std::lerp(even, uneven, unevenness) +
+           adding_time(problem, problem.queries, problem.h * problem.dvo, parts);
+  };
+  const int most =
+      jobs < (unevenness > 0 ? 4 : 2) * int64_t{sms} ? std::min(keys / kShortestPart, kMostParts) : 1;
+  int best = 1;
+  for (int parts = 2; parts <= most; ++parts) {
+    if (time(parts) < time(best)) best = parts;
+  }
+  return best;
 }
 
 }  // namespace
@@ -47,28 +77,22 @@ bool prefers_short_tiles(const Problem& problem, int sms) {
 }
 
 Division divide_forward(const Problem& problem, int rows, int channels, bool may_pack, int sms) {
-  constexpr int kMostParts = 64;
-  constexpr int kShortestPart = 256;
   int packed = may_pack ? std::clamp(rows / problem.queries.longest, 1, problem.group) : 1;
   while (problem.group % packed != 0) --packed;
-  Division best = {.packing = Packing::of(packed)};
   // The largest weight of a row, which FP8 reports, is not known before the parts are merged.
-  if (is_fp8(problem.q.dtype)) return best;
+  if (is_fp8(problem.q.dtype)) return {.packing = Packing::of(packed)};
+  return {choose_key_parts(problem, rows, channels, count_query_tiles(problem, rows, packed), 0, sms),
+          Packing::of(packed)};
+}
 
-  const Side& queries = problem.queries;
-  const int64_t tiles = Tiling::of(queries, problem.b, rows / packed).count;
-  const int64_t jobs = (queries.longest <= rows / packed ? problem.b : tiles) * (problem.h / packed);
-  const int keys = count_columns(problem, problem.keys, rows);
-  const auto time = [&](int parts) {
-    const double job = kJobStart + 4.0 * rows * channels * ceil_div(keys, parts) / kFlopsPerSm;
-    return job * static_cast<double>(ceil_div(jobs * parts, sms)) +
-           adding_time(problem, queries, problem.h * problem.dvo, parts);
-  };
-  for (int parts = 2; parts <= std::min(keys / kShortestPart, kMostParts) && jobs < 2 * int64_t{sms};
-       ++parts) {
-    if (time(parts) < time(best.parts)) best.parts = parts;
+Division divide_paged(const Problem& problem, int rows, int channels, int sms) {
+  const auto tiles = [&](int packed) { return count_query_tiles(problem, rows, packed); };
+  int best = 1;
+  for (int packed = 2; packed <= std::min(problem.group, rows); ++packed) {
+    if (problem.group % packed == 0 && tiles(packed) <= tiles(best)) best = packed;
   }
-  return best;
+  const double unevenness = problem.keys.ragged() && problem.b > 1 ? 0.5 : 0;
+  return {choose_key_parts(problem, rows, channels, tiles(best), unevenness, sms), Packing::of(best, rows)};
 }
 
 Division divide_backward(const Problem& problem, int rows, int channels, int sms) {

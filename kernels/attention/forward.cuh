@@ -100,14 +100,16 @@ struct ResultRow {
     const int query = job.first_row + division.packing.query_of(row_in_tile);
     return {job.band.q.first_slot + query,
             job.result_head + division.packing.head_of(row_in_tile) * division.parts,
-            query < job.band.q.length};
+            query < job.band.q.length && row_in_tile < division.packing.rows};
   }
 };
 
-/// Writes a warp's lse, and gives each of the thread's rows the factor that takes its sums to `o`.
+/// Writes a warp's lse if it `has_lse`, and gives each of the thread's rows the factor that takes its sums to
+/// `o`.
 __device__ __forceinline__ void finish_softmax(const Problem& problem, const Division& division,
                                                const ForwardResults& results, const Job& job, int warp,
-                                               const RunningSoftmax& softmax, float (&factors)[2]) {
+                                               const RunningSoftmax& softmax, float (&factors)[2],
+                                               bool has_lse = true) {
   const float unit = results.unit;
   float highest = 0;
 #pragma unroll
@@ -115,13 +117,24 @@ __device__ __forceinline__ void finish_softmax(const Problem& problem, const Div
     float total = softmax.totals[h] * unit;
     total += __shfl_xor_sync(kWholeWarp, total, 1);
     total += __shfl_xor_sync(kWholeWarp, total, 2);
-    const float inverse = reciprocal_flushing(total);
-    const float peak = total > 0 ? inverse : 0;
+    const int row_in_tile = warp * kWarpRows + row_of(2 * h);
+    float largest = softmax.offsets[h] + results.headroom;
+    float largest_weight = 1;
+    if (problem.modifiers.sinks.present() && job.result_head == job.head * division.parts) {
+      const float sink =
+          kLog2E * problem.modifiers.sinks.at<float>(job.head + division.packing.head_of(row_in_tile));
+      const float top = fmaxf(largest, sink);
+      largest_weight = total == 0 ? 0 : exp2_flushing(largest - top);
+      total = fmaf(total, largest_weight, exp2_flushing(sink - top));
+      largest = top;
+    }
+    const float inverse = reciprocal_flushing(total) * largest_weight;
+    const float peak = total == 0 ? 0 : inverse;  // a NaN has to stay, as dropout may have removed its weight
     highest = fmaxf(highest, peak);
     factors[h] = peak * unit * problem.dropout.kept_factor * problem.v.scale_inv.get();
-    const float lse = softmax.offsets[h] + results.headroom + log2f(total);
-    const auto row = ResultRow::of(job, division, warp * kWarpRows + row_of(2 * h));
-    if (row.exists && lane_index() % 4 == 0) {
+    const float lse = largest + log2f(total);
+    const auto row = ResultRow::of(job, division, row_in_tile);
+    if (has_lse && row.exists && lane_index() % 4 == 0) {
       results.lse.at<float>(job.sequence, row.slot, row.head) =
           problem.lse_in_base_2 ? lse : lse * (1 / kLog2E);
     }
@@ -129,14 +142,16 @@ __device__ __forceinline__ void finish_softmax(const Problem& problem, const Div
   results.p_amax.include(highest);
 }
 
-/// Writes a warp's rows of o, with the factors from finish_softmax().
+/// Writes a warp's rows of o from `first_channel` on, with the factors from finish_softmax().
 template <DType kDType, int kCount>
 __device__ __forceinline__ void store_o(const Problem& problem, const Division& division,
                                         const ForwardResults& results, const Job& job, int warp,
-                                        const float (&sums)[kCount], const float (&factors)[2]) {
+                                        const float (&sums)[kCount], const float (&factors)[2],
+                                        int first_channel = 0) {
   const auto target_of = [&](int row_in_warp) {
     const auto row = ResultRow::of(job, division, warp * kWarpRows + row_in_warp);
-    return RowTarget{results.o.index(job.sequence, row.slot, row.head), row.exists ? problem.dvo : 0};
+    return RowTarget{results.o.index(job.sequence, row.slot, row.head) + first_channel,
+                     row.exists ? problem.dvo - first_channel : 0};
   };
   store_rows<kDType>(results.o, target_of, sums, factors);
 }

@@ -31,7 +31,7 @@ Recipe hopper_backward(const Problem& problem, bool in_one_pass);
 ForwardInstance mma_forward(const Problem& problem, int sms);
 Recipe mma_backward(const Problem& problem, bool in_one_pass);
 
-/// A plain kernel takes no bias, segments or dropout, and copies nothing.
+/// A plain kernel takes no extras (staging.cuh), and copies nothing.
 enum class Forward : uint8_t { plain, general };
 
 const char* forward_declines(const Family& family, Forward kind, const AttentionFwdArgs& args);

@@ -1,6 +1,7 @@
 // Every format and packing of attention's tensors, seen as one layout.
 #pragma once
 
+#include "attention/modifiers.h"
 #include "karat/attention.h"
 
 namespace karat::kernels::attention {
@@ -13,6 +14,10 @@ inline bool is_fp8(DType dtype) { return dtype == DType::e4m3 || dtype == DType:
 inline bool has_padding_mask(const Attention& attention) {
   return attention.mask == AttentionMask::padding || attention.mask == AttentionMask::padding_causal ||
          attention.mask == AttentionMask::padding_causal_bottom_right;
+}
+
+inline ModifierArgs modifiers_of(const Attention& attention) {
+  return {attention.soft_cap, attention.chunk, attention.slopes, attention.sinks};
 }
 
 /// For each canonical axis, the axis of an unpacked tensor that it is; -1 for none.

@@ -69,6 +69,8 @@ __global__ void __launch_bounds__(kThreads)
       for (int distance = kLanesPerQuery / 2; distance > 0; distance /= 2)
         d += __shfl_xor_sync(kWholeWarp, d, distance);
       if (threadIdx.x % kLanesPerQuery != 0) continue;
+      if (per_query.deltas.present() && query >= 0 && query < sequence.q.length)
+        per_query.deltas.at<float>(place.sequence, slot, head) = d;
       const bool counts = lse > -INFINITY;
       per_query.minus_lse[entries + row] = counts ? -lse * (problem.lse_in_base_2 ? 1 : kLog2E) : -INFINITY;
       per_query.minus_d[entries + row] = counts ? -d * tensors.d_factor : 0;

@@ -1,7 +1,9 @@
 // The backward's workspace with an entry per query, and the small kernels before and after its passes.
 #pragma once
 
+#include "attention/dsinks.cuh"
 #include "attention/schedule.cuh"
+#include "attention/staging.cuh"
 #include "attention/warp_rows.cuh"
 
 namespace karat::kernels::attention {
@@ -14,6 +16,7 @@ struct PerQuery {
   float* dq_sums;    ///< `channels` per entry, as DqParts; null unless one pass makes every gradient
   /// A DqPart goes one register at a time, which keeps scalar atomics, all that sm_80 has, coalesced.
   bool adds_singly;
+  Strided deltas;  ///< with sinks, for find_dsinks
 
   [[nodiscard]] __host__ __device__ int64_t first_of_tile(int head, int64_t tile) const {
     return (head * tiling.count + tile) * tiling.rows;
@@ -35,6 +38,11 @@ struct DqPart {
   __device__ DqPart(int warp, int channels)
       : query_box(channels == kBox ? warp / 4 : 0), channel_box(channels == kBox ? 0 : warp / 4) {}
 };
+
+inline Strided take_deltas(const AttentionBwdArgs& args, Workspace& workspace) {
+  if (!args.attention.sinks.present()) return {};
+  return deltas_in(workspace.take<float>(args.lse.size()), canonical_lse(args.lse, args.attention.format));
+}
 
 /// Queues the filling of `per_query`. The views are canonical, and `dout` has aligned rows.
 void prepare_queries(const Problem& problem, const PerQuery& per_query, const AttentionInput& o,

@@ -5,6 +5,7 @@
 // f32, so p_scale and ds_scale go unused.
 #include <numbers>
 
+#include "attention/dsinks.cuh"
 #include "attention/kernels.h"
 #include "attention/portable_tile.cuh"
 
@@ -20,7 +21,7 @@ struct Gradients {
   Strided lse, delta;
 };
 
-enum class Gradient : uint8_t { q, k, v };
+enum class Gradient : uint8_t { q, k, v, bias };
 
 /// A warp takes one query at a time.
 __global__ void __launch_bounds__(kThreads, 1)
@@ -46,13 +47,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-/// For one tile, P * M if the gradient is v's and otherwise dS; 0 for hidden pairs. Its rows are queries for
-/// q's gradient, and keys for the others.
+/// For one tile, P * M if the gradient is v's and otherwise dS, which for q and k has passed back
+/// through the cap; 0 for hidden pairs. Its rows are keys for the gradients of k and v, and queries for the
+/// others.
 __device__ __forceinline__ void weigh(Pairs& weights, Shared& shared, const Gradients& backward,
                                       Gradient gradient, const Sequence& band, const Rows& rows,
                                       const Rows& cols) {
   const Problem& problem = backward.problem;
-  const bool by_query = gradient == Gradient::q;
+  const bool by_query = gradient == Gradient::q || gradient == Gradient::bias;
   multiply(weights, shared, by_query ? problem.q : problem.k, rows, by_query ? problem.k : problem.q, cols,
            problem.d);
   Pairs dp = {};
@@ -71,7 +73,8 @@ __device__ __forceinline__ void weigh(Pairs& weights, Shared& shared, const Grad
     const int query = by_query ? row : col;
     const int key = by_query ? col : row;
     float& weight = weights[pair / kCols][pair % kCols];
-    const float score = score_of(problem, band, rows.sequence, head, query, key, dot_scale * weight);
+    const float capped = problem.modifiers.capped(dot_scale * weight);
+    const float score = score_of(problem, band, rows.sequence, head, query, key, capped);
     weight = 0;
     if (score == -INFINITY) continue;
     const int slot = band.q.first_slot + query;
@@ -80,6 +83,7 @@ __device__ __forceinline__ void weigh(Pairs& weights, Shared& shared, const Grad
     weight = gradient == Gradient::v ? p * m
                                      : p * (m * (dp_scale * dp[pair / kCols][pair % kCols]) -
                                             backward.delta.at<float>(rows.sequence, slot, head));
+    if (gradient == Gradient::q || gradient == Gradient::k) weight *= problem.modifiers.cap_slope(capped);
   }
 }
 
@@ -150,7 +154,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       if (seen.empty() || seen.end <= first_key || seen.begin >= first_key + kTile) continue;
       for (int head = job.head; head < problem.h; head += jobs.heads) {
         Pairs ds;
-        weigh(ds, *shared_memory<Shared>(), backward, Gradient::q, band,
+        weigh(ds, *shared_memory<Shared>(), backward, Gradient::bias, band,
               Rows::of(sequence, head, band.q, job.first_row, band.q.length),
               Rows::of(sequence, head / problem.group, band.kv, first_key, seen.end));
 #pragma unroll
@@ -188,13 +192,11 @@ void run_portable_attention_bwd(const AttentionBwdArgs& args, const Launch& laun
   const AttentionFormat format = args.attention.format;
   const Problem problem = Problem::of(args.attention);
   const TensorView lse = canonical_lse(args.lse, format);
-  const Gradients backward = {
-      .problem = problem,
-      .o = Input::of(canonical(args.o, format)),
-      .dout = Input::of(canonical(args.dout, format)),
-      .lse = Strided::of(lse),
-      .delta = Strided::of(TensorView::dense(launch.workspace, DType::f32,
-                                             {lse.shape[kSequence], lse.shape[kSlot], lse.shape[kHead]}))};
+  const Gradients backward = {.problem = problem,
+                              .o = Input::of(canonical(args.o, format)),
+                              .dout = Input::of(canonical(args.dout, format)),
+                              .lse = Strided::of(lse),
+                              .delta = deltas_in(launch.workspace, lse)};
   const auto [dq, dk, dv] = unpack(args.gradients, args.attention);
   const Amax ds_amax = Amax::of(args.ds_amax, problem.q.dtype);
   begin_output(problem, problem.queries, dq, launch);
@@ -205,6 +207,7 @@ void run_portable_attention_bwd(const AttentionBwdArgs& args, const Launch& laun
   const int64_t query_tiles = Job::count(problem.b, problem.h, problem.queries.longest, 1);
   launch_kernel(delta_kernel, {grid_for(query_tiles, launch).blocks, kThreads}, launch, backward,
                 query_tiles);
+  find_dsinks(problem, lse, backward.delta, args.dsinks, launch);
   const auto launch_gradient = [&](Gradient gradient, const AttentionOutput& output, const Side& side) {
     const auto heads = static_cast<int>(output.values.shape[kHead]);
     const auto width = static_cast<int>(output.values.shape[kChannel]);

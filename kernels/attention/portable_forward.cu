@@ -70,7 +70,7 @@ __device__ __forceinline__ void attend(const Attending& forward, const Job& job,
 #pragma unroll
       for (int c = 0; c < kCols; ++c) {
         weights[r][c] = score_of(problem, band, job.sequence, job.head, query, first + col_of(c),
-                                 dot_scale * weights[r][c]);
+                                 problem.modifiers.capped(dot_scale * weights[r][c]));
       }
       sums.rescale(r, running[r].add(weights[r]));
 #pragma unroll
@@ -87,12 +87,13 @@ __device__ __forceinline__ void attend(const Attending& forward, const Job& job,
   for (int r = 0; r < kRows; ++r) {
     if (!queries.reach_warp()) break;
     const float sum = across_row(running[r].sum, [](float a, float b) { return a + b; });
-    const float reciprocal = sum == 0 ? 0 : 1 / sum;
+    const auto [denominator, lse] = Normalizer::of(running[r].max, sum, problem.modifiers.sink(job.head));
+    const float reciprocal = 1 / denominator;
     sums.rescale(r, reciprocal);
     largest_p = fmaxf(largest_p, reciprocal);
     if (row_of(r) >= queries.count || col_of(0) != 0 || job.first_channel != 0) continue;
     forward.lse.at<float>(job.sequence, queries.first_slot + row_of(r), job.head) =
-        (running[r].max + logf(sum)) * (problem.lse_in_base_2 ? std::numbers::log2e_v<float> : 1);
+        lse * (problem.lse_in_base_2 ? std::numbers::log2e_v<float> : 1);
   }
   forward.p_amax.include(largest_p);
   sums.store(shared, forward.o, problem.v.scale_inv.get(), queries, job.first_channel, problem.dvo);

@@ -197,11 +197,14 @@ struct Sums {
   }
 };
 
-/// S of a pair, given the dot product of its stored vectors times dot_scale(); -infinity if it is hidden.
+/// S of a pair, given the capped dot product of its stored vectors times dot_scale(); -infinity if it is
+/// hidden.
 __device__ inline float score_of(const Problem& problem, const Sequence& band, int sequence, int head,
-                                 int query, int key, float scaled_dot) {
+                                 int query, int key, float capped_dot) {
   if (!band.keys_of(query).holds(key) || !problem.same_segment(sequence, query, key)) return -INFINITY;
-  return scaled_dot + problem.bias_term(sequence, head, query, key);
+  const float alibi =
+      problem.modifiers.slope(sequence, head) * fabsf(static_cast<float>(band.distance(query, key)));
+  return capped_dot - alibi + problem.bias_term(sequence, head, query, key);
 }
 
 }  // namespace karat::kernels::attention::portable

@@ -54,9 +54,6 @@ Problem Problem::of(const Attention& attention) {
   const Dims dims = Dims::of(attention);
   const auto [q, k, v] = unpack(attention.inputs, attention);
   const bool causal = attention.mask != AttentionMask::none && attention.mask != AttentionMask::padding;
-  const auto reach = [](int64_t window) {
-    return window < 0 ? INT32_MAX : std::min<int64_t>(window, INT32_MAX);
-  };
   const float scale =
       attention.scale.value_or(static_cast<float>(1 / std::sqrt(static_cast<double>(dims.d))));
   return {.b = static_cast<int>(dims.b),
@@ -72,18 +69,20 @@ Problem Problem::of(const Attention& attention) {
           .q = Input::of(q),
           .k = Input::of(k),
           .v = Input::of(v),
-          .reach_left = reach(attention.window_left),
-          .reach_right = causal ? 0 : reach(attention.window_right),
+          .reach_left = reach_of(attention.window_left),
+          .reach_right = causal ? 0 : reach_of(attention.window_right),
           .bottom_right = causal ? attention.mask == AttentionMask::causal_bottom_right ||
                                        attention.mask == AttentionMask::padding_causal_bottom_right
                                  : attention.window_align == WindowAlign::bottom_right,
+          .chunk = chunk_of(attention.chunk),
           .segment_ids_q = Strided::of(attention.segment_ids_q),
           .segment_ids_kv = Strided::of(attention.segment_ids_kv),
           .scale = scale,
           .bias_scale = attention.bias_type == AttentionBias::pre_scale ? scale : 1,
           .bias = attention.bias_type != AttentionBias::none ? Strided::of(attention.bias) : Strided{},
           .dropout = Dropout::of(attention, dims),
-          .lse_in_base_2 = attention.lse_base == LseBase::two};
+          .lse_in_base_2 = attention.lse_base == LseBase::two,
+          .modifiers = Modifiers::of(modifiers_of(attention))};
 }
 
 void begin_output(const Problem& problem, const Side& side, const AttentionOutput& canonical_output,

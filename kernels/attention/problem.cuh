@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "attention/dropout.cuh"
+#include "attention/modifiers.cuh"
 
 namespace karat::kernels::attention {
 
@@ -41,26 +42,49 @@ struct Side {
   }
 };
 
-/// Lengths, mask and window together leave a band: query i sees key j if least <= j - i <= most.
+/// Lengths, mask and window together leave a band: query i sees key j if least <= j - i <= most. With a
+/// `chunk`, their positions also have to lie in the same run of so many.
 struct Sequence {
   Tokens q, kv;
   int least, most;
+  int chunk = 0;
+  int first_query = 0, first_key = 0;  ///< their positions
 
-  /// The keys that any of `queries` sees, segments and bias aside.
+  /// The keys that any of `queries` sees, segments and bias aside. A kernel that takes no chunks says so.
+  template <bool kTakesChunks = true>
   [[nodiscard]] __device__ Range keys_of(Range queries) const {
     queries.end = std::min(queries.end, q.length);
     if (queries.empty()) return {0, 0};
-    return {std::max(queries.begin + least, 0), std::min(queries.end - 1 + most, kv.length - 1) + 1};
+    const Range band = {std::max(queries.begin + least, 0),
+                        std::min(queries.end - 1 + most, kv.length - 1) + 1};
+    if (!kTakesChunks || chunk == 0) return band;
+    const int last = first_query + queries.end - 1;
+    if (last < 0) return {0, 0};
+    const auto start_of = [&](int position) {
+      return position - static_cast<int>(static_cast<unsigned>(position) % chunk);
+    };
+    return {std::max(band.begin, start_of(std::max(first_query + queries.begin, 0)) - first_key),
+            std::min(band.end + first_key, start_of(last) + chunk) - first_key};
   }
 
   /// The queries that see any of `keys`, segments and bias aside.
   [[nodiscard]] __device__ Range queries_of(Range keys) const { return transposed().keys_of(keys); }
 
-  [[nodiscard]] __device__ Range keys_of(int query) const { return keys_of(Range{query, query + 1}); }
+  template <bool kTakesChunks = true>
+  [[nodiscard]] __device__ Range keys_of(int query) const {
+    return keys_of<kTakesChunks>(Range{query, query + 1});
+  }
   [[nodiscard]] __device__ Range queries_of(int key) const { return queries_of(Range{key, key + 1}); }
 
   /// With queries and keys in each other's place.
-  [[nodiscard]] __device__ Sequence transposed() const { return {kv, q, -most, -least}; }
+  [[nodiscard]] __device__ Sequence transposed() const {
+    return {kv, q, -most, -least, chunk, first_key, first_query};
+  }
+
+  /// How far the query's position is after the key's.
+  [[nodiscard]] __device__ int distance(int query, int key) const {
+    return first_query + query - (first_key + key);
+  }
 };
 
 struct Problem {
@@ -72,29 +96,43 @@ struct Problem {
   /// How far a query sees before and after its diagonal.
   int64_t reach_left, reach_right;
   bool bottom_right;
+  int chunk;
   Strided segment_ids_q, segment_ids_kv;
 
-  /// score = dot_scale() * (stored q . stored k) + bias_scale * bias, and dbias = bias_scale * dS.
+  /// score = cap(dot_scale() * (stored q . stored k)) + ALiBi + bias_scale * bias, and dbias = bias_scale *
+  /// dS.
   float scale, bias_scale;
   Strided bias;  ///< [sequence, head, query, key]
   Dropout dropout;
   bool lse_in_base_2;
+  Modifiers modifiers;
+
+  /// No position reaches 2^30.
+  static int chunk_of(int64_t chunk) { return static_cast<int>(std::min<int64_t>(chunk, 1 << 30)); }
+  static int64_t reach_of(int64_t window) {
+    return window < 0 ? INT32_MAX : std::min<int64_t>(window, INT32_MAX);
+  }
 
   static Problem of(const Attention& attention);
 
   /// Whether every query sees every key, segments and bias aside.
   [[nodiscard]] bool sees_all() const {
-    return !queries.ragged() && !keys.ragged() && std::min(reach_left, reach_right) == INT32_MAX;
+    return !queries.ragged() && !keys.ragged() && std::min(reach_left, reach_right) == INT32_MAX &&
+           chunk == 0;
   }
 
   [[nodiscard]] __device__ Sequence sequence(int index) const {
-    const Tokens own_q = queries.tokens(index);
-    const Tokens own_kv = keys.tokens(index);
+    return sequence(queries.tokens(index), keys.tokens(index));
+  }
+
+  [[nodiscard]] __device__ Sequence sequence(Tokens own_q, Tokens own_kv) const {
     const int64_t shift = bottom_right ? own_kv.length - own_q.length : 0;
     return {.q = own_q,
             .kv = own_kv,
             .least = static_cast<int>(std::max<int64_t>(shift - reach_left, -own_q.length)),
-            .most = static_cast<int>(std::min<int64_t>(shift + reach_right, own_kv.length))};
+            .most = static_cast<int>(std::min<int64_t>(shift + reach_right, own_kv.length)),
+            .chunk = chunk,
+            .first_query = static_cast<int>(shift)};
   }
 
   [[nodiscard]] __device__ float dot_scale() const { return scale * q.scale_inv.get() * k.scale_inv.get(); }

@@ -48,9 +48,12 @@ struct Tiling {
 struct Packing {
   int heads = 1;
   int reciprocal = 1 << 16;
+  int rows = 256;  ///< those of whole queries; the tile's others are spare
 
   /// For at most 256 heads and rows, which keeps query_of exact.
-  static Packing of(int heads) { return {heads, ceil_div(1 << 16, heads)}; }
+  static Packing of(int heads, int rows = 256) {
+    return {heads, ceil_div(1 << 16, heads), rows / heads * heads};
+  }
   [[nodiscard]] __device__ int query_of(int row) const { return row * reciprocal >> 16; }
   [[nodiscard]] __device__ int head_of(int row) const { return row - query_of(row) * heads; }
 };
@@ -72,6 +75,8 @@ bool needs_counter(const Problem& problem, int jobs, int blocks);
 
 /// The fastest divisions by a rough cost, for tiles of `rows` rows and head sizes padded to `channels`.
 Division divide_forward(const Problem& problem, int rows, int channels, bool may_pack, int sms);
+/// The same for paged keys, whose lengths vary, with heads packed in every tile.
+Division divide_paged(const Problem& problem, int rows, int channels, int sms);
 Division divide_backward(const Problem& problem, int rows, int channels, int sms);
 
 /// A tile of rows, which are queries or keys, against the columns on the other side that it sees.
@@ -134,7 +139,13 @@ struct Schedule {
             .jobs = lanes * tiles};
   }
 
+  template <bool kTakesChunks = true>
   [[nodiscard]] __device__ Job job(const Problem& problem, int index) const {
+    return job<kTakesChunks>(problem, index, [&](int sequence) { return problem.sequence(sequence); });
+  }
+
+  template <bool kTakesChunks, class SequenceOf>
+  [[nodiscard]] __device__ Job job(const Problem& problem, int index, const SequenceOf& sequence_of) const {
     // Counting backward puts the one narrow section first.
     const auto from_end = static_cast<unsigned>(jobs - 1 - index);
     const unsigned first_lane = from_end / (section * tiles) * section;
@@ -145,7 +156,7 @@ struct Schedule {
     const TilePlace place = tiling.place(rows_are_keys ? problem.keys : problem.queries,
                                          static_cast<int>(lane / heads * tiles + tile));
 
-    const Sequence sequence = problem.sequence(place.sequence);
+    const Sequence sequence = sequence_of(place.sequence);
     const auto head = static_cast<int>(lane % heads / division.parts * division.packing.heads);
     const auto part = static_cast<int>(lane % division.parts);
     Job job = {.sequence = place.sequence,
@@ -155,7 +166,7 @@ struct Schedule {
                .band = rows_are_keys ? sequence.transposed() : sequence};
     if (job.first_row < 0 || job.first_row >= job.band.q.length) return job;
     // Rows that see nothing still have zeros to write. They take one step, all of it masked.
-    const Range seen = job.band.keys_of(Range{job.first_row, job.first_row + tiling.rows});
+    const Range seen = job.band.keys_of<kTakesChunks>(Range{job.first_row, job.first_row + tiling.rows});
     job.first_column = seen.empty() ? 0 : seen.begin - seen.begin % columns;
     job.steps = seen.empty() ? 1 : ceil_div(seen.end - job.first_column, columns);
     if (!rows_are_keys && division.parts > 1) keep_part(job, part);

@@ -1,4 +1,5 @@
-// From a warp's dot products to its scores: mask, segments and bias; and which of them dropout keeps.
+// From a warp's dot products to its scores: cap, ALiBi, bias, mask and segments; and which of them dropout
+// keeps.
 #pragma once
 
 #include "attention/schedule.cuh"
@@ -28,8 +29,9 @@ __device__ __forceinline__ void drop(float (&values)[kCount], Bits kept) {
 }
 
 /// A warp's 16 rows within one job. Where a result has a bit per element, bit i stands for element i.
-/// Only a general instance takes bias, segments and dropout.
-template <DType kDType, int kColumns, bool kGeneral, bool kRowsAreKeys>
+/// Only a general instance takes bias, segments and dropout, and only one that modifies a cap, slopes and
+/// chunks.
+template <DType kDType, int kColumns, bool kGeneral, bool kRowsAreKeys, bool kModifies = kGeneral>
 class WarpScores {
  public:
   static constexpr int kCount = kColumns / 2;
@@ -40,8 +42,8 @@ class WarpScores {
   __device__ WarpScores(const Problem& problem, const Job& job, int warp, float dot_factor,
                         const Packing& packing = {})
       : problem_(problem), job_(job), packing_(packing), warp_(warp), dot_factor_(dot_factor) {
-    const Range first = job.band.keys_of(token_of(0));
-    const Range last = job.band.keys_of(token_of(kWarpRows - 1));
+    const Range first = job.band.keys_of<kModifies>(token_of(0));
+    const Range last = job.band.keys_of<kModifies>(token_of(kWarpRows - 1));
     seen_by_all_ = {last.begin, dot_factor > 0 ? std::min(first.end, last.end) : 0};
   }
 
@@ -52,33 +54,60 @@ class WarpScores {
   }
 
   /// What apply() leaves to be multiplied by. It is positive, so it keeps maxima and minus infinity.
-  [[nodiscard]] __device__ float factor() const { return !has_bias() && dot_factor_ > 0 ? dot_factor_ : 1; }
+  [[nodiscard]] __device__ float factor() const {
+    return !makes_scores() && dot_factor_ > 0 ? dot_factor_ : 1;
+  }
 
   [[nodiscard]] __device__ Pair pair_of(int element, int first_column) const {
     return pair(first_row() + row_of(element), first_column + column_of(element));
   }
 
+  [[nodiscard]] __device__ bool caps() const { return kModifies && problem_.modifiers.caps(); }
+
+  /// If caps(), this comes before apply(). It turns dot products into capped scores.
+  __device__ __forceinline__ void cap(float (&dots)[kCount], int first_column) const {
+    // What lies in padding has no say in the choice below.
+    if (is_on_edge(first_column)) hide(dots, first_column, 0);
+    const float factor = unhoisted(dot_factor_);
+    const float to_argument = factor * (problem_.modifiers.inverse_cap / kLog2E);
+    float largest[2] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) largest[i % 2] = fmaxf(largest[i % 2], fabsf(dots[i]));
+    const float size = fabsf(to_argument);
+    const bool is_small = fmaxf(largest[0], largest[1]) * size <= 0.5F && size > 0x1p-18F && size < 0x1p10F &&
+                          factor > 0x1p-16F;
+    if (__all_sync(kWholeWarp, is_small) != 0) return cap_small(dots, factor, to_argument * to_argument);
+    const float bound = unhoisted(problem_.modifiers.soft_cap) * kLog2E;
+#pragma unroll
+    for (float& dot : dots)
+      dot = fmaf(reciprocal_flushing(1 + exp2_flushing(dot * (2 * kLog2E * to_argument))), -2 * bound, bound);
+  }
+
+  /// The cap's derivative where cap() gave `score`. Without a cap it is 1.
+  [[nodiscard]] __device__ float cap_slope(float score) const {
+    const float tanh = score * (problem_.modifiers.inverse_cap / kLog2E);
+    return fmaf(-tanh, tanh, 1);
+  }
+
   /// Turns dot products into scores over factor(), and hidden ones into minus infinity.
   __device__ __forceinline__ void apply(float (&dots)[kCount], int head, int first_column) const {
-    apply(dots, first_column, [&] { add_bias(dots, head, first_column); });
+    apply(dots, head, first_column, [&] { add_bias(dots, head, first_column); });
   }
 
   /// The same with another source of the bias: `add_bias()` replaces each dot product by biased().
   template <class AddBias>
-  __device__ __forceinline__ void apply(float (&dots)[kCount], int first_column,
+  __device__ __forceinline__ void apply(float (&dots)[kCount], int head, int first_column,
                                         const AddBias& add_bias) const {
+    if (has_slopes()) add_alibi(dots, head, first_column);
     if constexpr (kGeneral) {
       if (has_bias()) add_bias();
     }
     if (is_on_edge(first_column)) {
-      if (!has_bias() && !(dot_factor_ > 0)) {
+      if (!makes_scores() && !(dot_factor_ > 0)) {
 #pragma unroll
         for (float& dot : dots) dot *= dot_factor_;
       }
-      const Range seen[2] = {seen_from(0, first_column), seen_from(1, first_column)};
-#pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        dots[i] = seen[i % 4 / 2].holds(i / 4 * 8 + i % 2) ? dots[i] : -INFINITY;
+      hide(dots, first_column, -INFINITY);
     }
     if constexpr (kGeneral) {
       if (problem_.segment_ids_q.present()) keep_only(dots, same_segment_bits(first_column), -INFINITY);
@@ -86,7 +115,7 @@ class WarpScores {
   }
 
   [[nodiscard]] __device__ float biased(float dot, float bias) const {
-    return fmaf(bias, problem_.bias_scale * kLog2E, dot * dot_factor_);
+    return fmaf(bias, problem_.bias_scale * kLog2E, dot * (caps() || has_slopes() ? 1 : dot_factor_));
   }
 
   /// Reads the bias from global memory.
@@ -173,19 +202,60 @@ class WarpScores {
   /// Read from the job each time, since registers are scarcer than reads of shared memory.
   [[nodiscard]] __device__ int first_row() const { return job_.first_row + warp_ * kWarpRows; }
   [[nodiscard]] __device__ bool has_bias() const { return kGeneral && problem_.bias.present(); }
+  [[nodiscard]] __device__ bool has_slopes() const {
+    return kModifies && problem_.modifiers.slopes.present();
+  }
+  /// Whether apply() leaves whole scores, with no factor to come.
+  [[nodiscard]] __device__ bool makes_scores() const { return has_bias() || caps() || has_slopes(); }
+
+  /// cap() where tanh's argument x is at most 1/2, as it mostly is in models. A minimax polynomial is
+  /// then within 2^-22 of tanh(x), and spares the special function unit, which the softmax keeps busy.
+  __device__ __forceinline__ void cap_small(float (&dots)[kCount], float factor, float square) const {
+    const float terms[4] = {factor, -0.333264602F * factor * square, 0.131858534F * factor * square * square,
+                            -0.0442290171F * factor * square * square * square};
+#pragma unroll
+    for (float& dot : dots) {
+      const float s = dot * dot;
+      dot *= fmaf(fmaf(fmaf(terms[3], s, terms[2]), s, terms[1]), s, terms[0]);
+    }
+  }
+
+  __device__ __forceinline__ void add_alibi(float (&dots)[kCount], int head, int first_column) const {
+    const float factor = caps() ? 1 : dot_factor_;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int row = unhoisted(warp_) * kWarpRows + row_of(2 * h);
+      const float slope =
+          -kLog2E * problem_.modifiers.slopes.at<float>(job_.sequence, head + packing_.head_of(row));
+      const auto first = static_cast<float>(
+          job_.band.distance(job_.first_row + packing_.query_of(row), first_column + column_of(0)));
+#pragma unroll
+      for (int j = 0; j < kCount / 2; ++j) {
+        float& dot = dots[j / 2 * 4 + 2 * h + j % 2];
+        dot = fmaf(fabsf(first - static_cast<float>(j / 2 * 8 + j % 2)), slope, dot * factor);
+      }
+    }
+  }
+
+  /// Replaces what lies outside the band.
+  __device__ __forceinline__ void hide(float (&dots)[kCount], int first_column, float hidden) const {
+    const Range seen[2] = {seen_from(0, first_column), seen_from(1, first_column)};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) dots[i] = seen[i % 4 / 2].holds(i / 4 * 8 + i % 2) ? dots[i] : hidden;
+  }
 
   __device__ static Pair pair(int row, int column) {
     return kRowsAreKeys ? Pair{column, row} : Pair{row, column};
   }
 
-  /// Only the first tile of a sequence is ever packed, so the rows count from 0 then.
   [[nodiscard]] __device__ int token_of(int row) const {
-    return packing_.heads == 1 ? first_row() + row : packing_.query_of(first_row() + row);
+    return packing_.heads == 1 ? first_row() + row
+                               : job_.first_row + packing_.query_of(warp_ * kWarpRows + row);
   }
 
   /// The columns that the thread's row h sees, counted from its first.
   [[nodiscard]] __device__ Range seen_from(int h, int first_column) const {
-    const Range seen = job_.band.keys_of(token_of(row_of(2 * h)));
+    const Range seen = job_.band.keys_of<kModifies>(token_of(row_of(2 * h)));
     const int origin = first_column + column_of(0);
     return {seen.begin - origin, seen.end - origin};
   }

@@ -175,6 +175,18 @@ __device__ __forceinline__ void differentiate(const BackwardParams& params,
     wait_for_block();
     if constexpr (!kDs || !kDv) start_next();
     if constexpr (!kFirstLeads) take_dots<kDType>(p, shared.resident[0], shared.first);
+    // What takes dS to the gradient of the dot products, in a general instance.
+    float ds_factors[kSlabs][kCount];
+    if constexpr (kShape.general) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const auto own = scorer(slab);
+        if (own.caps()) own.cap(p[slab], step.column);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i)
+          ds_factors[slab][i] = own.caps() ? problem.scale * own.cap_slope(p[slab][i]) : problem.scale;
+      }
+    }
     if (kShape.general || !(problem.scale > 0) || job.hides_any(step.column, kShape.columns)) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) scorer(slab).apply(p[slab], step.head, step.column);
@@ -188,14 +200,15 @@ __device__ __forceinline__ void differentiate(const BackwardParams& params,
       scores_to_p(p[slab], scorer(slab).factor(), minus_lse[slab], shared.minus_lse);
       if constexpr (kDs) {
         if constexpr (kShape.general) drop(ds[slab], kept);
-        dp_to_ds(ds[slab], p[slab], kShape.general ? problem.dropout.kept_factor : problem.scale,
-                 minus_d[slab], shared.minus_d);
+        dp_to_ds(
+            ds[slab], [&](int i) { return p[slab][i]; },
+            kShape.general ? problem.dropout.kept_factor : problem.scale, minus_d[slab], shared.minus_d);
         if constexpr (kShape.general) {
           if (kPass == Pass::dq && params.results.dbias.present())
             add_to_dbias(problem, params.results, job, scorer(slab), step.column, p[slab], ds[slab],
                          step.head);
 #pragma unroll
-          for (float& value : ds[slab]) value *= problem.scale;
+          for (int i = 0; i < kCount; ++i) ds[slab][i] *= ds_factors[slab][i];
         }
         ds_weights.set(slab, ds[slab]);
       }

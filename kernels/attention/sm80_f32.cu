@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads, kChannels == 64 ? 4 : 3)
   const auto warp = static_cast<int>(threadIdx.x / kWarpSize);
   for (auto index = static_cast<int>(blockIdx.x); index < params.schedule.jobs;
        index += static_cast<int>(gridDim.x)) {
-    const Job job = params.schedule.job(problem, index);
+    const Job job = params.schedule.job<false>(problem, index);
     if (job.steps == 0) continue;
     const WarpScores<DType::f32, kColumns, false, false> scorer(problem, job, warp, problem.scale * kLog2E);
     RunningSoftmax softmax;
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads, kChannels == 64 && !kRowsAreKeys ? 3
   const auto warp = static_cast<int>(threadIdx.x / kWarpSize);
   for (auto index = static_cast<int>(blockIdx.x); index < params.schedule.jobs;
        index += static_cast<int>(gridDim.x)) {
-    const Job job = params.schedule.job(problem, index);
+    const Job job = params.schedule.job<false>(problem, index);
     if (job.steps == 0) continue;
     const WarpScores<DType::f32, kColumns, false, kRowsAreKeys> scorer(problem, job, warp,
                                                                        problem.scale * kLog2E);
@@ -126,7 +126,7 @@ void with_channels(const Problem& problem, const Action& action) {
 const char* declines(const Attention& attention, std::initializer_list<TensorView> others) {
   const Problem problem = Problem::of(attention);
   if (problem.q.dtype != DType::f32) return "the dtype is not f32";
-  if (has_extras(problem)) return "there is a bias, segments or dropout";
+  if (has_extras(problem)) return kHasExtras;
   if (std::max(problem.d, problem.dvo) > kMostChannels) return "a head size is above 128";
   if (problem.b == 0 || problem.queries.longest == 0 || problem.keys.longest == 0)
     return "there are no queries or no keys";
@@ -139,10 +139,14 @@ const char* declines(const Attention& attention, std::initializer_list<TensorVie
              : "a tensor is not f32 with heads of whole, aligned 16-byte words";
 }
 
-PerQuery place_per_query(const Problem& problem, Workspace& workspace) {
+PerQuery place_per_query(const AttentionBwdArgs& args, Workspace& workspace) {
+  const Problem problem = Problem::of(args.attention);
   const PerQuery shape = {.tiling = Tiling::of(problem.queries, problem.b, kRows)};
   const int64_t entries = shape.first_of_tile(problem.h, 0);
-  return {shape.tiling, workspace.take<float>(entries), workspace.take<float>(entries)};
+  return {.tiling = shape.tiling,
+          .minus_lse = workspace.take<float>(entries),
+          .minus_d = workspace.take<float>(entries),
+          .deltas = take_deltas(args, workspace)};
 }
 
 }  // namespace
@@ -175,7 +179,7 @@ const char* f32_declines(const AttentionBwdArgs& args) {
 
 size_t f32_workspace(const AttentionBwdArgs& args, const Launch& /*launch*/) {
   Workspace workspace(nullptr);
-  f32::place_per_query(Problem::of(args.attention), workspace);
+  f32::place_per_query(args, workspace);
   return workspace.bytes();
 }
 
@@ -187,12 +191,13 @@ void run_f32(const AttentionBwdArgs& args, const Launch& launch) {
   const Strided dout = Strided::of(dout_view);
   const auto [dq, dk, dv] = unpack(args.gradients, args.attention);
   Workspace workspace(launch.workspace);
-  const PerQuery per_query = place_per_query(problem, workspace);
+  const PerQuery per_query = place_per_query(args, workspace);
   begin_output(problem, problem.queries, dq, launch);
   begin_output(problem, problem.keys, dk, launch);
   begin_output(problem, problem.keys, dv, launch);
   prepare_queries(problem, per_query, canonical(args.o, format), dout_view, canonical_lse(args.lse, format),
                   1, launch);
+  find_dsinks(problem, canonical_lse(args.lse, format), per_query.deltas, args.dsinks, launch);
   const BackwardParams over_queries = {problem,
                                        Schedule::of(problem, false, kRows, kColumns),
                                        {problem.q, dout},

@@ -80,7 +80,10 @@ __device__ __forceinline__ void attend(const ForwardParams& params, ForwardShare
 
     if (kShape.general || !(dot_factor > 0) || job.hides_any(column, kShape.columns)) {
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) scorer(slab).apply(scores[slab], job.head, column);
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        if (scorer(slab).caps()) scorer(slab).cap(scores[slab], column);
+        scorer(slab).apply(scores[slab], job.head, column);
+      }
     }
     Weights<kDType, kSlabs, kShape.columns> weights;
 #pragma unroll

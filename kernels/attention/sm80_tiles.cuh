@@ -19,7 +19,7 @@ struct Shape {
   int columns;   ///< in a step
   int warps;
   int slabs;             ///< of 16 rows, in a warp. Two halve the reads of shared memory for each multiply.
-  bool general = false;  ///< takes bias, segments and dropout
+  bool general = false;  ///< takes the extras of staging.cuh
 
   [[nodiscard]] constexpr int rows() const { return warps * slabs * kWarpRows; }
   [[nodiscard]] constexpr int threads() const { return warps * kWarpSize; }

@@ -50,6 +50,17 @@ constexpr PassShape kDq256 = {Pass::dq, {256, 48, 2, 2}};
 constexpr PassShape kDk256 = {Pass::dk, {256, 48, 2, 2}};
 constexpr PassShape kDv256 = {Pass::dv, {256, 80, 2, 2}};
 
+// Registers do not reach for both kinds of extras, nor for a cap.
+constexpr PassShape kModifyingAll64 = {
+    Pass::all, {.channels = 64, .columns = 128, .first_stages = 3, .second_stages = 3, .modifies = true}};
+constexpr PassShape kPairsAll64 = {Pass::all,
+                                   {.channels = 64,
+                                    .columns = 128,
+                                    .first_stages = 2,
+                                    .second_stages = 2,
+                                    .general = true,
+                                    .modifies = false}};
+
 constexpr PassShape general(Pass pass, int channels, int columns, int first_stages = 2) {
   return {pass,
           {.channels = channels,
@@ -70,7 +81,9 @@ template <DType kDType>
 Recipe recipe_for(const Problem& problem, bool in_one_pass) {
   const int channels = std::max(problem.d, problem.dvo);
   if (has_extras(problem)) {
-    if (in_one_pass && channels <= 64) return recipe<kDType, general(Pass::all, 64, 128)>();
+    if (in_one_pass && channels <= 64 && !has_pair_inputs(problem) && !problem.modifiers.caps())
+      return recipe<kDType, kModifyingAll64>();
+    if (in_one_pass && channels <= 64 && !has_modifiers(problem)) return recipe<kDType, kPairsAll64>();
     if (in_one_pass) return recipe<kDType, general(Pass::all, 128, 64, 3)>();
     if (channels <= 128)
       return recipe<kDType, general(Pass::dq, 128, 64, 3), general(Pass::dk_dv, 128, 64, 3)>();

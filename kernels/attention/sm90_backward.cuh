@@ -149,6 +149,7 @@ __device__ __forceinline__ void compute_backward(const BackwardParams& params,
   constexpr bool kRowsAreKeys = rows_are_keys(kPass);
   constexpr bool kDs = needs_ds(kPass);
   constexpr bool kDv = makes_dv(kPass);
+  constexpr bool kScalesLast = kShape.general || kShape.modifies;  // otherwise D has `scale` already
   constexpr int kCount = kShape.columns / 2;
   const Problem& problem = params.work.problem;
   auto& control = shared.control;
@@ -165,8 +166,8 @@ __device__ __forceinline__ void compute_backward(const BackwardParams& params,
     if (steps == 0) break;
     const int first_column = uniform(job.first_column);
     const int first_head = uniform(job.result_head) * (kRowsAreKeys ? params.members : 1);
-    WarpScores<kDType, kShape.columns, kShape.general, kRowsAreKeys> scorer(problem, job, warp,
-                                                                            problem.scale * kLog2E);
+    WarpScores<kDType, kShape.columns, kShape.general, kRowsAreKeys, kShape.modifies> scorer(
+        problem, job, warp, problem.scale * kLog2E);
     scorer.make_uniform();
     QueryNumbers<kRowsAreKeys> minus_lse, minus_d;
     if constexpr (!kRowsAreKeys) {
@@ -202,32 +203,54 @@ __device__ __forceinline__ void compute_backward(const BackwardParams& params,
         if constexpr (kDs) start_dots<kDType>(ds, resident[1], group_row, second);
         turns.pass();
 
-        finish<kDs ? 1 : 0>(p);
-        if constexpr (kShape.general) {
-          shared.bias[stage].apply(scorer, p, params.bias, warp, head, column);
-        } else {
-          scorer.apply(p, head, column);
-        }
-        scores_to_p(p, scorer.factor(), minus_lse, queries.minus_lse);
-        sm90::pin(p);
-
-        Weights<kDType, kShape.columns> p_weights, ds_weights;
-        if constexpr (kDs) {
-          seconds.stop_hoisting();
+        const auto wait_for_dp = [&] {
           finish<0>(ds);
           if constexpr (!kDv) seconds.release();
           if (kShape.general && problem.dropout.active) drop(ds, kept);
-          dp_to_ds(ds, p, kShape.general ? problem.dropout.kept_factor : problem.scale, minus_d,
-                   queries.minus_d);
-          if constexpr (!kShape.general) ds_weights.set(ds);
+        };
+        if (kDs && kShape.general && scorer.caps()) {
+          // No registers are left for the cap's derivative, so it joins dP before the scores become P.
+          wait_for_dp();
+          sm90::pin(p);
+          scorer.cap(p, column);
+          dp_to_ds(
+              ds, [&](int i) { return scorer.cap_slope(p[i]); }, problem.dropout.kept_factor, minus_d,
+              queries.minus_d);
+          scorer.apply(p, head, column, [] {});  // with a cap there is no bias
+          scores_to_p(p, 1, minus_lse, queries.minus_lse);
+          sm90::pin(p);
+#pragma unroll
+          for (int i = 0; i < kCount; ++i) ds[i] *= p[i];
+        } else {
+          finish<kDs ? 1 : 0>(p);
+          if (!kDs && scorer.caps()) scorer.cap(p, column);
+          if constexpr (kShape.general) {
+            shared.bias[stage].apply(scorer, p, params.bias, warp, head, column);
+          } else {
+            scorer.apply(p, head, column);
+          }
+          scores_to_p(p, scorer.factor(), minus_lse, queries.minus_lse);
+          sm90::pin(p);
+          if constexpr (kDs) {
+            seconds.stop_hoisting();
+            wait_for_dp();
+            dp_to_ds(
+                ds, [&](int i) { return p[i]; }, kScalesLast ? problem.dropout.kept_factor : problem.scale,
+                minus_d, queries.minus_d);
+          }
         }
+
+        Weights<kDType, kShape.columns> p_weights, ds_weights;
+        if constexpr (kDs && !kScalesLast) ds_weights.set(ds);
         if constexpr (kDv) {
           if (kShape.general && problem.dropout.active) drop(p, kept);
           p_weights.set(p);
         }
-        if constexpr (kDs && kShape.general) {
-          if ((kPass == Pass::dq || kPass == Pass::all) && params.results.dbias.present())
+        if constexpr (kShape.general && (kPass == Pass::dq || kPass == Pass::all)) {
+          if (params.results.dbias.present())
             add_to_dbias(problem, params.results, job, scorer, column, p, ds, head);
+        }
+        if constexpr (kDs && kScalesLast) {
 #pragma unroll
           for (float& value : ds) value *= problem.scale;
           ds_weights.set(ds);

@@ -44,11 +44,11 @@ struct BiasTile {
   }
 
   /// WarpScores::apply with this tile.
-  template <DType kDType, int kColumns>
-  __device__ __forceinline__ void apply(const WarpScores<kDType, kColumns, true, kRowsAreKeys>& scorer,
-                                        float (&dots)[kColumns / 2], const BiasMap& bias, int warp, int head,
-                                        int column) const {
-    scorer.apply(dots, column, [&] {
+  template <DType kDType, int kColumns, bool kModifies>
+  __device__ __forceinline__ void apply(
+      const WarpScores<kDType, kColumns, true, kRowsAreKeys, kModifies>& scorer, float (&dots)[kColumns / 2],
+      const BiasMap& bias, int warp, int head, int column) const {
+    scorer.apply(dots, head, column, [&] {
       if constexpr (kDType == DType::f16 && !kRowsAreKeys) {
         if (!bias.is_loaded) return scorer.template add_bias_as<DType::f32>(dots, head, column);
       }

@@ -42,6 +42,18 @@ constexpr Shape general(int channels, int columns, int stages) {
           .general = true};
 }
 
+constexpr Shape modifying(const Shape& plain) {
+  return {.channels = plain.channels,
+          .columns = plain.columns,
+          .first_stages = plain.first_stages,
+          .second_stages = plain.second_stages,
+          .resident_stages = plain.resident_stages,
+          .consumers = plain.consumers,
+          .modifies = true,
+          .rows_in_registers = plain.rows_in_registers,
+          .waits_after_softmax = plain.waits_after_softmax};
+}
+
 template <DType kDType, Shape kShape>
 constexpr ForwardInstance kInstance = {kShape.rows(), (kShape.channels + kShape.value_channels) / 2,
                                        kShape.general, launch_forward<kDType, kShape>};
@@ -49,9 +61,14 @@ constexpr ForwardInstance kInstance = {kShape.rows(), (kShape.channels + kShape.
 template <DType kDType>
 ForwardInstance instance_for(const Problem& problem, int sms) {
   const int channels = std::max(problem.d, problem.dvo);
-  if (has_extras(problem)) {
+  if (has_pair_inputs(problem)) {
     if (channels <= 64) return kInstance<kDType, general(64, 128, 3)>;
     return channels <= 128 ? kInstance<kDType, general(128, 128, 2)> : kInstance<kDType, general(256, 48, 2)>;
+  }
+  if (has_extras(problem)) {
+    if (channels <= 64) return kInstance<kDType, modifying(kPlain64)>;
+    return channels <= 128 ? kInstance<kDType, modifying(kPlain128)>
+                           : kInstance<kDType, modifying(kPlain256)>;
   }
   if (channels <= 64)
     return prefers_short_tiles(problem, sms) ? kInstance<kDType, kShort64> : kInstance<kDType, kPlain64>;

@@ -20,16 +20,47 @@ struct ForwardParams {
   ForwardResults results;
 };
 
-template <DType kDType, Shape kShape>
+template <DType kDType, Shape kShape, bool kLatent = kShape.latent>
 struct ForwardShared : BiasStages<kShape, false> {
   static constexpr bool kIsFp8 = kDType == DType::e4m3;
   static constexpr int kPacked = kIsFp8 ? 2 : 1;
   static_assert(!kIsFp8 || (kShape.columns == ValueTiles::kSide && kShape.channels == ValueTiles::kSide));
 
+  using Values = Tile<kShape.columns, kShape.value_channels / kPacked>;
+
   Tile<kShape.rows(), kShape.channels / kPacked> q[kShape.resident_stages][1];
   Tile<kShape.columns, kShape.channels / kPacked> k[kShape.first_stages];
-  Tile<kShape.columns, kShape.value_channels / kPacked> v[kShape.second_stages];
+  Values v[kShape.second_stages];
   Control<kShape> control;
+
+  __device__ auto& values_ring() { return control.second; }
+  __device__ const Values& values(int stage, int /*first_channel*/) const { return v[stage]; }
+};
+
+/// The values of a latent instance lie within its keys.
+template <DType kDType, Shape kShape>
+struct ForwardShared<kDType, kShape, true> {
+  using Values = Tile<kShape.columns, kShape.value_channels>;
+
+  Tile<kShape.rows(), kShape.channels> q[kShape.resident_stages][1];
+  Tile<kShape.columns, kShape.channels> k[kShape.first_stages];
+  int2 entries[kShape.first_stages]
+              [kShape.columns / 2];  ///< the table's, for each key; negative ones are hidden
+  Control<kShape> control;
+
+  __device__ auto& values_ring() { return control.first; }
+  __device__ const Values& values(int stage, int first_channel) const {
+    return reinterpret_cast<const Values&>(k[stage].boxes[first_channel / kBoxChannels]);
+  }
+
+  __device__ __forceinline__ void hide_unlisted(float (&scores)[kShape.columns / 2], int stage) const {
+#pragma unroll
+    for (int i = 0; i < kShape.columns / 2; i += 2) {
+      const int2 pair = entries[stage][column_of(i) / 2];
+      scores[i] = pair.x < 0 ? -INFINITY : scores[i];
+      scores[i + 1] = pair.y < 0 ? -INFINITY : scores[i + 1];
+    }
+  }
 };
 
 template <DType kDType, Shape kShape>
@@ -119,16 +150,26 @@ struct WeightedValues<DType::e4m3, kShape> {
   }
 };
 
-template <DType kDType, Shape kShape>
-__device__ __forceinline__ void compute_forward(const ForwardParams& params,
-                                                ForwardShared<kDType, kShape>& shared, int warp) {
+/// Waits for a stage that wgmma is about to read. cp.async, which fills a paged one, is not in its proxy.
+template <bool kPaged, int kStages>
+__device__ __forceinline__ int wait_for_operand(Reader<kStages>& reader) {
+  const int stage = reader.wait();
+  if constexpr (kPaged) sm90::fence_for_async_reads();
+  return stage;
+}
+
+template <DType kDType, Shape kShape, class Params>
+__device__ __forceinline__ void compute_forward(const Params& params, ForwardShared<kDType, kShape>& shared,
+                                                int consumer_warp) {
   const Problem& problem = params.work.problem;
   auto& control = shared.control;
   Reader queries(control.resident);
   Reader keys(control.first);
-  Reader values(control.second);
-  const Turns<kShape> turns(warp / 4);
-  const int group_row = warp / 4 * kGroupRows;
+  Reader values(shared.values_ring());
+  const Turns<kShape> turns(consumer_warp / 4);
+  const int tile_warp = kShape.latent ? consumer_warp % 4 : consumer_warp;
+  const int first_channel = kShape.latent ? consumer_warp / 4 * kShape.value_channels : 0;
+  const int group_row = tile_warp / 4 * kGroupRows;
   const Division& division = params.work.schedule.division;
   const float dot_factor = problem.dot_scale() * kLog2E;
 
@@ -137,7 +178,8 @@ __device__ __forceinline__ void compute_forward(const ForwardParams& params,
     const Job& job = control.jobs[count % control.kJobs];
     const int steps = uniform(job.steps);
     if (steps == 0) return;
-    WarpScores<kDType, kShape.columns, kShape.general, false> scorer(
+    const int warp = kShape.modifies ? unhoisted(tile_warp) : tile_warp;
+    WarpScores<kDType, kShape.columns, kShape.general, false, kShape.modifies> scorer(
         problem, job, warp, dot_factor, kShape.general ? Packing{} : division.packing);
     scorer.make_uniform();
     int column = uniform(job.first_column);
@@ -151,7 +193,8 @@ __device__ __forceinline__ void compute_forward(const ForwardParams& params,
       if constexpr (kShape.rows_in_registers) {
         start_dots(scores, held_q, k);
       } else {
-        start_dots<kDType>(scores, q, group_row, k);
+        start_dots<kDType>(scores, q,
+                           kShape.modifies && kShape.channels > 128 ? unhoisted(group_row) : group_row, k);
       }
     };
     // For when the scores' wgmmas, and kPending more, have been started.
@@ -159,12 +202,23 @@ __device__ __forceinline__ void compute_forward(const ForwardParams& params,
       const auto kept = kShape.general ? scorer.kept_bits(job.head, column) : 0;
       finish<pending>(scores);
       if constexpr (kShape.general) {
+        if (scorer.caps()) scorer.cap(scores, column);
         shared.bias[stage].apply(scorer, scores, params.bias, warp, job.head, column);
         __syncwarp();  // every lane has read the bias
       }
-      keys.release();
+      if constexpr (kShape.latent) {
+        keys.skip();  // the stage is released as values
+      } else {
+        keys.release();
+      }
       if (column == (kShape.rows_in_registers ? job.first_column : last_column)) queries.release();
-      if constexpr (!kShape.general) scorer.apply(scores, job.head, column);
+      if constexpr (!kShape.general) {
+        if (scorer.caps()) scorer.cap(scores, column);
+        scorer.apply(scores, job.head, column);
+      }
+      if constexpr (kShape.latent) {
+        if (params.is_sparse) shared.hide_unlisted(scores, stage);
+      }
       softmax.update(scores, scorer.factor(), params.results.headroom);
       if (kShape.general && problem.dropout.active) drop(scores, kept);
       sm90::pin(scores);
@@ -172,7 +226,7 @@ __device__ __forceinline__ void compute_forward(const ForwardParams& params,
 
     {
       float scores[kShape.columns / 2];
-      const int stage = keys.wait();
+      const int stage = wait_for_operand<kShape.paged>(keys);
       start_scores(scores, shared.k[stage]);
       weigh(scores, stage, std::integral_constant<int, 0>{});
       o.prepare(scores, softmax, true);
@@ -181,10 +235,10 @@ __device__ __forceinline__ void compute_forward(const ForwardParams& params,
     while (column != last_column) {
       column += kShape.columns;
       float scores[kShape.columns / 2];
-      const int stage = keys.wait();
+      const int stage = wait_for_operand<kShape.paged>(keys);
       turns.take();
       start_scores(scores, shared.k[stage]);
-      o.start(shared.v[values.wait()]);
+      o.start(shared.values(wait_for_operand < kShape.paged && !kShape.latent > (values), first_channel));
       turns.pass();
       weigh(scores, stage, std::integral_constant<int, 1>{});
       if (kShape.waits_after_softmax) values.stop_hoisting();
@@ -192,13 +246,13 @@ __device__ __forceinline__ void compute_forward(const ForwardParams& params,
       values.release();
       o.prepare(scores, softmax, false);
     }
-    o.start(shared.v[values.wait()]);
+    o.start(shared.values(wait_for_operand < kShape.paged && !kShape.latent > (values), first_channel));
     float factors[2];
-    finish_softmax(problem, division, params.results, job, warp, softmax, factors);
+    finish_softmax(problem, division, params.results, job, warp, softmax, factors, first_channel == 0);
     o.complete();
     values.release();
     if constexpr (kDType != DType::e4m3) {
-      store_o<kDType>(problem, division, params.results, job, warp, o.sums, factors);
+      store_o<kDType>(problem, division, params.results, job, warp, o.sums, factors, first_channel);
     } else if (params.results.o.dtype == DType::e4m3) {
       store_e4m3_o(problem, division, params.results, job, warp, o.sums, factors);
     } else if (params.results.o.dtype == DType::f16) {

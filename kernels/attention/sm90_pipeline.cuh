@@ -22,13 +22,17 @@ struct Shape {
   int value_channels = channels;  ///< the largest dvo
   int resident_stages = 1;
   int consumers = 2;
-  bool general = false;  ///< takes bias, segments and dropout
+  bool general = false;              ///< takes bias, segments and dropout
+  bool paged = false;                ///< forward only: sm90_paged.cu loads its tiles
+  bool modifies = general || paged;  ///< takes a soft cap, slopes and chunks
+  /// Paged only: the warpgroups have the same 64 rows and `value_channels` each, and the values are the keys.
+  bool latent = false;
   bool takes_turns = true;
   bool rows_in_registers = false;  ///< forward only
   bool waits_after_softmax =
       true;  ///< forward only: for P V. Otherwise ptxas mixes the softmax with the rescaling.
 
-  [[nodiscard]] constexpr int rows() const { return consumers * kGroupRows; }
+  [[nodiscard]] constexpr int rows() const { return (latent ? 1 : consumers) * kGroupRows; }
   [[nodiscard]] constexpr int threads() const { return (consumers + 1) * sm90::kWarpgroupSize; }
 };
 
@@ -89,8 +93,11 @@ class Reader {
   /// Every lane arrives, as racecheck does not see that one speaks for the reads of the others.
   __device__ void release() {
     ring_.empty[stage()].arrive();
-    place_ = place_ == 2 * kStages - 1 ? 0 : place_ + 1;
+    skip();
   }
+
+  /// Moves on, and leaves the release to another Reader.
+  __device__ void skip() { place_ = place_ == 2 * kStages - 1 ? 0 : place_ + 1; }
 
  private:
   [[nodiscard]] __device__ int stage() const { return static_cast<int>(place_ % kStages); }
@@ -112,11 +119,11 @@ struct Control {
   Job jobs[kJobs];
 
   /// The whole block calls it.
-  __device__ void init(int resident_loads, int first_loads) {
+  __device__ void init(int resident_loads, int first_loads, int second_loads = 1) {
     if (threadIdx.x == 0) {
       resident.init(resident_loads, kShape.consumers);
       first.init(first_loads, kShape.consumers);
-      second.init(1, kShape.consumers);
+      second.init(second_loads, kShape.consumers);
       landed.init(1);
     }
     __syncthreads();
@@ -151,6 +158,11 @@ struct Work {
   unsigned* taken;  ///< counts the jobs after each block's first; null if they are dealt out in turn
 };
 
+/// Each round goes through the blocks the other way, which evens out jobs that come longest first.
+__device__ inline int index_in_next_round(int index) {
+  return static_cast<int>(2 * (index / gridDim.x + 1) * gridDim.x) - 1 - index;
+}
+
 /// The loading warp. All its lanes make every call.
 template <Shape kShape>
 class Loader {
@@ -168,8 +180,7 @@ class Loader {
     for (int index = static_cast<int>(blockIdx.x); index < work_.schedule.jobs; index = next_index(index)) {
       // Every consumer has left the job that was in this place: it has released a later one.
       Job& job = control_.jobs[count % Control<kShape>::kJobs];
-      __syncwarp();  // and every lane has read a job without steps, which keeps its place
-      if (lane_index() == 0) job = work_.schedule.job(work_.problem, index);
+      if (lane_index() == 0) job = work_.schedule.template job<kShape.modifies>(work_.problem, index);
       __syncwarp();
       if (job.steps == 0) continue;
       if (kShape.resident_stages == 1 && lane_index() == 0) {
@@ -232,8 +243,7 @@ class Loader {
 
  private:
   __device__ int next_index(int index) const {
-    // Each round goes through the blocks the other way, which evens out jobs that come longest first.
-    if (work_.taken == nullptr) return static_cast<int>(2 * (index / gridDim.x + 1) * gridDim.x) - 1 - index;
+    if (work_.taken == nullptr) return index_in_next_round(index);
     const unsigned taken = lane_index() == 0 ? atomicAdd(work_.taken, 1U) : 0;
     return static_cast<int>(gridDim.x + __shfl_sync(kWholeWarp, taken, 0));
   }
@@ -244,15 +254,16 @@ class Loader {
   uint32_t landed_parity_ = 0;
 };
 
-/// Gives the first warp to `produce()`, and the warpgroups after its own to `consume(warp among them)`.
+/// Gives the first warp to `produce()`, or if paged its whole warpgroup, and the warpgroups after its own to
+/// `consume(warp among them)`.
 template <Shape kShape, class Produce, class Consume>
 __device__ __forceinline__ void split_roles(const Produce& produce, const Consume& consume) {
   const int warp = uniform(static_cast<int>(threadIdx.x) / kWarpSize);
   if (warp < 4) {
-    sm90::give_up_registers<kShape.consumers == 2 ? 40 : 32>();
-    if (warp == 0) produce();
+    sm90::give_up_registers<kShape.paged ? 56 : kShape.consumers == 2 ? 40 : 32>();
+    if (warp == 0 || kShape.paged) produce();
   } else {
-    sm90::take_registers<kShape.consumers == 2 ? 232 : 160>();
+    sm90::take_registers<kShape.paged ? 224 : kShape.consumers == 2 ? 232 : 160>();
     consume(warp - 4);
   }
 }

@@ -135,7 +135,7 @@ const char* beyond(const Family& family, const Problem& problem) {
 const char* beyond_plain(const Family& family, const Attention& attention) {
   const Problem problem = Problem::of(attention);
   if (const char* reason = beyond(family, problem)) return reason;
-  if (has_extras(problem)) return "there is a bias, segments or dropout";
+  if (has_extras(problem)) return kHasExtras;
   const auto [q, k, v] = unpack(attention.inputs, attention);
   if (!is_loadable(q.values) || !is_loadable(k.values) || !is_loadable(v.values))
     return "q, k and v are not f16 or bf16 with heads of whole, aligned 16-byte words";

@@ -74,10 +74,20 @@ inline AttentionInput tiled_bias(const Family& family, const Attention& attentio
   return {is_tiled ? attention.bias : TensorView{}};
 }
 
-/// Whether the problem needs a general instance.
-inline bool has_extras(const Problem& problem) {
+/// Whether the problem reads or draws something for each pair, which only a general instance does.
+inline bool has_pair_inputs(const Problem& problem) {
   return problem.bias.present() || problem.segment_ids_q.present() || problem.dropout.active;
 }
+
+/// Sinks are none of these: every kernel takes them.
+inline bool has_modifiers(const Problem& problem) {
+  return problem.modifiers.change_scores() || problem.chunk > 0;
+}
+
+/// Whether no plain instance takes the problem.
+inline bool has_extras(const Problem& problem) { return has_pair_inputs(problem) || has_modifiers(problem); }
+
+inline constexpr const char* kHasExtras = "there is a bias, segments, dropout, a soft cap, slopes or a chunk";
 
 /// Why no kernel of the family takes the problem, or null.
 const char* beyond(const Family& family, const Problem& problem);

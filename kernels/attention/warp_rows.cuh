@@ -21,6 +21,17 @@ __device__ T uniform(T value) {
   return __shfl_sync(kWholeWarp, value, 0);
 }
 
+/// Keeps what is computed from a value inside its loop or branch. Hoisted, that would take registers.
+template <class T>
+__device__ __forceinline__ T unhoisted(T value) {
+  if constexpr (std::is_same_v<T, float>) {
+    asm volatile("" : "+f"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
 /// Transposes a 4 x 4 matrix of which each of four neighbouring lanes holds a row.
 __device__ __forceinline__ void transpose_in_quad(uint32_t (&words)[4]) {
 #pragma unroll

@@ -1,12 +1,12 @@
-// paged_attention as its kernels see it. Each cuts a sequence into ranges of tokens, and leaves a partial
-// result per range and head in the workspace for merge_partials.
+// paged_attention and mla_attention as the kernels that take one query at a time see them. Each cuts a
+// query's keys into ranges of tokens, and leaves a partial result per range and head in the workspace for
+// merge_partials.
 #pragma once
 
 #include <cfloat>
 
-#include "common/divisor.cuh"
 #include "decode/operand.cuh"
-#include "karat/decode.h"
+#include "decode/page_table.cuh"
 
 namespace karat::kernels::decode {
 
@@ -19,58 +19,92 @@ struct alignas(8) Statistics {
   float sum;
 };
 
-/// Where one sequence's partial results are.
+/// Where one query's partial results are.
 struct Ranges {
   int64_t first_slot;
-  int64_t count;  ///< 0 if the sequence was not cut, and its result is already stored
+  int64_t count;  ///< 0 if its keys were not cut, and its result is already stored
+};
+
+/// The tokens that a query sees: `count` of its sequence's, from `first` on.
+struct Keys {
+  int sequence, first_entry;
+  int first, count;
+  int position;  ///< the query's, counted from `first`
 };
 
 struct PagedAttention {
-  Operand q, k_pages, v_pages, k_scale, v_scale, block_tables, lengths, out;
-  int64_t batch, heads, kv_heads, group, head_dim, capacity;
-  Divisor page_size;
-  float scale, soft_cap, inverse_cap;
-  Ranges* ranges;          ///< [batch]
+  Operand q, q_pe, k_pages, kpe, v_pages, k_scale, v_scale, cu_seqlens_q, out, lse;
+  PageTable table;
+  int64_t rows, sequences, heads, kv_heads, group, head_dim, dr, dvo;
+  bool causal;
+  int reach_left, chunk;
+  float scale, lse_factor;
+  attention::Modifiers modifiers;
+  Ranges* ranges;          ///< [rows]
   Statistics* statistics;  ///< [slots, heads]
-  float* partials;         ///< [slots, heads, head_dim]: sums of exp(score - largest) * V
+  float* partials;         ///< [slots, heads, dvo]: sums of exp(score - largest) * V
 
-  static PagedAttention of(const PagedAttentionArgs& args, int64_t slots, const Launch& launch);
-  static size_t workspace_bytes(const PagedAttentionArgs& args, int64_t slots);
+  static PagedAttention of(const PagedCall& call, int64_t slots, const Launch& launch);
+  static size_t workspace_bytes(const PagedCall& call, int64_t slots);
 
-  [[nodiscard]] __device__ int64_t length(int64_t b) const {
-    return std::min<int64_t>(std::max(*lengths.at<int32_t>(b), 0), capacity);
+  /// A row of q after the last sequence sees nothing.
+  [[nodiscard]] __device__ __forceinline__ Keys keys_of(int64_t row) const {
+    auto sequence = static_cast<int>(row);
+    int later_queries = 0;
+    if (cu_seqlens_q.data != nullptr) {
+      if (row >= *cu_seqlens_q.at<int>(sequences) || sequences == 0) return {};
+      sequence = find_sequence(row);
+      later_queries = std::max(*cu_seqlens_q.at<int>(sequence + 1) - 1 - static_cast<int>(row), 0);
+    }
+    const auto [first_entry, length] = table.tokens(sequence);
+    const int position = length - 1 - later_queries;
+    auto first = static_cast<int>(std::max<int64_t>(int64_t{position} - reach_left, 0));
+    int end = causal ? position + 1 : length;
+    if (chunk > 0) {
+      const int start = position - position % chunk;
+      first = std::max(first, start);
+      end = position < 0 ? 0 : start + std::min(end - start, chunk);
+    }
+    return {sequence, first_entry, first, std::max(end - first, 0), position - first};
   }
+
   [[nodiscard]] __device__ int64_t partial_index(int64_t slot, int64_t head) const {
     return slot * heads + head;
   }
-  /// The weights of no tokens sum to 0.
-  __device__ void store(int64_t b, int64_t head, int64_t p, float weighted_sum, float weights) const {
-    store_float(out.at(b, head, p), 0, out.dtype, weights == 0 ? 0 : weighted_sum / weights);
+
+  /// `distance` is that from the query to the key.
+  [[nodiscard]] __device__ __forceinline__ float score(float dot, float slope, float distance) const {
+    return fmaf(-slope, distance, modifiers.capped(dot * scale));
   }
-  [[nodiscard]] __device__ __forceinline__ float score(float dot) const {
-    return soft_cap > 0 ? soft_cap * tanhf(dot * scale * inverse_cap) : dot * scale;
+
+  /// Gives what the weighted sums of all a query's keys are to be divided by. It stores the lse if
+  /// `is_first`.
+  [[nodiscard]] __device__ float finish(int64_t row, int64_t head, const Statistics& total,
+                                        bool is_first) const {
+    if (lse.data == nullptr && !modifiers.sinks.present()) return total.sum == 0 ? INFINITY : total.sum;
+    const auto result = attention::Normalizer::of(total.largest, total.sum, modifiers.sink(head));
+    if (is_first && lse.data != nullptr) *lse.at<float>(row, head) = result.lse * lse_factor;
+    return result.denominator;
+  }
+
+  __device__ void store(int64_t row, int64_t head, int64_t p, float value) const {
+    store_float(out.at(row, head, p), 0, out.dtype, value);
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ int find_sequence(int64_t row) const {
+    int sequence = 0;
+    for (auto after = static_cast<int>(sequences); after - sequence > 1;) {
+      const int middle = sequence + (after - sequence) / 2;
+      const bool is_reached = *cu_seqlens_q.at<int>(middle) <= row;
+      sequence = is_reached ? middle : sequence;
+      after = is_reached ? after : middle;
+    }
+    return sequence;
   }
 };
 
-/// The most tokens that a sequence can have.
-inline int64_t capacity_of(const PagedAttentionArgs& args) {
-  const double slots =
-      static_cast<double>(args.block_tables.shape[1]) * static_cast<double>(args.k_pages.shape[2]);
-  return static_cast<int64_t>(std::min<double>(slots, INT32_MAX));
-}
-
-/// `usual_ranges` of a sequence sizes the blocks; any number gives the right result.
+/// `usual_ranges` of a query sizes the blocks; any number gives the right result.
 void merge_partials(const PagedAttention& problem, int64_t usual_ranges, const Launch& launch);
-
-size_t portable_attention_workspace(const PagedAttentionArgs& args, const Launch& launch);
-void run_portable_attention(const PagedAttentionArgs& args, const Launch& launch);
-
-const char* mma_attention_declines(const PagedAttentionArgs& args);
-size_t mma_attention_workspace(const PagedAttentionArgs& args, const Launch& launch);
-void run_mma_attention(const PagedAttentionArgs& args, const Launch& launch);
-
-/// The same kernel with all the shared memory of a Hopper.
-const char* hopper_attention_declines(const PagedAttentionArgs& args);
-void run_hopper_attention(const PagedAttentionArgs& args, const Launch& launch);
 
 }  // namespace karat::kernels::decode

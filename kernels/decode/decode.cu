@@ -1,7 +1,7 @@
-// Argument checks and kernel choice of paged_attention, mqa_logits and paged_mqa_logits.
+// The decode kernels' arguments; the checks and kernel choice of mqa_logits and paged_mqa_logits.
 #include "karat/decode.h"
 
-#include <cmath>
+#include <numbers>
 
 #include "common/checks.h"
 #include "decode/attention.cuh"
@@ -11,39 +11,47 @@
 namespace karat::kernels {
 namespace decode {
 
-PagedAttention PagedAttention::of(const PagedAttentionArgs& args, int64_t slots, const Launch& launch) {
-  const auto scale_of = [](const TensorView& pages, const TensorView& scale) {
-    return size_of(pages.dtype) == 1 ? Operand::of(scale) : Operand{};
+PagedAttention PagedAttention::of(const PagedCall& call, int64_t slots, const Launch& launch) {
+  const auto if_present = [](const TensorView& view) {
+    return view.present() ? Operand::of(view) : Operand{};
   };
+  const PagedOptions& options = call.options;
   auto* ranges = static_cast<Ranges*>(launch.workspace);
-  auto* statistics = reinterpret_cast<Statistics*>(ranges + args.q.shape[0]);
-  return {.q = Operand::of(args.q),
-          .k_pages = Operand::of(args.k_pages),
-          .v_pages = Operand::of(args.v_pages),
-          .k_scale = scale_of(args.k_pages, args.k_scale),
-          .v_scale = scale_of(args.v_pages, args.v_scale),
-          .block_tables = Operand::of(args.block_tables),
-          .lengths = Operand::of(args.lengths),
-          .out = Operand::of(args.out),
-          .batch = args.q.shape[0],
-          .heads = args.q.shape[1],
-          .kv_heads = args.k_pages.shape[0],
-          .group = args.q.shape[1] / args.k_pages.shape[0],
-          .head_dim = args.q.shape[2],
-          .capacity = capacity_of(args),
-          .page_size = Divisor(args.k_pages.shape[2]),
-          .scale = args.scale,
-          .soft_cap = args.soft_cap,
-          .inverse_cap = 1 / std::max(args.soft_cap, FLT_MIN),
+  auto* statistics = reinterpret_cast<Statistics*>(ranges + call.rows());
+  return {.q = Operand::of(call.q),
+          .q_pe = if_present(call.q_pe),
+          .k_pages = Operand::of(call.k),
+          .kpe = if_present(call.kpe),
+          .v_pages = Operand::of(call.v),
+          .k_scale = if_present(call.k_scale),
+          .v_scale = if_present(call.v_scale),
+          .cu_seqlens_q = if_present(options.cu_seqlens_q),
+          .out = Operand::of(call.out),
+          .lse = if_present(options.lse),
+          .table = PageTable::of(call),
+          .rows = call.rows(),
+          .sequences = call.sequences(),
+          .heads = call.heads(),
+          .kv_heads = call.kv_heads(),
+          .group = call.heads() / call.kv_heads(),
+          .head_dim = call.q.shape[2],
+          .dr = call.is_latent() ? call.kpe.shape[3] : 0,
+          .dvo = call.out.shape[2],
+          .causal = options.causal,
+          .reach_left = static_cast<int>(attention::Problem::reach_of(options.window_left)),
+          .chunk = static_cast<int>(std::min<int64_t>(options.chunk, INT32_MAX)),
+          .scale = call.scale,
+          .lse_factor = options.lse_base == LseBase::two ? std::numbers::log2e_v<float> : 1,
+          .modifiers = attention::Modifiers::of(call.modifiers()),
           .ranges = ranges,
           .statistics = statistics,
-          .partials = reinterpret_cast<float*>(statistics + slots * args.q.shape[1])};
+          .partials = reinterpret_cast<float*>(statistics + slots * call.heads())};
 }
 
-size_t PagedAttention::workspace_bytes(const PagedAttentionArgs& args, int64_t slots) {
-  if (args.out.size() == 0 || slots == 0) return 0;
-  return args.q.shape[0] * sizeof(Ranges) +
-         slots * args.q.shape[1] * (sizeof(Statistics) + args.q.shape[2] * sizeof(float));
+size_t PagedAttention::workspace_bytes(const PagedCall& call, int64_t slots) {
+  if (call.heads() == 0 || slots == 0) return 0;
+  return call.rows() * sizeof(Ranges) +
+         slots * call.heads() * (sizeof(Statistics) + call.out.shape[2] * sizeof(float));
 }
 
 Logits Logits::of(const MqaLogitsArgs& args) {
@@ -105,65 +113,6 @@ auto on_logits(const Args& args, const Rest&... rest) {
 }
 
 }  // namespace
-
-void PagedAttentionArgs::check() const {
-  const Checks checks("paged_attention");
-  checks.tensor("q", q, kFloats, {kAny, kAny, kAny});
-  checks.like("out", out, q);
-  const DTypes page_dtypes = {q.dtype, DType::i8, DType::e4m3, DType::e5m2};
-  checks.tensor("k_pages", k_pages, page_dtypes, {kAny, kAny, kAny, q.shape[2]});
-  checks.tensor("v_pages", v_pages, page_dtypes, shape_of(k_pages));
-  const std::vector<int64_t> slots = {k_pages.shape[0], k_pages.shape[1], k_pages.shape[2]};
-  if (k_pages.dtype != q.dtype) checks.tensor("k_scale", k_scale, {DType::f32}, slots);
-  if (v_pages.dtype != q.dtype) checks.tensor("v_scale", v_scale, {DType::f32}, slots);
-  checks.tensor("block_tables", block_tables, {DType::i32}, {q.shape[0], kAny});
-  checks.tensor("lengths", lengths, {DType::i32}, {q.shape[0]});
-  checks.that(slots[0] > 0 && q.shape[1] % slots[0] == 0, "kv_heads must divide heads",
-              static_cast<double>(slots[0]));
-  checks.that(std::isfinite(scale), "scale must be finite", scale);
-  checks.that(std::isfinite(soft_cap) && soft_cap >= 0, "soft_cap must be finite and at least 0", soft_cap);
-  checks.that(k_splits >= 1, "k_splits must be at least 1", static_cast<double>(k_splits));
-}
-
-PagedAttentionArgs PagedAttentionArgs::from(const Call& call) {
-  return {.q = call.tensor("q"),
-          .k_pages = call.tensor("k_pages"),
-          .v_pages = call.tensor("v_pages"),
-          .k_scale = call.tensor("k_scale"),
-          .v_scale = call.tensor("v_scale"),
-          .block_tables = call.tensor("block_tables"),
-          .lengths = call.tensor("lengths"),
-          .out = call.tensor("out"),
-          .scale = call.real("scale"),
-          .soft_cap = call.real("soft_cap"),
-          .k_splits = call.integer("k_splits")};
-}
-
-Kernels<PagedAttentionArgs> PagedAttentionArgs::kernels() {
-  [[maybe_unused]] constexpr const char* kWhere =
-      "dtype=f16,bf16 head_dim<=256 strides=any align=1 q.strides=padded "
-      "k_pages.strides=padded k_pages.align=16 v_pages.strides=padded v_pages.align=16";
-  static constexpr Kernel<PagedAttentionArgs> kKernels[] = {
-#ifdef KARAT_HOPPER
-      {.name = "hopper",
-       .run = decode::run_hopper_attention,
-       .declines = decode::hopper_attention_declines,
-       .workspace_bytes = decode::mma_attention_workspace,
-       .where = kWhere},
-#endif
-#ifndef KARAT_EMULATOR
-      {.name = "mma",
-       .run = decode::run_mma_attention,
-       .declines = decode::mma_attention_declines,
-       .workspace_bytes = decode::mma_attention_workspace,
-       .where = kWhere},
-#endif
-      {.name = "portable",
-       .run = decode::run_portable_attention,
-       .workspace_bytes = decode::portable_attention_workspace},
-  };
-  return kKernels;
-}
 
 void MqaLogitsArgs::check() const {
   const Checks checks("mqa_logits");

@@ -23,29 +23,40 @@ struct TokenTile {
   float scratch[kTeamScratchBytes / sizeof(float)];
 };
 
-/// One head against tokens [first, end). A thread scores one token of a tile, then adds the whole tile to its
-/// own columns of the partial result.
-__device__ void attend(const PagedAttention& problem, int64_t b, int64_t head, int64_t first, int64_t end,
-                       int64_t index) {
+__device__ float dot_of(const Operand& q, const char* query, const Operand& k, const char* key, int64_t width,
+                        float dot) {
+  for (int64_t p = 0; p < width; ++p)
+    dot = fmaf(load_float(query + p * q.stride_bytes[2], 0, q.dtype),
+               load_element(key + p * k.stride_bytes[3], k.dtype), dot);
+  return dot;
+}
+
+/// One head against its keys [first, end). A thread scores one token of a tile, then adds the whole tile to
+/// its own columns of the partial result.
+__device__ void attend(const PagedAttention& problem, int64_t row, int64_t head, const Keys& keys,
+                       int64_t first, int64_t end, int64_t index) {
   auto& tile = *shared_memory<TokenTile>();
   const int64_t kv_head = head / problem.group;
-  float* partial = problem.partials + index * problem.head_dim;
-  for (int64_t p = threadIdx.x; p < problem.head_dim; p += kThreads) partial[p] = 0;
+  float* partial = problem.partials + index * problem.dvo;
+  for (int64_t p = threadIdx.x; p < problem.dvo; p += kThreads) partial[p] = 0;
   Statistics total = {kLowestScore, 0};
   for (; first < end; first += kThreads) {
     float score = -INFINITY;
     float v_scale = 1;
-    if (first + threadIdx.x < end) {
-      const auto [column, slot] = problem.page_size.into(first + threadIdx.x);
-      const int64_t page = *problem.block_tables.at<int32_t>(b, column);
-      float dot = 0;
-      for (int64_t p = 0; p < problem.head_dim; ++p) {
-        dot = fmaf(load_float(problem.q.at(b, head, p), 0, problem.q.dtype),
-                   load_element(problem.k_pages.at(kv_head, page, slot, p), problem.k_pages.dtype), dot);
-      }
+    const int64_t key = first + threadIdx.x;
+    const auto [entry, within] =
+        problem.table.look_up(keys.sequence, keys.first_entry, static_cast<unsigned>(keys.first + key));
+    tile.values[threadIdx.x] = nullptr;
+    if (key < end && *entry >= 0) {
+      const auto [page, slot] = problem.table.place(*entry, within);
+      float dot = dot_of(problem.q, problem.q.at(row, head), problem.k_pages,
+                         problem.k_pages.at(kv_head, page, slot), problem.head_dim, 0);
+      dot = dot_of(problem.q_pe, problem.q_pe.at(row, head), problem.kpe, problem.kpe.at(0, page, slot),
+                   problem.dr, dot);
       if (problem.k_scale.data != nullptr) dot *= *problem.k_scale.at<float>(kv_head, page, slot);
       if (problem.v_scale.data != nullptr) v_scale = *problem.v_scale.at<float>(kv_head, page, slot);
-      score = problem.score(dot);
+      score = problem.score(dot, problem.modifiers.slope(keys.sequence, head),
+                            fabsf(static_cast<float>(keys.position - key)));
       tile.values[threadIdx.x] = problem.v_pages.at(kv_head, page, slot);
     }
     const float largest = fmaxf(total.largest, team_reduce(score, Max{}, kLowestScore, tile.scratch));
@@ -55,11 +66,13 @@ __device__ void attend(const PagedAttention& problem, int64_t b, int64_t head, i
     tile.weights[threadIdx.x] = weight * v_scale;
     __syncthreads();
     const int64_t count = std::min(end - first, int64_t{kThreads});
-    for (int64_t p = threadIdx.x; p < problem.head_dim; p += kThreads) {
+    for (int64_t p = threadIdx.x; p < problem.dvo; p += kThreads) {
       const int64_t offset = p * problem.v_pages.stride_bytes[3];
       float sum = 0;
-      for (int t = 0; t < count; ++t)
-        sum = fmaf(tile.weights[t], load_element(tile.values[t] + offset, problem.v_pages.dtype), sum);
+      for (int t = 0; t < count; ++t) {
+        if (tile.values[t] != nullptr)
+          sum = fmaf(tile.weights[t], load_element(tile.values[t] + offset, problem.v_pages.dtype), sum);
+      }
       partial[p] = fmaf(partial[p], decay, sum);
     }
     __syncthreads();  // the next tile overwrites this one
@@ -68,19 +81,20 @@ __device__ void attend(const PagedAttention& problem, int64_t b, int64_t head, i
   if (threadIdx.x == 0) problem.statistics[index] = total;
 }
 
-/// Cuts every sequence into at most `splits` ranges.
+/// Cuts every query's keys into at most `splits` ranges.
 __global__ void __launch_bounds__(kThreads, 1)
     attention_kernel(const __grid_constant__ PagedAttention problem, int64_t splits) {
-  for (int64_t job = blockIdx.x; job < problem.batch * splits * problem.heads; job += gridDim.x) {
+  for (int64_t job = blockIdx.x; job < problem.rows * splits * problem.heads; job += gridDim.x) {
     const auto [slot, head] = divide(job, problem.heads);
-    const auto [b, split] = divide(slot, splits);
-    const int64_t length = problem.length(b);
+    const auto [row, split] = divide(slot, splits);
+    const Keys keys = problem.keys_of(row);
+    const int64_t length = keys.count;
     const int64_t tokens =
         ceil_div(std::max<int64_t>(divide(length + splits - 1, splits).quotient, 1), 64) * 64;
     const int64_t count = std::max<int64_t>(divide(length + tokens - 1, tokens).quotient, 1);
     if (split >= count) continue;
-    if (split == 0 && head == 0 && threadIdx.x == 0) problem.ranges[b] = {slot, count};
-    attend(problem, b, head, split * tokens, std::min((split + 1) * tokens, length),
+    if (split == 0 && head == 0 && threadIdx.x == 0) problem.ranges[row] = {slot, count};
+    attend(problem, row, head, keys, split * tokens, std::min((split + 1) * tokens, length),
            problem.partial_index(slot, head));
   }
 }
@@ -119,8 +133,7 @@ __device__ __forceinline__ Partial merge_ranges(const PagedAttention& problem, i
       if (range < ranges) batch[k].statistics = problem.statistics[index];
 #pragma unroll
       for (int64_t i = 0, p = first; i < kLaneColumns; ++i, p += kWarpSize) {
-        if (range < ranges && p < problem.head_dim)
-          batch[k].sums[i] = problem.partials[index * problem.head_dim + p];
+        if (range < ranges && p < problem.dvo) batch[k].sums[i] = problem.partials[index * problem.dvo + p];
       }
     }
 #pragma unroll
@@ -129,12 +142,17 @@ __device__ __forceinline__ Partial merge_ranges(const PagedAttention& problem, i
   return total;
 }
 
+/// There is an lse even without columns.
+__host__ __device__ int64_t count_runs(const PagedAttention& problem) {
+  return std::max<int64_t>(ceil_div(problem.dvo, kMergeColumns), 1);
+}
+
 /// A block per head and run of columns. Its warps share out the ranges, and then merge in a tree.
 __global__ void __launch_bounds__(kMergeWarps* kWarpSize)
     merge_kernel(const __grid_constant__ PagedAttention problem) {
   Partial* own = shared_memory<Partial>() + size_t{threadIdx.y} * kWarpSize + threadIdx.x;
-  const int64_t runs = ceil_div(problem.head_dim, kMergeColumns);
-  for (int64_t job = blockIdx.x; job < problem.batch * problem.heads * runs; job += gridDim.x) {
+  const int64_t runs = count_runs(problem);
+  for (int64_t job = blockIdx.x; job < problem.rows * problem.heads * runs; job += gridDim.x) {
     const auto [row, run] = divide(job, runs);
     const auto [b, head] = divide(row, problem.heads);
     wait_for_previous_kernel();
@@ -147,17 +165,23 @@ __global__ void __launch_bounds__(kMergeWarps* kWarpSize)
       __syncthreads();
       if (threadIdx.y < half) total.add(own[size_t{half} * kWarpSize]);
     }
+    if (threadIdx.y == 0) {
+      const float denominator = problem.finish(b, head, total.statistics, first == 0);
 #pragma unroll
-    for (int64_t i = 0, p = first; i < kLaneColumns; ++i, p += kWarpSize) {
-      if (threadIdx.y == 0 && p < problem.head_dim)
-        problem.store(b, head, p, total.sums[i], total.statistics.sum);
+      for (int64_t i = 0, p = first; i < kLaneColumns; ++i, p += kWarpSize) {
+        if (p < problem.dvo) problem.store(b, head, p, total.sums[i] / denominator);
+      }
     }
     __syncthreads();  // the next job overwrites the tree
   }
 }
 
-int64_t portable_splits(const PagedAttentionArgs& args) {
-  return std::clamp<int64_t>(ceil_div(capacity_of(args), kThreads), 1, args.k_splits);
+/// Many queries fill a GPU uncut, and their partial results would take much workspace.
+int64_t portable_splits(const PagedCall& call) {
+  constexpr int64_t kEnoughJobs = 1 << 16;
+  const int64_t wanted =
+      std::min(call.k_splits, ceil_div(kEnoughJobs, std::max<int64_t>(call.rows() * call.heads(), 1)));
+  return std::clamp<int64_t>(ceil_div(call.most_keys(), kThreads), 1, wanted);
 }
 
 constexpr int kHeadTile = 16;
@@ -231,7 +255,7 @@ __global__ void __launch_bounds__(kThreads) logits_kernel(const __grid_constant_
 void merge_partials(const PagedAttention& problem, int64_t usual_ranges, const Launch& launch) {
   const unsigned warps = std::bit_ceil(
       static_cast<unsigned>(std::min<int64_t>(ceil_div(usual_ranges, kMergeBatch), kMergeWarps)));
-  const int64_t jobs = problem.batch * problem.heads * ceil_div(problem.head_dim, kMergeColumns);
+  const int64_t jobs = problem.rows * problem.heads * count_runs(problem);
   const int64_t resident = int64_t{usable_sms(launch)} * kMergeWarps / warps;
   launch_overlapped(
       merge_kernel,
@@ -239,15 +263,15 @@ void merge_partials(const PagedAttention& problem, int64_t usual_ranges, const L
       launch, problem);
 }
 
-size_t portable_attention_workspace(const PagedAttentionArgs& args, const Launch& /*launch*/) {
-  return PagedAttention::workspace_bytes(args, args.q.shape[0] * portable_splits(args));
+size_t portable_attention_workspace(const PagedCall& call, const Launch& /*launch*/) {
+  return PagedAttention::workspace_bytes(call, call.rows() * portable_splits(call));
 }
 
-void run_portable_attention(const PagedAttentionArgs& args, const Launch& launch) {
-  if (args.out.size() == 0) return;
-  const int64_t splits = portable_splits(args);
-  const PagedAttention problem = PagedAttention::of(args, args.q.shape[0] * splits, launch);
-  const unsigned blocks = blocks_for(problem.batch * splits * problem.heads, launch);
+void run_portable_attention(const PagedCall& call, const Launch& launch) {
+  if (call.rows() * call.heads() == 0) return;
+  const int64_t splits = portable_splits(call);
+  const PagedAttention problem = PagedAttention::of(call, call.rows() * splits, launch);
+  const unsigned blocks = blocks_for(problem.rows * splits * problem.heads, launch);
   launch_kernel(attention_kernel, {blocks, kThreads, sizeof(TokenTile)}, launch, problem, splits);
   merge_partials(problem, splits, launch);
 }

@@ -2,6 +2,7 @@
 //
 // The sequences are laid end to end, each after a gap that stands for the time to start it, and that line is
 // cut into equal shares. So a share is some whole sequences, and a range of another at either end.
+// Each row of q counts as a sequence, of the tokens that it sees.
 #pragma once
 
 #include "common/team.cuh"
@@ -33,7 +34,7 @@ class Share {
       end_ = span_of(problem, index);
       return;
     }
-    const auto batch = static_cast<int>(problem.batch);
+    const auto batch = static_cast<int>(problem.rows);
     for (int first = 0; first < batch; first += kWarpSize)
       total_ += warp_reduce(span_of(problem, first + lane()), Sum{});
     shares_ = static_cast<int>(std::clamp<int64_t>(divide(total_, kShortestShare).quotient,
@@ -51,7 +52,7 @@ class Share {
   __device__ bool next(const PagedAttention& problem, bool records, TokenRange& range) {
     while (start_ < end_) {
       const int b = b_++;
-      const int64_t length = problem.length(b);
+      const int64_t length = problem.keys_of(b).count;
       const int64_t origin = start_ + kGap;
       start_ = origin + rounds_of(length);
       const int64_t first = std::max(begin_, origin) - origin;
@@ -78,7 +79,7 @@ class Share {
     return std::max(static_cast<int>(ceil_div(length, kRound)), 1);
   }
   [[nodiscard]] __device__ int span_of(const PagedAttention& problem, int b) const {
-    return b < problem.batch ? kGap + rounds_of(problem.length(b)) : 0;
+    return b < problem.rows ? kGap + rounds_of(problem.keys_of(b).count) : 0;
   }
   [[nodiscard]] __device__ int64_t share_at(int64_t round) const {
     return divide((round + 1) * shares_ - 1, total_).quotient;

@@ -11,7 +11,7 @@
 //
 // Over an 8-bit cache the second product is in tf32: p times V's scale needs the range of f32.
 //
-// A stage is 8.6 KiB at 256 bytes per row. A ring has three, or as many as the limit on shared memory allows.
+// A stage is 8.5 KiB at 256 bytes per row. A ring has three, or as many as the limit on shared memory allows.
 #include "common/overlap.cuh"
 #include "decode/shares.cuh"
 #include "sm80/copies.cuh"
@@ -35,6 +35,7 @@ constexpr int blocks_per_sm(int row_bytes) { return std::min(512 / row_bytes, 4)
 struct Job : TokenRange {
   unsigned kv_head, first_head;
   int heads;
+  Keys keys;  ///< within which the range lies
 };
 
 /// A block's place in its work.
@@ -53,10 +54,13 @@ struct Config {
   static constexpr int kKeyPacks = kDim / (4 * kPackSize);    ///< per lane and token
   static constexpr int kValuePacks = kDim / (8 * kPackSize);  ///< per lane and token
 
-  /// A step's 16 tokens of K, then of V. The padding spreads the rows over the banks.
-  struct alignas(16) Stage {
-    Pack<kBytes> rows[2 * kStep][(kRowBytes + 16) / sizeof(Pack<kBytes>)];
-    float scales[2 * kStep];
+  /// A step's 16 tokens of K, then of V. The 16 bytes after a row's packs spread the rows over the banks.
+  struct Stage {
+    struct alignas(16) Row {
+      Pack<kBytes> packs[kRowBytes / sizeof(Pack<kBytes>)];
+      float scale;
+      float distance;  ///< from the query; negative if there is no such token
+    } rows[2 * kStep];
   };
   struct Result {
     Statistics statistics[kHeadTile];
@@ -104,25 +108,31 @@ class Loader {
     look_up();
   }
 
-  /// Zeros stand for the tokens beyond the range and the elements beyond head_dim.
+  /// Zeros stand for the tokens beyond the range or not listed, and the elements beyond the head size.
   __device__ __forceinline__ void request(typename C::Stage& stage) {
     if (first_ < job_.end) {
       constexpr int kChunks = C::kRowBytes / 16;
-      const unsigned tokens = job_.end - first_;
-      const auto own_row = reinterpret_cast<uintptr_t>(locate(problem_.k_pages, problem_.v_pages));
+      const bool exists = entry_ >= 0;
+      const unsigned existing = __ballot_sync(kWholeWarp, exists);
+      const Place place = problem_.table.place(std::max(entry_, 0), within_);
+      const auto own_row = reinterpret_cast<uintptr_t>(locate(problem_.k_pages, problem_.v_pages, place));
       const int byte = static_cast<int>(lane_ % kChunks) * 16;
-      const int bytes = std::min(std::max(static_cast<int>(problem_.head_dim) * C::kBytes - byte, 0), 16);
+      const auto bytes_of = [&](int64_t width) {
+        return std::clamp(static_cast<int>(width) * C::kBytes - byte, 0, 16);
+      };
 #pragma unroll
       for (int pass = 0; pass < kChunks; ++pass) {
         const unsigned row = pass * (kWarpSize / kChunks) + lane_ / kChunks;
         const auto* source =
             reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, own_row, static_cast<int>(row)));
-        sm80::copy_chunk(reinterpret_cast<char*>(stage.rows[row]) + byte, source + byte,
-                         row % kStep < tokens ? bytes : 0);
+        const int bytes = bytes_of(pass < kChunks / 2 ? problem_.head_dim : problem_.dvo);
+        sm80::copy_chunk(reinterpret_cast<char*>(stage.rows[row].packs) + byte, source + byte,
+                         (existing >> row & 1) != 0 ? bytes : 0);
       }
       if constexpr (C::kBytes == 1)
-        sm80::copy_float(stage.scales[lane_], locate(problem_.k_scale, problem_.v_scale),
-                         lane_ % kStep < tokens);
+        sm80::copy_float(stage.rows[lane_].scale, locate(problem_.k_scale, problem_.v_scale, place), exists);
+      const int ahead = static_cast<int>(first_ + lane_ % kStep) - job_.keys.position;
+      stage.rows[lane_].distance = exists ? fabsf(static_cast<float>(ahead)) : -1;
       first_ += kRound;
       look_up();
     }
@@ -132,20 +142,22 @@ class Loader {
  private:
   __device__ __forceinline__ void look_up() {
     const unsigned token = first_ + lane_ % kStep;
-    const Quotient place = problem_.page_size.into(token);
-    slot_ = static_cast<unsigned>(place.remainder);
-    if (token < job_.end) page_ = __ldg(problem_.block_tables.at<unsigned>(job_.b, place.quotient));
+    const Keys& keys = job_.keys;
+    const auto [entry, within] = problem_.table.look_up(keys.sequence, keys.first_entry, keys.first + token);
+    within_ = within;
+    entry_ = token < job_.end ? __ldg(entry) : -1;
   }
-  [[nodiscard]] __device__ const char* locate(const Operand& k, const Operand& v) const {
-    return lane_ < kStep ? k.at(job_.kv_head, page_, slot_) : v.at(job_.kv_head, page_, slot_);
+  [[nodiscard]] __device__ const char* locate(const Operand& k, const Operand& v, Place place) const {
+    return lane_ < kStep ? k.at(job_.kv_head, place.page, place.slot)
+                         : v.at(job_.kv_head, place.page, place.slot);
   }
 
   const PagedAttention& problem_;
   const Job& job_;
   const unsigned lane_ = threadIdx.x % kWarpSize;
   unsigned first_;
-  unsigned page_ = 0;
-  unsigned slot_ = 0;
+  int entry_ = -1;
+  unsigned within_ = 0;
 };
 
 /// One warp's registers and the parts of its step.
@@ -159,11 +171,14 @@ struct Warp {
   Pack<2> queries[C::kKeyPacks] = {};  ///< packs t, t + 4, ... of head g
   float sums[C::kValuePacks][4][4] = {};
   Statistics total = {kLowestScore, 0};  ///< of head g; the sum is over this lane's tokens
+  float slope = 0;                       ///< of head g
 
   /// The place in a step of this lane's score i.
   [[nodiscard]] __device__ int token(int i) const { return 2 * t + i % 2 + i / 2 * 8; }
 
   __device__ __forceinline__ void load_queries(const Job& job) {
+    if (g < job.heads && job.keys.count > 0)
+      slope = problem.modifiers.slope(job.keys.sequence, job.first_head + g);
     const auto* source = problem.q.at<uint16_t>(job.b, job.first_head + g) + t * kPackSize;
     const int elements = g < job.heads ? static_cast<int>(problem.head_dim) - t * kPackSize : 0;
 #pragma unroll
@@ -182,7 +197,7 @@ struct Warp {
       const Pack<2>& q = queries[j];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const Pack<C::kBytes> stored = stage.rows[8 * half + g][4 * j + t];
+        const Pack<C::kBytes> stored = stage.rows[8 * half + g].packs[4 * j + t];
         Pack<2> k;
         if constexpr (C::kBytes == 1) {
           k = narrow_as<C::kDType, 2>(widen_codes(stored, problem.k_pages.dtype));  // exact
@@ -198,12 +213,13 @@ struct Warp {
   }
 
   /// Turns dot products into the weights of V, and brings the sums to the new maximum.
-  __device__ __forceinline__ void softmax(float (&x)[4], const Stage& stage, unsigned tokens_left) {
+  __device__ __forceinline__ void softmax(float (&x)[4], const Stage& stage) {
     float largest = total.largest;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if constexpr (C::kBytes == 1) x[i] *= stage.scales[token(i)];
-      x[i] = static_cast<unsigned>(token(i)) < tokens_left ? problem.score(x[i]) : -INFINITY;
+      if constexpr (C::kBytes == 1) x[i] *= stage.rows[token(i)].scale;
+      const float distance = stage.rows[token(i)].distance;
+      x[i] = distance >= 0 ? problem.score(x[i], slope, distance) : -INFINITY;
       largest = fmaxf(largest, x[i]);
     }
     if (__any_sync(kWholeWarp, largest > total.largest) != 0) {
@@ -219,7 +235,7 @@ struct Warp {
     for (int i = 0; i < 4; ++i) {
       x[i] = expf(x[i] - total.largest);
       total.sum += x[i];
-      if constexpr (C::kBytes == 1) x[i] *= stage.scales[kStep + token(i)];
+      if constexpr (C::kBytes == 1) x[i] *= stage.rows[kStep + token(i)].scale;
     }
   }
 
@@ -229,7 +245,7 @@ struct Warp {
     for (int j = 0; j < C::kValuePacks; ++j) {
       Pack<C::kBytes> v[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) v[i] = stage.rows[kStep + token(i)][8 * j + g];
+      for (int i = 0; i < 4; ++i) v[i] = stage.rows[kStep + token(i)].packs[8 * j + g];
       if constexpr (C::kBytes == 1) {
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
@@ -279,16 +295,18 @@ __device__ __forceinline__ void merge_warps(const PagedAttention& problem, const
     }
     const int64_t index = problem.partial_index(job.slot, job.first_head + head);
     if (job.slot >= 0 && threadIdx.x % kWarpSize == 0) problem.statistics[index] = total;
+    const float denominator =
+        job.slot >= 0 ? 1 : problem.finish(job.b, job.first_head + head, total, threadIdx.x % kWarpSize == 0);
 #pragma unroll 1
-    for (int p = static_cast<int>(threadIdx.x) % kWarpSize; p < problem.head_dim; p += kWarpSize) {
+    for (int p = static_cast<int>(threadIdx.x) % kWarpSize; p < problem.dvo; p += kWarpSize) {
       float sum = 0;
 #pragma unroll
       for (int warp = 0; warp < kWarps; ++warp)
         sum = fmaf(decays[warp], shared[warp].result.sums[head][p], sum);
       if (job.slot >= 0) {
-        problem.partials[index * problem.head_dim + p] = sum;
+        problem.partials[index * problem.dvo + p] = sum;
       } else {
-        problem.store(job.b, job.first_head + head, p, sum, total.sum);
+        problem.store(job.b, job.first_head + head, p, sum / denominator);
       }
     }
   }
@@ -313,7 +331,7 @@ __device__ __forceinline__ void attend(const PagedAttention& problem, const Job&
     __syncwarp();  // every lane's copies have arrived
     float x[4];
     warp.multiply_keys(x, ring(stage));
-    warp.softmax(x, ring(stage), job.end - first);
+    warp.softmax(x, ring(stage));
     warp.add_values(x, ring(stage));
     __syncwarp();  // every lane has left the stage
     loader.request(ring(stage));
@@ -344,6 +362,7 @@ __device__ __forceinline__ Progress advance(Progress at, const PagedAttention& p
     at.job.first_head = at.job.kv_head * static_cast<unsigned>(problem.group) + first_in_group;
     at.job.heads = static_cast<int>(std::min(problem.group - first_in_group, int64_t{kHeadTile}));
   }
+  at.job.keys = problem.keys_of(at.job.b);
   return at;
 }
 
@@ -366,20 +385,24 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm(C::kRowBytes))
   }
 }
 
-Jobs choose_jobs(const PagedAttentionArgs& args, const Launch& launch) {
-  const int64_t batch = args.q.shape[0];
-  const int64_t kv_heads = args.k_pages.shape[0];
-  const int64_t tiles = kv_heads * ceil_div(args.q.shape[1] / kv_heads, kHeadTile);
-  const int64_t resident = int64_t{usable_sms(launch)} *
-                           blocks_per_sm(padded_head_dim(args.q.shape[2]) * size_of(args.k_pages.dtype));
-  // Cutting costs a second kernel, which short sequences do not repay.
-  const bool cuts = capacity_of(args) > (5 * batch * tiles >= resident ? 1024 : 512);
-  const int64_t shares = cuts ? std::max<int64_t>(resident / tiles, 1) : 0;
-  return {static_cast<unsigned>(tiles * (cuts ? shares : batch)), static_cast<int>(shares)};
+int64_t count_head_tiles(const PagedCall& call) {
+  return call.kv_heads() * ceil_div(call.heads() / call.kv_heads(), kHeadTile);
 }
 
-int64_t count_slots(const PagedAttentionArgs& args, const Jobs& jobs) {
-  return jobs.shares > 0 ? Share<kRound>::count_slots(args.q.shape[0], jobs.shares) : 0;
+Jobs choose_jobs(const PagedCall& call, const Launch& launch) {
+  const int64_t tiles = count_head_tiles(call);
+  const int row_bytes = padded_head_dim(std::max(call.k.shape[3], call.v.shape[3])) * size_of(call.k.dtype);
+  const int64_t resident = int64_t{usable_sms(launch)} * blocks_per_sm(row_bytes);
+  // Cutting costs a second kernel, which short sequences do not repay. Every block would have to find the
+  // sequence of each of a prefill's many rows.
+  const bool cuts = call.most_keys() > (5 * call.rows() * tiles >= resident ? 1024 : 512) &&
+                    (!call.is_varlen() || call.rows() <= resident);
+  const int64_t shares = cuts ? std::max<int64_t>(resident / tiles, 1) : 0;
+  return {static_cast<unsigned>(tiles * (cuts ? shares : call.rows())), static_cast<int>(shares)};
+}
+
+int64_t count_slots(const PagedCall& call, const Jobs& jobs) {
+  return jobs.shares > 0 ? Share<kRound>::count_slots(call.rows(), jobs.shares) : 0;
 }
 
 template <class C>
@@ -398,52 +421,52 @@ template <DType kDType>
 void launch_by_size(const PagedAttention& problem, const Jobs& jobs, int shared_bytes, const Launch& launch) {
   dispatch_size<1, 2>(problem.k_pages.dtype, [&](auto bytes) {
     constexpr int kBytes = decltype(bytes)::value;
-    const int head_dim = padded_head_dim(problem.head_dim);
+    const int head_dim = padded_head_dim(std::max(problem.head_dim, problem.dvo));
     if (head_dim == 64) return launch_as<Config<kDType, 64, kBytes>>(problem, jobs, shared_bytes, launch);
     if (head_dim == 128) return launch_as<Config<kDType, 128, kBytes>>(problem, jobs, shared_bytes, launch);
     launch_as<Config<kDType, 256, kBytes>>(problem, jobs, shared_bytes, launch);
   });
 }
 
-void run_within(int shared_bytes, const PagedAttentionArgs& args, const Launch& launch) {
-  const Jobs jobs = choose_jobs(args, launch);
-  const PagedAttention problem = PagedAttention::of(args, count_slots(args, jobs), launch);
-  (args.q.dtype == DType::f16 ? launch_by_size<DType::f16>
+void run_within(int shared_bytes, const PagedCall& call, const Launch& launch) {
+  const Jobs jobs = choose_jobs(call, launch);
+  const PagedAttention problem = PagedAttention::of(call, count_slots(call, jobs), launch);
+  (call.q.dtype == DType::f16 ? launch_by_size<DType::f16>
                               : launch_by_size<DType::bf16>)(problem, jobs, shared_bytes, launch);
   if (jobs.shares == 0) return;
   // A long sequence among short ones has more ranges than the mean.
-  const int64_t mean_ranges = std::min(jobs.shares / problem.batch, problem.capacity / (2 * kRound));
+  const int64_t mean_ranges = std::min(jobs.shares / problem.rows, call.most_keys() / (2 * kRound));
   merge_partials(problem, std::max<int64_t>(mean_ranges, 8), launch);
 }
 
 }  // namespace
 
-const char* mma_attention_declines(const PagedAttentionArgs& args) {
-  if (args.q.dtype == DType::f32) return "the dtype is neither f16 nor bf16";
-  if (size_of(args.k_pages.dtype) != size_of(args.v_pages.dtype)) return "only one of K and V is quantized";
-  if (args.out.size() == 0 || args.q.shape[0] * args.q.shape[1] > INT32_MAX)
+const char* mma_attention_declines(const PagedCall& call) {
+  if (call.q.dtype == DType::f32) return "the dtype is neither f16 nor bf16";
+  if (size_of(call.k.dtype) != size_of(call.v.dtype)) return "only one of K and V is quantized";
+  if (call.out.size() == 0 || call.rows() * call.heads() > INT32_MAX)
     return "the output is empty, or has 2^31 heads";
-  if (args.q.shape[2] > 256) return "head_dim is above 256";
-  if (args.q.strides[2] != 1) return "the last stride of q is not 1";
-  if (!lines_are_aligned(args.k_pages, 3) || !lines_are_aligned(args.v_pages, 3))
+  if (std::max(call.k.shape[3], call.v.shape[3]) > 256) return "a head size is above 256";
+  if (call.q.strides[2] != 1) return "the last stride of q is not 1";
+  if (!lines_are_aligned(call.k, 3) || !lines_are_aligned(call.v, 3))
     return "the pages need a unit last stride, and a base and pitches in multiples of 16 bytes";
   return nullptr;
 }
 
-const char* hopper_attention_declines(const PagedAttentionArgs& args) {
-  return device_info().compute_capability != 90 ? "the GPU is not a Hopper" : mma_attention_declines(args);
+const char* hopper_attention_declines(const PagedCall& call) {
+  return device_info().compute_capability != 90 ? "the GPU is not a Hopper" : mma_attention_declines(call);
 }
 
-size_t mma_attention_workspace(const PagedAttentionArgs& args, const Launch& launch) {
-  return PagedAttention::workspace_bytes(args, count_slots(args, choose_jobs(args, launch)));
+size_t mma_attention_workspace(const PagedCall& call, const Launch& launch) {
+  return PagedAttention::workspace_bytes(call, count_slots(call, choose_jobs(call, launch)));
 }
 
-void run_mma_attention(const PagedAttentionArgs& args, const Launch& launch) {
-  run_within(sm80::kSharedMemoryBytes, args, launch);
+void run_mma_attention(const PagedCall& call, const Launch& launch) {
+  run_within(sm80::kSharedMemoryBytes, call, launch);
 }
 
-void run_hopper_attention(const PagedAttentionArgs& args, const Launch& launch) {
-  run_within(device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), args, launch);
+void run_hopper_attention(const PagedCall& call, const Launch& launch) {
+  run_within(device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), call, launch);
 }
 
 }  // namespace karat::kernels::decode

@@ -30,7 +30,9 @@ Tensor errors_of(const Tensor& saved, const Expectation& result, const Tolerance
   Tensor errors(DType::f64, saved.shape());
   parallel_for(saved.size(), [&](int64_t i) {
     const double rounding = stored.unit * std::abs(saved[i]) + (result.bound[i] > 0 ? stored.underflow : 0);
-    errors.set(i, result.state_at(i) == State::checked ? result.bound[i] + 2 * rounding : kInfinity);
+    // One that only has to be written is in the kernel's own convention, within which it is as accurate.
+    const bool is_bounded = result.state_at(i) == State::checked || result.state_at(i) == State::written;
+    errors.set(i, is_bounded ? result.bound[i] + 2 * rounding : kInfinity);
   });
   return errors;
 }

@@ -286,6 +286,12 @@ Filter Filter::parse(std::string_view text, bool is_domain) {
       apply_placement(filter.placement_, term);
     } else if (field_of(term) == "strides" || field_of(term) == "align") {
       tensor_terms.push_back(term);
+    } else if (field_of(term) == "present") {
+      if (std::get<int64_t>(setting_of(term, param::flag(term.key, false))) == 0) {
+        filter.keep_absent(term.key.substr(0, term.key.find('.')));
+      } else {
+        filter.terms_.push_back(std::move(term));
+      }
     } else if (term.key == "empty" || term.key == "alias") {
       const bool admitted = std::get<int64_t>(setting_of(term, param::flag(term.key, false))) != 0;
       (term.key == "empty" ? filter.empty_ : filter.alias_) = admitted;
@@ -342,6 +348,10 @@ void Filter::prefer_params(const std::vector<const Op*>& ops) {
 
 void Filter::check_keys(const std::vector<const Op*>& ops) const {
   for (const Term& term : terms_) {
+    if (field_of(term) == "present") {
+      check_tensor_name(term.key.substr(0, term.key.find('.')), ops);
+      continue;
+    }
     const auto has_key = [&](const Op* op) { return op->find_param(term.key) != nullptr; };
     (term.key == "options" && std::ranges::none_of(ops, has_key) ? check_options : check_term)(term, ops);
   }
@@ -385,6 +395,11 @@ std::optional<std::string> Filter::objection(const Case& c, const Tensors* input
   for (const Term& term : terms_) {
     const Case& given = large && term.key != kCopiesGuard ? *large : c;
     if (c.op->find_param(term.key) != nullptr && !term.holds(given.value(term.key), given)) return term.text;
+    if (field_of(term) != "present") continue;
+    for (const TensorSpec& spec : c.op->tensors(c)) {
+      if (spec.optional && term.key == spec.name + ".present" && !c.options_of(spec.name).present)
+        return term.text;
+    }
   }
   for (const TensorSpec& spec : c.tensors()) {
     if (spec.optional && !admits_input(spec.name)) return spec.name + ".present=false";

@@ -138,6 +138,12 @@ std::vector<Case> cases_with_every_tensor(const Op& op) {
     for (const Param& param : op.params) {
       for (const Case& variant : variants_in(census.partials[next], param)) census.consider(variant);
     }
+    // An optional input may bring other tensors, such as its gradient.
+    Case with_optional = census.partials[next];
+    for (const TensorSpec& spec : op.tensors(census.cases[next])) {
+      if (spec.optional) with_optional.options[spec.name].present = true;
+    }
+    census.consider(with_optional);
   }
   return std::move(census.cases);
 }

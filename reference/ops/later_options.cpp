@@ -37,7 +37,7 @@ Names find_later_options(const Op& op) {
 Names names_in(const Filter& domain) {
   Names names;
   for (const Term& term : domain.terms()) {
-    names.push_back(term.key);
+    names.push_back(term.key.substr(0, term.key.find(".present")));
     if (term.test != Term::Test::one_of) continue;
     for (const std::string& operand : term.operands) names.push_back(term.key + "=" + operand);
   }

@@ -48,6 +48,7 @@ KARAT_OP(paged_mqa_logits)
 KARAT_OP(rope)
 KARAT_OP(kv_append)
 KARAT_OP(merge_attention)
+KARAT_OP(mla_attention)
 
 KARAT_OP(cross_entropy_fwd)
 KARAT_OP(cross_entropy_bwd)

@@ -27,9 +27,9 @@ struct Sharing {
   Sharing(std::vector<int> lengths, int shares)
       : recorded(lengths.size(), {-1, -1}), of_sequence(lengths.size()), tokens_of_share(shares) {
     const PagedAttention problem = {
-        .lengths = Operand::of(TensorView::dense(lengths.data(), DType::i32, {std::ssize(lengths)})),
-        .batch = std::ssize(lengths),
-        .capacity = INT32_MAX,
+        .table = {.lengths = {lengths.data(), DType::i32, {1}}, .capacity = INT32_MAX},
+        .rows = std::ssize(lengths),
+        .reach_left = INT32_MAX,
         .ranges = recorded.data()};
     std::vector<TokenRange> ranges(lengths.size());
     for (int index = 0; index < shares; ++index) {

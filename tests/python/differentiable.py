@@ -20,6 +20,7 @@ CALLS = [
         {"bias_type": "post_scale", "dropout": 0.25, "seed": 3, "format": "bhsd"},
         {"q": (1, 2, 3, 4), "k": (1, 1, 5, 4), "v": (1, 1, 5, 2), "bias": (1, 1, 3, 5)},
     ),
+    ("attention_fwd", {"soft_cap": 1.5, "chunk": 2}, {"qkv": (1, 3, 3, 2, 4), "sinks": (2,)}),
     ("gemm", {}, {"a": (2, 3, 4), "b": (5, 4), "c": (2, 3, 5)}),
     ("gemm", {"layout": "nn"}, {"a": (3, 4), "b": (4, 5)}),
     ("gemm", {"layout": "tn"}, {"a": (4, 3), "b": (4, 5)}),

@@ -17,6 +17,7 @@ PART = [
     "^attention_fwd (f16|bf16 narrow_intermediates|e4m3>bf16) (o|lse)",
     "^attention_bwd (bf16|e4m3>e5m2) d[qkv]",
     "^paged_attention i8",
+    "^(attention_fwd cap, ALiBi, sink|paged_attention prefill) bf16 (o|out)$",
     "^mqa_logits e4m3>f32 logits",
     "^softmax_(fwd|bwd) (f32|bf16 narrow_intermediates) (y|dx)",
     "^layernorm_(fwd|bwd) (f32|bf16 narrow_intermediates) (y|mu|rsigma|dx|dgamma|dbeta)",

@@ -1,4 +1,5 @@
 // Attention's references: known answers, and the pass rule against simulated flash kernels.
+#include <numbers>
 #include <numeric>
 
 #include "reference/check/forward_error.h"
@@ -168,13 +169,56 @@ TEST(Attention, MasksAndWindowsShowTheRightKeys) {
               ElementsAre(18, 27, 0));
 }
 
+TEST(Attention, ASinkTakesItsShareAndIsTheLseOfAQueryWithoutKeys) {
+  const std::string line =
+      "sq=2 skv=1 d=1 dtype=f32 mask=causal_bottom_right q.data=0,0 v.data=6 sinks.present=true sinks.data=0";
+  const Problem forward("attention_fwd " + line);
+  EXPECT_THAT(forward.ideal("o"), ElementsAre(0, 3));
+  EXPECT_THAT(forward.ideal("lse"), ElementsAre(0, std::numbers::ln2_v<float>));
+  EXPECT_THAT(Problem("attention_bwd dout.data=5,2 " + line).ideal("dsinks"), ElementsAre(-0.5 * 2 * 3));
+}
+
+TEST(Attention, CatchesTheFaultsThatItsModifiersInvite) {
+  const std::string shape =
+      " b=2 h=2 sq=24 skv=40 d=16 dtype=bf16 slopes.present=true sinks.present=true values=normal:1 ";
+  for (const std::string op : {"attention_fwd", "attention_bwd"}) {
+    const Problem problem(op + shape + "mask=causal_bottom_right soft_cap=1.5 chunk=32");
+    const auto fails = [&](const std::string& words, const char* name = "q", double factor = 1) {
+      Tensors inputs = problem.inputs;
+      for (int64_t i = 0; i < inputs.at(name).size(); ++i)
+        inputs.at(name).set(i, inputs.at(name)[i] * factor);
+      return problem.verdict_on(ideal_outputs(compute_expected(parse_case(op + shape + words), inputs)))
+          .failed();
+    };
+    const std::string right = "mask=causal_bottom_right soft_cap=1.5 chunk=32";
+    EXPECT_FALSE(fails(right));
+    EXPECT_TRUE(fails("mask=causal_bottom_right soft_cap=1.6 chunk=32")) << op;
+    EXPECT_TRUE(fails("mask=causal_bottom_right soft_cap=1.5 chunk=33")) << op;
+    EXPECT_TRUE(fails(right, "sinks", 0.25)) << op << ": the sink is scaled";
+    EXPECT_TRUE(fails(right, "slopes", std::numbers::ln2)) << op << ": the slope misses the change of base";
+  }
+}
+
+TEST(Attention, CausalAlibiLeavesTheLseFreeUnlessThereAreSinks) {
+  const auto passes_moved = [](const std::string& words) {
+    const Problem problem("attention_fwd sq=8 d=4 slopes.present=true " + words);
+    Tensors outputs = problem.ideal();
+    outputs.at("lse").set(7, outputs.at("lse")[7] + 1);
+    return passes(problem.verdict_on(outputs));
+  };
+  EXPECT_TRUE(passes_moved("mask=causal"));
+  EXPECT_FALSE(passes_moved("mask=causal sinks.present=true"));
+  EXPECT_FALSE(passes_moved("mask=none"));
+}
+
 TEST(Attention, CountsTheVisiblePairs) {
   for (const std::string words :
        {"", "mask=causal", "mask=causal_bottom_right window_left=2", "window_right=1",
-        "window_left=0 window_right=20 window_align=bottom_right"}) {
+        "window_left=0 window_right=20 window_align=bottom_right", "chunk=3",
+        "chunk=2 mask=causal_bottom_right", "chunk=4 window_left=1 window_align=bottom_right"}) {
     const Case c = parse_case("attention_fwd sq=1 d=1 " + words);
     for (int64_t size = 0; size < 64; ++size) {
-      const Band band = Band::of(c, size / 8, size % 8);
+      const Band band = band_of(c, size / 8, size % 8);
       int64_t by_query = 0;
       int64_t by_key = 0;
       for (int64_t i = 0; i < 8; ++i) {
@@ -191,6 +235,10 @@ TEST(Attention, RefusesInvalidInputsByRuleAndValue) {
   const auto refusal = [](const std::string& words) {
     return error_of([&] { Problem("attention_bwd b=2 sq=3 d=2 " + words); });
   };
+  EXPECT_THAT(refusal("h=2 sinks.present=true sinks.data=-inf,inf"),
+              HasSubstr("sinks must be finite or -inf, got sinks[1] = inf"));
+  EXPECT_THAT(refusal("slopes.present=true slopes.data=nan"),
+              HasSubstr("slopes must be finite, got slopes[0,0] = nan"));
   EXPECT_THAT(refusal("h=6 hk=4"), HasSubstr("hk must be 1 or 2 or 3 or 6 here, got 4"));
   EXPECT_THAT(refusal("packing=qkv skv=5"), HasSubstr("skv=5 applies only with packing=separate or kv"));
   EXPECT_THAT(refusal("mask=padding seqlens_q.data=1,4"),

@@ -71,6 +71,73 @@ TEST(PagedAttention, NamesABadLengthOrPage) {
   EXPECT_EQ(error("kv_heads=1 lengths.data=4 block_tables.data=0,2"), "(no error)");
 }
 
+TEST(PagedAttention, NamesABadTableOfAnyKind) {
+  const auto error = [](const std::string& words) {
+    return error_of(
+        [&] { Problem("paged_attention heads=1 kv_heads=1 head_dim=1 pages=2 page_size=4 " + words); });
+  };
+  const std::string csr = "table=csr max_pages=2 kv_indptr.data=";
+  EXPECT_THAT(error(csr + "0,3"), HasSubstr("kv_indptr must rise from 0 to at most 2, got kv_indptr[1] = 3"));
+  EXPECT_THAT(error(csr + "0,1 last_page_len.data=0"), HasSubstr("got last_page_len[0] = 0"));
+  EXPECT_THAT(error(csr + "0,2 kv_indices.data=1,2"), HasSubstr("below pages=2, got kv_indices[1] = 2"));
+  EXPECT_THAT(error("varlen=true batch=2 tq=3 cu_seqlens_q.data=0,2,1"),
+              HasSubstr("got cu_seqlens_q[2] = 1"));
+  EXPECT_THAT(error("table=sparse topk=3 indices.data=-1,8,0"), HasSubstr("below 8, got indices[0,1] = 8"));
+  EXPECT_THAT(error("table=sparse topk=3 indices.data=5,-1,5"),
+              HasSubstr("indices must not repeat within a row, got indices[0,2] = 5 again"));
+  EXPECT_THAT(error("table=sparse index_block=3"), HasSubstr("index_block must divide page_size=4, got 3"));
+}
+
+TEST(PagedAttention, TheQueriesAreTheLastTokens) {
+  const auto means = [](const std::string& words) {
+    return Problem(
+               "paged_attention varlen=true tq=3 heads=1 kv_heads=1 head_dim=1 pages=2 page_size=2 "
+               "max_pages=2 "
+               "dtype=f32 q.data=0,0,0 block_tables.data=1,0 v_pages.data=18,27,3,9 cu_seqlens_q.data=0,3 " +
+               words)
+        .ideal("out");
+  };
+  EXPECT_THAT(means("lengths.data=4"), ElementsAre(6, 10, 14.25));
+  EXPECT_THAT(means("lengths.data=2"), ElementsAre(0, 3, 6));
+  EXPECT_THAT(means("lengths.data=4 window_left=1"), ElementsAre(6, 13.5, 22.5));
+  EXPECT_THAT(means("lengths.data=4 chunk=2 causal=false"), ElementsAre(6, 22.5, 22.5));
+}
+
+TEST(PagedAttention, LayoutsAndPackingsChangeNoValue) {
+  const std::string line =
+      "paged_attention batch=3 heads=4 kv_heads=2 head_dim=3 pages=6 page_size=2 k_dtype=e4m3 v_dtype=e4m3 ";
+  for (const char* words : {"kv_layout=nhd", "kv_layout=hnd packing=kv", "packing=kv"})
+    EXPECT_EQ(Problem(line + words).ideal("out"), Problem(line).ideal("out")) << words;
+}
+
+TEST(PagedAttention, ASampledPrefillAgreesWithTheWhole) {
+  const std::string line =
+      "paged_attention varlen=true batch=2 tq=90 heads=4 kv_heads=2 head_dim=8 pages=16 page_size=8 "
+      "with_lse=true cu_seqlens_q.data=0,1,88 lengths.data=30,100";
+  const Problem whole(line);
+  const Problem sampled(line, {.sampling_threshold = 2e5});
+  const Verdict verdict = sampled.verdict_on(whole.ideal());
+  EXPECT_TRUE(passes(verdict));
+  EXPECT_TRUE(verdict.sampled);
+  EXPECT_TRUE(sampled.verdict_on(misreading(whole, "lengths", plus(-1))).failed());
+}
+
+TEST(MlaAttention, CatchesTheFaultsThatItInvites) {
+  const std::string shape =
+      "mla_attention table=sparse tq=2 h=4 pages=2 page_size=8 topk=5 with_lse=true "
+      "indices.data=3,-1,9,0,15,-1,7,0,-1,2 ";
+  const Problem problem(shape + "scale=0.072168784");
+  const auto fails = [&](const Tensors& outputs) { return problem.verdict_on(outputs).failed(); };
+  EXPECT_FALSE(fails(problem.ideal()));
+  EXPECT_TRUE(fails(solved(shape + "scale=0.041666668", problem.inputs))) << "1 / sqrt(576)";
+  EXPECT_TRUE(fails(solved(shape + "scale=0.072168784 lse_base=2", problem.inputs)));
+  EXPECT_TRUE(fails(misreading(problem, "q_pe", [](const Tensor&, int64_t) { return 0; })))
+      << "no positional part";
+  const auto up_to_a_gap = [](const Tensor& indices, int64_t i) { return i == 0 ? indices[i] : -1; };
+  EXPECT_TRUE(fails(misreading(problem, "indices", up_to_a_gap))) << "-1 ends the row";
+  EXPECT_THAT(error_of([&] { parse_case(shape); }), HasSubstr("scale is required"));
+}
+
 TEST(MqaLogits, RectifiesBeforeWeightingAndMovesWindowsLeft) {
   const std::string line =
       "mqa_logits m=1 n=3 heads=2 head_dim=1 q.data=1,-2 kv.data=5,3,-1 kv_scale.data=1,2,0.5 "

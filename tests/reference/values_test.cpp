@@ -126,8 +126,8 @@ TEST(Values, SpecialRunsHideWholeRowsAndTheirFirstAndLastTiles) {
 
 TEST(Values, AnOpHasTheClassesOfItsSiblings) {
   const std::vector<std::pair<Names, const char*>> families = {
-      {{"far_scores"}, "attention_*,paged_attention,softmax_fwd"},
-      {{"sparse"}, "attention_*,paged_attention"},
+      {{"far_scores"}, "attention_*,paged_attention,mla_attention,softmax_fwd"},
+      {{"sparse"}, "attention_*,paged_attention,mla_attention"},
       {{"full", "idle"}, "attention_*,paged_*,mqa_logits,flip_sequences"},
       {{"balanced", "idle"}, "*grouped_gemm,scale_layout"},
       {{"codes"}, "add,*quantize,*transpose,activation_*,*tile,flip_sequences,shift_right,scale_layout"},

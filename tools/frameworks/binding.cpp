@@ -92,6 +92,7 @@ class Binder {
     std::stable_partition(inputs.begin(), inputs.end(), std::not_fn(holds_indices));
     for (const TensorSpec& spec : inputs) learn_factors(spec);
     if (!inputs.empty()) learn_leading_axes(inputs.front());
+    for (const TensorSpec& spec : inputs) learn_broadcast_axis(spec);
     for (const TensorSpec& spec : inputs) take_input(spec);
     for (const TensorSpec& spec : specs_) {
       if (!spec.is_output()) binding_.inputs.push_back(spec.name);
@@ -136,6 +137,15 @@ class Binder {
     for (int64_t axis = 0; axis < -extra; ++axis) {
       if (rules[axis].factor == 1 && spec.shape[axis] == 1) respelled_[rules[axis].dims[0]] = {};
     }
+  }
+
+  /// A first axis that is an attribute and no dim broadcasts when it is 1, and may then be left out.
+  void learn_broadcast_axis(const TensorSpec& spec) {
+    const std::vector<AxisRule>& rules = rules_.at(spec.name);
+    if (rules.size() < 2 || arguments_.at(spec.name).shape.size() + 1 != rules.size()) return;
+    if (spec.shape[0] == 1 && rules[0].factor == 1 &&
+        binding_.c.op->param(rules[0].dims[0]).kind == Param::Kind::integer)
+      respelled_[rules[0].dims[0]] = {};
   }
 
   [[nodiscard]] Spelling spelling_of(const TensorSpec& spec) const {

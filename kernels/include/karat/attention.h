@@ -63,6 +63,11 @@ struct Attention {
 
   LseBase lse_base = LseBase::e;
   TensorView p_scale;  ///< with FP8 inputs
+
+  float soft_cap = 0;  ///< 0 for none
+  int64_t chunk = 0;   ///< 0 for none
+  TensorView slopes;   ///< optional: f32 [h], [1, h] or [b, h]
+  TensorView sinks;    ///< optional: f32 [h]
 };
 
 struct AttentionFwdArgs {
@@ -84,6 +89,7 @@ struct AttentionBwdArgs {
   TensorView dbias;                ///< with a bias
   TensorView ds_scale, ds_amax;    ///< with FP8 inputs
   bool deterministic = false;
+  TensorView dsinks;  ///< with sinks
 
   void check() const;
   static Kernels<AttentionBwdArgs> kernels();

@@ -2,8 +2,10 @@
 //
 //   P = exp(S - lse)       D[i] = dout[i].o[i]       dS[i,j] = P[i,j] * (M[i,j] * dout[i].v[j] - D[i])
 //   dq = scale * dS k      dk = scale * dS^T q       dv = (P * M)^T dout       dbias = bias_scale * dS
+//   dsinks = -sum_i exp(sink - lse[i]) * D[i]
 //
-// Blocks of queries give dq and dbias, and blocks of keys give dk and dv, so that either can be sampled.
+// Under a soft cap, the dS of dq and dk also has the factor 1 - tanh^2. Blocks of queries give dq and dbias,
+// and blocks of keys give dk and dv, so that either can be sampled.
 #include "reference/ops/attention/attention.h"
 #include "reference/ops/attention/attention_core.h"
 #include "reference/ops/attention/attention_plan.h"
@@ -53,11 +55,12 @@ struct Tile {
   Estimates weights;  ///< P * M
   Estimates ds;
   Mask hidden;
+  Estimates cap_slopes;  ///< empty without a cap
 
   Tile(const Attention& head, const Queries& queries, const Keys& keys) {
     const Precision& precision = *queries.lse.precision;
     const Pairs pairs(head, queries.indices, keys.indices);
-    const Estimates p = probabilities(head, pairs, queries.q, keys.k, queries.lse);
+    const Estimates p = probabilities(head, pairs, queries.q, keys.k, queries.lse, &cap_slopes);
     Estimates dp = rounded_in_f32(dots(precision, queries.dout, keys.v), kFoldedFactors);
     if (head.dropout) {
       const Estimates m = precision.exact(dropout_factors(head, queries.indices, keys.indices));
@@ -68,6 +71,11 @@ struct Tile {
     }
     ds = zero_where(pairs.hidden, p * (dp - queries.delta));
     hidden = pairs.hidden;
+  }
+
+  /// Takes dS from the scores back to the scaled dot products.
+  void pass_through_cap() {
+    if (cap_slopes.precision != nullptr) ds = zero_where(hidden, ds * cap_slopes);
   }
 };
 
@@ -117,6 +125,7 @@ class Backward {
       for (const RowMap* map : {&problem_.k, &problem_.v})
         admit_non_finite(block, *map, block.sequences.begin, block.heads.begin);
     });
+    if (expected_.contains("dsinks")) sink_gradients();
     finish();
   }
 
@@ -143,7 +152,7 @@ class Backward {
       }
     }
     for (const auto& [name, rows] : samples)
-      results_.try_emplace(name, problem_, model_, expected_, name, rows);
+      results_.try_emplace(name, model_, expected_, name, rows, problem_.factor(name + "_scale"));
     if (results_.contains("dbias")) dbias_ = &results_.at("dbias");
   }
 
@@ -178,15 +187,15 @@ class Backward {
     for_each_tile(cover(indices, head.keys_of), [&](const Indices& some) {
       const Keys keys(head, some);
       Tile tile(head, queries, keys);
-      dq.add(tile.ds, keys.k);
       is_open = is_open && tile.hidden.rowwise().all();
-      if (!wants_amax && dbias_ == nullptr) return;
-      const Estimates ds = with_rounded_lse(std::move(tile.ds), queries.lse);
-      if (wants_amax) ds_amax_.add(ds * problem_.scale);
-      if (dbias_ == nullptr) return;
-      Lines lines = dbias_->lines(bias_rows(n, a, indices)).shifted(some.front());
-      lines.length = std::ssize(some);
-      add_to_dbias(ds, lines, summing);
+      if (dbias_ != nullptr) {
+        Lines lines = dbias_->lines(bias_rows(n, a, indices)).shifted(some.front());
+        lines.length = std::ssize(some);
+        add_to_dbias(with_rounded_lse(tile.ds, queries.lse), lines, summing);
+      }
+      tile.pass_through_cap();
+      dq.add(tile.ds, keys.k);
+      if (wants_amax) ds_amax_.add(with_rounded_lse(std::move(tile.ds), queries.lse) * problem_.scale);
     });
     gradient(problem_.q)
         .store(unspecified_where(is_open, with_rounded_lse(scaled(dq, indices), queries.lse)),
@@ -211,6 +220,7 @@ class Backward {
       for_each_tile(all_queries, [&](const Indices& some) {
         const Queries queries(problem_, precision_, n, a, some);
         Tile tile(head, queries, keys);
+        tile.pass_through_cap();
         dk.add(transposed(with_rounded_lse(std::move(tile.ds), queries.lse)), queries.q);
         dv.add(transposed(with_rounded_lse(std::move(tile.weights), queries.lse)), queries.dout);
       });
@@ -219,6 +229,39 @@ class Backward {
     gradient(problem_.v)
         .store(dv.result(Eigen::ArrayXd::Ones(std::ssize(indices))),
                rows_of(problem_, problem_.v, n, kv_head, indices));
+  }
+
+  /// It takes every query, in a sampled case too. One that sees no key has o = 0, and adds nothing.
+  void sink_gradients() {
+    Expectation& dsinks = bounded(expected_, "dsinks");
+    const Precision f32(model_);
+    parallel_for(problem_.h, problem_.b * problem_.c["sq"] * problem_.o.width(), [&](int64_t a) {
+      int64_t count = 0;
+      for (int64_t n = 0; n < problem_.b; ++n) count += problem_.queries(n).length;
+      Estimates terms = f32.exact(Doubles::Zero(1, std::max<int64_t>(count, 1)));
+      int64_t filled = 0;
+      for (int64_t n = 0; n < problem_.b; ++n) {
+        for_each_tile({0, problem_.queries(n).length}, [&](const Indices& some) {
+          const Estimates part = sink_terms(Queries(problem_, precision_, n, a, some), a);
+          for (const auto member :
+               {&Estimates::value, &Estimates::bound, &Estimates::drift, &Estimates::variance})
+            (terms.*member).middleCols(filled, part.rows()) = (part.*member).transpose();
+          filled += part.rows();
+        });
+      }
+      store(finite(sum(terms) * -1), Lines::run(a, a + 1), dsinks);
+    });
+  }
+
+  [[nodiscard]] Estimates sink_terms(const Queries& queries, int64_t a) const {
+    const double sink = problem_.inputs.at("sinks")[a];
+    const int64_t rows = queries.lse.rows();
+    // Without a sink, a kernel may still multiply 0 by a D that is not finite.
+    if (sink == -kInfinity) return queries.delta * precision_.exact(Doubles::Zero(rows, 1));
+    const Estimates logit = rounded(rounded_in_f32(precision_.exact(Doubles::Constant(rows, 1, sink)), 2));
+    Estimates p = exp_minus(logit, queries.lse);
+    const Doubles flushed = p.most().min(0x1p-126);
+    return with_rounded_lse(with_drift(std::move(p), flushed) * queries.delta, queries.lse);
   }
 
   [[nodiscard]] Estimates scaled(const WeightedSums& sums, const Indices& rows) const {

@@ -3,15 +3,19 @@
 #include <numbers>
 #include <utility>
 
+#include "reference/ops/attention/modifiers.h"
+
 namespace karat {
 namespace {
 
 int64_t integer_at(const Tensor& tensor, int64_t i) { return static_cast<int64_t>(tensor[i]); }
 
+bool is_causal(const Case& c) { return c.text("mask").find("causal") != std::string::npos; }
+
 }  // namespace
 
 double visible_pairs(const Case& c) {
-  return static_cast<double>(c["b"] * c["h"]) * Band::of(c, c["sq"], c["skv"]).pairs();
+  return static_cast<double>(c["b"] * c["h"]) * band_of(c, c["sq"], c["skv"]).pairs();
 }
 
 std::array<uint32_t, 4> philox4x32_10(std::array<uint32_t, 4> counter, uint64_t key) {
@@ -74,29 +78,10 @@ RowMap RowMap::of_lse(const Case& c) {
           .head_step = c["sq"]};
 }
 
-Band Band::of(const Case& c, int64_t queries, int64_t keys) {
-  const std::string& mask = c.text("mask");
-  const bool is_causal = mask.find("causal") != std::string::npos;
-  const int64_t shift =
-      (is_causal ? mask : c.text("window_align")).ends_with("bottom_right") ? keys - queries : 0;
-  const auto reach = [&](const char* window) { return c[window] < 0 ? queries + keys : c[window]; };
-  return {queries, keys, shift - reach("window_left"), shift + (is_causal ? 0 : reach("window_right"))};
-}
-
-Span Band::keys_of(int64_t i) const {
-  if (i >= queries) return {};
-  return {std::clamp<int64_t>(i + least, 0, keys), std::clamp<int64_t>(i + most + 1, 0, keys)};
-}
-
-double Band::pairs() const {
-  // The sum of clamp(t, 0, keys) over every t below `end`.
-  const auto ramp = [&](int64_t end) {
-    const auto rising = static_cast<double>(std::clamp<int64_t>(end, 0, keys));
-    return rising * (rising - 1) / 2 +
-           static_cast<double>(std::max<int64_t>(end - keys, 0)) * static_cast<double>(keys);
-  };
-  const auto before = [&](int64_t edge) { return ramp(queries + edge) - ramp(edge); };
-  return before(std::min(most + 1, keys)) - before(least);
+Band band_of(const Case& c, int64_t queries, int64_t keys) {
+  const bool is_aligned = c.text(is_causal(c) ? "mask" : "window_align").ends_with("bottom_right");
+  return Band::of(queries, keys, is_aligned ? keys - queries : 0, c["window_left"],
+                  is_causal(c) ? 0 : c["window_right"], c["chunk"]);
 }
 
 AttentionCase::AttentionCase(const Case& of, const Tensors& given)
@@ -166,13 +151,26 @@ Vectors AttentionCase::vectors(const std::string& name, const RowMap& map, int64
 }
 
 Attention AttentionCase::head(int64_t n, int64_t a) const {
-  return {.q = vectors(q.tensor, q, n, a),
-          .k = vectors(k.tensor, k, n, a / group),
-          .v = vectors(v.tensor, v, n, a / group),
-          .keys_of = [own = band(n)](int64_t i) { return own.keys_of(i); },
-          .scale = scale,
-          .bias = bias_of(n, a),
-          .dropout = dropout_of(n, a)};
+  Attention head = {.q = vectors(q.tensor, q, n, a),
+                    .k = vectors(k.tensor, k, n, a / group),
+                    .v = vectors(v.tensor, v, n, a / group),
+                    .keys_of = [own = band(n)](int64_t i) { return own.keys_of(i); },
+                    .scale = scale,
+                    .soft_cap = c.real("soft_cap"),
+                    .bias = bias_of(n, a),
+                    .dropout = dropout_of(n, a)};
+  if (inputs.contains("slopes")) {
+    const int64_t freedom = has_free_lse() ? std::max(queries(n).length, keys(n).length) : 0;
+    head.alibi = [freedom, slope = slope_of(inputs, n, a), shift = band(n).first_query](int64_t i) {
+      return Alibi{slope, i + shift, freedom};
+    };
+  }
+  if (inputs.contains("sinks")) head.sink = [sink = inputs.at("sinks")[a]](int64_t) { return sink; };
+  return head;
+}
+
+bool AttentionCase::has_free_lse() const {
+  return is_causal(c) && leaves_lse_free(inputs) && !c.params.contains("grad_dtype");
 }
 
 int64_t AttentionCase::bias_row(int64_t n, int64_t a, int64_t i) const {

@@ -2,7 +2,7 @@
 // n is a sequence, a a query head, i a query and j a key; i and j count from the start of their sequence.
 #pragma once
 
-#include "reference/ops/attention/attention_head.h"
+#include "reference/ops/attention/band.h"
 #include "reference/ops/common.h"
 
 namespace karat {
@@ -39,15 +39,7 @@ struct Tokens {
   int64_t first_slot, length, capacity;
 };
 
-/// Lengths, mask and window together: query i sees key j if least <= j - i <= most.
-struct Band {
-  int64_t queries, keys, least, most;
-
-  static Band of(const Case& c, int64_t queries, int64_t keys);
-  [[nodiscard]] Span keys_of(int64_t i) const;
-  [[nodiscard]] Span queries_of(int64_t j) const { return Band{keys, queries, -most, -least}.keys_of(j); }
-  [[nodiscard]] double pairs() const;
-};
+Band band_of(const Case& c, int64_t queries, int64_t keys);
 
 /// A case with its inputs. Only the lengths and offsets have to exist yet; it throws Error if they are
 /// invalid.
@@ -60,7 +52,7 @@ class AttentionCase {
   [[nodiscard]] Tokens tokens(const RowMap& map, int64_t n) const {
     return map.is_per_query ? queries(n) : keys(n);
   }
-  [[nodiscard]] Band band(int64_t n) const { return Band::of(c, queries(n).length, keys(n).length); }
+  [[nodiscard]] Band band(int64_t n) const { return band_of(c, queries(n).length, keys(n).length); }
 
   /// An FP8 scale, or 1 if the case has none of that name.
   [[nodiscard]] double factor(const std::string& name) const;
@@ -69,6 +61,8 @@ class AttentionCase {
   [[nodiscard]] Attention head(int64_t n, int64_t a) const;
   /// The row of `bias` and `dbias` that belongs to a query.
   [[nodiscard]] int64_t bias_row(int64_t n, int64_t a, int64_t i) const;
+  /// Whether a kernel may leave any constant of ALiBi in a row's lse.
+  [[nodiscard]] bool has_free_lse() const;
   /// How P * M is rounded.
   [[nodiscard]] Narrowing probability_narrowing() const;
 

@@ -17,11 +17,22 @@ std::pair<Doubles, Doubles> read(const Vectors& vectors, const Indices& wanted) 
 }
 
 Estimates capped(const Estimates& z, double cap) {
-  // tanh has a slope of at most 1. Written with an exponential, its error is absolute.
+  // tanh has a slope of at most 1. Written with an exponential, its error is absolute. That of the
+  // instruction behind fast math is relative, and is no rounding.
   const Precision& precision = *z.precision;
   const Doubles ones = Doubles::Ones(z.rows(), z.cols());
-  return function_of(z, cap * (z.value / cap).tanh(), ones,
-                     ones * (2 * cap * (precision.function + precision.unit)));
+  Estimates result = function_of(z, cap * (z.value / cap).tanh(), ones,
+                                 ones * (2 * cap * (precision.function + precision.unit)));
+  if (!precision.model.allows(Allowance::fast_math)) return result;
+  const Doubles approximation = 0x1.1p-11 * result.most().min(cap);
+  return with_drift(std::move(result), approximation);
+}
+
+/// 1 - tanh^2, from the capped scores.
+Estimates slopes_of_cap(const Estimates& scores, double cap) {
+  // Near saturation a kernel's tanh is the same for many scores, so its error does not average out.
+  const Doubles saturation = Doubles::Constant(scores.rows(), scores.cols(), 4 * scores.precision->function);
+  return with_drift(rounded(square(scores * (1 / cap))) * -1 + 1, saturation);
 }
 
 /// An online softmax multiplies its sums by an exponential whenever a tile raises the maximum.
@@ -68,6 +79,12 @@ class Denominators {
         p.variance.sqrt().rowwise().sum() * (likeness < 1 ? std::sqrt(std::max(likeness, 0.0)) : 1);
   }
 
+  /// The sink's share of each row, as one column.
+  void add_sinks(const Estimates& p) {
+    bound_ += p.bound.col(0);
+    drift_ += p.bound.col(0);
+  }
+
   [[nodiscard]] bool is_known(int64_t row) const { return bound_(row) < std::numbers::e - 1; }
   [[nodiscard]] double limit(int64_t row, const Regularity& weights) const {
     const double variance = variance_(row) * (weights.has_few_values ? weights.repeats : 1);
@@ -100,9 +117,21 @@ Pairs::Pairs(const Attention& attention, const Indices& queries, const Indices& 
     for (int64_t j = 0; j < hidden.cols(); ++j) hidden(i, j) = !visible.contains(keys[j]);
     if (attention.bias) attention.bias(queries[i], keys, bias.data() + i * bias.cols());
   }
-  if (!attention.bias) return;
-  hidden = hidden || bias == -kInfinity;
-  bias = hidden.select(0, bias);
+  if (attention.bias) {
+    hidden = hidden || bias == -kInfinity;
+    bias = hidden.select(0, bias);
+  }
+  if (!attention.alibi) return;
+  alibi = alibi_sizes = Doubles::Zero(hidden.rows(), hidden.cols());
+  for (int64_t i = 0; i < hidden.rows(); ++i) {
+    const auto [slope, position, freedom] = attention.alibi(queries[i]);
+    for (int64_t j = 0; j < hidden.cols(); ++j) {
+      if (hidden(i, j)) continue;
+      const int64_t distance = std::abs(position - keys[j]);
+      alibi(i, j) = -slope * static_cast<double>(distance);
+      alibi_sizes(i, j) = std::abs(slope) * static_cast<double>(std::max(distance, freedom));
+    }
+  }
 }
 
 Doubles dropout_factors(const Attention& attention, const Indices& queries, const Indices& keys) {
@@ -134,15 +163,19 @@ Estimates dots(const Precision& precision, const Panel& a, const Panel& b) {
 }
 
 Estimates probabilities(const Attention& attention, const Pairs& pairs, const Panel& q, const Panel& k,
-                        const Estimates& lse) {
+                        const Estimates& lse, Estimates* cap_slopes) {
   const Precision& precision = *lse.precision;
   Estimates scores =
       rounded_in_f32(zero_where(pairs.hidden, dots(precision, q, k)) * attention.scale, kFoldedConstants);
-  if (attention.soft_cap > 0) scores = capped(scores, attention.soft_cap);
-  if (attention.bias) {
-    const double unit = precision.unit + (kFoldedConstants - 1) * precision.model.unit();
-    scores = with_drift(scores + finite(precision.exact(pairs.bias)), pairs.bias.abs() * unit);
+  if (attention.soft_cap > 0) {
+    scores = capped(scores, attention.soft_cap);
+    if (cap_slopes != nullptr) *cap_slopes = slopes_of_cap(scores, attention.soft_cap);
   }
+  const double unit = precision.unit + (kFoldedConstants - 1) * precision.model.unit();
+  if (attention.alibi)
+    scores = with_drift(scores + finite(precision.exact(pairs.alibi)), pairs.alibi_sizes * unit);
+  if (attention.bias)
+    scores = with_drift(scores + finite(precision.exact(pairs.bias)), pairs.bias.abs() * unit);
   Estimates p = exp_minus(scores, lse);
   // Attention kernels use the exponential that flushes its subnormal results.
   const Doubles flushed = p.most().min(0x1p-126);
@@ -200,14 +233,15 @@ Attended attend(const Precision& precision, const Attention& attention, const In
   RunningSoftmax softmax(rows, 0);
   softmax.add(attention, queries);
   Indices terms(rows);
-  Doubles max(rows, 1), lse(rows, 1);
+  Doubles max_of_keys(rows, 1), sinks(rows, 1), lse(rows, 1);
   for (int64_t i = 0; i < rows; ++i) {
     terms[i] = attention.keys_of(queries[i]).size();
-    max(i) = softmax.max(i);
+    max_of_keys(i) = softmax.max(i);
+    sinks(i) = softmax.sink(i);
     lse(i) = softmax.lse(i);
   }
   const Mask is_empty = lse == -kInfinity;
-  max = is_empty.select(0, max);
+  const Doubles max = is_empty.select(0, max_of_keys.max(sinks));
   const Doubles known_lse = is_empty.select(0, lse);
   // A kernel subtracts a running maximum, or lse.
   const Estimates offset = finite(with_drift(
@@ -224,13 +258,20 @@ Attended attend(const Precision& precision, const Attention& attention, const In
     sums.add(p, load_panel(attention.v, keys));
   });
 
+  if (attention.sink) {
+    const Mask is_off = sinks == -kInfinity;
+    const Estimates logits = rounded(rounded_in_f32(precision.exact(is_off.select(0, sinks)), 2));
+    denominators.add_sinks(zero_where(is_off, exp_minus(logits, offset)));
+  }
+
   // The relative error of the denominator: its terms, its additions and its rescales.
   const double narrow = precision.unit - model.unit();
   const std::vector<Regularity> regularity = sums.regularity();
   Eigen::ArrayXd counts(rows), relative(rows), highest(rows);
   Mask is_open(rows, 1);
   for (int64_t i = 0; i < rows; ++i) {
-    const double summing = model.sum(terms[i]) + rescaling_error(model, terms[i] + 16);
+    const double summing = attention.sink ? model.sum(terms[i] + 1) + rescaling_error(model, terms[i] + 24)
+                                          : model.sum(terms[i]) + rescaling_error(model, terms[i] + 16);
     relative(i) = (1 + denominators.limit(i, regularity[i])) * (1 + summing) - 1;
     counts(i) = static_cast<double>(terms[i]);
     highest(i) = denominators.highest(i);
@@ -246,10 +287,11 @@ Attended attend(const Precision& precision, const Attention& attention, const In
   const Estimates o = sums.result(counts);
   const Doubles last_steps =
       (model.function() + 4 * model.unit() + 2 * narrow) * (1 + max.abs() + known_lse - max);
-  const Doubles peak = is_empty.select(0, (max - known_lse).exp());
+  const Doubles peak = is_empty.select(0, (max_of_keys - known_lse).exp());
   return {.o = normalised(finish(o, o.most().colwise() * relative)),
           .lse = finish(precision.exact(lse), last_steps.colwise() + relative.log1p() + 2 * narrow),
-          .peak = normalised(finish(precision.exact(peak), (-peak).colwise() + highest * (1 + relative)))};
+          .peak = normalised(finish(precision.exact(peak), (-peak).colwise() + highest * (1 + relative))),
+          .sees_no_key = max_of_keys == -kInfinity && !lse.isNaN()};
 }
 
 }  // namespace karat

@@ -22,7 +22,8 @@ struct Pairs {
   Pairs(const Attention& attention, const Indices& queries, const Indices& keys);
 
   Mask hidden;
-  Doubles bias;  ///< 0 where hidden; empty if the head has none
+  Doubles bias, alibi;  ///< 0 where hidden; empty if the head has none
+  Doubles alibi_sizes;  ///< what a kernel may add in place of `alibi`, at most
 };
 
 /// M
@@ -33,9 +34,9 @@ ProductRules dot_rules(const Model& model, const Panel& a, const Panel& b);
 /// Every vector of `a` with every vector of `b`.
 Estimates dots(const Precision& precision, const Panel& a, const Panel& b);
 
-/// P, which is exactly 0 where hidden. `lse` is one column.
+/// P, which is exactly 0 where hidden. `lse` is one column. With a cap, `cap_slopes` gets its derivative.
 Estimates probabilities(const Attention& attention, const Pairs& pairs, const Panel& q, const Panel& k,
-                        const Estimates& lse);
+                        const Estimates& lse, Estimates* cap_slopes = nullptr);
 
 /// Unfused code rounds the lse that it subtracts, which scales all that is in proportion to that row of P.
 Estimates with_rounded_lse(Estimates x, const Estimates& lse);
@@ -67,8 +68,9 @@ class WeightedSums {
 /// The results of a block of queries, one to a row.
 struct Attended {
   Estimates o;     ///< exactly 0 for a query that sees no key
-  Estimates lse;   ///< -infinity for such a query
+  Estimates lse;   ///< the sink, or -infinity, for such a query
   Estimates peak;  ///< the largest P
+  Mask sees_no_key;
 };
 
 /// It runs on the calling thread. A result is unspecified if it depends on a NaN or an infinity, if an f32

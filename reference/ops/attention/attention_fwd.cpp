@@ -14,7 +14,10 @@ Expectation& start_lse(const AttentionCase& problem, const Plan& plan, Expected&
   lse.add_states(State::unspecified);
   std::fill(lse.value.begin(), lse.value.end(), kNaN);
   std::fill(lse.bound.begin(), lse.bound.end(), 0);
-  if (!plan.is_sampled() || problem.inputs.contains("bias") || problem.c.flag("segments")) return lse;
+  const auto is_given = [&](const char* name) { return problem.inputs.contains(name); };
+  if (!plan.is_sampled() ||
+      std::ranges::any_of(std::array{"bias", "segment_ids_q", "slopes", "sinks"}, is_given))
+    return lse;
   parallel_for(problem.b * problem.h, problem.c["sq"], [&](int64_t index) {
     const int64_t n = index / problem.h;
     const int64_t a = index % problem.h;
@@ -32,15 +35,6 @@ Expectation& start_lse(const AttentionCase& problem, const Plan& plan, Expected&
   return lse;
 }
 
-/// One row: the columns in which some vector is not finite.
-Mask non_finite_columns(const Vectors& vectors, int64_t count) {
-  Mask columns = Mask::Zero(1, vectors.width);
-  for_each_tile({0, count}, [&](const Indices& some) {
-    columns = columns || !load_values(vectors, some).isFinite().colwise().all();
-  });
-  return columns;
-}
-
 }  // namespace
 
 void attention_fwd_reference(const Case& c, const Tensors& inputs, const Model& model, Expected& expected) {
@@ -48,7 +42,7 @@ void attention_fwd_reference(const Case& c, const Tensors& inputs, const Model& 
   const Precision precision(model, step_dtype(c.dtype("dtype"))), f32(model);
   const Plan plan(problem, model, 2);
   const std::vector<Block> blocks = plan.blocks(problem.o);
-  Results o(problem, model, expected, "o", plan.sampled_rows(problem.o, blocks));
+  Results o(model, expected, "o", plan.sampled_rows(problem.o, blocks), problem.factor("o_scale"));
   Expectation& lse = start_lse(problem, plan, expected);
   Amax p_amax;
 
@@ -62,11 +56,12 @@ void attention_fwd_reference(const Case& c, const Tensors& inputs, const Model& 
     if (!queries.empty()) {
       const Attended attended =
           attend(precision, head, queries, problem.probability_narrowing(), c.dtype("out_dtype"));
-      Mask is_open = attended.lse.value == -kInfinity &&
-                     Mask::Constant(attended.lse.rows(), 1, c.is("empty_row", "unspecified"));
+      Mask is_open =
+          attended.sees_no_key && Mask::Constant(attended.lse.rows(), 1, c.is("empty_row", "unspecified"));
       if (norms.has_non_finite) is_open = is_open || !load_values(head.q, queries).isFinite().rowwise().all();
       o.store(unspecified_where(is_open, attended.o), rows_of(problem, problem.o, n, a, queries));
       store(unspecified_where(is_open, in(f32, attended.lse) * (1 / problem.lse_unit)), lse_lines, lse);
+      if (problem.has_free_lse()) admit_any_value(lse_lines, lse);
       p_amax.add(unspecified_where(is_open, attended.peak));
     }
     // Kernels multiply hidden pairs by 0, or add -infinity to their scores, and neither removes a NaN.

@@ -31,10 +31,17 @@ Vectors Vectors::in(const Tensor& tensor, int64_t start, int64_t step, int64_t w
 }
 
 RunningSoftmax::RunningSoftmax(int64_t rows, int64_t width)
-    : width_(width), max_(rows, -kInfinity), sum_(rows), o_(rows * width) {}
+    : width_(width), max_(rows, -kInfinity), sum_(rows), sink_(max_), o_(rows * width) {}
+
+double RunningSoftmax::lse(int64_t row) const {
+  const double of_keys = max_[row] + std::log(sum_[row]);
+  if (sink_[row] == -kInfinity) return of_keys;
+  return std::max(of_keys, sink_[row]) + std::log1p(std::exp(-std::abs(of_keys - sink_[row])));
+}
 
 // The backward's inputs are made from these sums, so the order of their operations is part of a case line.
 void RunningSoftmax::add(const Attention& attention, const Indices& queries) {
+  if (attention.sink) std::ranges::transform(queries, sink_.begin(), attention.sink);
   const Span span = cover(queries, attention.keys_of);
   if (span.size() == 0) return;
   const Doubles q = load_values(attention.q, queries);
@@ -44,6 +51,7 @@ void RunningSoftmax::add(const Attention& attention, const Indices& queries) {
     Doubles scores = multiply(q, load_values(attention.k, keys));
     scores = scores.isFinite().select(attention.scale * scores, kNaN);
     if (const double cap = attention.soft_cap; cap > 0) scores = cap * (scores / cap).tanh();
+    if (attention.alibi) scores += pairs.alibi;
     if (attention.bias) scores += pairs.bias;
     Doubles weights(scores.rows(), scores.cols());
     for (int64_t i = 0; i < q.rows(); ++i) {

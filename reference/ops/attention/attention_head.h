@@ -1,7 +1,8 @@
 // One head of attention, apart from any op's attributes and layouts:
 //
-//   S[i,j] = cap(scale * q[i].k[j]) + bias[i,j]      lse[i] = ln sum_j exp(S[i,j])
-//   P[i,j] = exp(S[i,j] - lse[i])                    o[i]   = sum_j P[i,j] * M[i,j] * v[j]
+//   S[i,j] = cap(scale * q[i].k[j]) - slope * |position[i] - j| + bias[i,j]
+//   lse[i] = ln (sum_j exp(S[i,j]) + exp(sink))
+//   P[i,j] = exp(S[i,j] - lse[i])                    o[i] = sum_j P[i,j] * M[i,j] * v[j]
 //
 // Keys are visited a tile at a time, so memory does not grow with their number.
 #pragma once
@@ -40,6 +41,14 @@ struct Vectors {
   static Vectors in(const Tensor& tensor, int64_t start, int64_t step, int64_t width, double factor = 1);
 };
 
+/// A query's ALiBi.
+struct Alibi {
+  double slope;
+  int64_t position;
+  /// A kernel may move all scores of the row by the slope times so many keys, which changes only lse.
+  int64_t freedom = 0;
+};
+
 struct Attention {
   /// Writes one number for each of `keys`, given the query.
   using PerPair = std::function<void(int64_t query, const Indices& keys, double* numbers)>;
@@ -48,9 +57,11 @@ struct Attention {
   /// The keys that a query may see. No other key is read, unless it lies between two of these spans.
   std::function<Span(int64_t query)> keys_of;
   double scale = 1;
-  double soft_cap = 0;  ///< if above 0, cap(z) = soft_cap * tanh(z / soft_cap)
-  PerPair bias;         ///< optional; -infinity hides a pair
-  PerPair dropout;      ///< optional: M
+  double soft_cap = 0;                        ///< if above 0, cap(z) = soft_cap * tanh(z / soft_cap)
+  PerPair bias;                               ///< optional; -infinity hides a pair
+  PerPair dropout;                            ///< optional: M
+  std::function<Alibi(int64_t query)> alibi;  ///< optional
+  std::function<double(int64_t query)> sink;  ///< optional; -infinity is none
 };
 
 /// How a kernel may round its weights before it multiplies by them.
@@ -68,15 +79,18 @@ class RunningSoftmax {
   RunningSoftmax(int64_t rows, int64_t width);
 
   void add(const Attention& attention, const Indices& queries);
+  /// The largest score; the sink is none.
   [[nodiscard]] double max(int64_t row) const { return max_[row]; }
-  [[nodiscard]] double lse(int64_t row) const { return max_[row] + std::log(sum_[row]); }
+  [[nodiscard]] double sink(int64_t row) const { return sink_[row]; }
+  [[nodiscard]] double lse(int64_t row) const;
   [[nodiscard]] double o(int64_t row, int64_t col) const {
-    return sum_[row] == 0 ? 0 : o_[row * width_ + col] / sum_[row];
+    if (sum_[row] == 0) return 0;
+    return o_[row * width_ + col] / (sum_[row] + std::exp(sink_[row] - max_[row]));
   }
 
  private:
   int64_t width_;
-  std::vector<double> max_, sum_, o_;
+  std::vector<double> max_, sum_, sink_, o_;
 };
 
 }  // namespace karat

@@ -7,19 +7,6 @@
 namespace karat {
 namespace {
 
-/// Of the finite vectors. Sets `has_others` if there is another.
-double largest_norm(const Vectors& vectors, int64_t count, bool& has_others) {
-  std::vector<double> values(vectors.width);
-  double largest = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    const double factor = vectors.read(i, values.data());
-    const double squares = std::transform_reduce(values.begin(), values.end(), values.begin(), 0.0);
-    if (std::isfinite(squares)) largest = std::max(largest, squares * factor * factor);
-    has_others = has_others || !std::isfinite(squares);
-  }
-  return std::sqrt(largest);
-}
-
 bool has_invalid_bias(const AttentionCase& problem, const Model& model, int64_t n, int64_t a) {
   if (!problem.inputs.contains("bias")) return false;
   const Tensor& bias = problem.inputs.at("bias");
@@ -68,6 +55,19 @@ Norms measure(const AttentionCase& problem, const Model& model, int64_t n, int64
 }
 
 }  // namespace
+
+double largest_norm(const Vectors& vectors, int64_t count, bool& has_others) {
+  std::vector<double> values(vectors.width);
+  double largest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const double factor = vectors.read(i, values.data());
+    const double squares =
+        std::transform_reduce(values.begin(), values.end(), values.begin(), 0.0) * factor * factor;
+    if (std::isfinite(squares)) largest = std::max(largest, squares);
+    has_others = has_others || !std::isfinite(squares);
+  }
+  return std::sqrt(largest);
+}
 
 Indices Block::below(int64_t length) const {
   return {positions.begin(), std::lower_bound(positions.begin(), positions.end(), length)};

@@ -5,6 +5,9 @@
 
 namespace karat {
 
+/// Of the finite ones among the first `count` vectors. Sets `has_others` if there is another.
+double largest_norm(const Vectors& vectors, int64_t count, bool& has_others);
+
 /// The largest Euclidean norms among the finite, valid vectors of one sequence and key/value head.
 struct Norms {
   double q = 0, k = 0, v = 0, o = 0, dout = 0;

@@ -1,14 +1,11 @@
 #include "reference/ops/attention/attention_results.h"
 
+#include "reference/ops/attention/attention_core.h"
+
 namespace karat {
 
-Results::Results(const AttentionCase& problem, const Model& model, Expected& expected, std::string name,
-                 Indices sampled_rows)
-    : expected_(expected),
-      name_(std::move(name)),
-      output_(expected.at(name_)),
-      f32_(model),
-      scale_(problem.factor(name_ + "_scale")) {
+Results::Results(const Model& model, Expected& expected, std::string name, Indices sampled_rows, double scale)
+    : expected_(expected), name_(std::move(name)), output_(expected.at(name_)), f32_(model), scale_(scale) {
   if (!sampled_rows.empty()) {
     std::sort(sampled_rows.begin(), sampled_rows.end());
     output_.sampled_rows = std::move(sampled_rows);
@@ -57,6 +54,21 @@ void admit_non_finite(const Lines& lines, Expectation& output, const Mask& colum
     if (output.state[at] == State::checked && (columns.size() == 0 || columns(i % lines.length)))
       output.state[at] = State::checked_if_finite;
   });
+}
+
+void admit_any_value(const Lines& lines, Expectation& output) {
+  lines.for_each([&](int64_t, int64_t at) {
+    if (output.state[at] == State::checked && std::isfinite(output.value[at]))
+      output.state[at] = State::written;
+  });
+}
+
+Mask non_finite_columns(const Vectors& vectors, int64_t count) {
+  Mask columns = Mask::Zero(1, vectors.width);
+  for_each_tile({0, count}, [&](const Indices& some) {
+    columns = columns || !load_values(vectors, some).isFinite().colwise().all();
+  });
+  return columns;
 }
 
 }  // namespace karat

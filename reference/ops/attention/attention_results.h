@@ -9,9 +9,8 @@ namespace karat {
 /// An output whose last axis is a vector. Every element starts as exactly 0, which is what padding has to be.
 class Results {
  public:
-  /// Without `sampled_rows` it has every row.
-  Results(const AttentionCase& problem, const Model& model, Expected& expected, std::string name,
-          Indices sampled_rows);
+  /// Without `sampled_rows` it has every row. `scale` is that of an FP8 output.
+  Results(const Model& model, Expected& expected, std::string name, Indices sampled_rows, double scale = 1);
 
   [[nodiscard]] Expectation& expectation() const { return output_; }
   /// Where rows of the output lie in the expectation's arrays.
@@ -35,5 +34,9 @@ class Results {
 Indices rows_of(const AttentionCase& problem, const RowMap& map, int64_t n, int64_t head, Indices positions);
 /// Lets the elements be a NaN or infinite, if they are checked.
 void admit_non_finite(const Lines& lines, Expectation& output, const Mask& columns = {});
+/// The finite elements only have to be written.
+void admit_any_value(const Lines& lines, Expectation& output);
+/// One row: the columns in which one of the first `count` vectors is not finite.
+Mask non_finite_columns(const Vectors& vectors, int64_t count);
 
 }  // namespace karat

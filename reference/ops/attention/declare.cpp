@@ -1,5 +1,6 @@
 // The params, tensors and cases of attention_fwd and attention_bwd.
 #include "reference/ops/attention/attention.h"
+#include "reference/ops/attention/modifiers.h"
 #include "reference/ops/op_classes.h"
 
 namespace karat {
@@ -14,13 +15,6 @@ constexpr const char* kOptionalInputs =
     "segment_ids_kv q_scale_inv k_scale_inv v_scale_inv keep_mask p_scale";
 
 bool has_dropout(const Case& c) { return c.real("dropout") > 0; }
-
-/// `usual` so many times, then the others.
-ValueList mostly(const Value& usual, int times, const ValueList& others) {
-  ValueList values(times, usual);
-  values.insert(values.end(), others.begin(), others.end());
-  return values;
-}
 
 ValueList divisors_of_h(const Case& c) {
   const int64_t h = c["h"];
@@ -137,6 +131,7 @@ std::vector<Param> attention_params(bool is_backward) {
   list.push_back(
       param::choice("empty_row", {"zero", "unspecified"}).trying(mostly("zero", 7, {"unspecified"})));
   if (is_backward) list.push_back(param::flag("deterministic", false));
+  list.insert(list.end(), {soft_cap_param(), chunk_param(), slopes_b_param("b")});
   return list;
 }
 
@@ -147,6 +142,7 @@ void check_attention_params(const Case& c) {
 
 void check_attention_inputs(const Case& c, const Tensors& inputs) {
   const AttentionCase lengths_and_offsets(c, inputs);
+  check_slopes_and_sinks(c, inputs);
   for (const auto& [name, tensor] : inputs) {
     if (name.find("_scale") == std::string::npos) continue;
     c.require(std::isfinite(tensor[0]) && tensor[0] > 0, "{} must be finite and above 0, got {}", name,
@@ -195,6 +191,7 @@ TensorSpecs backward_tensors(const Case& c) {
     specs.push_back(ds_scale_input());
     outputs.push_back(output("ds_amax", DType::f32, kOneElement));
   }
+  if (c.options_of("sinks").present) outputs.push_back(output("dsinks", DType::f32, DimExprs{c.dim("h")}));
   specs.insert(specs.end(), outputs.begin(), outputs.end());
   return specs;
 }
@@ -227,7 +224,14 @@ Names attention_golden_cases() {
       "values=normal:9",
       "b=2 h=2 sq=4 skv=9 d=2 dropout=0.25 seed=-42 offset=7 values=positive:10",
       "h=2 sq=4 skv=6 d=4 dtype=e4m3 dropout=0.5 keep_source=tensor bias_type=post_scale values=normal:11",
-      "b=2 sq=4 d=4 dtype=e5m2 out_dtype=bf16 format=thd packing=qkv mask=causal values=tiny:13"};
+      "b=2 sq=4 d=4 dtype=e5m2 out_dtype=bf16 format=thd packing=qkv mask=causal values=tiny:13",
+      "b=2 h=4 hk=2 sq=7 skv=4 d=3 dtype=bf16 mask=causal_bottom_right soft_cap=1.5 chunk=3 slopes_b=2 "
+      "slopes.present=true sinks.present=true values=normal:14",
+      "b=2 h=2 sq=4 skv=7 d=2 dtype=f32 format=thd window_align=bottom_right bias_type=pre_scale "
+      "soft_cap=0.5 "
+      "lse_base=2 slopes.present=true values=normal:15",
+      "h=3 hk=1 sq=5 d=8 mask=causal window_left=2 sinks.present=true sinks.data=-inf,0,2.5 "
+      "values=normal:16"};
 }
 
 Names attention_bench_cases() {
@@ -249,6 +253,11 @@ std::vector<NamedCase> attention_model_cases() {
           {"Llama 3 8B in FP8, 2048 tokens", "h=32 hk=8 sq=2048 d=128 dtype=e4m3 mask=causal"},
           {"DeepSeek-V3, 16 heads at 4096 tokens", "h=16 sq=4096 d=192 dvo=128 dtype=bf16 mask=causal"},
           {"Gemma 3 4B local layer", "h=8 hk=4 sq=2048 d=256 dtype=bf16 mask=causal window_left=1023"},
+          {"Gemma 2 9B, with its soft cap", "h=16 hk=8 sq=2048 d=256 dtype=bf16 mask=causal soft_cap=50"},
+          {"GPT-OSS local layer, with sinks",
+           "h=64 hk=8 sq=2048 d=64 dtype=bf16 mask=causal window_left=127 sinks.present=true"},
+          {"MPT 7B, 8 heads with ALiBi", "h=8 sq=2048 d=128 dtype=bf16 mask=causal slopes.present=true"},
+          {"Llama 4, one head in chunks", "sq=10240 d=128 dtype=bf16 mask=causal chunk=8192"},
           {"GPT-2 with dropout", "b=2 h=12 sq=1024 d=64 packing=qkv mask=causal dropout=0.1 seed=1"},
           {"T5 base encoder",
            "b=4 h=12 sq=512 d=64 dtype=bf16 mask=padding bias_type=post_scale values=normal:1"}};
@@ -272,10 +281,14 @@ Op declare_attention_fwd() {
       // The first has rows enough for the noise test to be sharp; the others have one long side.
       .verify_cases = {"sq=256 skv=1024 d=64 dtype=bf16 values=normal:2",
                        "h=2 hk=1 sq=3 skv=4099 d=128 mask=causal_bottom_right values=outliers:3",
-                       "sq=4099 skv=5 d=64 dtype=bf16 mask=padding values=normal:5"},
+                       "sq=4099 skv=5 d=64 dtype=bf16 mask=padding values=normal:5",
+                       // Dropout removes the weight of a hidden NaN, and the sum of the weights keeps it.
+                       "b=2 h=4 hk=1 sq=2 d=2 dvo=1 tq=3 tkv=2 format=thd bias_type=pre_scale bias_h=1 "
+                       "dropout=0.9 values=special_runs:95799"},
       .bench_cases = attention_bench_cases(),
       .model_cases = attention_model_cases(),
-      .signature = split_words(fmt::format("q k v {} o_scale qkv_scale_inv kv_scale_inv", kOptionalInputs)),
+      .signature = split_words(
+          fmt::format("q k v {} o_scale qkv_scale_inv kv_scale_inv sinks slopes", kOptionalInputs)),
       .measures = attention_measures(),
   };
 }
@@ -307,7 +320,7 @@ Op declare_attention_bwd() {
       .forward = "attention_fwd",
       .signature =
           split_words(fmt::format("q k v o lse dout {} o_scale_inv dout_scale_inv dq_scale dk_scale dv_scale "
-                                  "ds_scale qkv_scale_inv dqkv_scale dkv_scale kv_scale_inv",
+                                  "ds_scale qkv_scale_inv dqkv_scale dkv_scale kv_scale_inv sinks slopes",
                                   kOptionalInputs)),
       .measures = attention_measures(),
   };

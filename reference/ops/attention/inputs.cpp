@@ -4,6 +4,7 @@
 
 #include "reference/ops/attention/attention.h"
 #include "reference/ops/attention/attention_plan.h"
+#include "reference/ops/attention/modifiers.h"
 #include "reference/ops/cast/cast.h"
 #include "reference/ops/op_classes.h"
 
@@ -19,7 +20,8 @@ bool is_backward(const Case& c) { return c.params.contains("grad_dtype"); }
 
 bool repeats_queries(const Case& c) {
   return is_backward(c) && visible_pairs(c) * static_cast<double>(c["d"] + c["dvo"]) > 0x1p32 &&
-         c["window_left"] < 0 && c.is("bias_type", "none") && !c.flag("segments") && c.real("dropout") == 0;
+         c["window_left"] < 0 && c.is("bias_type", "none") && !c.flag("segments") && c.real("dropout") == 0 &&
+         c["chunk"] == 0 && !c.options_of("slopes").present;
 }
 
 bool poisons_padding(const InputContext& context) { return context.values.seed % 2 == 1; }
@@ -275,6 +277,20 @@ double draw_p_scale(const AttentionCase& problem, const Random& random) {
          (random.below(1, 2) == 0 ? 1 : 0.5 + random.uniform(2) / 2);
 }
 
+/// That of the middle query of some sequence, without its sink.
+std::function<double(int64_t)> usual_lse(const InputContext& context) {
+  return [problem = AttentionCase(context.c, context.earlier)](int64_t a) {
+    for (int64_t tried = 0; tried < std::min<int64_t>(problem.b, 8); ++tried) {
+      const int64_t n = (a + tried) % problem.b;
+      if (problem.queries(n).length == 0) continue;
+      RunningSoftmax softmax(1, 0);
+      softmax.add(problem.head(n, a), {problem.queries(n).length / 2});
+      if (std::isfinite(softmax.lse(0))) return softmax.lse(0);
+    }
+    return 0.0;
+  };
+}
+
 /// The forward's `o` or `lse`.
 void make_saved(Tensor& saved, const InputContext& context, bool is_lse) {
   const AttentionCase problem(context.c, context.earlier);
@@ -360,6 +376,8 @@ TensorSpecs attention_inputs(const Case& c) {
     specs.emplace_back(input("keep_mask", DType::u8, {c.dim("b"), c.dim("h"), c.dim("sq"), c.dim("skv")}))
         .make = make_keep_mask;
   if (is_fp8(dtype)) specs.push_back(scale_input("p_scale", draw_p_scale));
+  specs.push_back(slopes_input(c, c.dim("h")));
+  specs.push_back(sinks_input(c.dim("h"), usual_lse));
   return specs;
 }
 

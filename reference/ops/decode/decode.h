@@ -18,9 +18,12 @@ inline double most_tokens(const Case& c) {
          static_cast<double>(c["page_size"]);
 }
 
+/// The longest sequence that is generated, which takes up to twice its share of the pages unless `is_full`.
+int64_t longest_length(const Case& c, bool is_full);
+
 /// `side` is "k" or "v".
-inline bool has_token_scales(const Case& c, const std::string& side) {
-  return c.text(side + "_dtype") != c.text("dtype");
+inline bool has_scales(const Case& c, const std::string& side) {
+  return c.params.contains(side + "_dtype") && c.text(side + "_dtype") != c.text("dtype");
 }
 
 inline std::function<Span(int64_t)> dense_windows(const Case& c, const Tensors& inputs) {
@@ -54,11 +57,8 @@ struct IndexerCacheLayout {
 TensorSpec paged_lengths(DimExprs shape, int64_t limit = INT32_MAX);
 /// Shuffled pages, shared where there are too few. Entries past a sequence's end are out of range or stale.
 TensorSpec block_tables(const Case& c);
-TensorSpec paged_queries(const Case& c);
-TensorSpec token_scales(const Case& c, const std::string& side);
 TensorSpec indexer_weights(const Case& c, const DimExpr& rows);
-MakeFunction make_key_pages, make_value_pages, make_indexer_scales, make_window_starts, make_window_ends,
-    make_indexer_cache;
+MakeFunction make_indexer_scales, make_window_starts, make_window_ends, make_indexer_cache;
 
 ReferenceFunction paged_attention_reference, mqa_logits_reference, paged_mqa_logits_reference;
 

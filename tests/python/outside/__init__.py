@@ -55,6 +55,23 @@ def outside(op, written_tolerance=None):
     return register
 
 
+def takes_everything(optional, defaults):
+    """Names these inputs and attributes for `outside`, and hands over those that a case has as one dict."""
+    every = dict.fromkeys(optional) | defaults
+
+    def decorate(function):
+        def recipe(**given):
+            return function({name: value for name, value in (every | given).items() if value is not None})
+
+        recipe.__signature__ = inspect.Signature(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value)
+            for name, value in every.items()
+        )
+        return recipe
+
+    return decorate
+
+
 def load_recipes():
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")

@@ -1,10 +1,8 @@
-import inspect
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from outside import outside
+from outside import outside, takes_everything
 
 # No golden has a longer sequence or a larger head.
 SIDE = 136
@@ -12,11 +10,11 @@ SIDE = 136
 DEFAULTS = {
     **{"b": 1, "h": 1, "format": "bshd", "packing": "separate", "mask": "none", "window_align": "top_left"},
     **{"window_left": -1, "window_right": -1, "bias_type": "none", "lse_base": "e"},
-    **{"dropout": 0.0, "seed": 0, "offset": 0, "scale": np.nan},
+    **{"dropout": 0.0, "seed": 0, "offset": 0, "scale": np.nan, "soft_cap": 0.0, "chunk": 0},
 }
 SCALED = ("q", "k", "v", "kv", "qkv", "o", "dout")
 OPTIONAL = [
-    *("sq", "skv", "lse", "bias", "keep_mask", "p_scale", "o_scale", "dtypes", *SCALED),
+    *("sq", "skv", "lse", "bias", "keep_mask", "p_scale", "o_scale", "dtypes", "slopes", "sinks", *SCALED),
     *(f"{name}_scale_inv" for name in SCALED),
     *(f"d{name}_scale" for name in SCALED),
     *(
@@ -25,20 +23,6 @@ OPTIONAL = [
         for side in ("q", "kv")
     ),
 ]
-
-
-def takes_everything(function):
-    """Names every input and attribute for `outside`, and hands them over as one dict."""
-    defaults = dict.fromkeys(OPTIONAL) | DEFAULTS
-
-    def recipe(**given):
-        return function({name: value for name, value in (defaults | given).items() if value is not None})
-
-    recipe.__signature__ = inspect.Signature(
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value)
-        for name, value in defaults.items()
-    )
-    return recipe
 
 
 def parts(case, tensors, prefix=""):
@@ -66,14 +50,25 @@ def lse_of(case, lse, n, a):
     return tokens(layout, lse[..., None], "q", n)[:, a]
 
 
+def shift_of(case, lq, lkv):
+    alignment = case["mask"] if "causal" in case["mask"] else case["window_align"]
+    return lkv - lq if alignment.endswith("bottom_right") else 0
+
+
+def alibi(case, n, a, lq, lkv):
+    slope = case["slopes"][n % len(case["slopes"]), a] if "slopes" in case else 0.0
+    return -slope * np.abs(np.subtract.outer(np.arange(lq) + shift_of(case, lq, lkv), np.arange(lkv)))
+
+
 def visibility(case, n, lq, lkv):
-    is_causal = "causal" in case["mask"]
-    shift = lkv - lq if (case["mask"] if is_causal else case["window_align"]).endswith("bottom_right") else 0
+    is_causal, shift = "causal" in case["mask"], shift_of(case, lq, lkv)
     visible = np.tri(lq, lkv, shift if is_causal else lkv, dtype=bool)
     if case["window_right"] >= 0:
         visible = np.tril(visible, shift + case["window_right"])
     if case["window_left"] >= 0:
         visible = np.triu(visible, shift - case["window_left"])
+    if case["chunk"] > 0:
+        visible &= np.equal.outer((np.arange(lq) + shift) // case["chunk"], np.arange(lkv) // case["chunk"])
     if "segment_ids_q" in case:
         visible &= case["segment_ids_q"][n, :lq, None] == case["segment_ids_kv"][n, :lkv]
     return visible
@@ -102,25 +97,33 @@ def crop(matrix, like):
     return np.asarray(matrix)[: like.shape[0], : like.shape[1]]
 
 
+def capped(z, cap):
+    return jnp.where(cap > 0, cap * jnp.tanh(z / jnp.where(cap > 0, cap, 1)), z)
+
+
 @jax.jit
-def attend(q, k, v, bias, visible, m, scale, bias_scale):
-    s = scale * (q @ k.T) + bias_scale * bias
-    p = jax.nn.softmax(s, where=visible)
+def attend(q, k, v, bias, visible, m, alibi, scale, bias_scale, cap, sink):
+    """The sink is one more key, which has no value."""
+    s = jnp.column_stack([capped(scale * (q @ k.T), cap) + alibi + bias_scale * bias, jnp.full(SIDE, sink)])
+    visible = jnp.column_stack([visible, jnp.full(SIDE, sink > -np.inf)])
+    p = jax.nn.softmax(s, where=visible)[:, :-1]
     return (p * m) @ v, jax.nn.logsumexp(s, 1, keepdims=True, where=visible), p
 
 
 @jax.jit
-def gradients(q, k, v, bias, visible, m, scale, bias_scale, o, lse, dout):
+def gradients(q, k, v, bias, visible, m, alibi, scale, bias_scale, cap, sink, o, lse, dout):
     """Autodiff of an attention whose P and result are exactly those that the rounded `lse` and `o` give."""
 
-    def result(q, k, v, bias, nudge):
-        s = scale * (q @ k.T) + bias_scale * bias + nudge
-        p = jnp.where(visible, jnp.exp(jnp.where(visible, s - lse[:, :1], 0)), 0)
-        numerator, denominator = (p * m) @ v, p.sum(1, keepdims=True)
+    def weights(s, visible):
+        return jnp.where(visible, jnp.exp(jnp.where(visible, s - lse[:, :1], 0)), 0)
+
+    def result(q, k, v, bias, nudge, sink):
+        p = weights(capped(scale * (q @ k.T) + nudge, cap) + alibi + bias_scale * bias, visible)
+        numerator, denominator = (p * m) @ v, p.sum(1, keepdims=True) + weights(sink, sink > -np.inf)
         held = jax.lax.stop_gradient
         return (o + (numerator - held(numerator))) / (1 + (denominator - held(denominator)))
 
-    return jax.vjp(result, q, k, v, bias, jnp.zeros_like(bias))[1](dout)
+    return jax.vjp(result, q, k, v, bias, jnp.zeros_like(bias), sink)[1](dout)
 
 
 def real_inputs(case):
@@ -145,8 +148,15 @@ def heads(case, real):
         bias = bias_of(case["bias"], n, a, *shape) if "bias" in case else 0.0
         visible = visibility(case, n, *shape) & (bias != -np.inf)
         scale = float(np.float32(q.shape[1] ** -0.5)) if np.isnan(case["scale"]) else case["scale"]
-        matrices = padded(q, k, v, np.where(visible, bias, 0), visible, dropout_factors(case, n, a, *shape))
-        yield n, a, (*matrices, scale, scale if case["bias_type"] == "pre_scale" else 1.0)
+        pairs = (
+            np.where(visible, bias, 0),
+            visible,
+            dropout_factors(case, n, a, *shape),
+            alibi(case, n, a, *shape),
+        )
+        bias_scale = scale if case["bias_type"] == "pre_scale" else 1.0
+        sink = case["sinks"][a] if "sinks" in case else np.float64(-np.inf)
+        yield n, a, (*padded(q, k, v, *pairs), scale, bias_scale, case["soft_cap"], sink)
 
 
 def amax(values):
@@ -164,7 +174,7 @@ def lse_unit(case):
 
 
 @outside("attention_fwd")
-@takes_everything
+@takes_everything(OPTIONAL, DEFAULTS)
 def attention_fwd(case):
     real = real_inputs(case)
     q, _, v = parts(case, real)
@@ -183,19 +193,23 @@ def attention_fwd(case):
 
 
 @outside("attention_bwd")
-@takes_everything
+@takes_everything(OPTIONAL, DEFAULTS)
 def attention_bwd(case):
     real = real_inputs(case)
-    results = {f"d{name}": np.zeros_like(case[name]) for name in (*SCALED[:5], "bias") if name in case}
+    results = {
+        f"d{name}": np.zeros_like(case[name]) for name in (*SCALED[:5], "bias", "sinks") if name in case
+    }
     peaks = []
     for n, a, arguments in heads(case, real):
         o, dout = (tokens(case, real[name], "q", n)[:, a] for name in ("o", "dout"))
         lse = lse_of(case, case["lse"], n, a) * lse_unit(case)
-        *found, ds = gradients(*arguments, *padded(o, lse, dout))
+        *found, ds, dsink = gradients(*arguments, *padded(o, lse, dout))
         views = head_of(case, parts(case, results, "d"), n, a)
         if "bias" in case:
             views.append(bias_of(results["dbias"], n, a, len(views[0]), len(views[1])))
         for view, gradient in zip(views, found, strict=False):
             view += crop(gradient, view)
-        peaks.append(amax(arguments[6] * np.asarray(ds)))
+        if "sinks" in case:
+            results["dsinks"][a] += dsink
+        peaks.append(amax(arguments[7] * np.asarray(ds)))
     return scaled(case, results | ({"ds_amax": amax(peaks)} if "p_scale" in case else {}))

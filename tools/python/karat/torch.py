@@ -26,12 +26,21 @@ Inputs = Sequence[Tensor | None]
 # The inputs that autocast narrows, as it does for PyTorch's own products and attention.
 _NARROWED = dict.fromkeys(("gemm", "grouped_gemm", "einsum"), ("a", "b")) | {
     "attention_fwd": ("q", "k", "v", "qkv", "kv", "bias"),
-    "paged_attention": ("q", "k_pages", "v_pages"),
+    "paged_attention": ("q", "k_pages", "v_pages", "kv_pages"),
+    "mla_attention": ("q_nope", "q_pe", "ckv", "kpe", "q", "kv"),
 }
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 _AUTOCAST = {*_NARROWED, "add"}
 # In a thread's dispatch keys, any of these stands for a mode, a transform or a tracer.
 _UNUSUAL_KEYS = ~DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
+
+# A schema has at most 64 arguments. So attention_bwd has its modifiers in an overload of their own, which
+# lacks the dims that its tensors always show.
+_MODIFIED = "modified"
+_LEFT_OUT = {
+    ("attention_bwd", ""): {"sinks", "slopes", "soft_cap", "chunk", "slopes_b"},
+    ("attention_bwd", _MODIFIED): {"b", "h", "hk", "d", "dvo", "tq", "tkv"},
+}
 
 ops = torch.ops.karat
 _definitions = torch.library.Library("karat", "DEF")
@@ -40,15 +49,16 @@ _definitions = torch.library.Library("karat", "DEF")
 def _schema(op: Declaration, overload: str) -> str:
     """An overload is named after the attribute that it requires, with which the result is a list."""
     arguments: list[str] = []
+    left_out = _LEFT_OUT.get((op.name, overload), ())
     for name, each in op.signature().parameters.items():
-        if name in op.inputs:
+        if name in op.inputs and name not in left_out:
             kind = f"Tensor(a{len(arguments)}!)" if op.is_in_place and name in op.updated else "Tensor"
             arguments.append(f"{kind} {name}" if each.default is each.empty else f"{kind}? {name}=None")
     arguments.append("*")
     for name, python_type in op.attributes.items():
         if name == overload:
             arguments.append(f"{python_type.__name__} {name}")
-        elif overload or name not in op.list_with:
+        elif name not in left_out and (overload or name not in op.list_with):
             arguments.append(f"{python_type.__name__}? {name}=None")
     if not op.inputs:
         arguments.append("Device? device=None")
@@ -58,9 +68,10 @@ def _schema(op: Declaration, overload: str) -> str:
     return f"({', '.join(arguments)}) -> {result}"
 
 
-def _overload_for(op: Declaration, attributes: Mapping[str, Any]) -> Any:
-    name = next((name for name in op.list_with if attributes.get(name) is not None), "default")
-    return getattr(getattr(ops, op.title), name)
+def _overload_for(op: Declaration, arguments: Mapping[str, Any]) -> Any:
+    given = {name for name, value in arguments.items() if value is not None}
+    usual = _MODIFIED if given & _LEFT_OUT.get((op.name, ""), set()) else "default"
+    return getattr(getattr(ops, op.title), next((name for name in op.list_with if name in given), usual))
 
 
 def _by_name(op: Declaration, inputs: Inputs) -> dict[str, Tensor]:
@@ -115,6 +126,8 @@ def _infer(op: Declaration, /, *inputs: Tensor | None, **attributes: Any) -> Any
 
 def _call(name: str, tensors: Tensors, attributes: Mapping[str, Any]) -> Tensors:
     binding = _bind_shapes(declarations()[name], tensors, attributes)
+    shown = _LEFT_OUT.get((name, _MODIFIED), ())
+    attributes = {key: value for key, value in attributes.items() if key not in shown}
     return _outputs_by_name(binding, getattr(ops, name)(**tensors, **attributes))
 
 
@@ -124,7 +137,7 @@ def _cast(tensor: Tensor, dtype: str) -> Tensor:
 
 def _below_autograd(op: Declaration, tensors: Tensors, attributes: Mapping[str, Any]) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
-        return _overload_for(op, attributes)(**tensors, **attributes)
+        return _overload_for(op, {**tensors, **attributes})(**tensors, **attributes)
 
 
 @functools.cache
@@ -264,11 +277,11 @@ def _autocast(op: Declaration, device: str, /, *inputs: Tensor | None, **attribu
         dtype = torch.get_autocast_dtype(device) if op.name in _NARROWED else widest
         tensors |= {name: tensors[name].to(dtype) for name in names}
     with torch.autocast(device, enabled=False):
-        return _overload_for(op, attributes)(**tensors, **attributes)
+        return _overload_for(op, {**tensors, **attributes})(**tensors, **attributes)
 
 
 def _define(op: Declaration) -> None:
-    for overload in ("", *op.list_with):
+    for overload in ("", *op.list_with, *[_MODIFIED] * ((op.name, _MODIFIED) in _LEFT_OUT)):
         name = f"{op.title}.{overload}".removesuffix(".")
         tags = torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout
         _definitions.define(name + _schema(op, overload), tags=tags)

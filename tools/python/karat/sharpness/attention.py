@@ -5,6 +5,8 @@ import numpy as np
 from karat._dtypes import Array
 from karat.sharpness.arithmetic import Arithmetic, Tensors, dtype_of, rounded
 
+SOFT_CAP = 8
+
 
 def scale_of(x: Tensors, name: str) -> Array:
     """1 unless the case is in FP8."""
@@ -22,6 +24,15 @@ def scores(x: Tensors, math: Arithmetic) -> Array:
     return math.step(s + x["bias"][0, 0]) if "bias" in x else s
 
 
+def modified(x: Tensors, s: Array, math: Arithmetic) -> tuple[Array, Array]:
+    """Scores under ALiBi and the cap, and the cap's derivative. Only the rows with slopes have a cap."""
+    if "slopes" not in x:
+        return s, np.ones(1, np.float32)
+    tanh = math.step(1 - 2 / (1 + math.exp(s * (2 / SOFT_CAP))))
+    distances = np.abs(np.subtract.outer(*map(np.arange, s.shape))).astype(np.float32)
+    return math.step(math.step(SOFT_CAP * tanh) - x["slopes"][0, 0] * distances), 1 - tanh * tanh
+
+
 def attend(s: Array, v: Array, math: Arithmetic, p_scale: Array) -> tuple[Array, Array]:
     """softmax(s) @ v and its lse. A flash kernel rounds the weights before it normalises them."""
     largest = s.max(1, keepdims=True)
@@ -35,15 +46,20 @@ def attend(s: Array, v: Array, math: Arithmetic, p_scale: Array) -> tuple[Array,
 
 def attention_fwd(x: Tensors, math: Arithmetic) -> Tensors:
     v, v_scale = head(x, "v")
-    o, lse = attend(scores(x, math), v, math, scale_of(x, "p_scale"))
+    s = modified(x, scores(x, math), math)[0]
+    if "sinks" in x:
+        s, v = np.pad(s, [(0, 0), (0, 1)], constant_values=x["sinks"][0]), np.pad(v, [(0, 1), (0, 0)])
+    o, lse = attend(s, v, math, scale_of(x, "p_scale"))
     return {"o": (o * v_scale * scale_of(x, "o_scale"))[None, :, None], "lse": lse[None, None]}
 
 
 def attention_bwd(x: Tensors, math: Arithmetic) -> Tensors:
     (v, v_scale), (o, o_scale), (dout, dout_scale) = head(x, "v"), head(x, "o"), head(x, "dout")
-    p = math.step(math.exp(scores(x, math) - x["lse"][0, 0, :, None]))
+    s, cap_slopes = modified(x, scores(x, math), math)
+    p = math.step(math.exp(s - x["lse"][0, 0, :, None]))
     dp = math.step(math.product(dout, v) * (dout_scale * v_scale))
-    ds = math.step(p * (dp - (dout * o).sum(1, keepdims=True) * (dout_scale * o_scale)))
+    delta = (dout * o).sum(1, keepdims=True) * (dout_scale * o_scale)
+    ds = math.step(p * (dp - delta))
 
     def gradient(name: str, weights: Array, weight_scale: Array, weight_dtype: str, source: str) -> Array:
         codes, scale = head(x, source)
@@ -52,7 +68,7 @@ def attention_bwd(x: Tensors, math: Arithmetic) -> Tensors:
         return stored[None, :, None]
 
     ds_dtype = math.out_dtype if dtype_of(math.out_dtype).itemsize == 1 else math.dtype
-    scaled_ds, ds_scale = ds * v.shape[1] ** -0.5, scale_of(x, "ds_scale")
+    scaled_ds, ds_scale = ds * cap_slopes * v.shape[1] ** -0.5, scale_of(x, "ds_scale")
     return {
         "dq": gradient("dq", scaled_ds, ds_scale, ds_dtype, "k"),
         "dk": gradient("dk", scaled_ds.T, ds_scale, ds_dtype, "q"),
@@ -72,6 +88,25 @@ def paged_attention(x: Tensors, math: Arithmetic) -> Tensors:
 
     s = math.step(math.product(x["q"][0], tokens("k"))) * 0.125
     return {"out": attend(s, tokens("v"), math, np.ones(1, np.float32))[0][None]}
+
+
+def paged_prefill(x: Tensors, math: Arithmetic) -> Tensors:
+    """For `scale=0.125`, one head, and one sequence that fills its table."""
+    k, v = (
+        x[name][0, x["block_tables"][0]].reshape(-1, x[name].shape[-1]) for name in ("k_pages", "v_pages")
+    )
+    s = math.step(math.product(x["q"][:, 0], k)) * 0.125
+    s = np.where(np.tri(*s.shape, len(k) - len(s), dtype=bool), s, -np.inf)
+    out, lse = attend(s, v, math, np.ones(1, np.float32))
+    return {"out": out[:, None], "lse": lse[:, None]}
+
+
+def mla_attention(x: Tensors, math: Arithmetic) -> Tensors:
+    """For `scale=0.0625`, joined tensors, and one sequence that fills its table."""
+    kv = x["kv"][x["block_tables"][0]].reshape(-1, x["kv"].shape[-1])
+    s = math.step(math.product(x["q"][0], kv)) * 0.0625
+    out, lse = attend(s, kv[:, :512], math, np.ones(1, np.float32))
+    return {"out": out[None], "lse": lse[None]}
 
 
 def logits(q: Array, weights: Array, keys: Array, key_scales: Array, math: Arithmetic) -> Array:

@@ -119,6 +119,11 @@ def attention_rows() -> Iterator[Row]:
     yield from rows_of(attention.attention_bwd, long_queries, "dk dv", unscaled | in_fp8)
     biased = f"{backward} sq=32 skv=4096 bias_type=post_scale values=normal:1"
     yield from rows_of(attention.attention_bwd, biased, "dbias", floats(["tf32"], [STEPS]))
+    modified = f"soft_cap={attention.SOFT_CAP} slopes.present=true slopes.data=0.002 sinks.present=true"
+    form, few = "cap, ALiBi, sink", {"f32": [""], "bf16": ["", FAST]}
+    yield from rows_of(attention.attention_fwd, f"{forward} {modified}", "o lse", few, form)
+    yield from rows_of(attention.attention_bwd, f"{long_keys} {modified}", "dq", few, form)
+    yield from rows_of(attention.attention_bwd, f"{long_queries} {modified}", "dk dv", few, form)
 
     paged = "paged_attention batch=1 heads=64 kv_heads=1 head_dim=64 scale=0.125 dtype={0}"
     paged += " pages=256 page_size=16 max_pages=256 lengths.values=full"
@@ -126,6 +131,11 @@ def attention_rows() -> Iterator[Row]:
     for codes in ("i8", "e4m3", "e5m2"):
         quantized = f"{paged} k_dtype={codes} v_dtype={codes}"
         yield from rows_of(attention.paged_attention, quantized, "out", {"bf16": [""]}, f"{codes} pages")
+    full = "pages=256 page_size=16 max_pages=256 lengths.values=full dtype={0} with_lse=true"
+    prefill = f"paged_attention varlen=true tq=128 heads=1 kv_heads=1 head_dim=64 scale=0.125 {full}"
+    yield from rows_of(attention.paged_prefill, prefill, "out lse", {"f16": [""], "bf16": [""]}, "prefill")
+    latent = f"mla_attention h=64 packing=joined scale=0.0625 {full}"
+    yield from rows_of(attention.mla_attention, latent, "out lse", floats([], [STEPS]))
 
     indexer, variants = "heads=32 head_dim=128", {"e4m3>f32": ["", STEPS]}
     dense = f"mqa_logits m=32 n=512 {indexer} k_end.values=full"

@@ -12,7 +12,7 @@ from torch import Tensor
 import karat
 from karat.torch_backend import attention_composed
 from karat.torch_backend.attention_composed import AXES, Case, pack_gradients, unpack
-from karat.torch_backend.mapping import EVERY_PLACEMENT
+from karat.torch_backend.mapping import EVERY_OPTION, EVERY_PLACEMENT
 
 Results = dict[str, Tensor]
 Pass = Callable[..., Results]
@@ -142,5 +142,5 @@ if torch.cuda.is_available():
 else:
     # Its exponential is a short polynomial, which is good for 16-bit results only.
     declare("attention_fwd", "cpu_flash", cpu_flash_forward, f"{FUSED} {TOP_LEFT}", "narrow_intermediates")
-declare("attention_fwd", "eager", attention_composed.forward, EVERY_PLACEMENT)
-declare("attention_bwd", "eager", attention_composed.backward, EVERY_PLACEMENT)
+declare("attention_fwd", "eager", attention_composed.forward, f"{EVERY_PLACEMENT} {EVERY_OPTION}")
+declare("attention_bwd", "eager", attention_composed.backward, f"{EVERY_PLACEMENT} {EVERY_OPTION}")

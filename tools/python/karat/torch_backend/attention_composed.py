@@ -119,16 +119,30 @@ class Composition:
         self.bias_scale = case["scale"] if case["bias_type"] == "pre_scale" else 1.0
         self.lse_unit = math.log(2) if case["lse_base"] == "2" else 1.0
         scores = case["scale"] * (self.q @ self.k.mT)
+        self.cap_slopes: Tensor | float = 1.0
+        if case["soft_cap"] > 0:
+            tanh = torch.tanh(scores / case["soft_cap"])
+            scores, self.cap_slopes = case["soft_cap"] * tanh, 1 - tanh * tanh
+        if "slopes" in case:
+            scores -= (
+                case["slopes"][:, :, None, None] * (self.keys.positions - self.positions()).abs()[:, None]
+            )
         if "bias" in case:
             scores += self.bias_scale * case["bias"].float()
         self.scores = scores.where(self.visibility()[:, None], -torch.inf)
 
+    def positions(self) -> Tensor:
+        """Of the queries, as [b, sq, 1]."""
+        alignment = self.case["mask" if "causal" in self.case["mask"] else "window_align"]
+        shifts = (self.keys.lengths - self.queries.lengths) * alignment.endswith("bottom_right")
+        return (self.queries.positions + shifts[:, None])[..., None]
+
     def visibility(self) -> Tensor:
         case, mask = self.case, self.case["mask"]
         visible = self.queries.is_valid[:, :, None] & self.keys.is_valid[:, None, :]
-        ahead = self.keys.positions - self.queries.positions[:, None]
-        if (mask if "causal" in mask else case["window_align"]).endswith("bottom_right"):
-            ahead = ahead - (self.keys.lengths - self.queries.lengths)[:, None, None]
+        ahead = self.keys.positions - self.positions()
+        if case["chunk"] > 0:
+            visible &= self.keys.positions // case["chunk"] == self.positions() // case["chunk"]
         right = 0 if "causal" in mask else case["window_right"]
         if right >= 0:
             visible &= ahead <= right
@@ -167,6 +181,8 @@ def rounded(case: Case, results: dict[str, Tensor], dtype_name: str) -> dict[str
 def forward(**case: Any) -> dict[str, Tensor]:
     attention = Composition(case)
     lse = attention.scores.logsumexp(-1, keepdim=True)
+    if "sinks" in case:
+        lse = lse.logaddexp(case["sinks"][:, None, None])
     p = attention.probabilities(lse)
     o = attention.queries.lay_out((p * attention.dropout_factors()) @ attention.v)
     lse = attention.queries.lay_out(lse) if case["format"] == "thd" else lse
@@ -180,7 +196,9 @@ def backward(**case: Any) -> dict[str, Tensor]:
     o, dout = (queries.load(case[name], case.get(f"{name}_scale_inv", 1.0)) for name in ("o", "dout"))
     lse = queries.load(case["lse"][..., None]) if case["format"] == "thd" else case["lse"][..., None]
     p, m = attention.probabilities(lse * attention.lse_unit), attention.dropout_factors()
-    ds = p * (m * (dout @ attention.v.mT) - (dout * o).sum(-1, keepdim=True))
+    delta = (dout * o).sum(-1, keepdim=True)
+    dscores = p * (m * (dout @ attention.v.mT) - delta)
+    ds = (dscores * attention.cap_slopes).where(dscores != 0, 0)
     dk, dv = (
         keys.lay_out(each.unflatten(1, (case["hk"], case["h"] // case["hk"])).sum(2))
         for each in (case["scale"] * (ds.mT @ attention.q), (p * m).mT @ dout)
@@ -188,5 +206,13 @@ def backward(**case: Any) -> dict[str, Tensor]:
     dq = queries.lay_out(case["scale"] * (ds @ attention.k))
     results = rounded(case, pack_gradients(case, [dq, dk, dv]), case["grad_dtype"])
     if "bias" in case:
-        results["dbias"] = (attention.bias_scale * ds).sum_to_size(case["bias"].shape).to(case["bias"].dtype)
+        results["dbias"] = (
+            (attention.bias_scale * dscores).sum_to_size(case["bias"].shape).to(case["bias"].dtype)
+        )
+    if "sinks" in case:
+        sinks = case["sinks"][:, None, None]
+        counts = queries.is_valid[:, None, :, None] & (sinks > -torch.inf)
+        results["dsinks"] = (
+            -((sinks - lse * attention.lse_unit).exp() * delta).where(counts, 0).sum((0, 2, 3))
+        )
     return results | ({"ds_amax": amax(case["scale"] * ds)} if "ds_scale" in case else {})

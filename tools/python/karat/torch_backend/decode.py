@@ -1,8 +1,14 @@
+import math
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from karat.torch_backend.gemm import set_precision
-from karat.torch_backend.mapping import eager
+from karat.torch_backend.mapping import EVERY_OPTION, eager, eager_with
+
+Case = dict[str, Any]
 
 # The most dot products that one call of `matmul` holds.
 MOST_DOTS = 2**26
@@ -17,34 +23,90 @@ def gather(pages: Tensor, table: Tensor, length: int, axis: int) -> Tensor:
     return tokens.view(pages.dtype)
 
 
-@eager
-def paged_attention(
-    q: Tensor,
-    k_pages: Tensor,
-    v_pages: Tensor,
-    block_tables: Tensor,
-    lengths: Tensor,
-    out: Tensor,
-    scale: float,
-    soft_cap: float,
-    k_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
-    **_: object,
-) -> None:
-    if out.numel() == 0:
+def places_of_sequences(case: Case) -> list[Tensor]:
+    """Where each sequence's tokens are, as page * page_size + slot."""
+
+    def places(entries: Tensor, each: int) -> Tensor:
+        return (entries[:, None].long() * each + torch.arange(each, device=entries.device)).flatten()
+
+    size = case["page_size"]
+    if case["table"] == "sparse":
+        return [places(row[row >= 0], case["index_block"]) for row in case["indices"]]
+    if case["table"] == "csr":
+        tables = case["kv_indices"].tensor_split(case["kv_indptr"].tolist()[1:])
+        lengths = ((case["kv_indptr"].diff() - 1) * size + case["last_page_len"]).tolist()
+    else:
+        tables, lengths = case["block_tables"], case["lengths"].tolist()
+    return [places(table[: -(-n // size)], size)[:n] for table, n in zip(tables, lengths, strict=False)]
+
+
+def attend(case: Case, q: Tensor, tokens: Callable[[Tensor], tuple[Tensor, Tensor]]) -> None:
+    """`tokens(places)` gives K and V as f32 [kv_heads, tokens, width]."""
+    if q.shape[0] * q.shape[1] == 0:
         return
     set_precision("f32")
+    sequences = places_of_sequences(case)
+    totals = case["cu_seqlens_q"].tolist() if "cu_seqlens_q" in case else range(len(sequences) + 1)
+    for b, (places, first, end) in enumerate(zip(sequences, totals, totals[1:], strict=False)):
+        k, v = tokens(places)
+        groups = q[first:end].float().transpose(0, 1).unflatten(0, (len(k), q.shape[1] // len(k)))
+        z = (groups.flatten(1, 2) @ k.mT).view(q.shape[1], end - first, len(places)) * case["scale"]
+        if case["soft_cap"] > 0:
+            z = case["soft_cap"] * torch.tanh(z / case["soft_cap"])
+        key = torch.arange(len(places), device=q.device)
+        position = torch.arange(len(places) - (end - first), len(places), device=q.device)[:, None]
+        if "slopes" in case:
+            z -= case["slopes"][b % len(case["slopes"]), :, None, None] * (position - key).abs()
+        hidden = (key > position) & case["causal"]
+        if case["window_left"] >= 0:
+            hidden |= key < position - case["window_left"]
+        if case["chunk"] > 0:
+            hidden |= key // case["chunk"] != position // case["chunk"]
+        sinks = case.get("sinks", z.new_full([len(z)], -torch.inf))[:, None, None].expand(*z.shape[:2], 1)
+        z = torch.cat([z.masked_fill(hidden, -torch.inf), sinks], 2)
+        lse = z.logsumexp(2)
+        p = z.softmax(2)[..., :-1].where(lse[..., None] != -torch.inf, 0).unflatten(0, groups.shape[:2])
+        case["out"][first:end] = (p.flatten(1, 2) @ v).view(*z.shape[:2], v.shape[2]).transpose(0, 1)
+        if case["with_lse"]:
+            case["lse"][first:end] = lse.T / (math.log(2) if case["lse_base"] == "2" else 1)
 
-    def tokens(pages: Tensor, scales: Tensor | None, b: int, length: int) -> Tensor:
-        values = gather(pages, block_tables[b], length, 1).float()
-        return values if scales is None else values * gather(scales, block_tables[b], length, 1)[..., None]
 
-    for b, length in enumerate(lengths.tolist()):
-        groups = q[b].float().unflatten(0, (k_pages.shape[0], -1))
-        z = groups @ tokens(k_pages, k_scale, b, length).mT * scale
-        if soft_cap > 0:
-            z = soft_cap * torch.tanh(z / soft_cap)
-        out[b] = (z.softmax(-1) @ tokens(v_pages, v_scale, b, length)).flatten(0, 1)
+def at_places(pages: Tensor, places: Tensor) -> Tensor:
+    """From [kv_heads, pages, page_size, ...] to f32 [kv_heads, tokens, ...]."""
+    bits = pages.view(torch.uint8) if pages.element_size() == 1 else pages
+    return bits[:, places // pages.shape[2], places % pages.shape[2]].view(pages.dtype).float()
+
+
+@eager_with(where=EVERY_OPTION)
+def paged_attention(q: Tensor, out: Tensor, lse: Tensor | None = None, **case: Any) -> None:
+    axes = {"hpsd": (0, 1, 2), "nhd": (2, 0, 1), "hnd": (1, 0, 2)}[case["kv_layout"]]
+    if case["packing"] == "kv":
+        case["k_pages"], case["v_pages"] = case["kv_pages"].unbind(axes[1] + 1)
+
+    def tokens(side: str, places: Tensor) -> Tensor:
+        values = at_places(case[f"{side}_pages"].permute(*axes, 3), places)
+        if (scale := case.get(f"{side}_scale")) is None:
+            return values
+        return (
+            values
+            * (at_places(scale.permute(axes), places) if scale.dim() == 3 else scale[:, None])[..., None]
+        )
+
+    attend(case | {"out": out, "lse": lse}, q, lambda places: (tokens("k", places), tokens("v", places)))
+
+
+@eager
+def mla_attention(out: Tensor, lse: Tensor | None = None, **case: Any) -> None:
+    is_joined = case["packing"] == "joined"
+
+    def tokens(places: Tensor) -> tuple[Tensor, Tensor]:
+        k = torch.cat(
+            [at_places(case[name][None], places) for name in (["kv"] if is_joined else ["ckv", "kpe"])], 2
+        )
+        return k, k[..., : case["dc"]]
+
+    q = case["q"] if is_joined else torch.cat([case["q_nope"], case["q_pe"]], 2)
+    attend(case | {"out": out, "lse": lse}, q, tokens)
 
 
 def scores(q: Tensor, weights: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
