@@ -119,14 +119,33 @@ class _Wrapper:
         self.arguments, self.options = arguments, options
 
 
-class BatchDecodeWithPagedKVCacheWrapper(_Wrapper):
-    def run(self, q, caches, out):
-        indptr, indices, last_page_len, heads, kv_heads, head_dim, page_size = self.arguments
+def _attend_to_pages(q, caches, out, qo_indptr, indptr, indices, lengths, **options):
+    lse = torch.empty(q.shape[:2])
+    for rows, run, length in zip(_ranges(qo_indptr), _ranges(indptr), lengths, strict=True):
+        k, v = (cache[indices[run]].flatten(0, 1)[:length] for cache in caches)
+        out[rows], lse[rows] = _attend(q[rows], k, v, **options)
+    return out, lse
+
+
+class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
+    def run(self, q, caches, out, return_lse):
+        *table, last_page_len, heads, kv_heads, head_dim, page_size = self.arguments
         assert (q.shape[1], *caches[0].shape[1:]) == (heads, page_size, kv_heads, head_dim)
-        for b, run in enumerate(_ranges(indptr)):
-            length = max(run.stop - run.start - 1, 0) * page_size + last_page_len[b]
-            k, v = (cache[indices[run]].flatten(0, 1)[:length] for cache in caches)
-            out[b] = _attend(q[b, None], k, v, **self.options)[0]
+        lengths = (table[1].diff() - 1).clamp(min=0) * page_size + last_page_len
+        return _attend_to_pages(q, caches, out, *table, lengths, **self.options)
+
+
+class BatchDecodeWithPagedKVCacheWrapper(BatchPrefillWithPagedKVCacheWrapper):
+    def plan(self, indptr, *arguments, **options):
+        super().plan(torch.arange(len(indptr), dtype=torch.int32), indptr, *arguments, **options)
+
+
+class BatchMLAPagedAttentionWrapper(_Wrapper):
+    def run(self, q_nope, q_pe, ckv, kpe, out, return_lse):
+        *table, heads, dc, dr, page_size, causal, scale, dtype, _ = self.arguments
+        assert (q_pe.shape[1:], ckv.shape[1:]) == ((heads, dr), (page_size, dc))
+        q, caches = torch.cat([q_nope, q_pe], 2), (torch.cat([ckv, kpe], 2)[:, :, None], ckv[:, :, None])
+        return _attend_to_pages(q, caches, out, *table, sm_scale=scale, q_data_type=dtype, causal=causal)
 
 
 class BatchPrefillWithRaggedKVCacheWrapper(_Wrapper):
