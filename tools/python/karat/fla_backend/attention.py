@@ -15,13 +15,20 @@ def window_of(window_left: int) -> int | None:
     return None if window_left < 0 else window_left + 1
 
 
+def in_base_2(sinks: Tensor | None) -> Tensor | None:
+    return None if sinks is None else sinks / math.log(2)
+
+
 def unit_of(lse_base: str) -> float:
     return 1 if lse_base == "2" else math.log(2)
 
 
 @kernel("attention_fwd", "parallel", CAUSAL, "fast_math")
-def forward(q: Tensor, k: Tensor, v: Tensor, scale: float, window_left: int, lse_base: str) -> Steps:
-    o, lse = yield lambda: parallel.parallel_attn_fwd(q, k, v, None, None, scale, window_of(window_left))
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, scale: float, window_left: int, lse_base: str
+) -> Steps:
+    options = in_base_2(sinks), scale, window_of(window_left)
+    o, lse = yield lambda: parallel.parallel_attn_fwd(q, k, v, None, *options)
     return o, lse.mT * unit_of(lse_base)
 
 
@@ -33,10 +40,12 @@ def backward(
     o: Tensor,
     lse: Tensor,
     dout: Tensor,
+    sinks: Tensor | None,
     scale: float,
     window_left: int,
     lse_base: str,
 ) -> Steps:
     arguments = q, k, v, o, None, (lse.mT / unit_of(lse_base)).contiguous(), dout
-    gradients = yield lambda: parallel.parallel_attn_bwd(*arguments, None, scale, window_of(window_left))
-    return [each.to(q.dtype) for each in gradients[:3]]
+    options = in_base_2(sinks), scale, window_of(window_left)
+    dq, dk, dv, _, dsinks = yield lambda: parallel.parallel_attn_bwd(*arguments, *options)
+    return {"dq": dq.to(q.dtype), "dk": dk.to(q.dtype), "dv": dv.to(q.dtype), "dsinks": dsinks}
