@@ -194,6 +194,23 @@ def test_a_function_judges_a_result_that_is_not_unique():
     assert "the judge of index" in only_failure(first_block, "wrong_value").message
 
 
+def test_a_cache_keeps_every_element_that_is_not_named():
+    def append(x, slots, cache):
+        cache[slots] = 3 * x
+
+    def nudged(x, slots, cache):
+        cache.view(np.int32)[np.isfinite(cache) & (cache != 0)] ^= 1
+        append(x, slots, cache)
+
+    slots = karat.Tensor("n", dtype="i64", make=lambda rng, n, size: rng.permutation(size)[:n])
+    inputs = {"x": "n", "slots": slots, "cache": "size"}
+    op = karat.op(
+        "append", inputs=inputs, outputs={"cache": "size"}, where="n<=size", dtypes=["f32"], reference=append
+    )
+    assert karat.fuzz(op, append, cases=20).ok
+    assert "cache_out" in only_failure(karat.run("append n=1 size=2", nudged), "wrong_value").message
+
+
 def test_special_values_are_tried():
     op = karat.op(
         "scrub", inputs={"x": "n"}, outputs={"y": "n"}, reference=lambda x: np.where(np.isnan(x), 0, x)

@@ -20,6 +20,7 @@ from karat._signature import ByName, by_output_name
 Arrays = Literal["numpy", "torch", "jax"]
 ShapeLike = str | Callable[..., Sequence[int] | int]
 
+_SIGNALLING_NAN = 0x7FF0_0000_0000_0001
 _KINDS = {bool: "flag", int: "integer", float: "real", str: "choice"}
 
 
@@ -222,6 +223,41 @@ class Op(OwnOp):
             if "float" in dtype and dtype != "float64":
                 raise Error(f"it must compute in float64, but {name} is {dtype}")
         return rule
+
+    def _updated_bits(self, case: Case, arrays: _own_op.Arrays, name: str) -> Array:
+        framework = load_framework(self.arrays)
+        with framework.wide(), np.errstate(all="ignore"):
+            given = {key: framework.from_numpy(each.copy()) for key, each in arrays.items()}
+            returned = by_output_name(ByName(self.reference)(dict(case.params) | given), list(self.outputs))
+            return np.ascontiguousarray(to_numpy((given | returned)[name])).view(np.int64)
+
+    def find_stray_change(self, case: Case, inputs: _own_op.Arrays, outputs: _own_op.Arrays) -> str:
+        """An element is left alone if it comes through the reference both as it is and as a signalling NaN.
+
+        Arithmetic would quiet the NaN. It takes indices or a mask to name only some elements.
+        """
+        if not any(each.dtype.kind in "iu" for each in inputs.values()):
+            return ""
+        for name, updated in self.in_place.items():
+            if updated not in outputs or inputs[name].dtype.kind in "iu":
+                continue
+            wide = self._widened(inputs)
+            marks = _SIGNALLING_NAN + np.arange(wide[name].size).reshape(wide[name].shape)
+            try:
+                is_kept = self._updated_bits(case, wide | {name: marks.view(np.float64)}, name) == marks
+            except Exception:  # the reference may refuse NaN
+                continue
+            before, after = wide[name], outputs[updated].astype(np.float64)
+            is_stray = is_kept & (before != after) & ~(np.isnan(before) & np.isnan(after))
+            if is_stray.any():
+                is_stray &= self._updated_bits(case, wide, name) == wide[name].view(np.int64)
+            if is_stray.any():
+                at = tuple(np.argwhere(is_stray)[0])
+                return (
+                    f"the op leaves {updated}[{','.join(map(str, at))}] alone, so it must stay "
+                    f"{before[at]:.9g}, got {after[at]:.9g}"
+                )
+        return ""
 
     def judge(self, case: Case, inputs: _own_op.Arrays, outputs: _own_op.Arrays) -> str:
         judges = {name: tensor.judge for name, tensor in self._tensors.items() if tensor.judge}

@@ -69,6 +69,10 @@ class OwnOp(abc.ABC):
         """What is wrong with the outputs that are `is_judged`."""
         return ""
 
+    def find_stray_change(self, case: Case, inputs: Arrays, outputs: Arrays) -> str:
+        """Names an element of an updated input that has changed, though the op leaves it alone."""
+        return ""
+
     def propose(self, seed: int, attempt: int) -> list[int]:
         """For an op that `is_example`: its dims."""
         raise NotImplementedError

@@ -111,7 +111,8 @@ class _Server:
             return {}, self._problem(op, case, inputs, shapes).expectations(allow, compared) if shapes else []
         wrong = op.judge(case, inputs, outputs)
         if not wrong and compared and request["tests_scale"]:
-            wrong = self._problem(op, case, inputs, shapes).scale_errors(allow, compared)
+            wrong = op.find_stray_change(case, inputs, compared)
+            wrong = wrong or self._problem(op, case, inputs, shapes).scale_errors(allow, compared)
         return {"wrong": wrong}, []
 
     def _problem(self, op: OwnOp, case: Case, inputs: Arrays, shapes: dict[str, tuple[int, ...]]) -> _Problem:
