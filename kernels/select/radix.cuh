@@ -1,6 +1,6 @@
-// Radix selection by one block: how far down a row's values go before their weights add up to a target. Each
-// pass reads the row and settles eight more bits of that value. Weights are integers, so their sums do not
-// depend on order.
+// Radix selection by one block or several: how far down a row's values go before their weights add up to a
+// target. Each pass reads the row and settles eight more bits of that value. Weights are integers, so their
+// sums do not depend on order.
 #pragma once
 
 #include "common/scan.cuh"
@@ -17,7 +17,8 @@ struct Threshold {
 
 struct SelectionMemory {
   uint32_t low[kDigits], high[kDigits];  ///< each digit's weight; only 32-bit atomics are fast here
-  uint64_t scan[kWarpSize];
+  uint64_t joined[kDigits];              ///< the same over all blocks
+  uint64_t scan[kWarpSize], published;
   Threshold found;
 };
 
@@ -26,7 +27,33 @@ inline Grid block_per_row(int64_t rows, int64_t length, const Launch& launch) {
           sizeof(SelectionMemory)};
 }
 
-struct Row {
+/// The blocks that share a row, which lie along x. `read` gives a block's twin of a number in shared memory.
+struct OneBlock {
+  static constexpr bool kAreSeveral = false;
+  static constexpr int kMostThreads = kLargestTeam;
+
+  __device__ static unsigned rank() { return 0; }
+  __device__ static unsigned count() { return 1; }
+  __device__ static void synchronize() { __syncthreads(); }
+  template <class T>
+  __device__ static T read(const T& own, unsigned /*rank*/) {
+    return own;
+  }
+};
+
+/// Lane i gets the value of block i, or 0. All threads have to call it, each with its block's value.
+template <class Blocks>
+__device__ uint64_t exchange(uint64_t value, SelectionMemory& shared) {
+  if (threadIdx.x == 0) shared.published = value;
+  Blocks::synchronize();
+  const unsigned lane = threadIdx.x % kWarpSize;
+  const uint64_t other = lane < Blocks::count() ? Blocks::read(shared.published, lane) : 0;
+  Blocks::synchronize();  // a block may now go on, or end
+  return other;
+}
+
+template <class Blocks>
+struct SharedRow {
   Line line;
   DType dtype;
 
@@ -39,9 +66,11 @@ struct Row {
   /// Where this thread's first pack starts, and the distance to its next.
   [[nodiscard]] __device__ int64_t first() const {
     return (dtype == DType::f32 ? first_pack_start<4>(line) : first_pack_start<2>(line)) +
-           int64_t{threadIdx.x} * kPackSize;
+           (int64_t{Blocks::rank()} * blockDim.x + threadIdx.x) * kPackSize;
   }
-  [[nodiscard]] __device__ static int64_t pitch() { return int64_t{blockDim.x} * kPackSize; }
+  [[nodiscard]] __device__ static int64_t pitch() {
+    return int64_t{Blocks::count()} * blockDim.x * kPackSize;
+  }
 
   template <class Visit>
   __device__ __forceinline__ static void visit_pack(const Floats& values, int64_t col, unsigned inside,
@@ -59,6 +88,8 @@ struct Row {
       visit_pack(load_floats(line, col, dtype), col, bits_within(col, 0, line.length), visit);
   }
 };
+
+using Row = SharedRow<OneBlock>;
 
 /// For a row with a thread for each element, which compares it with every other.
 template <class Weight>
@@ -84,10 +115,12 @@ __device__ Threshold find_by_comparing(const Row& row, uint64_t target, const We
 
 /// The largest key that reaches `target` together with the larger ones. `target` is from 1 to the row's
 /// weight.
-template <class Weight>
-__device__ Threshold find_threshold(const Row& row, uint64_t target, const Weight& weight_of,
+template <class Blocks, class Weight>
+__device__ Threshold find_threshold(const SharedRow<Blocks>& row, uint64_t target, const Weight& weight_of,
                                     SelectionMemory& shared) {
-  if (row.line.length <= kWarpSize) return find_by_comparing(row, target, weight_of, shared);
+  if constexpr (!Blocks::kAreSeveral) {
+    if (row.line.length <= kWarpSize) return find_by_comparing(row, target, weight_of, shared);
+  }
   Threshold found;
 #pragma unroll 1
   for (int shift = 24; shift >= row.idle_bits(); shift -= 8) {
@@ -106,12 +139,24 @@ __device__ Threshold find_threshold(const Row& row, uint64_t target, const Weigh
         if (high != 0) atomicAdd(&shared.high[digit], high);
       }
     });
-    __syncthreads();
+    Blocks::synchronize();
+    const auto weight_in = [&](unsigned block, unsigned digit) {
+      return uint64_t{Blocks::read(shared.high[digit], block)} << 32 | Blocks::read(shared.low[digit], block);
+    };
+    if constexpr (Blocks::kAreSeveral) {
+      for (unsigned digit = threadIdx.x; digit < kDigits; digit += blockDim.x) {
+        uint64_t weight = 0;
+#pragma unroll 4
+        for (unsigned block = 0; block < Blocks::count(); ++block) weight += weight_in(block, digit);
+        shared.joined[digit] = weight;
+      }
+      Blocks::synchronize();
+    }
     if (threadIdx.x < kWarpSize) {
       constexpr unsigned kPerLane = kDigits / kWarpSize;
       const unsigned top = kDigits - 1 - threadIdx.x * kPerLane;
       const auto weight_at = [&](unsigned digit) {
-        return uint64_t{shared.high[digit]} << 32 | shared.low[digit];
+        return Blocks::kAreSeveral ? shared.joined[digit] : weight_in(0, digit);
       };
       uint64_t own = 0;
       for (unsigned i = 0; i < kPerLane; ++i) own += weight_at(top - i);
@@ -128,7 +173,9 @@ __device__ Threshold find_threshold(const Row& row, uint64_t target, const Weigh
   return found;
 }
 
-__device__ KARAT_NOINLINE inline Threshold find_kth_largest(Row row, int64_t k, SelectionMemory& shared) {
+template <class Blocks>
+__device__ KARAT_NOINLINE Threshold find_kth_largest(SharedRow<Blocks> row, int64_t k,
+                                                     SelectionMemory& shared) {
   return find_threshold(row, k, [](float) { return 1U; }, shared);
 }
 

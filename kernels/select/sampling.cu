@@ -1,162 +1,30 @@
-// filter_probs and sample. Each filter is a lowest key, so a block finds the highest of the three and never
-// sorts. All tokens that tie with the last one stay. Masses are 64-bit fixed-point numbers.
-#include <numbers>
-
-#include "karat/select.h"
-#include "select/radix.cuh"
+// filter_probs and sample with a block for each row, and the list of their kernels.
+#include "select/sampling.cuh"
 
 namespace karat::kernels {
 namespace {
 
-struct Sampling {
-  Strided<2> x, out;
-  Strided<1> top_k, temperature, top_p, min_p, ids;
-  int64_t rows;
-  bool has_logits, is_joint;
-  float unit_mass;  ///< of a probability of 1, or of the largest logit
-  uint64_t seed = 0, offset = 0;
-
-  explicit Sampling(const Distributions& input)
-      : x(input.rows()),
-        top_k(input.top_k),
-        temperature(input.temperature),
-        top_p(input.top_p),
-        min_p(input.min_p),
-        rows(input.rows().shape[0]),
-        has_logits(input.logits.present()),
-        is_joint(input.is_joint),
-        unit_mass(0x1p62F /
-                  static_cast<float>(has_logits ? std::bit_ceil(static_cast<uint64_t>(x.length)) : 1)) {}
-};
-
-/// The tokens of a row that have passed the filters so far.
-struct Survivors {
-  Row row;
-  bool has_logits;
-  float unit_mass, max = 0, log2_scale = 1;
-  uint32_t lowest_key = 0;
-  float least_weight = 0;
-
-  [[nodiscard]] __device__ float weight(float x) const {
-    return has_logits ? exp2f((x - max) * log2_scale) : x;
-  }
-  [[nodiscard]] __device__ bool keeps(float x) const {
-    return row.key_of(x) >= lowest_key && weight(x) >= least_weight;
-  }
-  [[nodiscard]] __device__ uint64_t mass(float x) const {
-    return keeps(x) ? static_cast<uint64_t>(fminf(weight(x), 1) * unit_mass) : 0;
-  }
-};
-
-struct Mass {
-  uint64_t own;  ///< of this thread's tokens
-  Prefix prefix;
-};
-
-__device__ KARAT_NOINLINE Mass mass_of(Survivors kept, SelectionMemory& shared) {
-  uint64_t own = 0;
-  kept.row.for_each([&](float x, int64_t) { own += kept.mass(x); });
-  return {own, block_scan(own, shared.scan)};
+void run_radix(const Sampling& p, const Launch& launch) {
+  launch_kernel(sampling_kernel<OneBlock>, block_per_row(p.rows, p.x.length, launch), launch, p);
 }
 
-__device__ Survivors filter(const Sampling& p, int64_t r, SelectionMemory& shared) {
-  const auto of_row = [&](const Strided<1>& values, float absent) {
-    return values.data != nullptr ? values.at<float>(r) : absent;
-  };
-  Survivors kept = {.row = {p.x.line(r), p.x.dtype}, .has_logits = p.has_logits, .unit_mass = p.unit_mass};
-  const float top_p = of_row(p.top_p, 1), min_p = of_row(p.min_p, 0);
-  if (p.has_logits || min_p > 0) {
-    float max = -INFINITY;
-    kept.row.for_each([&](float x, int64_t) { max = fmaxf(max, x); });
-    kept.max = team_reduce(max, Max{}, -INFINITY, reinterpret_cast<float*>(shared.scan));
-    kept.log2_scale = std::numbers::log2e_v<float> / of_row(p.temperature, 1);
-  }
-  const int k = p.top_k.data != nullptr ? p.top_k.at<int>(r) : 0;
-  const uint32_t kth_key = k > 0 && k < p.x.length ? find_kth_largest(kept.row, k, shared).key : 0;
-  if (!p.is_joint) kept.lowest_key = kth_key;
-  if (const uint64_t whole = top_p < 1 ? mass_of(kept, shared).prefix.total : 0; whole > 0) {
-    const auto target = static_cast<uint64_t>(ceil(static_cast<double>(whole) * top_p));
-    kept.lowest_key =
-        find_threshold(
-            kept.row, std::clamp<uint64_t>(target, 1, whole), [&](float x) { return kept.mass(x); }, shared)
-            .key;
-  }
-  kept.lowest_key = std::max(kept.lowest_key, kth_key);
-  kept.least_weight = min_p * kept.weight(kept.max);
-  return kept;
-}
-
-/// SplitMix64's finaliser.
-__device__ uint64_t mix(uint64_t x) {
-  x += 0x9E3779B97F4A7C15;
-  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
-  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
-  return x ^ (x >> 31);
-}
-
-/// The threads' tokens lie end to end, and the thread on whose stretch a random point falls finds its token.
-/// A row without mass, which has a NaN or no finite logit, gives token 0.
-__device__ void draw(const Sampling& p, int64_t r, const Survivors& kept, SelectionMemory& shared) {
-  const auto [own, prefix] = mass_of(kept, shared);
-  if (prefix.total == 0 && threadIdx.x == 0) p.ids.at<int>(r) = 0;
-  const double uniform = static_cast<double>(mix(mix(mix(p.seed) ^ p.offset) ^ r) >> 11) * 0x1p-53;
-  const uint64_t point =
-      std::min(static_cast<uint64_t>(uniform * static_cast<double>(prefix.total)), prefix.total - 1);
-  uint64_t before = prefix.before;
-  if (point < before || point - before >= own) return;
-  kept.row.for_each([&](float x, int64_t token) {
-    const uint64_t after = before + kept.mass(x);
-    if (point >= before && point < after) p.ids.at<int>(r) = static_cast<int>(token);
-    before = after;
-  });
-}
-
-__device__ void write_filtered(const Sampling& p, int64_t r, const Survivors& kept, SelectionMemory& shared) {
-  const float factor =
-      p.has_logits ? 1 : p.unit_mass / static_cast<float>(mass_of(kept, shared).prefix.total);
-  const Row& row = kept.row;
-  for (int64_t col = row.first(); col < row.line.length; col += Row::pitch()) {
-    Floats values = load_floats(row.line, col, row.dtype);
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i)
-      values[i] = kept.keeps(values[i]) ? values[i] * factor : p.has_logits ? -INFINITY : 0;
-    row.dtype == DType::f32 ? store_pack(p.out.line(r), col, narrow<4>(values, row.dtype))
-                            : store_pack(p.out.line(r), col, narrow<2>(values, row.dtype));
-  }
-}
-
-__global__ void __launch_bounds__(kLargestTeam) sampling_kernel(const __grid_constant__ Sampling p) {
-  SelectionMemory& shared = *shared_memory<SelectionMemory>();
-  for (int64_t r = blockIdx.x; r < p.rows; r += gridDim.x) {
-    const Survivors kept = filter(p, r, shared);
-    p.ids.data != nullptr ? draw(p, r, kept, shared) : write_filtered(p, r, kept, shared);
-  }
-}
-
-void run_filter(const FilterProbsArgs& args, const Launch& launch) {
-  Sampling p(args.input);
-  p.out = args.out;
-  launch_kernel(sampling_kernel, block_per_row(p.rows, p.x.length, launch), launch, p);
-}
-
-void run_sample(const SampleArgs& args, const Launch& launch) {
-  Sampling p(args.input);
-  p.ids = args.ids;
-  p.seed = args.seed;
-  p.offset = args.offset;
-  launch_kernel(sampling_kernel, block_per_row(p.rows, p.x.length, launch), launch, p);
+template <class Args>
+Kernels<Args> list_kernels() {
+  static constexpr Kernel<Args> kKernels[] = {
+#ifdef KARAT_HOPPER
+      {.name = "cluster",
+       .run = [](const Args& args, const Launch& launch) { run_cluster(Sampling(args), launch); },
+       .declines = [](const Args& args) { return cluster_declines(Sampling(args)); },
+       .where = "b<=64 v>=2048 strides=any align=1 alias=true"},
+#endif
+      {.name = "radix",
+       .run = [](const Args& args, const Launch& launch) { run_radix(Sampling(args), launch); }}};
+  return kKernels;
 }
 
 }  // namespace
 
-Kernels<FilterProbsArgs> FilterProbsArgs::kernels() {
-  static constexpr Kernel<FilterProbsArgs> kKernels[] = {{.name = "radix", .run = run_filter}};
-  return kKernels;
-}
-
-Kernels<SampleArgs> SampleArgs::kernels() {
-  static constexpr Kernel<SampleArgs> kKernels[] = {{.name = "radix", .run = run_sample}};
-  return kKernels;
-}
+Kernels<FilterProbsArgs> FilterProbsArgs::kernels() { return list_kernels<FilterProbsArgs>(); }
+Kernels<SampleArgs> SampleArgs::kernels() { return list_kernels<SampleArgs>(); }
 
 }  // namespace karat::kernels
