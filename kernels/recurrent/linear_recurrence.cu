@@ -78,7 +78,9 @@ size_t columns_bytes(const LinearRecurrenceArgs& args, const Launch& /*launch*/)
 
 void run_portable(const LinearRecurrenceArgs& args, const Launch& launch) {
   copy_unless_in_place(args.sequences.state, args.sequences.state_out, launch);
-  const unsigned team = team_block(std::min<int64_t>(ceil_div(args.k.shape[2], 4), kWarpSize)).x;
+  // A lane takes 16 channels, or fewer if that would leave part of a warp idle.
+  const int64_t dk = args.k.shape[2], to_fill = kWarpSize / std::max<int64_t>(args.v.shape[2], 1);
+  const unsigned team = team_block(std::min<int64_t>(std::max(dk / 16, std::min(dk, to_fill)), kWarpSize)).x;
   const Portable c = {Recurrence(args), team, ceil_div(args.v.shape[2] * team, kWarpSize),
                       static_cast<float*>(launch.workspace)};
   const int64_t warps = c.shared.sequences.count() * c.shared.hv * c.warps_per_head;

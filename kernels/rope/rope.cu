@@ -10,11 +10,12 @@ namespace karat::kernels {
 namespace {
 
 constexpr int kChannels = 2 * kPackSize;
-constexpr int kLargestTokenTeam = 256;
+constexpr int kLargestTokenTeam = 128;
+constexpr int kThreadsAt96Registers = 320;
 
-/// A thread has 64 bytes in flight.
+/// A thread has 128 bytes in flight.
 template <int kBytes>
-constexpr int kHeadsPerThread = 4 / kBytes;
+constexpr int kHeadsPerThread = 8 / kBytes;
 
 /// q or k.
 struct Side {
@@ -56,6 +57,7 @@ struct Packs {
   int rotating_lanes, log2_lanes;  ///< the threads of one head
   Divisor parts;                   ///< the teams of one token
   int64_t tiles;
+  int64_t q_groups;  ///< of kHeadsPerThread heads; those of k follow
   Rotation rotation;
 };
 
@@ -78,6 +80,7 @@ struct Place {
 /// Eight pairs' cosines and sines.
 struct alignas(16) Turn {
   float2 pairs[kPackSize];
+  float4 padding;  ///< which keeps the lanes of a head on different banks
 };
 
 template <bool kIsInterleaved>
@@ -95,9 +98,8 @@ __device__ __forceinline__ void rotate(Floats (&x)[2], const Turn& shared_turn) 
 
 /// The whole warp has to call it.
 template <int kBytes, bool kIsWhole>
-__device__ __forceinline__ void normalize(const Packs& p, const Place& place, const Line& gamma,
-                                          Floats (&x)[2]) {
-  const bool is_inside = place.first[0] < place.end[0];
+__device__ __forceinline__ void normalize(const Packs& p, const Place& place, bool is_inside,
+                                          const Line& gamma, Floats (&x)[2]) {
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < kChannels; ++i)
@@ -112,7 +114,7 @@ __device__ __forceinline__ void normalize(const Packs& p, const Place& place, co
 }
 
 template <int kBytes, bool kIsWhole>
-__global__ void __launch_bounds__(kLargestTokenTeam, kIsWhole ? 3 : 2)
+__global__ void __launch_bounds__(kIsWhole ? kThreadsAt96Registers : 2 * kLargestTokenTeam, 2)
     packs_kernel(const __grid_constant__ Packs p) {
   constexpr int kHeads = kHeadsPerThread<kBytes>;
   const Rotation& r = p.rotation;
@@ -123,21 +125,22 @@ __global__ void __launch_bounds__(kLargestTokenTeam, kIsWhole ? 3 : 2)
   for (int64_t tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
     const auto [group, part] = p.parts.into(tile);
     const int64_t token = group * blockDim.y + threadIdx.y;
-    const int64_t first_head = ((part * blockDim.x + threadIdx.x) >> p.log2_lanes) * kHeads;
-    const auto has = [&](int64_t head) {
-      const Side& side = r.side_of(head);
-      return token < r.tokens && head < r.heads && place.first[0] < place.end[0] &&
-             (place.rotates || r.has_norm || side.x.data != side.y.data);
-    };
+    const int64_t heads_group = (part * blockDim.x + threadIdx.x) >> p.log2_lanes;
+    const bool is_of_q = heads_group < p.q_groups;
+    const Side& side = is_of_q ? r.q : r.k;
+    const int64_t first_head = (is_of_q ? heads_group : heads_group - p.q_groups) * kHeads;
+    const bool changes = place.rotates || r.has_norm;
+    const bool is_idle =
+        token >= r.tokens || place.first[0] >= place.end[0] || (!changes && side.x.data == side.y.data);
+    const int64_t heads_left = (is_of_q ? r.q_heads : r.heads - r.q_heads) - first_head;
+    const int heads = is_idle ? 0 : static_cast<int>(std::min<int64_t>(heads_left, kHeads));
     Pack<kBytes> packs[kHeads][2] = {};
+    char* x = side.x.address(token, first_head);
 #pragma unroll
-    for (int u = 0; u < kHeads; ++u) {
-      if (!has(first_head + u)) continue;
-      const Strided<3>& x = r.side_of(first_head + u).x;
-      char* start = x.address(token, r.within_side(first_head + u));
+    for (int u = 0; u < kHeads; ++u, x += side.x.stride_bytes[1]) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        packs[u][half] = load_pack<kBytes>({start, x.step, place.end[half]}, place.first[half], kIsWhole);
+      for (int half = 0; half < 2 && u < heads; ++half)
+        packs[u][half] = load_pack<kBytes>({x, side.x.step, place.end[half]}, place.first[half], kIsWhole);
     }
     if (tile != blockIdx.x) __syncthreads();  // the last token's turns have been read
 #pragma unroll 1
@@ -147,19 +150,18 @@ __global__ void __launch_bounds__(kLargestTokenTeam, kIsWhole ? 3 : 2)
     }
     __syncthreads();
 
+    char* y = side.y.address(token, first_head);
 #pragma unroll
-    for (int u = 0; u < kHeads; ++u) {
-      const Side& side = r.side_of(std::min(first_head + u, r.heads - 1));
+    for (int u = 0; u < kHeads; ++u, y += side.y.stride_bytes[1]) {
       Floats values[2] = {widen(packs[u][0], dtype), widen(packs[u][1], dtype)};
-      if (r.has_norm) normalize<kBytes, kIsWhole>(p, place, side.gamma.line(), values);
-      if (!has(first_head + u)) continue;
+      if (r.has_norm) normalize<kBytes, kIsWhole>(p, place, u < heads, side.gamma.line(), values);
+      if (u >= heads) continue;
       if (place.rotates)
         r.is_interleaved ? rotate<true>(values, turns[lane]) : rotate<false>(values, turns[lane]);
-      char* start = side.y.address(token, r.within_side(first_head + u));
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        if (place.rotates || r.has_norm) packs[u][half] = narrow<kBytes>(values[half], dtype);
-        store_pack({start, side.y.step, place.end[half]}, place.first[half], packs[u][half], kIsWhole);
+        if (changes) packs[u][half] = narrow<kBytes>(values[half], dtype);
+        store_pack({y, side.y.step, place.end[half]}, place.first[half], packs[u][half], kIsWhole);
       }
     }
   }
@@ -219,10 +221,16 @@ void run_packs(const RopeArgs& args, const Launch& launch) {
   const auto rotating_lanes = static_cast<int>(ceil_div(r.rotary_dim, kChannels));
   const auto log2_lanes = static_cast<int>(std::bit_width(static_cast<uint64_t>(lanes_per_head(args) - 1)));
   dispatch_size<2, 4>(args.q.dtype, [&](auto bytes) {
-    const int64_t threads = ceil_div(r.heads, kHeadsPerThread<bytes>) << log2_lanes;
+    const int64_t q_groups = ceil_div(r.q_heads, kHeadsPerThread<bytes>);
+    const int64_t threads = (q_groups + ceil_div(r.heads - r.q_heads, kHeadsPerThread<bytes>)) << log2_lanes;
     const int64_t parts = ceil_div(threads, kLargestTokenTeam);
-    const dim3 block = team_block(ceil_div(threads, parts));
-    const Packs p = {rotating_lanes, log2_lanes, Divisor(parts), ceil_div(r.tokens, block.y) * parts, r};
+    // A team may end in the middle of a warp, but no head does, and no block.
+    const int64_t unit =
+        threads < 16 ? std::bit_ceil(static_cast<unsigned>(threads)) : std::max(1 << log2_lanes, 16);
+    const auto team = static_cast<unsigned>(ceil_div(ceil_div(threads, parts), unit) * unit);
+    const dim3 block = {team, std::max(std::bit_floor(kLargestTokenTeam / team), 2U)};
+    const Packs p = {rotating_lanes, log2_lanes, Divisor(parts), ceil_div(r.tokens, block.y) * parts,
+                     q_groups,       r};
     launch_kernel(is_whole ? packs_kernel<bytes, true> : packs_kernel<bytes, false>,
                   {blocks_for(p.tiles, launch), block, size_t{block.y} * rotating_lanes * sizeof(Turn)},
                   launch, p);

@@ -82,7 +82,11 @@ Memory::Memory(const Rules& rules, Doubles initial)
       output_(s_.cols()) {
   const Eigen::Array<double, 1, Eigen::Dynamic> squares = s_.square().colwise().sum(),
                                                 sizes = s_.abs().colwise().sum();
-  for (int64_t j = 0; j < s_.cols(); ++j) errors_[j] = {.norm = std::sqrt(squares(j)), .peak = sizes(j)};
+  for (int64_t j = 0; j < s_.cols(); ++j) {
+    // The state may be narrowed before it decays.
+    const double norm = std::sqrt(squares(j));
+    errors_[j] = {.bound = norm < rules.precision.largest ? 0 : kInfinity, .norm = norm, .peak = sizes(j)};
+  }
 }
 
 double Memory::relative_variance(const Vector& x) const {
