@@ -175,7 +175,6 @@ Op declare_moe_route() {
       .tensors = route_tensors,
       .reference = moe_route_reference,
       .check_outputs = check_routing,
-      .work = [](const Case& c) { return 4 * work_of_terms(c, {"t", "e"}); },
       .golden_cases = {"t=0 e=4", "t=9 e=8 k=2 renormalize=true values=normal:1",
                        "t=5 e=70 k=6 dtype=bf16 sorted=true logits.offset=1 values=outliers:2",
                        "t=12 e=32 k=4 scoring=sigmoid bias.present=true groups=8 groups_kept=3 "

@@ -194,7 +194,8 @@ Op declare_causal_conv1d() {
       .tensors = convolution_tensors,
       .check_inputs = check_sequences,
       .reference = causal_conv1d_reference,
-      .work = [](const Case& c) { return work_of_terms(c, {"t", "c", "w"}); },
+      // The usual four taps count as one element.
+      .work = [](const Case& c) { return work_of_terms(c, {"t", "c", "w"}) / 4; },
       .value_classes = common_classes_and({kBalanced}),
       .golden_cases =
           {"t=0 c=3", "t=19 c=9 values=normal:1",

@@ -1,7 +1,6 @@
 // The params, tensors, inputs and cases of topk, filter_probs and sample.
 #include "reference/ops/op_classes.h"
 #include "reference/ops/select/select.h"
-#include "reference/ops/work.h"
 
 namespace karat {
 namespace {
@@ -162,8 +161,6 @@ Op with_filters(Op op) {
                                      param::choice("order", {"k_first", "joint"})};
   op.params.insert(op.params.begin(), shared.begin(), shared.end());
   op.check_inputs = check_distributions;
-  // The reference and the check each sort every row.
-  op.work = [](const Case& c) { return 4 * work_of_terms(c, {"b", "v"}); };
   op.value_classes = common_classes_and({kRepeatedRows});
   const std::string k_and_p = " top_k.present=true top_p.present=true";
   op.golden_cases = {"b=0 v=3",
