@@ -6,6 +6,7 @@ import operator
 import struct
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from karat._binding import HELD_AS, Argument, Binding, Declaration, bind, to_json
 from karat._dtypes import dtype_name
 from karat._errors import Error
-from karat._gradients import rule_of
+from karat._gradients import FURTHER_OUTPUTS, rule_of
 from karat._library import backend, last_error, library
 
 # Each tensor's shape and strides in turn.
@@ -88,6 +89,11 @@ class Call:
         """The tensors that the gradient needs, with their places among the inputs and then the outputs."""
         names, rule = self.input_names + self.output_names, rule_of(self.op)
         return rule and {name: names.index(name) for name in rule[1] if name in names}
+
+    @functools.cached_property
+    def constants(self) -> list[int]:
+        """The places of the outputs that are not differentiable."""
+        return [at for at, name in enumerate(self.output_names) if at > 0 and name not in FURTHER_OUTPUTS]
 
 
 class Form(Call):
@@ -189,12 +195,12 @@ class Form(Call):
         if self._updated:
             torch.autograd.graph.increment_version([tensors[at] for at in self._updated])
         words = " ".join([f"{name}={value}" for name, value in state.items()]).encode() if state else b""
-        outputs = [empty(*each) for each in allocations]
+        outputs = list(starmap(empty, allocations))
         # The first call learns the workspace's size. It can grow, since alignment may change the kernel.
         while True:
             workspace = empty((size,), (1,), torch.uint8) if size else None
             start = 0 if workspace is None else _address(workspace)
-            addresses = *map(_address, tensors), *map(_address, outputs)
+            addresses = map(_address, (*tensors, *outputs))
             size = _launch(self._pack(self._handle, call, stream, start, size, *addresses), words)
             if size == 0:
                 return outputs

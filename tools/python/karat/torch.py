@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from karat._binding import Argument, Binding, Declaration, bind, declarations
 from karat._dtypes import dtype_name
 from karat._errors import Error
-from karat._gradients import FURTHER_OUTPUTS, Backward, Tensors, no_gradient, rule_of
+from karat._gradients import Backward, Tensors, no_gradient, rule_of
 from karat._plan import Plan, plan
 from karat._tensors import assert_correct
 from karat._torch_launcher import Call, Form, Layouts, State, describe, device_of, find_form, forms, remember
@@ -41,6 +41,9 @@ _LEFT_OUT = {
     ("attention_bwd", ""): {"sinks", "slopes", "soft_cap", "chunk", "slopes_b"},
     ("attention_bwd", _MODIFIED): {"b", "h", "hk", "d", "dvo", "tq", "tkv"},
 }
+# Every eager call asks these.
+_thread_keys, _has_torch_function = torch._C._dispatch_tls_local_include_set, torch._C._has_torch_function
+_any_requires_grad, _is_deterministic = torch._C._any_requires_grad, torch._C._get_deterministic_algorithms
 
 ops = torch.ops.karat
 _definitions = torch.library.Library("karat", "DEF")
@@ -173,12 +176,12 @@ class _Differentiable(torch.autograd.function._SingleLevelFunction):  # type: ig
     def forward(ctx: Any, arguments: tuple[Call, Layouts, State], *inputs: Tensor) -> tuple[Tensor, ...]:
         call, layouts, state = arguments
         outputs = tuple(call.launch(inputs, layouts, state))
-        ctx.call = arguments, torch._C._get_deterministic_algorithms()
+        ctx.call = arguments, _is_deterministic()
         if call.saved is not None:
-            ctx.save_for_backward(*map((inputs + outputs).__getitem__, call.saved.values()))
-            others = zip(call.output_names[1:], outputs[1:], strict=True)
-            ctx.mark_non_differentiable(*[each for name, each in others if name not in FURTHER_OUTPUTS])
-            ctx.set_materialize_grads(False)
+            # What save_for_backward, mark_non_differentiable and set_materialize_grads do.
+            ctx.to_save = tuple(map((inputs + outputs).__getitem__, call.saved.values()))
+            ctx.non_differentiable = tuple(map(outputs.__getitem__, call.constants))
+            ctx.materialize_grads = False
         return outputs
 
     @staticmethod
@@ -202,7 +205,7 @@ class _Differentiable(torch.autograd.function._SingleLevelFunction):  # type: ig
 
 def _launch(call: Call, tensors: Sequence[Tensor], layouts: Layouts, state: State) -> Any:
     """Launches a call, and records it for autograd if that is wanted."""
-    if not (torch._C._any_requires_grad(*tensors) and torch.is_grad_enabled()):
+    if not (_any_requires_grad(*tensors) and torch.is_grad_enabled()):
         return call.result(call.launch(tensors, layouts, state))
     if call.op.is_in_place:
         raise Error(f"{call.op.title} has no gradient; call it under torch.no_grad(), or detach its inputs")
@@ -220,7 +223,7 @@ def _record(op: Declaration, keys: DispatchKeySet, /, *inputs: Tensor | None, **
     if _is_plain(keys.raw_repr()):
         return _launch(*find_form(op, inputs, attributes))
     tensors = _by_name(op, inputs)
-    if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
+    if not (torch.is_grad_enabled() and _any_requires_grad(*inputs)):
         return _below_autograd(op, tensors, attributes)
     with enable_single_level_autograd_function():
         return _launch(_Redispatched(op, tensors, attributes), list(tensors.values()), (), None)
@@ -247,9 +250,9 @@ class _Packet(torch._ops.OpOverloadPacket):  # type: ignore[misc]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         op = self._declaration
         if (
-            torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
-            or torch._C._has_torch_function((*args, *kwargs.values()) if kwargs else args)
-            or (torch._C._is_any_autocast_enabled() and op.name in _AUTOCAST)
+            _thread_keys().raw_repr() & _UNUSUAL_KEYS
+            or _has_torch_function((*args, *kwargs.values()) if kwargs else args)
+            or (op.name in _AUTOCAST and torch._C._is_any_autocast_enabled())
             or forward_ad._current_level >= 0
             or profiler._is_profiler_enabled
         ):
