@@ -31,6 +31,17 @@ struct Source<bool> {
   LaneMask values;
 };
 
+/// An idle lane may hold an integer, which as a float is subnormal and costs the CPU a hundred cycles.
+template <class T>
+T or_zero(T value, bool is_active) {
+  if constexpr (!std::is_floating_point_v<T>) {
+    return value;
+  } else {
+    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+    return std::bit_cast<T>(std::bit_cast<Bits>(value) & -static_cast<Bits>(is_active));
+  }
+}
+
 template <class Result, Calls kCalls, class Function, class... Sources>
 [[gnu::always_inline]] inline void apply(const Registers& registers, Slot target, LaneMask lanes,
                                          const Function& function, const Sources... sources) {
@@ -42,6 +53,11 @@ template <class Result, Calls kCalls, class Function, class... Sources>
   } else if (kCalls == Calls::active) {
     auto& results = registers.lanes<Held<Result>>(target);
     for (const int lane : LanesOf(lanes)) results[lane] = function(sources[lane]...);
+  } else if (std::is_floating_point_v<Result> && lanes != kAllLanes) {
+    Lanes<Held<Result>> some;
+    for (int lane = 0; lane < kLanes; ++lane)
+      some[lane] = function(or_zero(sources[lane], has_lane(lanes, lane))...);
+    registers.write(target, some, lanes);
   } else {
     // The target may be a source too, but no lane's result depends on another lane.
     Lanes<Held<Result>> some;
