@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import json
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -180,6 +182,15 @@ def test_invalid_contents_are_named(case):
     assert INVALID[case] in str(error.value)
 
 
+def test_names_that_filters_and_tensors_share_still_reach_the_attributes():
+    assert karat.reference("causal_conv1d t=1 c=1 slots=3")["state"].shape[0] == 3
+    for op, where, word in [
+        ("merge_attention", "empty=any_inf", "empty=any_inf"),
+        ("moe_permute", "attr.align=4", "align=4"),
+    ]:
+        assert word in karat.fuzz(op, lambda **_: 1 / 0, where=where, cases=1).failures[0].case
+
+
 # A valid case, an index input, what to put in its last two elements, and part of the error.
 STRAY_INDICES = [
     ("rope t=2 d=2 max_pos=4", "positions", 4, "from 0 to 3"),
@@ -267,6 +278,24 @@ def test_narrow_chunks_pass_but_not_with_a_decay_that_is_10_percent_off(decay, i
     math = Arithmetic("bf16", "bf16", "narrow_intermediates")
     case = "linear_recurrence t=200 dk=64 dv=32 scale=1 dtype=bf16"
     assert karat.run(case, kernel, allow=math.allowance).ok == is_right
+
+
+ROWS = "kv_append t=3 d=8 pages=4 page_size=4 slots.data=9,-1,2"
+STEP = "linear_recurrence t=1 num_slots=5 dk=8 dv=8 state_out.alias=state"
+
+
+@needs_golden_kernels
+@pytest.mark.parametrize(
+    ("case", "moved"),
+    [
+        (ROWS, 216 + 4 * 512),
+        (f"{ROWS} k_cache_out.alias=k_cache v_cache_out.alias=v_cache", 216 + 4 * 32),
+        (STEP, 148 + 2 * 256),
+    ],
+)
+def test_bench_counts_what_an_update_moves(program, case, moved):
+    program("bench", "--backend", "emulator", case, "--json", "report.json")
+    assert json.loads(Path("report.json").read_text())["rows"][0]["bytes"] == moved
 
 
 @needs_golden_kernels

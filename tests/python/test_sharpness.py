@@ -23,6 +23,7 @@ PART = [
     "^layernorm_(fwd|bwd) (f32|bf16 narrow_intermediates) (y|mu|rsigma|dx|dgamma|dbeta)",
     "^activation_bwd swiglu bf16 narrow_intermediates",
     "^(rope table|merge_attention|cross_entropy_bwd|moe_route) bf16 (q_out|o|dx|weights)",
+    "^linear_recurrence (f32|bf16 narrow_intermediates) state_out",
     r"^ge(trf|qrf) \w+ f32",
 ]
 
