@@ -39,6 +39,7 @@ bool any_has(const std::vector<Case>& cases, const std::string& terms) {
 Filter default_options(const Op& op, const std::string& domain = "") {
   Filter filter = Filter::parse_domain(domain);
   for (const Param& param : op.params) {
+    if (op.name == "mla_attention" && param.name == "scale") continue;  // which every kernel has to take
     if (param.kind != Param::Kind::dim && param.kind != Param::Kind::dtype && !is_guard(param))
       filter.keep_default(param.name);
   }

@@ -7,24 +7,24 @@
 namespace karat {
 namespace {
 
-template <class T>
-std::vector<T> joined(std::initializer_list<std::vector<T>> lists) {
-  std::vector<T> all;
-  for (const std::vector<T>& list : lists) all.insert(all.end(), list.begin(), list.end());
+template <class List, class... Others>
+List joined(List all, Others... others) {
+  (std::ranges::move(others, std::back_inserter(all)), ...);
   return all;
 }
 
 TensorSpecs tensors(const Case& c) {
   const PagedLayout layout(c);
-  const bool is_latent = layout.k.size() > 1;
-  const DType k_dtype = c.dtype(is_latent ? "dtype" : "k_dtype");
-  TensorSpecs caches = {cache_input(layout.k.front(), k_dtype)};
+  const DType k_dtype = c.dtype(is_latent(c) ? "dtype" : "k_dtype");
+  TensorSpecs caches;
+  caches.push_back(cache_input(layout.k.front(), k_dtype));
   if (layout.k_scale) caches.push_back(scale_input(*layout.k_scale, k_dtype));
   if (c.is("packing", "separate"))
-    caches.push_back(is_latent ? cache_input(layout.k.back(), k_dtype)
-                               : cache_input(layout.v, c.dtype("v_dtype")));
+    caches.push_back(is_latent(c) ? cache_input(layout.k.back(), k_dtype)
+                                  : cache_input(layout.v, c.dtype("v_dtype")));
   if (layout.v_scale) caches.push_back(scale_input(*layout.v_scale, c.dtype("v_dtype")));
-  return joined({query_inputs(c), table_inputs(c), caches, modifier_inputs(c), paged_outputs(c)});
+  return joined(query_inputs(c, layout), table_inputs(c), std::move(caches), modifier_inputs(c, layout),
+                paged_outputs(c, layout));
 }
 
 ValueList small_divisors_of_heads(const Case& c) {
@@ -75,7 +75,7 @@ std::vector<Param> paged_params() {
         return has_scales(c, "k") || has_scales(c, "v") ? ValueList{"token", "token", "tensor", "head"}
                                                         : ValueList{"token"};
       })};
-  return joined({table_and_batch_params(), heads, cache_size_params(), numbers, paged_option_params()});
+  return joined(table_and_batch_params(), heads, cache_size_params(), numbers, paged_option_params());
 }
 
 std::vector<Param> mla_params() {
@@ -90,7 +90,7 @@ std::vector<Param> mla_params() {
       param::real("scale", 0)
           .trying({rn_f32(0.072168784), rn_f32(0.1352338), 0.03125, 0.03125, 0.25, -0.0625}),
       soft_cap_param(), param::choice("packing", {"separate", "joined"})};
-  return joined({table_and_batch_params(), heads, cache_size_params(), numbers, paged_option_params()});
+  return joined(table_and_batch_params(), heads, cache_size_params(), numbers, paged_option_params());
 }
 
 constexpr const char* kLlama = "heads=32 kv_heads=8 head_dim=128 page_size=16 dtype=bf16 scale=0.088388346 ";

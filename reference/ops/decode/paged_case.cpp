@@ -14,10 +14,11 @@ namespace {
 VectorMap map_of(const Case& c, std::string tensor, std::string_view order, const DimExpr& heads,
                  const std::optional<DimExpr>& pitch, int64_t part = 0) {
   VectorMap map = {.tensor = std::move(tensor), .width = pitch ? pitch->value() : 1};
-  if (pitch) map.axes = {*pitch};
+  map.axes.reserve(order.size() + 1);
+  if (pitch) map.axes.push_back(*pitch);
   auto step = static_cast<uint64_t>(map.width);  // it may wrap in a case that is about to be refused
   const auto add_axis = [&](const DimExpr& extent) {
-    map.axes.insert(map.axes.begin(), extent);
+    map.axes.push_back(extent);
     return static_cast<int64_t>(std::exchange(step, step * extent.value()));
   };
   for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
@@ -27,6 +28,7 @@ VectorMap map_of(const Case& c, std::string tensor, std::string_view order, cons
     if (*axis == 't') map.page_step = add_axis(c.dim(c.flag("varlen") ? "tq" : "batch"));
     if (*axis == '2') map.start = add_axis(2) * part;
   }
+  std::ranges::reverse(map.axes);
   if (order.find('s') != std::string_view::npos) map.page_size = c["page_size"];
   return map;
 }
@@ -78,10 +80,8 @@ double count_pairs(const Case& c, double tokens) {
 
 /// For one query token and key.
 double flops_per_pair(const Case& c, int64_t padding) {
-  const PagedLayout layout(c);
-  int64_t terms = layout.v.width + padding;
-  for (const VectorMap& part : layout.k) terms += part.width;
-  return 2 * static_cast<double>(layout.heads.value()) * static_cast<double>(terms);
+  const int64_t terms = is_latent(c) ? 2 * c["dc"] + c["dr"] : c["head_dim"] + c["dvo"];
+  return 2 * static_cast<double>(c[is_latent(c) ? "h" : "heads"]) * static_cast<double>(terms + padding);
 }
 
 const Names kWithTable = {"dense", "csr"};
@@ -89,7 +89,7 @@ const Names kWithTable = {"dense", "csr"};
 }  // namespace
 
 PagedLayout::PagedLayout(const Case& c) : tokens(c.dim(c.flag("varlen") ? "tq" : "batch")) {
-  if (c.params.contains("dc")) {
+  if (is_latent(c)) {
     heads = c.dim("h");
     out_width = c.dim("dc");
     q = latent_maps(c, "th", "q_nope", "q_pe", "q");
@@ -158,8 +158,7 @@ void check_paged_params(const Case& c) {
             c["topk"], c["index_block"]);
 }
 
-TensorSpecs paged_outputs(const Case& c) {
-  const PagedLayout layout(c);
+TensorSpecs paged_outputs(const Case& c, const PagedLayout& layout) {
   TensorSpecs specs = {output("out", c.dtype("dtype"), {layout.tokens, layout.heads, layout.out_width})};
   if (c.flag("with_lse")) specs.push_back(output("lse", DType::f32, {layout.tokens, layout.heads}));
   return specs;

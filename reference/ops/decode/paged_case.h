@@ -20,6 +20,8 @@ struct VectorMap {
   }
 };
 
+inline bool is_latent(const Case& c) { return c.params.contains("dc"); }
+
 /// Where a case keeps its vectors. Those of q and k are their parts end to end.
 struct PagedLayout {
   explicit PagedLayout(const Case& c);
@@ -40,9 +42,9 @@ void check_paged_params(const Case& c);
 
 /// Every input but q and the cache: those that come before the cache, and those after it.
 TensorSpecs table_inputs(const Case& c);
-TensorSpecs modifier_inputs(const Case& c);
-TensorSpecs paged_outputs(const Case& c);
-TensorSpecs query_inputs(const Case& c);
+TensorSpecs modifier_inputs(const Case& c, const PagedLayout& layout);
+TensorSpecs paged_outputs(const Case& c, const PagedLayout& layout);
+TensorSpecs query_inputs(const Case& c, const PagedLayout& layout);
 /// The input that holds these vectors, and any others that share it.
 TensorSpec cache_input(const VectorMap& map, DType dtype);
 TensorSpec scale_input(const VectorMap& map, DType codes);

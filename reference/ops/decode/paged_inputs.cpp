@@ -125,14 +125,14 @@ InputContext as_input(const InputContext& context, const char* name) {
 
 void make_cache(Tensor& cache, const InputContext& context, const std::string& name) {
   const PagedLayout layout(context.c);
-  const bool is_latent = layout.k.size() > 1;
+  const bool is_mla = is_latent(context.c);
   if (layout.k.back().tensor == name) {
     make_in_cache(cache, context.c, layout.k.back(),
-                  [&](Tensor& keys) { make_keys(keys, as_input(context, is_latent ? "kpe" : "k_pages")); });
+                  [&](Tensor& keys) { make_keys(keys, as_input(context, is_mla ? "kpe" : "k_pages")); });
   }
   if (layout.v.tensor == name) {
     make_in_cache(cache, context.c, layout.v, [&](Tensor& values) {
-      make_values(values, as_input(context, is_latent ? "ckv" : "v_pages"), is_latent);
+      make_values(values, as_input(context, is_mla ? "ckv" : "v_pages"), is_mla);
     });
   }
 }
@@ -170,9 +170,9 @@ std::function<double(int64_t)> usual_lse(const InputContext& context) {
 
 }  // namespace
 
-TensorSpecs query_inputs(const Case& c) {
+TensorSpecs query_inputs(const Case& c, const PagedLayout& layout) {
   TensorSpecs specs;
-  for (const VectorMap& part : PagedLayout(c).q) {
+  for (const VectorMap& part : layout.q) {
     if (!specs.empty() && specs.back().name == part.tensor) continue;
     specs.emplace_back(input(part.tensor, c.dtype("dtype"), part.axes)).make =
         [name = part.tensor](Tensor& q, const InputContext& context) { make_queries(q, context, name); };
@@ -197,8 +197,8 @@ TensorSpec scale_input(const VectorMap& map, DType codes) {
   return spec;
 }
 
-TensorSpecs modifier_inputs(const Case& c) {
-  const DimExpr heads = PagedLayout(c).heads;
+TensorSpecs modifier_inputs(const Case& c, const PagedLayout& layout) {
+  const DimExpr& heads = layout.heads;
   if (c.is("table", "sparse")) return {sinks_input(heads, usual_lse)};
   return {slopes_input(c, heads), sinks_input(heads, usual_lse)};
 }
