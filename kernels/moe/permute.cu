@@ -99,8 +99,8 @@ __global__ void __launch_bounds__(kLargestTeam) one_pass_kernel(const __grid_con
     if (expert >= 0 && peers.is_last()) shared.of_warps[warp][expert] = peers.count;
     __syncthreads();
     const int size = shared.counts[0][own] + shared.counts[1][own];
-    const auto start =
-        static_cast<int>(block_scan(ceil_div<unsigned>(size, p.align) * p.align, shared.scan).before);
+    const auto start = static_cast<int>(
+        block_scan(uint64_t{ceil_div<unsigned>(size, p.align)} * p.align, shared.scan).before);
     shared.starts[own] = start;
     shared.counts[1][own] = start + size;  // where its padding starts
     if (first == 0 && own <= experts) p.offsets.at<int>(own) = start;
