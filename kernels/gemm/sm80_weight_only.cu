@@ -1,14 +1,13 @@
 // weight_only_gemm for few rows: the codes go from global memory through registers into mma.sync.
 //
-// A block has 32 columns and 16 rows of d, and its warps take turns at chunks of 128 terms. The weights are
-// the instruction's A. Lane 4g + t reads words of columns 4g to 4g + 3, and row g of `a` for the same eight
-// terms; the order of terms within a multiply does not matter as long as both agree. A code becomes a 16-bit
-// number exactly, so the sum of a run of terms is scaled in f32. At the end the warps' sums are added in a
-// fixed order.
+// A block has 32 columns and 16 rows of d, and each of its warps a share of the chunks of 128 terms. The
+// weights are the instruction's A. Lane 4g + t reads words of columns 4g to 4g + 3, and row g of `a` for the
+// same eight terms; the order of terms within a multiply does not matter as long as both agree. A code
+// becomes a 16-bit number exactly, so the sum of a run of terms is scaled in f32. At the end the warps' sums
+// are added in a fixed order.
 //
 // It reads k8 in place. Other packings, and tensors that are not aligned, are repacked first.
 #include "common/convert.cuh"
-#include "common/divisor.cuh"
 #include "gemm/weight_only.h"
 #include "gemm/workspace.h"
 #include "sm80/copies.cuh"
@@ -18,7 +17,7 @@ namespace karat::kernels {
 namespace {
 
 constexpr int kTileRows = 16, kTileCols = 32;
-constexpr int kStepTerms = 32, kChunkSteps = 4, kChunkTerms = kStepTerms * kChunkSteps;
+constexpr int kStepTerms = 32, kLongRunSteps = 4, kLongRunTerms = kStepTerms * kLongRunSteps;
 constexpr int kMostWarps = 16;
 /// Each further tile of rows reads the codes again, from L2.
 constexpr int kMostRows = 128;
@@ -26,7 +25,8 @@ constexpr int kMostRows = 128;
 struct Problem {
   Weights w;
   Matrix a, d;
-  Divisor runs_per_group;
+  int64_t code_pitch, scale_pitch, zero_pitch;  ///< in bytes
+  int runs_per_group;
   int row_tiles, tiles;
 };
 
@@ -54,53 +54,66 @@ struct Codes {
   }
 };
 
+/// A place in a matrix that moves down its rows.
+struct Cursor {
+  const char* place;
+  int64_t pitch;
+
+  __device__ Cursor(const Stack& stack, int64_t row_bytes, int row, int64_t byte)
+      : place(static_cast<const char*>(stack.data) + row * row_bytes + byte), pitch(row_bytes) {}
+
+  [[nodiscard]] __device__ const char* below(int rows) const { return place + rows * pitch; }
+  __device__ void advance(int rows) { place = below(rows); }
+};
+
 template <class T>
-__device__ const T* address(const Stack& stack, int row, int col) {
-  return static_cast<const T*>(stack.data) + row * stack.row_stride + col;
+__device__ T load(const char* place) {
+  return __ldg(reinterpret_cast<const T*>(place));
 }
 
-/// One lane's part of a tile. A run is kRunSteps steps, which lie in one group.
+/// One lane's part of a tile, over the terms from `first` to `end`. A run is kRunSteps steps, which lie in
+/// one group. The loop has about as many instructions as memory leaves time for, so all addresses are found
+/// by addition.
 template <DType kDType, int kRunSteps>
 class Lane {
+  /// What is loaded together. Short runs need registers for more scales.
+  static constexpr int kChunkSteps = std::max(kRunSteps, 2), kChunkTerms = kChunkSteps * kStepTerms;
+
  public:
-  __device__ Lane(const Problem& p, int first_row, int first_col)
+  __device__ Lane(const Problem& p, int first_row, int first_col, int first, int end)
       : p_(p),
-        first_col_(first_col),
         col_(first_col + lane() / 4 * 4 < p.w.n ? first_col + lane() / 4 * 4 : first_col),
-        has_lower_rows_(first_row + 8 < p.a.rows) {
+        has_lower_rows_(first_row + 8 < p.a.rows),
+        terms_left_(end - first),
+        runs_left_(p.runs_per_group - first / kRunTerms % p.runs_per_group),
+        codes_(p.w.code, p.code_pitch, first / kCodesPerWord + lane() % 4, int64_t{4} * col_),
+        scales_(p.w.scale, p.scale_pitch, group_of(first), int64_t{2} * col_),
+        zeros_(p.w.zero, p.zero_pitch, group_of(first),
+               has_packed_zeros() ? col_ / kCodesPerWord * 4 : col_) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      rows_[half] = p.a.row(min(first_row + lane() / 4 + 8 * half, static_cast<int>(p.a.rows) - 1)).start;
-  }
-
-  /// Brings a chunk into L2, so that its loads need not wait for memory.
-  __device__ __forceinline__ void prefetch(int first_term) const {
-    const Weights& w = p_.w;
-    const int col = min(first_col_ + lane() % 2 * 16, static_cast<int>(w.n) - 1);
-    const int term = first_term + lane() / 2 * kCodesPerWord;
-    if (term >= w.k) return;
-    sm80::prefetch_address(address<uint32_t>(w.code, term / kCodesPerWord, col));
-    if (lane() % (8 * kRunSteps) != 0) return;
-    sm80::prefetch_address(address<uint16_t>(w.scale, group_of(term), first_col_));
-    if (w.zero.data != nullptr) sm80::prefetch_address(zeros_at(group_of(term)));
-  }
-
-  __device__ __forceinline__ void add_chunk(int first_term) {
-    const int k = static_cast<int>(p_.w.k);
-    uint4 codes[kChunkSteps] = {}, a[kChunkSteps][2] = {};
-    Run runs[kChunkSteps / kRunSteps] = {};
-#pragma unroll
-    for (int step = 0; step < kChunkSteps; ++step) {
-      const int start = first_term + step * kStepTerms;
-      if (step % kRunSteps == 0 && start < k) runs[step / kRunSteps] = load_run(group_of(start));
-      const int term = start + lane() % 4 * kCodesPerWord;
-      if (term >= k) continue;
-      codes[step] =
-          __ldcs(reinterpret_cast<const uint4*>(address<uint32_t>(p_.w.code, term / kCodesPerWord, col_)));
-      a[step][0] = __ldg(reinterpret_cast<const uint4*>(rows_[0] + 2 * int64_t{term}));
-      if (has_lower_rows_) a[step][1] = __ldg(reinterpret_cast<const uint4*>(rows_[1] + 2 * int64_t{term}));
+    for (int half = 0; half < 2; ++half) {
+      const int row = min(first_row + lane() / 4 + 8 * half, static_cast<int>(p.a.rows) - 1);
+      rows_[half] = p.a.row(row).start + 2 * int64_t{first + lane() % 4 * kCodesPerWord};
     }
-    has_lower_rows_ ? multiply<2>(codes, a, runs) : multiply<1>(codes, a, runs);
+  }
+
+  __device__ __forceinline__ void add_all(int first) {
+    constexpr int kAhead = 256 / kChunkTerms;  // chunks
+#pragma unroll
+    for (int chunk = 0; chunk < kAhead; ++chunk) prefetch(chunk);
+    const int groups = group_of(first + terms_left_ - 1) - group_of(first) + 1;
+#pragma unroll 1
+    for (int group = lane(); group < groups; group += kWarpSize) {
+      sm80::prefetch_address(scales_.below(group));
+      if (has_zeros()) sm80::prefetch_address(zeros_.below(group));
+    }
+#pragma unroll 1
+    for (; terms_left_ > 0; terms_left_ -= kChunkTerms) {
+      prefetch(kAhead);
+      Chunk chunk;
+      terms_left_ >= kChunkTerms ? load_chunk(chunk, kChunkTerms) : load_chunk(chunk, terms_left_);
+      has_lower_rows_ ? multiply<2>(chunk) : multiply<1>(chunk);
+    }
   }
 
   __device__ __forceinline__ void write(WarpSums& sums) const {
@@ -119,28 +132,55 @@ class Lane {
     uint32_t zeros;
   };
 
+  struct Chunk {
+    uint4 codes[kChunkSteps], a[kChunkSteps][2];
+    Run runs[kChunkSteps / kRunSteps];
+  };
+
+  static constexpr int kRunTerms = kRunSteps * kStepTerms;
+
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+  [[nodiscard]] __device__ bool has_zeros() const { return p_.w.zero.data != nullptr; }
+  [[nodiscard]] __device__ bool has_packed_zeros() const { return p_.w.zero.dtype == DType::i32; }
+  [[nodiscard]] __device__ int group_of(int term) const { return term / kRunTerms / p_.runs_per_group; }
 
-  [[nodiscard]] __device__ int group_of(int term) const {
-    return static_cast<int>(
-        p_.runs_per_group.into(static_cast<uint32_t>(term) / (kRunSteps * kStepTerms)).quotient);
+  /// Brings the codes of a later chunk into L2, so that its loads need not wait for memory.
+  /// Each lane has one row of words, and 64 bytes of it.
+  __device__ __forceinline__ void prefetch(int chunks_ahead) const {
+    const int rows = (chunks_ahead * kChunkTerms + lane() / 4 % kChunkSteps * kStepTerms) / kCodesPerWord;
+    if ((rows + lane() % 4) * kCodesPerWord < terms_left_) sm80::prefetch_address(codes_.below(rows));
   }
 
-  [[nodiscard]] __device__ const void* zeros_at(int group) const {
-    const Stack& zero = p_.w.zero;
-    if (zero.dtype == DType::u8) return address<uint8_t>(zero, group, col_);
-    return address<uint32_t>(zero, group, col_ / kCodesPerWord);
+  /// With zeros after so many terms.
+  __device__ __forceinline__ void load_chunk(Chunk& chunk, int terms) {
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step) {
+      const bool is_there = step * kStepTerms + lane() % 4 * kCodesPerWord < terms;
+      const int bytes = 2 * step * kStepTerms;
+      chunk.codes[step] = is_there ? __ldcs(reinterpret_cast<const uint4*>(codes_.place)) : uint4{};
+      chunk.a[step][0] = is_there ? load<uint4>(rows_[0] + bytes) : uint4{};
+      if (has_lower_rows_) chunk.a[step][1] = is_there ? load<uint4>(rows_[1] + bytes) : uint4{};
+      codes_.advance(kStepTerms / kCodesPerWord);
+      if (step % kRunSteps == 0)
+        chunk.runs[step / kRunSteps] = step * kStepTerms < terms ? next_run() : Run{};
+    }
+    for (const char*& row : rows_) row += 2 * kChunkTerms;
   }
 
-  [[nodiscard]] __device__ __forceinline__ Run load_run(int group) const {
-    return {__ldg(reinterpret_cast<const uint2*>(address<uint16_t>(p_.w.scale, group, col_))),
-            p_.w.zero.data != nullptr ? __ldg(static_cast<const uint32_t*>(zeros_at(group))) : 0x08080808};
+  __device__ __forceinline__ Run next_run() {
+    const Run run = {load<uint2>(scales_.place), has_zeros() ? load<uint32_t>(zeros_.place) : 0x08080808};
+    if (--runs_left_ == 0) {
+      runs_left_ = p_.runs_per_group;
+      scales_.advance(1);
+      zeros_.advance(1);
+    }
+    return run;
   }
 
   /// One to a byte.
   [[nodiscard]] __device__ __forceinline__ uint32_t zeros_of(const Run& run) const {
     uint32_t zeros = run.zeros;
-    if (p_.w.zero.dtype == DType::i32) {
+    if (has_packed_zeros()) {
       const uint32_t nibbles = zeros >> col_ % kCodesPerWord * 4;
       zeros = __byte_perm(nibbles, nibbles >> 4, 0x5140) & 0x0F0F0F0F;
     }
@@ -148,16 +188,15 @@ class Lane {
   }
 
   template <int kHalves>
-  __device__ __forceinline__ void multiply(const uint4 (&codes)[kChunkSteps],
-                                           const uint4 (&a)[kChunkSteps][2],
-                                           const Run (&runs)[kChunkSteps / kRunSteps]) {
+  __device__ __forceinline__ void multiply(const Chunk& chunk) {
 #pragma unroll
     for (int first = 0; first < kChunkSteps; first += kRunSteps) {
-      const Run& run = runs[first / kRunSteps];
+      const Run& run = chunk.runs[first / kRunSteps];
       const uint32_t zeros = zeros_of(run);
       float partial[kHalves][8] = {};
 #pragma unroll
-      for (int step = first; step < first + kRunSteps; ++step) add_step(partial, codes[step], a[step], zeros);
+      for (int step = first; step < first + kRunSteps; ++step)
+        add_step(partial, chunk.codes[step], chunk.a[step], zeros);
       const float2 low = widen_pair(run.scales.x, p_.w.scale.dtype),
                    high = widen_pair(run.scales.y, p_.w.scale.dtype);
       const float scales[4] = {low.x, low.y, high.x, high.y};
@@ -193,9 +232,11 @@ class Lane {
   }
 
   const Problem& p_;
-  int first_col_;
   int col_;  ///< a lane beyond d reads the tile's first columns, and one below it the last row
   bool has_lower_rows_;
+  int terms_left_;
+  int runs_left_;  ///< in the group
+  Cursor codes_, scales_, zeros_;
   const char* rows_[2];
   float sums_[2][8] = {};  ///< [8 rows][2 * column + row % 2]
 };
@@ -203,21 +244,18 @@ class Lane {
 template <DType kDType, int kRunSteps>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1)
     streaming_product_kernel(const __grid_constant__ Problem p) {
-  constexpr int kAhead = 2;  // turns
   auto* sums = shared_memory<WarpSums>();
   const auto warp = static_cast<int>(threadIdx.x / kWarpSize),
              warps = static_cast<int>(blockDim.x / kWarpSize);
-  const int turn_terms = warps * kChunkTerms;
+  const auto k = static_cast<int>(p.w.k);
+  const auto start_of = [&](int share) {
+    return min(ceil_div(k, kLongRunTerms) * share / warps * kLongRunTerms, k);
+  };
+  const int first = start_of(warp), end = start_of(warp + 1);
   for (auto tile = static_cast<int>(blockIdx.x); tile < p.tiles; tile += static_cast<int>(gridDim.x)) {
     const int first_row = tile % p.row_tiles * kTileRows, first_col = tile / p.row_tiles * kTileCols;
-    Lane<kDType, kRunSteps> lane(p, first_row, first_col);
-#pragma unroll
-    for (int turn = 0; turn < kAhead; ++turn) lane.prefetch(warp * kChunkTerms + turn * turn_terms);
-#pragma unroll 1
-    for (int term = warp * kChunkTerms; term < p.w.k; term += turn_terms) {
-      lane.prefetch(term + kAhead * turn_terms);
-      lane.add_chunk(term);
-    }
+    Lane<kDType, kRunSteps> lane(p, first_row, first_col, first, end);
+    lane.add_all(first);
     lane.write(sums[warp]);
     __syncthreads();
     const auto col = static_cast<int>(threadIdx.x % kTileCols);
@@ -231,11 +269,13 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1)
   }
 }
 
+int64_t pitch_of(const Stack& stack) { return stack.rows > 1 ? stack.row_stride * size_of(stack.dtype) : 0; }
+
 /// Whether each four columns are contiguous and aligned.
 bool has_quads(const Stack& stack) {
-  const int64_t bytes = 4 * size_of(stack.dtype);
-  const int64_t pitch = stack.rows > 1 ? stack.row_stride * size_of(stack.dtype) : 0;
-  return stack.col_stride == 1 && (reinterpret_cast<uintptr_t>(stack.data) | pitch) % bytes == 0;
+  return stack.col_stride == 1 &&
+         (reinterpret_cast<uintptr_t>(stack.data) | pitch_of(stack)) % (int64_t{4} * size_of(stack.dtype)) ==
+             0;
 }
 
 bool is_readable(const Weights& w) {
@@ -285,21 +325,24 @@ void run_streaming(const WeightOnlyGemmArgs& args, const Launch& launch) {
   if (workspace.used() > 0 && args.steps != Steps::multiply) repack_weights(given, w, launch);
   if (args.steps == Steps::prepare) return;
 
-  const bool has_long_runs = w.group >= w.k || w.group % kChunkTerms == 0;
+  const bool has_long_runs = w.group >= w.k || w.group % kLongRunTerms == 0;
   const auto row_tiles = static_cast<int>(ceil_div(args.a.shape[0], kTileRows));
   const Problem problem = {
       .w = w,
       .a = Matrix::of(args.a),
       .d = Matrix::of(args.d),
-      .runs_per_group = Divisor(ceil_div(w.group, has_long_runs ? kChunkTerms : kStepTerms)),
+      .code_pitch = pitch_of(w.code),
+      .scale_pitch = pitch_of(w.scale),
+      .zero_pitch = pitch_of(w.zero),
+      .runs_per_group = static_cast<int>(ceil_div(w.group, has_long_runs ? kLongRunTerms : kStepTerms)),
       .row_tiles = row_tiles,
       .tiles = row_tiles * static_cast<int>(ceil_div(w.n, kTileCols))};
   // As many warps as leave all the blocks resident together.
   const auto warps = static_cast<unsigned>(std::clamp<int64_t>(
-      kMostWarps / ceil_div(problem.tiles, usable_sms(launch)), 1, ceil_div(w.k, kChunkTerms)));
+      kMostWarps / ceil_div(problem.tiles, usable_sms(launch)), 1, ceil_div(w.k, kLongRunTerms)));
   const bool is_f16 = args.a.dtype == DType::f16;
-  const auto kernel = has_long_runs ? (is_f16 ? streaming_product_kernel<DType::f16, kChunkSteps>
-                                              : streaming_product_kernel<DType::bf16, kChunkSteps>)
+  const auto kernel = has_long_runs ? (is_f16 ? streaming_product_kernel<DType::f16, kLongRunSteps>
+                                              : streaming_product_kernel<DType::bf16, kLongRunSteps>)
                       : is_f16      ? streaming_product_kernel<DType::f16, 1>
                                     : streaming_product_kernel<DType::bf16, 1>;
   launch_kernel(kernel, {blocks_for(problem.tiles, launch), warps * kWarpSize, warps * sizeof(WarpSums)},
