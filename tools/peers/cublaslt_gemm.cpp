@@ -85,6 +85,10 @@ struct Form {
   }
 };
 
+bool has_bias_or_activation(const kernels::Call& call) {
+  return call.tensor("bias").present() || (call.has("kind") && call.text("kind") != "none");
+}
+
 class Product {
  public:
   Product(const karat_kernel& kernel, const kernels::Call& call)
@@ -93,7 +97,8 @@ class Product {
         b_(call.tensor("b"), form_.batch_axes[1]),
         c_(call.tensor(call.flag("accumulate") ? "c" : "d"), form_.batch_axes[2]),
         d_(call.tensor("d"), form_.batch_axes[2]),
-        beta_(call.flag("accumulate") ? 1 : 0) {
+        alpha_(call.has("alpha") ? call.real("alpha") : 1),
+        beta_(call.has("beta") ? call.real("beta") : static_cast<float>(call.integer("accumulate"))) {
     const bool is_scaled = call.op() == "scaled_gemm";
     const bool is_tf32 = !is_scaled && call.text("dtype") == "tf32";
     cublasLtMatmulDesc_t created = nullptr;
@@ -103,6 +108,7 @@ class Product {
     product_.reset(created);
     set(CUBLASLT_MATMUL_DESC_TRANSA, form_.layout[1] == 't' ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, form_.layout[0] == 't' ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (has_bias_or_activation(call)) describe_epilogue(call);
     if (!is_scaled) return;
     const bool is_fast = kernel.allow != nullptr && std::string_view(kernel.allow) == kFastAccumulation;
     set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(is_fast ? 1 : 0));
@@ -148,8 +154,7 @@ class Product {
       set(kScalePointers.at(s), scales_[s].arranged(workspace, stream));
       workspace += scales_[s].workspace_bytes();
     }
-    const float alpha = 1;
-    return cublasLtMatmul(library(), product_.get(), &alpha, b_.data(), b_.layout(), a_.data(), a_.layout(),
+    return cublasLtMatmul(library(), product_.get(), &alpha_, b_.data(), b_.layout(), a_.data(), a_.layout(),
                           &beta_, c_.data(), c_.layout(), d_.data(), d_.layout(), &algorithm, workspace,
                           launch.workspace_bytes - scale_bytes(), stream);
   }
@@ -165,9 +170,19 @@ class Product {
           "describing a product");
   }
 
+  void describe_epilogue(const kernels::Call& call) {
+    const TensorView bias = call.tensor("bias");
+    const std::string_view kind = call.text("kind");
+    const uint32_t activation = kind == "relu"   ? CUBLASLT_EPILOGUE_RELU
+                                : kind == "gelu" ? CUBLASLT_EPILOGUE_GELU
+                                                 : 0;
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, activation | (bias.present() ? uint32_t{CUBLASLT_EPILOGUE_BIAS} : 0));
+    if (bias.present()) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data);
+  }
+
   Form form_;
   Matrices a_, b_, c_, d_;
-  float beta_;
+  float alpha_, beta_;
   std::vector<Scales> scales_;  ///< none, or those of b and a
   Owned<cublasLtMatmulDesc_t> product_ = {nullptr, cublasLtMatmulDescDestroy};
 };
@@ -204,6 +219,9 @@ karat_status plan(const karat_kernel* self, const karat_call* raw, karat_plan* r
     return karat_say(message, KARAT_UNSUPPORTED, "cuBLASLt has no algorithm for it");
   if (may_round_twice(call))
     result->allow = self->allow != nullptr ? "fp8_fast_accum,narrow_intermediates" : "narrow_intermediates";
+  // Its GELU uses the tanh instruction.
+  if (call.has("kind") && call.text("kind") == "gelu")
+    result->allow = may_round_twice(call) ? "fast_math,narrow_intermediates" : "fast_math";
   result->workspace_bytes = product.scale_bytes() + planned.workspaceSize;
   return KARAT_OK;
 }
@@ -232,7 +250,9 @@ std::vector<karat_kernel> cublaslt_products() {
   const auto kernel = [](const char* op, const char* name, const char* where, const char* allow = nullptr) {
     return karat_kernel{.op = op, .name = name, .where = where, .run = run, .plan = plan, .allow = allow};
   };
-  return {kernel("gemm", "cublaslt", "strides=padded align=1 alias=true empty=false"),
+  return {kernel("gemm", "cublaslt",
+                 "strides=padded align=1 alias=true empty=false options=alpha,beta,bias kind=none,relu,gelu "
+                 "epilogue=act with_aux=false relu_nan=zero bias.align=16"),
           kernel("einsum", "cublaslt", "expr!=bmk_bnk_mn strides=padded align=1 alias=true empty=false"),
 #if CUBLAS_VERSION >= 120900  // the first with f32 block scales
           kernel("scaled_gemm", "per_block", kPerBlock.c_str()),
