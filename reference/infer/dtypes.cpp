@@ -3,6 +3,7 @@
 
 #include "reference/infer/infer.h"
 #include "reference/infer/variants.h"
+#include "reference/ops/later_options.h"
 
 namespace karat {
 namespace {
@@ -10,6 +11,7 @@ namespace {
 struct Variant {
   Case c;
   std::map<std::string, DType> dtypes;  ///< of each given tensor that it has
+  std::set<DType> later;                ///< the dtypes in it that the op has gained since its release
 };
 
 std::vector<Variant> variants_of(const Case& partial, const GivenTensors& given) {
@@ -18,6 +20,11 @@ std::vector<Variant> variants_of(const Case& partial, const GivenTensors& given)
     Variant& variant = variants.emplace_back(Variant{.c = std::move(c)});
     for (const TensorSpec& spec : partial.op->tensors(variant.c)) {
       if (find_given(given, spec.name) != nullptr) variant.dtypes[spec.name] = spec.dtype;
+    }
+    for (const Param& param : partial.op->params) {
+      if (param.kind == Param::Kind::dtype &&
+          contains(later_options(*partial.op), param.name + "=" + variant.c.text(param.name)))
+        variant.later.insert(variant.c.dtype(param.name));
     }
   }
   return variants;
@@ -49,11 +56,15 @@ class Ranking {
       int least = INT32_MAX;
       for (const DType option : options_.at(name)) least = std::min(least, cost(tensor, option));
       total += cost(tensor, dtype) - least;
+      // Raw bits go on meaning what they did, unless the case line names the later dtype.
+      if (variant.later.contains(dtype) && tensor.reading_as(dtype) == Reading::bits) total += kLaterBits;
     }
     return total;
   }
 
  private:
+  static constexpr int kLaterBits = 20;
+
   [[nodiscard]] int cost(const GivenTensor& tensor, DType dtype) const {
     constexpr std::array kCosts = {1, 2, 3, 4, 100, 1000};  // by Reading
     const Reading reading = tensor.reading_as(dtype);

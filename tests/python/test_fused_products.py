@@ -118,3 +118,12 @@ def test_gptqs_tensors_are_taken_as_they_are(torch):
     qzeros = torch.tensor([[0x76543210]], dtype=torch.int32)
     d = karat.torch.ops.weight_only_gemm(x, qweight, scales, qzeros, zero_offset=1)
     assert d.tolist() == [[(28 - 8 * (zero + 1)) / 2 for zero in range(8)]]
+
+
+def test_scales_in_raw_bytes_are_e8m0_unless_the_line_says_e4m3(program):
+    ones, scale = np.full((1, 16), 0x38, np.uint8), np.full((1, 1), 0x40, np.uint8)
+    np.savez("inputs.npz", a=ones, b=ones, a_scale=scale, b_scale=scale)
+    for words, value in [("", 2.0**-122), ("scale_dtype=e4m3", 64)]:
+        np.savez("outputs.npz", d=np.full((1, 1), value, F32))
+        case = f"scaled_gemm a_dtype=e4m3 b_dtype=e4m3 {words}"
+        program("compare", case, "--inputs", "inputs.npz", "--outputs", "outputs.npz", status=0)

@@ -19,6 +19,9 @@ Params params() {
     return kind != "swiglu" && !contains(kPlainKinds, kind);
   });
   const auto weight_dtypes = [](const Case& c) {
+    return ValueList{c.value("dtype"), "e4m3", "e5m2", "e2m1"};
+  };
+  const auto tried_weight_dtypes = [](const Case& c) {
     const Value& own = c.value("dtype");
     return ValueList{own, own, own, own, "e4m3", "e4m3", "e5m2", "e2m1"};
   };
@@ -38,7 +41,8 @@ Params params() {
              param::dtype("dtype", {bf16, f16, f32}),
              param::dtype("w_dtype", {bf16, f16, f32, e4m3, e5m2, e2m1})
                  .by_default_as("dtype")
-                 .one_of(weight_dtypes),
+                 .one_of(weight_dtypes)
+                 .trying(tried_weight_dtypes),
              param::dtype("x_dtype", {bf16, f16, f32, e4m3}).by_default_as("dtype").one_of(token_dtypes),
              param::dtype("scale_dtype", {f32, e8m0}).only_with("w_dtype", codes),
              param::integer("w_block_n", 128).trying({128, 128, 128, 1, 1, 0, 7}).only_with("w_dtype", codes),

@@ -36,7 +36,7 @@ bool has_integers(const Case& c) { return c.is("a_dtype", "i8"); }
 Params dense_code_params() {
   using enum DType;
   const auto b_dtypes = [](const Case& c) {
-    return has_integers(c) ? ValueList{"i8"} : ValueList{"e4m3", "e4m3", "e5m2", "e2m1"};
+    return has_integers(c) ? ValueList{"i8"} : ValueList{"e4m3", "e5m2", "e2m1"};
   };
   const auto scale_dtypes = [](const Case& c) {
     return has_integers(c) ? ValueList{"f32"} : ValueList{"f32", "e8m0", "e4m3"};
@@ -58,7 +58,12 @@ Params dense_code_params() {
                     .trying({"e4m3", "e4m3", "e4m3", "e5m2", "e2m1", "i8"}),
                 param::dtype("b_dtype", {e4m3, e5m2, e2m1, i8})
                     .by_default([=](const Case& c) { return b_dtypes(c)[0]; })
-                    .one_of(b_dtypes),
+                    .one_of(b_dtypes)
+                    .trying([=](const Case& c) {
+                      ValueList tried = b_dtypes(c);
+                      tried.push_back(tried.front());
+                      return tried;
+                    }),
                 param::dtype("scale_dtype", {f32, e8m0, e4m3}).one_of(scale_dtypes).trying([](const Case& c) {
                   return has_integers(c) ? ValueList{"f32"}
                                          : ValueList{"f32", "f32", "f32", "e8m0", "e8m0", "e4m3"};
