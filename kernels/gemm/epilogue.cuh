@@ -13,14 +13,6 @@ struct Strip {
   int count;
 };
 
-/// What a kernel promises the Finisher. A pipeline's has to be small, and may call no function.
-enum class Tensors : uint8_t {
-  any,
-  /// Every strip is a whole, aligned pack. alpha and the bias are in the sums, and there is no gated
-  /// gradient.
-  aligned,
-};
-
 /// A kernel argument. An item is a column of the product, or under a gate a column of d.
 class Finisher {
  public:
@@ -56,39 +48,35 @@ class Finisher {
   }
 
   /// `second` counts only under a gate.
-  template <Tensors kTensors>
   __device__ __forceinline__ void finish(const Strip& items, const Floats& first,
                                          const Floats& second) const {
-    Floats x = pre<kTensors>(is_gated() ? source(items, 0) : items, first);
+    Floats x = pre(is_gated() ? source(items, 0) : items, first);
     if (finish_ == Finish::gradient) {
-      if (kTensors == Tensors::any && has_gate_) return store_gated_gradient(items, x);
-      x = function_(load<kTensors>(aux_, items)).slope * x;
+      if (has_gate_) return store_gated_gradient(items, x);
+      x = function_(load(aux_, items)).slope * x;
     } else if (has_gate_) {
-      const Floats y = pre<kTensors>(source(items, 1), second);
+      const Floats y = pre(source(items, 1), second);
       const GatePair pair = is_interleaved()                  ? deinterleaved(x, y)
                             : layout_ == GateLayout::act_last ? GatePair{y, x}
                                                               : GatePair{x, y};
       x = function_.gated(pair.a, pair.g);
-    } else if (kTensors == Tensors::aligned || finish_ == Finish::activate) {
+    } else if (finish_ == Finish::activate) {
       x = function_(x).value;
     }
-    if (kTensors == Tensors::any && gaps_.mid > 0) return store_gapped(items, x);
-    store<kTensors>(d_, items, x);
+    if (gaps_.mid > 0) return store_gapped(items, x);
+    store(d_, items, x);
   }
 
  private:
-  template <Tensors kTensors>
   [[nodiscard]] __device__ __forceinline__ Floats pre(const Strip& strip, Floats sums) const {
     const auto add = [&](float factor, const Floats& terms) {
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) sums[i] = fmaf(factor, terms[i], sums[i]);
     };
-    if constexpr (kTensors == Tensors::any) {
-      for (float& sum : sums.values) sum *= alpha_;
-      if (bias_.data != nullptr) add(1, load<kTensors>(bias_, strip));
-    }
-    if (c_.data != nullptr) add(beta_, load<kTensors>(c_, strip));
-    if (finish_ == Finish::activate && aux_.data != nullptr) store<kTensors>(aux_, strip, sums);
+    for (float& sum : sums.values) sum *= alpha_;
+    if (bias_.data != nullptr) add(1, load(bias_, strip));
+    if (c_.data != nullptr) add(beta_, load(c_, strip));
+    if (finish_ == Finish::activate && aux_.data != nullptr) store(aux_, strip, sums);
     return sums;
   }
 
@@ -99,23 +87,15 @@ class Finisher {
             step * stack.col_stride, strip.count};
   }
 
-  template <Tensors kTensors>
   __device__ __forceinline__ static Floats load(const Stack& stack, const Strip& strip, int step = 1) {
-    const Line line = line_of(stack, strip, step);
-    if constexpr (kTensors == Tensors::any) return load_floats(line, 0, stack.dtype);
-    if (stack.dtype == DType::f32) return widen(Pack<4>(*reinterpret_cast<Pack<4>*>(line.start)), DType::f32);
-    return widen(Pack<2>(*reinterpret_cast<Pack<2>*>(line.start)), stack.dtype);
+    return load_floats(line_of(stack, strip, step), 0, stack.dtype);
   }
 
-  template <Tensors kTensors>
   __device__ __forceinline__ static void store(const Stack& stack, const Strip& strip, const Floats& values,
                                                int step = 1) {
     const Line line = line_of(stack, strip, step);
-    const auto put = [&]<int kBytes>(const Pack<kBytes>& pack) {
-      if constexpr (kTensors == Tensors::any) return store_pack(line, 0, pack);
-      *reinterpret_cast<Pack<kBytes>*>(line.start) = pack;
-    };
-    stack.dtype == DType::f32 ? put(narrow<4>(values, DType::f32)) : put(narrow<2>(values, stack.dtype));
+    if (stack.dtype == DType::f32) return store_pack(line, 0, narrow<4>(values, DType::f32));
+    store_pack(line, 0, narrow<2>(values, stack.dtype));
   }
 
   __device__ __forceinline__ void store_gated_gradient(const Strip& items, const Floats& dy) const {
@@ -123,10 +103,9 @@ class Finisher {
     Strip a = items, g = items;
     a.col = step * items.col + (layout_ == GateLayout::act_last ? items_ : 0);
     g.col = is_interleaved() ? a.col + 1 : items.col + (layout_ == GateLayout::act_first ? items_ : 0);
-    const GatePair dx = function_.gated_gradient<true>(
-        dy, {load<Tensors::any>(aux_, a, step), load<Tensors::any>(aux_, g, step)});
-    store<Tensors::any>(d_, a, dx.a, step);
-    store<Tensors::any>(d_, g, dx.g, step);
+    const GatePair dx = function_.gated_gradient<true>(dy, {load(aux_, a, step), load(aux_, g, step)});
+    store(d_, a, dx.a, step);
+    store(d_, g, dx.g, step);
   }
 
   __device__ __forceinline__ void store_gapped(const Strip& strip, const Floats& values) const {

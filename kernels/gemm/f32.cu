@@ -152,7 +152,7 @@ struct Problem : Product {
 };
 
 __device__ KARAT_NOINLINE void finish_quad(const Finisher& finisher, Strip strip, float4 four) {
-  finisher.finish<Tensors::any>(strip, {{four.x, four.y, four.z, four.w}}, {});
+  finisher.finish(strip, {{four.x, four.y, four.z, four.w}}, {});
 }
 
 __device__ KARAT_NOINLINE void store_quad(const Problem& p, int64_t batch, int64_t row, int64_t col,

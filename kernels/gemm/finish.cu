@@ -46,8 +46,7 @@ __global__ void __launch_bounds__(kThreads) finish_sums_kernel(const __grid_cons
     const auto [batch, row] = divide(line, deferred.parts.rows);
     const Strip items = finisher.strip(batch, row, across * kPackSize);
     const Floats first = deferred.total(finisher.is_gated() ? finisher.source(items, 0) : items);
-    finisher.finish<Tensors::any>(items, first,
-                                  finisher.is_gated() ? deferred.total(finisher.source(items, 1)) : Floats{});
+    finisher.finish(items, first, finisher.is_gated() ? deferred.total(finisher.source(items, 1)) : Floats{});
   }
 }
 

@@ -200,7 +200,7 @@ bool can_fuse(const Plan& plan) {
   const bool splits_blocks = p.gates_halves() && !plan.scales_last && p.b.block_rows < p.n && p.n % 128 != 0;
   return (p.finish == Finish::activate || (p.finish == Finish::gradient && !p.activation.gated)) &&
          (plan.method == Method::plain || (plan.method == Method::block_scales && !splits_blocks)) &&
-         has_packs(p.c) && has_packs(p.d) && has_packs(p.aux);
+         p.c.data == nullptr && size_of(p.d.dtype) == 2 && has_packs(p.d) && has_packs(p.aux);
 }
 
 void place_output(Plan& plan, Workspace& workspace) {

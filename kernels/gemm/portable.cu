@@ -158,8 +158,8 @@ __device__ KARAT_NOINLINE void store_sums(const Finisher& finisher, int64_t grou
   const int step = finisher.is_gated() ? 2 : 1;
   if (col / step >= finisher.items()) return;
   const bool has_halves = finisher.is_gated() && !finisher.is_interleaved();
-  finisher.finish<Tensors::any>(finisher.strip(group, row, col / step, kPerThread / step),
-                                {{sums.x, has_halves ? sums.z : sums.y, sums.z, sums.w}}, {{sums.y, sums.w}});
+  finisher.finish(finisher.strip(group, row, col / step, kPerThread / step),
+                  {{sums.x, has_halves ? sums.z : sums.y, sums.z, sums.w}}, {{sums.y, sums.w}});
 }
 
 /// One thread's results for one group: 4 x 4 products, and in the first column the sums of squares.

@@ -8,6 +8,7 @@
 //
 // It reads k8 in place. Other packings, and tensors that are not aligned, are repacked first.
 #include "common/convert.cuh"
+#include "common/overlap.cuh"
 #include "gemm/weight_only.h"
 #include "gemm/workspace.h"
 #include "sm80/copies.cuh"
@@ -107,6 +108,7 @@ class Lane {
       sm80::prefetch_address(scales_.below(group));
       if (has_zeros()) sm80::prefetch_address(zeros_.below(group));
     }
+    wait_for_previous_kernel();
 #pragma unroll 1
     for (; terms_left_ > 0; terms_left_ -= kChunkTerms) {
       prefetch(kAhead);
@@ -241,10 +243,21 @@ class Lane {
   float sums_[2][8] = {};  ///< [8 rows][2 * column + row % 2]
 };
 
+/// The grid brings `a` into L2. Every block reads it in the same order, so each chunk would wait for memory.
+__device__ void prefetch_rows(const Matrix& a) {
+  constexpr int kTerms = 32;
+  const auto across = static_cast<unsigned>(ceil_div(a.cols, kTerms));
+  const unsigned piece = threadIdx.x * gridDim.x + blockIdx.x;
+  if (piece / across < a.rows)
+    sm80::prefetch_address(a.row(piece / across).start + int64_t{2} * kTerms * (piece % across));
+}
+
 template <DType kDType, int kRunSteps>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1)
     streaming_product_kernel(const __grid_constant__ Problem p) {
   auto* sums = shared_memory<WarpSums>();
+  let_next_kernel_start();
+  prefetch_rows(p.a);
   const auto warp = static_cast<int>(threadIdx.x / kWarpSize),
              warps = static_cast<int>(blockDim.x / kWarpSize);
   const auto k = static_cast<int>(p.w.k);
@@ -345,8 +358,8 @@ void run_streaming(const WeightOnlyGemmArgs& args, const Launch& launch) {
                                               : streaming_product_kernel<DType::bf16, kLongRunSteps>)
                       : is_f16      ? streaming_product_kernel<DType::f16, 1>
                                     : streaming_product_kernel<DType::bf16, 1>;
-  launch_kernel(kernel, {blocks_for(problem.tiles, launch), warps * kWarpSize, warps * sizeof(WarpSums)},
-                launch, problem);
+  launch_overlapped(kernel, {blocks_for(problem.tiles, launch), warps * kWarpSize, warps * sizeof(WarpSums)},
+                    launch, problem);
 }
 
 }  // namespace

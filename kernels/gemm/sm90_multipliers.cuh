@@ -109,6 +109,8 @@ struct Promoted {
     if (problem.a.dtype == e4m3 && problem.b.dtype == e4m3) {
       if constexpr (kOverlaps)
         return overlapped_loop<e4m3, e4m3>(sums, row, steps, feed);
+      else if constexpr (kRuns > 1)
+        return overlapped_runs<e4m3, e4m3>(sums, row, steps, feed);
       else
         return loop<e4m3, e4m3>(sums, row, steps, feed);
     }
@@ -162,10 +164,7 @@ struct Promoted {
           sm90::pin(sums);  // or the compiler puts the additions off, and runs out of registers
         }
       }
-      if constexpr (kPerColumn) {
-        __syncwarp();  // every lane has read its scales
-        feed.release(stage);
-      }
+      if constexpr (kPerColumn) feed.release(stage);
       if (!is_next_full && step + 1 < steps) feed.wait();
     }
   }
@@ -185,6 +184,30 @@ struct Promoted {
     if (steps == 1) return add_step<kTypeA, kTypeB, false>(sums, even, odd, row, feed);
     add_step<kTypeA, kTypeB, true>(sums, even, odd, row, feed);
     add_step<kTypeA, kTypeB, false>(sums, odd, even, row, feed);
+  }
+
+  /// Likewise for the short runs within a step.
+  template <DType kTypeA, DType kTypeB>
+  __device__ __forceinline__ static void overlapped_runs(Sums& sums, int row, int steps,
+                                                         Feed<Promoted>& feed) {
+    Sums partial[2];
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, feed.ring.advance()) {
+      feed.wait();
+      const Descriptors tiles = descriptors(feed);
+      const Scales& scales = feed.scales();
+      start_run<kTypeA, kTypeB>(partial[0], tiles, 0, 0);
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        if (run + 1 < kRuns) start_run<kTypeA, kTypeB>(partial[(run + 1) % 2], tiles, run + 1, 0);
+        const float row_scales[2] = {scales.a[run][row], scales.a[run][row + 8]};
+        run + 1 < kRuns ? sm90::wgmma_wait<1>() : sm90::wgmma_wait<0>();
+        sm90::pin(partial[run % 2]);
+        add_by_column(sums, partial[run % 2], row_scales, scales.b[run]);
+        sm90::pin(sums);
+      }
+      feed.release(feed.ring.stage);
+    }
   }
 
   /// Adds the step in flight, whose result is `partial`. With kStartsNext, it first starts the next into

@@ -76,7 +76,12 @@ ProductRules rules_of(const Product& product, DType a, const Model& model, DType
   const Tolerance& weights = model.tolerances[a];
   rules.rounds_operands = true;
   rules.errors[0].bound += (rounds_zeros_apart(product.b, a, model) ? 4 : 1) * weights.unit;
-  rules.errors[0].sigma += weights.unit / 2;
+  // All rows meet the same rounded weights, and one weight may rule a column. So only columns average them
+  // out.
+  const double columns = static_cast<double>(std::max<int64_t>(product.b.codes.tensor->shape().end()[-2], 1));
+  const double shared = std::min(2 / std::sqrt(columns), 1.0);
+  rules.errors[0].drift += shared * weights.unit;
+  rules.errors[0].sigma += (1 + shared) * weights.unit / 2;
   // A whole multiple of a scale of that dtype loses nothing near zero.
   if (!is_integer(b) || product.b.scales.tensor->dtype() != a) rules.operand_underflow += weights.underflow;
   return rules;
