@@ -15,7 +15,7 @@ Kernels<Args> list_kernels() {
       {.name = "cluster",
        .run = [](const Args& args, const Launch& launch) { run_cluster(Sampling(args), launch); },
        .declines = [](const Args& args) { return cluster_declines(Sampling(args)); },
-       .where = "b<=64 v>=2048 strides=any align=1 alias=true"},
+       .where = "b<=64 v>=1024 strides=any align=1 alias=true"},
 #endif
       {.name = "radix",
        .run = [](const Args& args, const Launch& launch) { run_radix(Sampling(args), launch); }}};

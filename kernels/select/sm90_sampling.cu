@@ -6,7 +6,7 @@
 namespace karat::kernels {
 namespace {
 
-constexpr int64_t kMostRows = 64, kShortestRow = 2048, kLargestCluster = 8;
+constexpr int64_t kMostRows = 64, kShortestRow = 1024, kLargestCluster = 8;
 
 struct Cluster {
   static constexpr bool kAreSeveral = true;
@@ -37,15 +37,15 @@ struct Cluster {
 const char* cluster_declines(const Sampling& p) {
   return p.rows >= 1 && p.rows <= kMostRows && p.x.length >= kShortestRow
              ? nullptr
-             : "it takes 1 to 64 rows of 2048 tokens or more";
+             : "it takes 1 to 64 rows of 1024 tokens or more";
 }
 
 void run_cluster(const Sampling& p, const Launch& launch) {
   // Clusters do not fit every SM, so an eighth of them is left over.
   const int64_t sms = usable_sms(launch),
                 per_row = std::max<int64_t>(sms * 7 / 8 / p.rows, std::min<int64_t>(sms, 2));
-  const auto size =
-      std::bit_floor(static_cast<unsigned>(std::min({per_row, p.x.length / 1024, kLargestCluster})));
+  const auto size = std::bit_floor(
+      static_cast<unsigned>(std::min({per_row, 2 * p.x.length / kShortestRow, kLargestCluster})));
   Grid grid = block_per_row(p.rows, p.x.length / size, launch);
   grid.threads.x = std::min<unsigned>(grid.threads.x, Cluster::kMostThreads);
   grid.blocks = {size, std::max(launch.sm_cap > 0 ? grid.blocks.x / size : grid.blocks.x, 1U)};
