@@ -13,10 +13,10 @@ struct Results {
   ActivationFunction function;
   bool is_gated, is_interleaved;
 
-  __device__ __forceinline__ void operator()(const HeldPacks& packs, Floats (&values)[kHeldPacks]) const {
+  __device__ __forceinline__ void operator()(const HeldPacks<>& packs, Floats (&values)[kHeldPacks]) const {
     const int spread = is_interleaved ? 2 : 1;
-    const HeldPacks::Operand a(packs, first, packs.row(), spread);
-    const HeldPacks::Operand g(packs, second, packs.row(), spread, is_interleaved ? kPackSize : 0);
+    const HeldPacks<>::Operand a(packs, first, packs.row(), spread);
+    const HeldPacks<>::Operand g(packs, second, packs.row(), spread, is_interleaved ? kPackSize : 0);
 #pragma unroll
     for (int k = 0; k < kHeldPacks; ++k) {
       GatePair inputs = {a[k], is_gated ? g[k] : repeated(1)};

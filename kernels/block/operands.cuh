@@ -34,6 +34,12 @@ __device__ __forceinline__ float quotient(float x, float y) {
   return fmaf(fmaf(-divisor, first, dividend), inverse, first);
 }
 
+__device__ __forceinline__ Floats quotient(Floats values, const Floats& divisors) {
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) values[i] = quotient(values[i], divisors[i]);
+  return values;
+}
+
 /// Loads the pack at `col` of kCount rows that are `row_step` apart; what lies outside reads as zero. If the
 /// rows are contiguous, all the loads are in flight together, aligned or not.
 template <int kBytes, int kCount>
@@ -201,7 +207,10 @@ class CodeMatrix {
   /// Values beyond the row have to be +0, as one may share a byte with the last code.
   __device__ __forceinline__ void store(int64_t row, int64_t col, const Floats& values,
                                         const Floats& factors) const {
-    const Pack<1> codes = encode(values, factors);
+    Floats scaled[1] = {values};
+    Pack<1> encoded[1];
+    encode(scaled, [&](int /*k*/) { return factors; }, encoded);
+    const Pack<1> codes = encoded[0];
     const Line line = bytes_.row(row);
     if (is_fp4()) return store_fp4(line, col / 2, codes.words[0]);
     char* target = line.start + col;
@@ -215,43 +224,56 @@ class CodeMatrix {
     }
   }
 
-  /// The same for a pack that is known to be whole and aligned.
-  __device__ __forceinline__ void store_aligned(int64_t row, int64_t col, const Floats& values,
-                                                float factor) const {
-    const Pack<1> codes = encode(values, repeated(factor));
-    if (is_fp4()) {
-      *reinterpret_cast<uint32_t*>(bytes_.row(row).start + (col >> 1)) = codes.words[0];
-    } else {
-      *reinterpret_cast<Pack<1>*>(bytes_.row(row).start + col) = codes;
+  /// The same for the HeldPacks of an aligned matrix, with one factor for each.
+  template <class Packs, int kCount>
+  __device__ __forceinline__ void store(const Packs& packs, Floats (&values)[kCount],
+                                        const float (&factors)[kCount]) const {
+    Pack<1> codes[kCount];
+    encode(values, [&](int k) { return repeated(factors[k]); }, codes);
+    auto* fp4 = reinterpret_cast<uint32_t*>(bytes_.row(packs.row()).start + (packs.col(0) >> 1));
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      if (is_fp4() && packs.inside(k) != 0) fp4[k * blockDim.x] = codes[k].words[0];
+      if (!is_fp4()) packs.store(bytes_, k, codes[k]);
     }
   }
 
  private:
-  /// i8 divides by the factors, and the others multiply.
-  [[nodiscard]] __device__ __forceinline__ Pack<1> encode(Floats values, const Floats& factors) const {
-    if (is_i8()) {
+  /// i8 divides by the factors, and the others multiply. Each choice is made once for all the packs.
+  template <int kCount, class FactorsOf>
+  __device__ __forceinline__ void encode(Floats (&values)[kCount], const FactorsOf& factors_of,
+                                         Pack<1> (&codes)[kCount]) const {
+    const auto for_each_pack = [](const auto& body) {
 #pragma unroll
-      for (int i = 0; i < kPackSize; ++i) values[i] = quotient(values[i], factors[i]);
+      for (int k = 0; k < kCount; ++k) body(k);
+    };
+    if (is_i8()) {
+      for_each_pack([&](int k) { values[k] = quotient(values[k], factors_of(k)); });
     } else {
-      values = product(values, factors);
+      for_each_pack([&](int k) { values[k] = product(values[k], factors_of(k)); });
     }
-    if (tie_ != Tie::even) break_ties(values);
-    if (is_fp4()) return {narrow_to_e2m1(values), 0};
-    return is_i8() ? narrow_to_i8(values) : narrow<1>(values, bytes_.dtype);
+    if (tie_ == Tie::zero) for_each_pack([&](int k) { step_toward_zero(values[k]); });
+    if (tie_ != Tie::even) for_each_pack([&](int k) { make_odd(values[k]); });
+    if (bytes_.dtype == DType::e4m3)
+      return for_each_pack([&](int k) { codes[k] = narrow<1>(values[k], DType::e4m3); });
+    if (is_fp4()) return for_each_pack([&](int k) { codes[k] = {narrow_to_e2m1(values[k]), 0}; });
+    if (is_i8()) return for_each_pack([&](int k) { codes[k] = narrow_to_i8(values[k]); });
+    for_each_pack([&](int k) { codes[k] = narrow<1>(values[k], DType::e5m2); });
   }
 
   [[nodiscard]] __device__ bool is_fp4() const { return bytes_.dtype == DType::e2m1; }
   [[nodiscard]] __device__ bool is_i8() const { return bytes_.dtype == DType::i8; }
 
-  /// A tie has an even f32 code. Moving even codes by one step breaks the ties and makes no new ones.
-  __device__ __forceinline__ void break_ties(Floats& values) const {
-    if (tie_ == Tie::zero) {
-#pragma unroll
-      for (float& value : values.values)
-        value = fabsf(value) <= half_smallest_ ? 0 : __uint_as_float(__float_as_uint(value) - 1);
-    }
+  /// A tie has an even f32 code. Making every code odd breaks the ties away from zero, or after a step toward
+  /// zero toward it, and makes no new ones.
+  __device__ __forceinline__ static void make_odd(Floats& values) {
 #pragma unroll
     for (float& value : values.values) value = __uint_as_float(__float_as_uint(value) | 1);
+  }
+  __device__ __forceinline__ void step_toward_zero(Floats& values) const {
+#pragma unroll
+    for (float& value : values.values)
+      value = fabsf(value) <= half_smallest_ ? 0 : __uint_as_float(__float_as_uint(value) - 1);
   }
 
   __device__ __forceinline__ static void store_fp4(const Line& line, int64_t byte, uint32_t codes) {

@@ -149,6 +149,11 @@ void run_tiles(const BlockQuantizeArgs& args, const Launch& launch) {
 
 Kernels<BlockQuantizeArgs> BlockQuantizeArgs::kernels() {
   static constexpr Kernel<BlockQuantizeArgs> kKernels[] = {
+      {.name = "held",
+       .run = quantize_held,
+       .declines = held_declines,
+       .where = "block_m=1 block_n=0,16,32,128 n%8=0 strides=padded align=16 scale.strides=any scale.align=1 "
+                "empty=true alias=true"},
       {.name = "rows",
        .run = run_rows,
        .declines = rows_declines,
@@ -157,11 +162,6 @@ Kernels<BlockQuantizeArgs> BlockQuantizeArgs::kernels() {
        .run = run_tiles,
        .declines = tiles_declines,
        .where = "block_m=8,16,32,64,128 block_n=1,8,16,32,64,128 strides=any align=1 empty=true alias=true"},
-      {.name = "whole_rows",
-       .run = quantize_whole_rows,
-       .declines = whole_rows_declines,
-       .where = "block_m=1 block_n=0 n%8=0 n<=32768 strides=padded align=16 scale.strides=any scale.align=1 "
-                "empty=true alias=true"},
       {.name = "portable", .run = quantize_in_two_passes, .workspace_bytes = two_pass_workspace_bytes}};
   return kKernels;
 }

@@ -132,8 +132,8 @@ struct Quantizer {
 /// Does nothing unless the scales are swizzled.
 void clear_scale_padding(const BlockQuantizeArgs& args, const Launch& launch);
 
-const char* whole_rows_declines(const BlockQuantizeArgs& args);
-void quantize_whole_rows(const BlockQuantizeArgs& args, const Launch& launch);
+const char* held_declines(const BlockQuantizeArgs& args);
+void quantize_held(const BlockQuantizeArgs& args, const Launch& launch);
 
 /// The kernel for blocks of any shape.
 void quantize_in_two_passes(const BlockQuantizeArgs& args, const Launch& launch);

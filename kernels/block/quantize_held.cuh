@@ -11,7 +11,11 @@ namespace karat::kernels {
 class HeldQuantizer {
  public:
   explicit HeldQuantizer(const BlockQuantizeArgs& args)
-      : quantizer_(args), has_lane_blocks_(has_lane_blocks(args)) {}
+      : quantizer_(args), has_lane_blocks_(cuts_rows(args)) {}
+
+  static bool cuts_rows(const BlockQuantizeArgs& args) {
+    return has_lane_blocks(args) && args.block.n < args.q.shape[1];
+  }
 
   static const char* declines(const BlockQuantizeArgs& args, int most_threads) {
     const int64_t cols = args.q.shape[1];
@@ -24,11 +28,13 @@ class HeldQuantizer {
   }
 
   static int64_t fewest_threads(const BlockQuantizeArgs& args) {
-    return has_lane_blocks(args) ? args.block.n / kPackSize : 1;
+    return cuts_rows(args) ? args.block.n / kPackSize : 1;
   }
 
-  /// The whole block has to call it.
-  __device__ __forceinline__ void store(const HeldPacks& packs, const Floats (&values)[kHeldPacks]) const {
+  /// The whole block has to call it. `scratch` is for team_reduce.
+  template <class Packs>
+  __device__ __forceinline__ void store(const Packs& packs, Floats (&values)[kHeldPacks],
+                                        float* scratch) const {
     float maxima[kHeldPacks], factors[kHeldPacks];
 #pragma unroll
     for (int k = 0; k < kHeldPacks; ++k) {
@@ -41,15 +47,12 @@ class HeldQuantizer {
       quantizer_.settle_lane_blocks(maxima, factors, [&](int k) { return Strip{packs.row(), packs.col(k)}; });
     } else {
       const float own = fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3]));
-      const float amax = team_reduce(own, Max{}, 0, shared_memory<float>());
+      const float amax = team_reduce(own, Max{}, 0, scratch);
       const float factor = quantizer_.settle_scale(packs.row(), 0, amax, threadIdx.x == 0);
 #pragma unroll
       for (float& each : factors) each = factor;
     }
-#pragma unroll
-    for (int k = 0; k < kHeldPacks; ++k) {
-      if (packs.inside(k) != 0) quantizer_.q.store_aligned(packs.row(), packs.col(k), values[k], factors[k]);
-    }
+    quantizer_.q.store(packs, values, factors);
   }
 
  private:
@@ -70,10 +73,10 @@ __global__ void __launch_bounds__(Source::kMostThreads, 1)
     quantize_held_kernel(const __grid_constant__ HeldQuantization<Source> p) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  p.tiling.for_each([&](const HeldPacks& packs) {
+  p.tiling.template for_each<kMixedDTypes, true>([&](const HeldPacks<>& packs) {
     Floats values[kHeldPacks];
     p.source(packs, values);
-    p.quantizer.store(packs, values);
+    p.quantizer.store(packs, values, shared_memory<float>());
   });
 }
 
@@ -82,8 +85,8 @@ template <class Source>
 void launch_quantize_held(const Source& source, const BlockQuantizeArgs& args, const Launch& launch) {
   clear_scale_padding(args, launch);
   const HeldTiling tiling(args.q.shape[0], args.q.shape[1], HeldQuantizer::fewest_threads(args),
-                          has_lane_blocks(args) ? kWarpSize : kLargestTeam);
-  launch_overlapped(quantize_held_kernel<Source>, tiling.grid(launch), launch,
+                          HeldQuantizer::cuts_rows(args) ? kWarpSize : kLargestTeam);
+  launch_overlapped(quantize_held_kernel<Source>, tiling.grid(launch, kTeamScratchBytes), launch,
                     HeldQuantization<Source>{source, HeldQuantizer(args), tiling});
 }
 

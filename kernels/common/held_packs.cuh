@@ -1,16 +1,16 @@
 // Rows of whole, aligned packs, of which each thread holds four in registers.
 //
-// A team takes a row or a segment of one, and a block leaves once its teams have done theirs. Dtypes are
-// chosen at run time, so one instance of a kernel serves them all.
+// A team takes a row or a segment of one. blockIdx.x is the segment, and blocks walk down the rows.
 #pragma once
 
 #include "common/convert.cuh"
-#include "common/divisor.cuh"
 #include "common/team.cuh"
 
 namespace karat::kernels {
 
 inline constexpr int kHeldPacks = 4;
+/// In place of a dtype that every matrix has: each has its own, f32, f16 or bf16.
+inline constexpr DType kMixedDTypes = DType::f64;
 
 /// Whether an absent or rank-2 tensor, or a vector, can be held.
 inline bool has_whole_packs(const TensorView& view) {
@@ -21,22 +21,26 @@ inline bool has_whole_packs(const TensorView& view) {
 }
 
 /// A thread's packs, which lie a team's width apart.
+template <DType kDType = kMixedDTypes>
 class HeldPacks {
  public:
   static constexpr int kCount = kHeldPacks;
 
-  /// The packs of an f32, f16 or bf16 matrix, with zeros where there are none. 16-bit ones are in flight from
-  /// when it is made until they are used. That of an absent matrix must not be used.
+  __device__ static DType dtype_of(const Matrix& matrix) {
+    return kDType == kMixedDTypes ? matrix.dtype : kDType;
+  }
+
+  /// The packs of a matrix, with zeros where there are none. 16-bit ones are in flight from when it is made
+  /// until they are used. With mixed dtypes the matrix may be absent, if they are never used.
   class Operand {
    public:
     /// With a `spread` of 2, the packs `shift` elements after twice their own column.
     __device__ __forceinline__ Operand(const HeldPacks& packs, const Matrix& matrix, int64_t row,
                                        int spread = 1, int shift = 0)
-        : first_(matrix.row(row).start +
-                 (packs.col_ * spread + shift) * (matrix.dtype == DType::f32 ? 4 : 2)),
+        : dtype_(dtype_of(matrix)),
+          first_(matrix.row(row).start + (packs.col_ * spread + shift) * (dtype_ == DType::f32 ? 4 : 2)),
           left_(packs.left_),
-          spread_(spread),
-          dtype_(matrix.dtype) {
+          spread_(spread) {
       if (dtype_ == DType::f32) return;  // as an absent matrix is too
 #pragma unroll
       for (int k = 0; k < kCount; ++k) bits_[k] = pack<2>(k);
@@ -53,9 +57,9 @@ class HeldPacks {
                                : Pack<kBytes>{};
     }
 
+    DType dtype_;
     const char* first_;
     int left_, spread_;
-    DType dtype_;
     Pack<2> bits_[kCount] = {};  // without a value, they would keep their registers for the whole kernel
   };
 
@@ -66,10 +70,22 @@ class HeldPacks {
   /// Bit i says whether element i of pack k lies in the matrix.
   [[nodiscard]] __device__ unsigned inside(int k) const { return offset(k) < left_ ? 0xFF : 0; }
 
+  /// Starts moving the packs to L2, for a later Operand.
+  __device__ __forceinline__ void prefetch(const Matrix& matrix) const {
+    [[maybe_unused]] const int bytes = dtype_of(matrix) == DType::f32 ? 4 : 2;
+#ifdef __CUDA_ARCH__
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      if (inside(k) != 0)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.row(row_).start + col(k) * bytes));
+    }
+#endif
+  }
+
   template <int kBytes>
   __device__ __forceinline__ void store(const Matrix& matrix, int k, const Pack<kBytes>& pack) const {
-    if (inside(k) != 0)
-      reinterpret_cast<Pack<kBytes>*>(matrix.row(row_).start + col_ * kBytes)[k * blockDim.x] = pack;
+    auto* first = reinterpret_cast<Pack<kBytes>*>(matrix.row(row_).start + col_ * kBytes);
+    if (inside(k) != 0) first[k * blockDim.x] = pack;
   }
 
  private:
@@ -87,36 +103,35 @@ class HeldTiling {
       : rows_(rows),
         cols_(cols),
         block_(team_block(std::clamp(ceil_div(cols, kHeldPacks * kPackSize), fewest_threads, most_threads))),
-        segments_(std::max<int64_t>(ceil_div(cols, segment_width(block_.x)), 1)),
-        teams_(cols > 0 ? rows * segments_.value() : 0) {}
+        batches_(ceil_div(rows, block_.y)) {}
 
-  /// The shared memory is for team_reduce.
-  [[nodiscard]] Grid grid(const Launch& launch) const {
-    return {blocks_for(ceil_div(teams_, block_.y), launch), block_, kTeamScratchBytes};
+  [[nodiscard]] Grid grid(const Launch& launch, size_t shared_bytes) const {
+    constexpr unsigned kMostBlocksDown = 65535;
+    const int64_t segments = rows_ > 0 ? ceil_div(cols_, int64_t{block_.x} * kHeldPacks * kPackSize) : 0;
+    return {{static_cast<unsigned>(segments), blocks_for(std::min(batches_, kMostBlocksDown), launch)},
+            block_,
+            shared_bytes};
   }
 
-  /// All threads of a block make the same number of calls.
-  template <class Body>
+  /// All threads of a block make the same number of calls. Without kHasSegments a team has to cover a row.
+  template <DType kDType, bool kHasSegments, class Body>
   __device__ __forceinline__ void for_each(const Body& body) const {
-    const int64_t width = segment_width(blockDim.x);
+    const unsigned width = blockDim.x * kHeldPacks * kPackSize;
+    const int64_t start = kHasSegments ? int64_t{blockIdx.x} * width : 0;
+    const unsigned own = threadIdx.x * kPackSize;
+    const int left = static_cast<int>(std::min<int64_t>(cols_ - start, width)) - static_cast<int>(own);
 #pragma unroll 1
-    for (int64_t first = int64_t{blockIdx.x} * blockDim.y; first < teams_;
-         first += int64_t{gridDim.x} * blockDim.y) {
-      const auto [row, segment] = segments_.into(first + threadIdx.y);
-      const int64_t col = segment * width + int64_t{threadIdx.x} * kPackSize;
-      body(HeldPacks(row, col, row < rows_ ? static_cast<int>(std::min(cols_ - col, width)) : 0));
+    for (unsigned batch = blockIdx.y; batch < batches_; batch += gridDim.y) {
+      if (batch >= gridDim.y) __syncthreads();  // the last call may still be reading shared memory
+      const int64_t row = int64_t{batch} * blockDim.y + threadIdx.y;
+      body(HeldPacks<kDType>(row, start + own, row < rows_ ? left : 0));
     }
   }
 
  private:
-  __host__ __device__ static int64_t segment_width(unsigned threads) {
-    return int64_t{threads} * kHeldPacks * kPackSize;
-  }
-
   int64_t rows_, cols_;
   dim3 block_;
-  Divisor segments_;
-  int64_t teams_;
+  unsigned batches_;  ///< of a block's rows; no memory holds 2^32 of them
 };
 
 }  // namespace karat::kernels

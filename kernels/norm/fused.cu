@@ -7,8 +7,7 @@
 namespace karat::kernels::norm {
 namespace {
 
-/// Leaves a thread 96 registers.
-constexpr int kMostThreads = 640;
+constexpr int kMostThreads = kBlockThreads;
 
 struct Problem {
   Fused fused;
@@ -17,30 +16,37 @@ struct Problem {
   bool is_quantized;
 };
 
-__device__ __forceinline__ Statistics centre(const Fused& p, const HeldPacks& packs,
-                                             Floats (&t)[kHeldPacks]) {
-  const auto team_sum = [](float value) { return team_reduce(value, Sum{}, 0, shared_memory<float>()); };
+/// Finds the statistics as centre_row does, and turns `t` into deviations from their estimate.
+template <class Packs>
+__device__ __forceinline__ Statistics centre(const Fused& p, const Packs& packs, Floats (&t)[kHeldPacks]) {
+  TeamSums row_sums;
   const auto moments = [&] {
     float2 sums = {0, 0};
 #pragma unroll
     for (const Floats& pack : t) add_moments(pack, sums);
     return sums;
   };
-  if (!p.options.centered) return Statistics::of(p, 0, {0, team_sum(moments().y)});
-  const float estimate = team_sum(moments().x) * p.inverse_cols;
+  if (!p.options.centered) return Statistics::of(p, 0, {0, row_sums.add<1>({moments().y, 0}).x});
+  const float2 sums = row_sums.add<2>(moments());
+  const float mean = sums.x * p.inverse_cols;
+  const bool zero_will_do = 4 * mean * sums.x <= sums.y && sums.y < INFINITY;
+  if (!TeamSums::any_team(!zero_will_do)) return Statistics::of(p, 0, sums);
+  const float estimate = zero_will_do ? 0 : mean;
 #pragma unroll
   for (int k = 0; k < kHeldPacks; ++k) subtract(t[k], estimate, packs.inside(k));
-  const float2 sums = moments();
-  return Statistics::of(p, estimate, {team_sum(sums.x), team_sum(sums.y)});
+  return Statistics::of(p, estimate, row_sums.add<2>(moments()));
 }
 
-__global__ void __launch_bounds__(kMostThreads, 1)
+/// Choosing each dtype at run time doubles the instructions, and takes more registers.
+template <DType kDType>
+__global__ void __launch_bounds__(kDType == kMixedDTypes ? 640 : 768, 1)
     fused_norm_kernel(const __grid_constant__ Problem problem) {
   const Fused& p = problem.fused;
   let_next_kernel_start();
   wait_for_previous_kernel();
+  auto* scratch = reinterpret_cast<float*>(shared_memory<char>() + TeamSums::kScratchBytes);
   auto cast_state = p.start_cast();
-  problem.tiling.for_each([&](const HeldPacks& packs) {
+  problem.tiling.for_each<kDType, false>([&](const HeldPacks<kDType>& packs) {
     Floats values[kHeldPacks];
     load_input(p, packs, true, values);
     const Output output(p, packs);
@@ -48,19 +54,29 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     if (threadIdx.x == 0 && packs.inside(0) != 0) statistics.save(p, packs.row());
     output.compute(statistics, values);
     if (problem.is_quantized) {
-      problem.quantizer.store(packs, values);
+      problem.quantizer.store(packs, values, scratch);
     } else {
       output.store(values, cast_state);
     }
   });
-  p.finish_cast(cast_state);
+  p.finish_cast(cast_state, scratch);
+}
+
+/// The 16-bit dtype that all the float matrices have, if there is one.
+DType common_dtype(const NormFwdArgs& args) {
+  const auto fits = [&](const TensorView& view) {
+    return !view.present() || view.dtype == args.x.dtype || size_of(view.dtype) == 1;
+  };
+  return args.x.dtype != DType::f32 && fits(args.gamma) && fits(args.y) && fits(args.fusion.residual)
+             ? args.x.dtype
+             : kMixedDTypes;
 }
 
 }  // namespace
 
 const char* fused_declines(const NormFwdArgs& args) {
   if (args.x.shape[1] > int64_t{kMostThreads} * kHeldPacks * kPackSize)
-    return "a row has more than 20480 elements";
+    return "a row has more than 16384 elements";
   const NormFusion& fusion = args.fusion;
   for (const TensorView* view :
        {&args.x, &args.y, &args.gamma, args.options.centered ? &args.beta : &args.gamma, &fusion.residual,
@@ -77,10 +93,14 @@ void run_fused(const NormFwdArgs& args, const Launch& launch) {
   const Tiling whole(args.x, size_of(args.x.dtype), args.options, launch);
   const HeldTiling tiling(args.x.shape[0], args.x.shape[1],
                           args.quantize ? HeldQuantizer::fewest_threads(quantize) : 1);
-  Grid grid = tiling.grid(launch);
-  if (args.options.sm_margin > 0) grid.blocks.x = std::min<unsigned>(grid.blocks.x, whole.sms);
+  Grid grid = tiling.grid(launch, TeamSums::kScratchBytes + kTeamScratchBytes);
+  if (args.options.sm_margin > 0) grid.blocks.y = std::min<unsigned>(grid.blocks.y, whole.sms);
+  const DType dtype = common_dtype(args);
+  const auto kernel = dtype == DType::bf16  ? fused_norm_kernel<DType::bf16>
+                      : dtype == DType::f16 ? fused_norm_kernel<DType::f16>
+                                            : fused_norm_kernel<kMixedDTypes>;
   launch_overlapped(
-      fused_norm_kernel, grid, launch,
+      kernel, grid, launch,
       Problem{Fused::of(args, whole), tiling, HeldQuantizer(quantize), args.quantize.has_value()});
 }
 

@@ -10,22 +10,23 @@
 namespace karat::kernels::norm {
 
 struct Fused : CastForward<1> {
-  Matrix residual, residual_out, gate_before, gate_after, mod_scale, mod_shift;
+  Matrix residual, residual_out, gate, mod_scale, mod_shift;
   Divisor rows_per_mod;
-  bool rounds_input, rounds_before_gain, gate_is_silu, has_fp8_output;
+  bool rounds_input, rounds_before_gain, gates_before, gates_after, gate_is_silu, has_fp8_output;
 
   static Fused of(const NormFwdArgs& args, const Tiling& tiling) {
     const NormFusion& fusion = args.fusion;
     return {{Forward::of(args, tiling), {args.fp8, args.y.dtype}},
             Matrix::of(fusion.residual),
             Matrix::of(fusion.residual_out),
-            fusion.gate_at == GateAt::before ? Matrix::of(fusion.gate) : Matrix{},
-            fusion.gate_at == GateAt::after ? Matrix::of(fusion.gate) : Matrix{},
+            Matrix::of(fusion.gate),
             Matrix::of(fusion.mod_scale),
             Matrix::of(fusion.mod_shift),
             Divisor(fusion.rows_per_mod),
             fusion.rounds_input && fusion.residual.dtype != DType::f32,
             fusion.rounds_before_gain && args.gamma.dtype != DType::f32,
+            fusion.gate.present() && fusion.gate_at == GateAt::before,
+            fusion.gate.present() && fusion.gate_at == GateAt::after,
             fusion.gate_kind == GateKind::silu,
             size_of(args.y.dtype) == 1};
   }
@@ -33,8 +34,8 @@ struct Fused : CastForward<1> {
   [[nodiscard]] __device__ OutputCast<1>::State start_cast() const {
     return has_fp8_output ? cast.start() : OutputCast<1>::State{};
   }
-  __device__ void finish_cast(const OutputCast<1>::State& state) const {
-    if (has_fp8_output) cast.finish(state, shared_memory<float>());
+  __device__ void finish_cast(const OutputCast<1>::State& state, float* scratch) const {
+    if (has_fp8_output) cast.finish(state, scratch);
   }
 };
 
@@ -62,12 +63,13 @@ __device__ __forceinline__ void apply_gate(const Fused& p, const Operand& gate, 
 template <class Packs>
 __device__ __forceinline__ void store_floats(const Packs& packs, const Matrix& matrix,
                                              const Floats (&values)[Packs::kCount]) {
+  const DType dtype = Packs::dtype_of(matrix);
 #pragma unroll
   for (int k = 0; k < Packs::kCount; ++k) {
-    if (matrix.dtype == DType::f32) {
+    if (dtype == DType::f32) {
       packs.store(matrix, k, narrow<4>(values[k], DType::f32));
     } else {
-      packs.store(matrix, k, narrow<2>(values[k], matrix.dtype));
+      packs.store(matrix, k, narrow<2>(values[k], dtype));
     }
   }
 }
@@ -83,23 +85,31 @@ template <class Packs>
 __device__ __forceinline__ void load_input(const Fused& p, const Packs& packs, bool stores_residual,
                                            Floats (&t)[Packs::kCount]) {
   using Operand = typename Packs::Operand;
-  const Operand x(packs, p.x.matrix, packs.row()), residual(packs, p.residual, packs.row());
+  const Operand x(packs, p.x.matrix, packs.row());
+  const auto take_x = [&] {
 #pragma unroll
-  for (int k = 0; k < Packs::kCount; ++k) t[k] = x[k];
-  if (p.residual.data != nullptr) {
+    for (int k = 0; k < Packs::kCount; ++k) t[k] = x[k];
+  };
+  if (p.gate.data != nullptr) packs.prefetch(p.gate);
+  if (p.residual.data == nullptr) {
+    take_x();
+  } else {
+    const Operand residual(packs, p.residual, packs.row());
+    take_x();
     combine_with(residual, t, Sum{});
+    if (p.rounds_input) round_to_16_bits(t, Packs::dtype_of(p.residual));
     if (stores_residual) store_floats(packs, p.residual_out, t);
-    if (p.rounds_input) round_to_16_bits(t, p.residual.dtype);
   }
-  if (p.gate_before.data != nullptr) apply_gate(p, Operand(packs, p.gate_before, packs.row()), t);
+  if (p.gates_before) apply_gate(p, Operand(packs, p.gate, packs.row()), t);
 }
 
-/// The steps after the statistics. Its loads start when it is made, and arrive while the team finds those.
+/// The steps after the statistics. The load of gamma starts when it is made, and arrives while the team finds
+/// those.
 template <class Packs>
 class Output {
  public:
   __device__ __forceinline__ Output(const Fused& p, const Packs& packs)
-      : p_(p), packs_(packs), gate_(packs, p.gate_after, packs.row()), gamma_(packs, p.gamma, 0) {}
+      : p_(p), packs_(packs), gamma_(packs, p.gamma, 0) {}
 
   /// Turns the deviations from the statistics' estimate into y.
   __device__ __forceinline__ void compute(const Statistics& statistics,
@@ -110,10 +120,10 @@ class Output {
 #pragma unroll
       for (float& value : pack.values) value = value * statistics.rsigma + shift;
     }
-    if (p_.rounds_before_gain) round_to_16_bits(values, p_.gamma.dtype);
+    if (p_.rounds_before_gain) round_to_16_bits(values, Packs::dtype_of(p_.gamma));
     combine_with(Gains{p_, gamma_}, values, [](float value, float gain) { return value * gain; });
     if (p_.options.centered) combine_with(Operand(packs_, p_.beta, 0), values, Sum{});
-    if (p_.gate_after.data != nullptr) apply_gate(p_, gate_, values);
+    if (p_.gates_after) apply_gate(p_, Operand(packs_, p_.gate, packs_.row()), values);
     if (p_.mod_scale.data != nullptr) {
       combine_with(Operand(packs_, p_.mod_scale, mod_row()), values,
                    [](float value, float scale) { return value * (1 + scale); });
@@ -139,7 +149,7 @@ class Output {
     const Operand& gamma;
 
     __device__ __forceinline__ Floats operator[](int k) const {
-      return gains_of(gamma[k], p.gamma.dtype, p.options.gain);
+      return gains_of(gamma[k], Packs::dtype_of(p.gamma), p.options.gain);
     }
   };
 
@@ -147,7 +157,7 @@ class Output {
 
   const Fused& p_;
   const Packs& packs_;
-  const Operand gate_, gamma_;
+  const Operand gamma_;
 };
 
 }  // namespace karat::kernels::norm

@@ -128,7 +128,7 @@ Kernels<NormFwdArgs> NormFwdArgs::kernels() {
       {.name = "fused",
        .run = norm::run_fused,
        .declines = norm::fused_declines,
-       .where = "cols<=20480 cols%8=0 block_m=1 block_n=0,16,32,64,128,256 strides=padded align=16 "
+       .where = "cols<=16384 cols%8=0 block_m=1 block_n=0,16,32,64,128,256 strides=padded align=16 "
                 "empty=true alias=true"},
       {.name = "streamed",
        .run = norm::run_streamed,

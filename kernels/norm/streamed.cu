@@ -13,10 +13,12 @@ class AnyPack {
  public:
   static constexpr int kCount = 1;
 
+  __device__ static DType dtype_of(const Matrix& matrix) { return matrix.dtype; }
+
   class Operand {
    public:
     __device__ Operand(const AnyPack& pack, const Matrix& matrix, int64_t row)
-        : values_(matrix.data != nullptr ? load_at(matrix, row, pack.col_) : Floats{}) {}
+        : values_(load_at(matrix, row, pack.col_)) {}
 
     __device__ Floats operator[](int /*k*/) const { return values_; }
 
@@ -33,6 +35,8 @@ class AnyPack {
 
   [[nodiscard]] __device__ int64_t row() const { return row_; }
   [[nodiscard]] __device__ unsigned inside(int /*k*/) const { return inside_; }
+
+  __device__ void prefetch(const Matrix& /*matrix*/) const {}
 
   template <int kBytes>
   __device__ void store(const Matrix& matrix, int /*k*/, const Pack<kBytes>& pack) const {
@@ -75,7 +79,7 @@ __global__ void __launch_bounds__(kMostThreads, 1) streamed_norm_kernel(const __
       output.store(t, cast_state);
     });
   });
-  p.finish_cast(cast_state);
+  p.finish_cast(cast_state, shared_memory<float>());
 }
 
 }  // namespace

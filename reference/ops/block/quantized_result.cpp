@@ -131,9 +131,11 @@ void expect_quantized(const Case& c, const Tensors& inputs, const Model& model, 
   parallel_for(std::ssize(ranges), [&](int64_t block) {
     const auto [low, nominal, high] = ranges[block];
     if (std::isnan(nominal)) return;
+    const double bound = std::max(high - nominal, nominal - low);
     scale.value[place(block)] = nominal;
-    scale.bound[place(block)] = std::max(high - nominal, nominal - low);
-    scale.state[place(block)] = State::checked;
+    scale.bound[place(block)] = bound;
+    // A range that spans binades is no interval around its nominal scale, and is left to check_quantized.
+    scale.state[place(block)] = bound <= nominal / 2 ? State::checked : State::written;
   });
 }
 
