@@ -80,7 +80,8 @@ def fused_moe(x: Tensors, math: Arithmetic) -> Tensors:
         pre = math.product(x["x"][rows], w1) * (
             x["x_scale"][rows] * x["w1_scale"][expert] if is_scaled else 1
         )
-        h = rounded(swiglu_fwd({"x": rounded(pre, dtype)}, math)["y"], dtype)
+        with np.errstate(over="ignore"):  # far in a sigmoid's tail
+            h = rounded(swiglu_fwd({"x": rounded(pre, dtype)}, math)["y"], dtype)
         scale = np.abs(h).max(1, keepdims=True) / 448
         y = (
             math.product(rounded(h / scale, "e4m3"), w2) * scale * x["w2_scale"][expert]
