@@ -113,7 +113,7 @@ std::vector<Param> table_and_batch_params() {
           param::flag("varlen", false)
               .by_default([](const Case& c) { return Value(int64_t{c.is("table", "sparse") ? 1 : 0}); })
               .only_with("table", kWithTable),
-          param::dim("batch").by_default(1).only_with("table", kWithTable),
+          param::dim("batch").by_default(1),
           param::dim("tq")
               .at_most(INT32_MAX)
               .following([](const Case& c) { return c.dim("batch"); })
