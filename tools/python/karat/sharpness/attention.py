@@ -96,7 +96,7 @@ def paged_prefill(x: Tensors, math: Arithmetic) -> Tensors:
         x[name][0, x["block_tables"][0]].reshape(-1, x[name].shape[-1]) for name in ("k_pages", "v_pages")
     )
     s = math.step(math.product(x["q"][:, 0], k)) * 0.125
-    s = np.where(np.tri(*s.shape, len(k) - len(s), dtype=bool), s, -np.inf)
+    s = np.where(np.tri(len(s), len(k), len(k) - len(s), dtype=bool), s, -np.inf)
     out, lse = attend(s, v, math, np.ones(1, np.float32))
     return {"out": out[:, None], "lse": lse[:, None]}
 
