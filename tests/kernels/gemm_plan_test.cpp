@@ -128,6 +128,18 @@ TEST(GemmPlan, StagesScalesOnlyWhereThatPays) {
   EXPECT_EQ(plan_of(8192, 0, 1).schedule.tile_n, 256);
 }
 
+TEST(GemmPlan, FusesAGateUnlessItsResultsAreF32) {
+  GemmArgs args = {.a = tensor(DType::bf16, {4096, 4096}),
+                   .b = tensor(DType::bf16, {8192, 4096}),
+                   .d = tensor(DType::bf16, {4096, 4096}),
+                   .epilogue = {.activation = Activation{.gated = true}}};
+  const Plan plan = make_plan(lower(args), {}, kSms);
+  EXPECT_TRUE(plan.fuses && plan.schedule.pairs_halves);
+  EXPECT_EQ(plan.workspace_bytes, 0);
+  args.d.dtype = DType::f32;
+  EXPECT_EQ(make_plan(lower(args), {}, kSms).workspace_bytes, sizeof(float) * 4096 * 8192);
+}
+
 TEST(GemmPlan, ReadsBf16GroupsAlongKInPlace) {
   const GroupedGemmArgs args = {.a = tensor(DType::bf16, {1000, 256}),
                                 .b = tensor(DType::bf16, {1000, 512}),
@@ -163,8 +175,9 @@ TEST(GemmArguments, ErrorsNameTheRuleAndTheValue) {
                            .b = tensor(DType::e2m1, {6, 130}),
                            .b_scale = tensor(DType::f32, {1, 2}),
                            .d = tensor(DType::bf16, {2, 6})};
-  EXPECT_THAT([&] { scaled.check(); },
-              ThrowsMessage<Error>(StrEq("scaled_gemm: a_scale must be f32 or e8m0 [2,2], got f32 [2,1]")));
+  EXPECT_THAT(
+      [&] { scaled.check(); },
+      ThrowsMessage<Error>(StrEq("scaled_gemm: a_scale must be f32 or e8m0 or e4m3 [2,2], got f32 [2,1]")));
   scaled.blocks.a_k = 0;
   scaled.gaps = {.left = 3, .mid = 1, .right = 1};
   EXPECT_THAT([&] { scaled.check(); },

@@ -97,7 +97,8 @@ def test_an_epilogue_and_its_gradients_are_pytorchs(torch, kind):
     if kind == "none":
         ours, theirs = karat.torch.ops.gemm(a, b, c, bias=bias, alpha=0.5, beta=-2.0), theirs - 2 * c
     else:
-        ours = karat.torch.ops.gemm(a, b, bias=bias, alpha=0.5, kind=kind) + 0 * c.sum()
+        ours = karat.torch.ops.gemm(a, b, bias=bias, alpha=0.5, kind=kind)
+        inputs.pop(2)
         activated = torch.nn.functional.silu(theirs)
         theirs = activated if kind == "silu" else activated[..., :2] * theirs[..., 2:]
     torch.testing.assert_close(*((d, *torch.autograd.grad(d.square().sum(), inputs)) for d in (ours, theirs)))

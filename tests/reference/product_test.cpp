@@ -260,5 +260,35 @@ TEST(ProductSampling, AgreesWithTheWholeOnValuesAndStates) {
   }
 }
 
+TEST(ProductSampling, KeepsBothColumnsOfAGateAndWholeTokensOfALayer) {
+  for (const char* line :
+       {"gemm m=200 n=180 k=8 kind=swiglu", "gemm m=200 n=180 k=8 kind=reglu gate_layout=act_last",
+        "gemm m=200 n=180 k=8 kind=geglu gate_layout=interleaved bias.present=true",
+        "gemm m=200 n=90 k=8 kind=swiglu epilogue=dact gate_layout=interleaved",
+        "gemm m=200 n=90 k=8 kind=geglu epilogue=dact gate_layout=act_last",
+        "fused_moe t=200 k=2 e=3 n=8 f=4"}) {
+    const Problem whole(line);
+    const Problem sampled(line, {.sampling_threshold = 4000});
+    const Expectation& all = whole.expected.begin()->second;
+    const Expectation& sample = sampled.expected.begin()->second;
+    EXPECT_LT(sample.size(), all.size() / 3) << line;
+    for (int64_t i = 0; i < sample.size(); ++i)
+      ASSERT_NEAR(sample.value[i], all.value[sample.position(i)], 1e-9) << line;
+    EXPECT_TRUE(passes(sampled.verdict_on(whole.ideal()))) << line;
+  }
+}
+
+TEST(ProductSampling, ProjectionsFollowAlphaBetaAndTheBias) {
+  const char* line = "gemm m=200 n=180 k=8 accumulate=true alpha=-1.7 beta=0.5 bias.present=true";
+  const Problem sampled(line, {.sampling_threshold = 4000});
+  const Indices& rows = sampled.expected.at("d").sampled_rows;
+  Tensors outputs = Problem(line).ideal();
+  EXPECT_TRUE(passes(sampled.verdict_on(outputs)));
+  int64_t row = 0;
+  while (std::ranges::binary_search(rows, row)) ++row;
+  outputs.at("d").set(row * 180, outputs.at("d")[row * 180] + 0.01);
+  EXPECT_FALSE(passes(sampled.verdict_on(outputs)));
+}
+
 }  // namespace
 }  // namespace karat
