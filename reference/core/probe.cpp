@@ -67,18 +67,17 @@ class TensorCensus {
  public:
   void consider(const Case& partial) {
     Case c = with_placeholders(partial);
-    std::set<std::string> names;
+    Tensors names;
     try {
       if (c.op->is_own) validate(c);
-      for (const TensorSpec& spec : c.op->tensors(c)) names.insert(spec.name);
+      for (const TensorSpec& spec : c.op->tensors(c)) names.emplace(spec.name, spec.is_output());
     } catch (const Error&) {
       return;
     }
     if (cases.empty()) in_all_ = names;
     const size_t known = in_any_.size();
     in_any_.insert(names.begin(), names.end());
-    const size_t lacking =
-        std::erase_if(in_all_, [&](const std::string& name) { return !names.contains(name); });
+    const size_t lacking = std::erase_if(in_all_, [&](const auto& name) { return !names.contains(name); });
     if (in_any_.size() == known && lacking == 0) return;
     partials.push_back(partial);
     cases.push_back(std::move(c));
@@ -87,7 +86,9 @@ class TensorCensus {
   std::vector<Case> partials, cases;
 
  private:
-  std::set<std::string> in_any_, in_all_;
+  /// With whether it is an output: a name may be an input of one case and an output of another.
+  using Tensors = std::set<std::pair<std::string, bool>>;
+  Tensors in_any_, in_all_;
 };
 
 }  // namespace
