@@ -56,9 +56,9 @@ struct Saved {
 };
 
 /// Adds up the sums of the block's teams, which all cover the same columns, and writes the group's partials.
-template <int kPacks, bool kPlain>
+template <int kPacks, bool kPlain, bool kRagged>
 __device__ __forceinline__ void write_partials(const Backward& problem,
-                                               const Columns<kPacks, kPlain>& columns, float2* table,
+                                               const Columns<kPacks, kPlain, kRagged>& columns, float2* table,
                                                const Floats (&dgamma)[kPacks],
                                                const Floats (&dbeta)[kPacks]) {
   const int64_t begin = columns.first() + columns.begin();
@@ -87,13 +87,13 @@ __device__ __forceinline__ void write_partials(const Backward& problem,
   }
 }
 
-template <int kBytes, int kDyBytes, bool kPlain, class Sums>
+template <int kBytes, int kDyBytes, bool kPlain, class Sums, bool kRagged = false>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     norm_backward_kernel(const __grid_constant__ Backward problem) {
   constexpr int kPacks = packs_per_thread(kBytes + kDyBytes);
-  const auto columns = Columns<kPacks, kPlain>::template aligned_with<kBytes>(problem.dx);
-  const StagedRows<kBytes, kPacks, kPlain> x(problem.x, columns);
-  const StagedRows<kDyBytes, kPacks, kPlain> dy(problem.dy, columns);
+  const auto columns = Columns<kPacks, kPlain, kRagged>::template aligned_with<kBytes>(problem.dx);
+  const StagedRows<kBytes, kPacks, kPlain, kRagged> x(problem.x, columns);
+  const StagedRows<kDyBytes, kPacks, kPlain, kRagged> dy(problem.dy, columns);
   const auto slot = [&](int stage) { return team_slot(Sums::kScratchBytes, problem.team_bytes, stage); };
   const auto fetch = [&](int64_t row, int stage) {
     x.fetch(row, slot(stage));
@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     const Saved saved = next;
     next = Saved::of(problem, row + row_stride());
     const Line addends = problem.dresidual_out.row(row);
-    const bool has_addends = problem.dresidual_out.data != nullptr && row < problem.dx.rows;
+    const bool has_addends = !kRagged && problem.dresidual_out.data != nullptr && row < problem.dx.rows;
     Pack<kBytes> early_addends[kPacks] =
         {};  // only the plain instances have the registers to load them this early
     if (kPlain && has_addends) {
@@ -166,6 +166,19 @@ inline Tiling tiling_of(const NormBwdArgs& args, const Launch& launch) {
   return {args.dx, size_of(args.x.dtype) + size_of(args.dy.dtype), args.options, launch};
 }
 
+/// Whether 16-bit rows that are not plain are aligned alike in x, dy and dx, and in all the rows of a team.
+inline bool is_ragged(const NormBwdArgs& args, const Tiling& tiling) {
+  const auto is_like_dx = [&](const TensorView& view) {
+    const auto distance = reinterpret_cast<intptr_t>(view.data) - reinterpret_cast<intptr_t>(args.dx.data);
+    return size_of(view.dtype) == 2 && view.strides[1] == 1 && distance % kChunkBytes == 0 &&
+           (view.strides[0] - args.dx.strides[0]) % kPackSize == 0;
+  };
+  const int64_t row_stride = int64_t{tiling.grid(0, tiling.most_groups()).blocks.y} * tiling.block.y;
+  return !is_plain(args.dx) && is_like_dx(args.dx) && is_like_dx(args.x) && is_like_dx(args.dy) &&
+         !args.dresidual_out.present() &&
+         (!tiling.rows_differ_in_alignment || row_stride % kPackSize == 0 || row_stride >= tiling.rows);
+}
+
 template <class Sums>
 void launch_backward(const NormBwdArgs& args, const Launch& launch, float2* means = nullptr) {
   const Tiling tiling = tiling_of(args, launch);
@@ -180,8 +193,11 @@ void launch_backward(const NormBwdArgs& args, const Launch& launch, float2* mean
           is_plain(args.x) && is_plain(args.dy) && is_plain(args.dx) &&
               (!args.dresidual_out.present() || is_plain(args.dresidual_out)),
           [&](auto plain) {
-            groups =
-                Sums::launch(norm_backward_kernel<kBytes, kDyBytes, plain, Sums>, tiling, launch, problem);
+            auto* kernel = norm_backward_kernel<kBytes, kDyBytes, plain, Sums>;
+            if constexpr (std::is_same_v<Sums, TeamSums>) {  // only then is the grid known beforehand
+              if (is_ragged(args, tiling)) kernel = norm_backward_kernel<2, 2, true, Sums, true>;
+            }
+            groups = Sums::launch(kernel, tiling, launch, problem);
           });
     });
   });

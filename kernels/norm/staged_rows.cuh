@@ -45,10 +45,10 @@ __device__ __forceinline__ Pack<kBytes> read_unaligned(const char* source, unsig
 }
 
 /// One team's view of an input. A slot is its share of one stage.
-template <int kBytes, int kPacks, bool kPlain>
+template <int kBytes, int kPacks, bool kPlain, bool kRagged = false>
 class StagedRows {
  public:
-  __device__ StagedRows(const StagedInput& input, const Columns<kPacks, kPlain>& columns)
+  __device__ StagedRows(const StagedInput& input, const Columns<kPacks, kPlain, kRagged>& columns)
       : input_(input), columns_(columns) {}
 
   [[nodiscard]] __device__ int slot_bytes() const { return columns_.width() * kBytes + kChunkBytes; }
@@ -95,7 +95,7 @@ class StagedRows {
 
  private:
   [[nodiscard]] __device__ bool is_chunked(int64_t row) const {
-    return kPlain || (row >= input_.chunked_begin && row < input_.chunked_end);
+    return (kPlain && !kRagged) || (row >= input_.chunked_begin && row < input_.chunked_end);
   }
   [[nodiscard]] __device__ const char* segment(int64_t row) const {
     return input_.matrix.row(row).start + columns_.first() * kBytes;
@@ -105,7 +105,7 @@ class StagedRows {
   }
 
   const StagedInput& input_;
-  const Columns<kPacks, kPlain>& columns_;
+  const Columns<kPacks, kPlain, kRagged>& columns_;
 };
 
 /// The team's share of a stage, which follows `scratch_bytes` of shared memory.

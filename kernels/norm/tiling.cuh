@@ -136,7 +136,9 @@ __device__ __forceinline__ unsigned unhoisted(unsigned value) {
 }
 
 /// The columns that a thread owns, in kPacks packs. kPlain says that is_plain holds for all the matrices.
-template <int kPacks, bool kPlain>
+/// With kRagged its packs are still aligned in every matrix and row, but a row's first and last may be
+/// partial.
+template <int kPacks, bool kPlain, bool kRagged = false>
 class Columns {
  public:
   /// kBytes is the size of the output's elements, with which the packs are aligned.
@@ -145,7 +147,7 @@ class Columns {
     // A team without rows still has to cover every column, which only the alignment of a real row ensures.
     const Line row = output.row(std::min<int64_t>(first_row(), output.rows - 1));
     Columns columns;
-    columns.first_ = int64_t{blockIdx.x} * width() + (kPlain ? 0 : first_pack_start<kBytes>(row));
+    columns.first_ = int64_t{blockIdx.x} * width() + (kPlain && !kRagged ? 0 : first_pack_start<kBytes>(row));
     columns.end_ = static_cast<int>(std::min<int64_t>(output.cols - columns.first_, width()));
 #pragma unroll
     for (int k = 0; k < kPacks; ++k) columns.masks_ |= bits_within(columns.start(k), 0, output.cols) << 8 * k;
@@ -170,6 +172,7 @@ class Columns {
 
   /// Bit i says whether element i of pack k lies in the row.
   [[nodiscard]] __device__ unsigned inside(int k) const {
+    if (kRagged) return masks_ >> 8 * k & 0xFF;
     if (kPlain) return offset(k) < end_ ? 0xFF : 0;
     return unhoisted(masks_) >> 8 * k & 0xFF;
   }
