@@ -17,6 +17,7 @@ Term::Test mirror(Term::Test test) {
 std::vector<Term> terms_on(const Param& param, const Op& op, const Filter& filter) {
   std::vector<Term> terms;
   for (const Term& term : filter.terms()) {
+    if (term.key != param.name && term.operands[0] != param.name) continue;
     const Param* left = op.find_param(term.key);
     const Param* right = op.find_param(term.operands[0]);
     if (left == &param && (right == nullptr || right < left)) terms.push_back(term);
@@ -39,6 +40,17 @@ double number_of(const Value& value) {
 
 bool has(const ValueList& values, const Value& value) {
   return std::find(values.begin(), values.end(), value) != values.end();
+}
+
+void drop_those_that_break(const Term& term, ValueList& values, const Case& c) {
+  const bool is_list = term.test == Term::Test::one_of || term.test == Term::Test::none_of;
+  const std::optional<double> bound = is_list ? std::nullopt : parse_real(term.operands[0]);
+  // A whole number's bound is read once, as it may have hundreds of candidates.
+  const std::vector<double> limits = {bound.value_or(0)};
+  std::erase_if(values, [&](const Value& value) {
+    return !(bound && std::holds_alternative<int64_t>(value) ? term.holds(number_of(value), limits)
+                                                             : term.holds(value, c));
+  });
 }
 
 /// Numbers on and around a term's limit, for when none that the op suggests satisfies it.
@@ -75,12 +87,11 @@ ValueList choices(const Param& param, const Case& c, const Filter& filter) {
   const bool is_open = param.applies(c) && !param.allowed;
   if (listing != terms.end() && is_open) values = listing->values(c);
   if (listing != terms.end() && param.applies(c) && param.allowed) values = param.allowed(c);
-  const auto breaks_a_term = [&](const Value& value) { return !all_hold(terms, value, c); };
-  std::erase_if(values, breaks_a_term);
+  for (const Term& term : terms) drop_those_that_break(term, values, c);
   if (values.empty() && is_open && param.words.empty() && param.kind != Param::Kind::text &&
       param.kind != Param::Kind::flag) {
     for (const Term& term : terms) add_values_near(values, term, param, c);
-    std::erase_if(values, breaks_a_term);
+    for (const Term& term : terms) drop_those_that_break(term, values, c);
   }
   return values;
 }
