@@ -1,5 +1,5 @@
 // Each op as it was first released: its dims, tensors and attributes, with the words that each of those took.
-// Whatever else it has now is a later option. Add a row with a new op, and never change one.
+// Whatever else it has now is a later option. Add a row when an op is released, and never change one.
 R"(
 add: n a b y dtype=f32,f64,f16,bf16,i32,i64
 quantize: rows cols x scale amax_in y amax scale_inv dtype=f32,f16,bf16 out_dtype=e4m3,e5m2 saturate
