@@ -32,7 +32,7 @@ Params params() {
   tried_kinds.insert(tried_kinds.end(), kinds.begin(), kinds.end());
   return Params{
              param::dim("t"),
-             param::dim("k").by_default(1).at_most(256).trying({1, 1, 2, 2, 2, 3, 4, 8}),
+             param::dim("k").by_default(1).trying({1, 1, 2, 2, 2, 3, 4, 8}),
              param::dim("e").at_least(1).at_most(INT32_MAX).by_default(1).trying(
                  {1, 2, 2, 3, 4, 4, 5, 8, 8, 17, 40}),
              param::dim("n"),
@@ -85,10 +85,34 @@ int weight_exponent(const InputContext& context, int64_t terms) {
              : 2 - static_cast<int>(std::bit_width(static_cast<uint64_t>(terms))) / 2;
 }
 
-/// Only x is tiny or huge.
+/// Only x is tiny, huge or offset.
 InputContext ordinary(InputContext context) {
-  if (context.values.name == "tiny" || context.values.name == "huge") context.values.name = "normal";
+  if (contains(Names{"tiny", "huge", "offset"}, context.values.name)) context.values.name = "normal";
   return context;
+}
+
+/// A special value spoils every result of its token or expert, so only one of `among` keeps any.
+void spare_most(Tensor& tensor, const InputContext& context, int64_t among, bool are_scales = false) {
+  if (!context.values.is_special() || tensor.size() == 0) return;
+  const int64_t each = tensor.size() / tensor.shape()[0];
+  const Random spoiled = context.random.fork("spoiled"), values = context.random.fork("spared");
+  parallel_for(tensor.size(), [&](int64_t i) {
+    if (spoiled.below(i / each, among) > 0) tensor.set(i, are_scales ? 1 : values.normal(i));
+  });
+}
+
+constexpr int64_t kTokensPerSpoiled = 6;
+
+int64_t experts_per_spoiled(const Case& c) { return 4 * std::clamp<int64_t>(c["k"], 1, 8); }
+
+/// The result has two or three factors of x.
+Magnitudes token_magnitudes(const Case& c) {
+  return c.is("dtype", "f16") ? Magnitudes{-7, 2} : Magnitudes{-60, 30};
+}
+
+void make_tokens(Tensor& x, const InputContext& context) {
+  fill_from_class(x, context, context.c.is("x_dtype", "e4m3") ? Magnitudes{} : token_magnitudes(context.c));
+  spare_most(x, context, kTokensPerSpoiled);
 }
 
 void scale_by(Tensor& tensor, int exponent) {
@@ -98,6 +122,7 @@ void scale_by(Tensor& tensor, int exponent) {
 
 void make_w1(Tensor& w1, const InputContext& context) {
   fill_from_class(w1, ordinary(context));
+  spare_most(w1, context, experts_per_spoiled(context.c));
   if (!has_scaled_weights(context.c)) scale_by(w1, weight_exponent(context, context.c["n"]));
 }
 
@@ -105,6 +130,7 @@ void make_w1(Tensor& w1, const InputContext& context) {
 void make_w2(Tensor& w2, const InputContext& context) {
   const int64_t f = context.c["f"];
   fill_from_class(w2, ordinary(context));
+  spare_most(w2, context, experts_per_spoiled(context.c));
   if (context.values.name == kSparseValues) {
     const Random places = context.random.fork("places");
     parallel_for(w2.size(), [&](int64_t i) {
@@ -119,21 +145,22 @@ void make_w2(Tensor& w2, const InputContext& context) {
 auto weight_scales(const char* terms, int shift) {
   return [=](Tensor& scales, const InputContext& context) {
     make_operand_scales(scales, ordinary(context), DType::e4m3, {});
+    spare_most(scales, context, experts_per_spoiled(context.c), true);
     if (!context.values.is_special()) scale_by(scales, weight_exponent(context, context.c[terms]) + shift);
   };
 }
 
 void make_routing_weights(Tensor& weights, const InputContext& context) {
   fill_from_class(weights, ordinary(context));
+  spare_most(weights, context, kTokensPerSpoiled);
 }
 
 TensorSpecs tensors(const Case& c) {
   const DimExpr t = c.dim("t"), e = c.dim("e"), n = c.dim("n"), f = c.dim("f");
   const DType w_dtype = c.dtype("w_dtype"), x_dtype = c.dtype("x_dtype"),
               scale_dtype = c.dtype("scale_dtype");
-  // The result has two or three factors of x.
-  const Magnitudes tokens = c.is("dtype", "f16") ? Magnitudes{-7, 2} : Magnitudes{-60, 30};
-  TensorSpecs specs = {input("x", x_dtype, {t, n}), made_by(make_w1, input("w1", w_dtype, {e, 2 * f, n})),
+  TensorSpecs specs = {made_by(make_tokens, input("x", x_dtype, {t, n})),
+                       made_by(make_w1, input("w1", w_dtype, {e, 2 * f, n})),
                        made_by(make_w2, input("w2", w_dtype, {e, n, f})),
                        made_by(make_ids, input("ids", DType::i32, {t, c.dim("k")})),
                        made_by(make_routing_weights, input("weights", DType::f32, {t, c.dim("k")}))};
@@ -148,11 +175,10 @@ TensorSpecs tensors(const Case& c) {
   }
   if (x_dtype == DType::e4m3) {
     specs.push_back(input("x_scale", scale_dtype, {t, blocks(n, "w_block_k")}));
-    specs.back().make = [tokens](Tensor& scales, const InputContext& context) {
-      make_operand_scales(scales, context, DType::e4m3, tokens);
+    specs.back().make = [](Tensor& scales, const InputContext& context) {
+      make_operand_scales(scales, context, DType::e4m3, token_magnitudes(context.c));
+      spare_most(scales, context, kTokensPerSpoiled, true);
     };
-  } else {
-    specs[0].magnitudes = tokens;
   }
   specs.push_back(output("out", c.dtype("dtype"), {t, n}));
   return specs;
@@ -198,6 +224,7 @@ Op declare_fused_moe() {
       .value_classes = common_classes_and({kBalanced, kOneExpert, kIdleValues, kSparseValues}),
       .golden_cases =
           {"t=2 n=3 f=0", "t=7 k=2 e=3 n=16 f=8 values=normal:1",
+           "t=9 k=1 e=4 n=24 f=3 kind=reglu values=normal:5",
            "t=4 k=3 e=2 n=9 f=5 dtype=f32 expert_offset=4 gate_layout=act_last kind=geglu x.offset=1 "
            "ids.data=4,5,-1,3,6,0,5,5,4,7,4,5 values=normal:2",
            "t=5 k=2 e=2 n=8 f=16 dtype=f16 kind=swiglu_clamped gate_layout=interleaved w_dtype=e2m1 "

@@ -65,9 +65,8 @@ class Layer {
         const int64_t token = tokens[route / k_], i = std::ssize(rows);
         rows.push_back(token);
         weights(i) = inputs_.at("weights")[token * k_ + route % k_];
-        twins(i) = 0;
-        for (int64_t choice = 0; choice < k_; ++choice)
-          twins(i) += expert_of(token, choice) == expert ? 1 : 0;
+        twins(i) = static_cast<double>(std::ranges::ssize(std::ranges::equal_range(
+            routes_to.at(expert), route / k_, {}, [&](int64_t other) { return other / k_; })));
       }
       Estimates weighted = weigh(down(expert, gated(expert, rows)), weights);
       weighted.variance.colwise() *= twins.col(0);  // a token's routes to one expert err alike
