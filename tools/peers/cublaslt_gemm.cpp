@@ -190,10 +190,11 @@ class Product {
 /// karat calls `plan` before `run`, from one thread.
 cublasLtMatmulHeuristicResult_t planned;
 
-/// Where d is c, some algorithms round the product to 16 bits and then add it to what is there.
+/// Some algorithms round the product to 16 bits before an epilogue, or before they add it to d in place.
 bool may_round_twice(const kernels::Call& call) {
   const TensorView d = call.tensor("d");
-  return call.flag("accumulate") && call.tensor("c").data == d.data && size_of(d.dtype) == 2;
+  const bool is_in_place = call.flag("accumulate") && call.tensor("c").data == d.data;
+  return (is_in_place || has_bias_or_activation(call)) && size_of(d.dtype) == 2;
 }
 
 const char* declines(const kernels::Call& call) {
@@ -203,6 +204,8 @@ const char* declines(const kernels::Call& call) {
   const DType out_dtype = call.tensor("d").dtype;
   if (size_of(dtype) > 1 && out_dtype != DType::f32 && out_dtype != dtype)
     return "cuBLASLt writes f32 or the dtype of the operands";
+  if (has_bias_or_activation(call) && call.real("alpha") == 0)
+    return "cuBLASLt can give NaN for an epilogue with alpha=0";
   for (const char* name : {"a_scale", "b_scale"}) {
     if (call.tensor(name).present() && !Scales::can_arrange(call.tensor(name)))
       return "cuBLAS copies scales that have a stride of 1";
