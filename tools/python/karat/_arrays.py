@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import importlib
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -99,6 +100,9 @@ class Framework:
     def finish(self, result: Any) -> None:
         """Makes sure that the work is done or on the call's stream."""
 
+    def recover(self) -> None:
+        """Keeps a call that has raised from failing the next."""
+
     def store(self, buffer: Buffer, result: Any) -> None:
         if not hasattr(result, "dtype") or not hasattr(result, "shape"):
             raise Error(f"{buffer.name} must be an array, got {type(result).__name__}")
@@ -142,6 +146,13 @@ class Torch(Framework):
                 cuda.ExternalStream(stream, device=self.gpu) if stream else cuda.default_stream(self.gpu)
             )
         return super().calling(stream, buffers)
+
+    def recover(self) -> None:
+        # The CUDA runtime remembers a refused launch until it is asked, as PyTorch does after its next.
+        if self.gpu is not None:
+            with contextlib.suppress(OSError):
+                major = str(self.module.version.cuda).partition(".")[0]
+                ctypes.CDLL(f"libcudart.so.{major}", os.RTLD_NOLOAD).cudaGetLastError()
 
     def input(self, buffer: Buffer) -> Any:
         dtype = getattr(self.module, buffer.dtype)

@@ -102,7 +102,7 @@ class Worker:
 
     def serve(self, socket: int, memory_file: int) -> None:
         """Returns when the karat program closes the socket."""
-        run = _abi.RunFunction(lambda _, call, message: _status_of(message[0], lambda: self._run(call[0])))
+        run = _abi.RunFunction(lambda _, call, message: _status_of(message[0], lambda: self._try(call[0])))
         table = (_abi.Kernel * len(self._kernels))()
         for index, kernel in enumerate(self._kernels):
             table[index] = _abi.Kernel(
@@ -186,6 +186,13 @@ class Worker:
         allow = self._kernels[self._index].allow
         self._allow = comma_list(ByName(allow)(self._params) or "" if callable(allow) else allow).encode()
         plan.allow = self._allow
+
+    def _try(self, call: _abi.Call) -> None:
+        try:
+            self._run(call)
+        except Exception:
+            self._frameworks[self._kernels[self._index].arrays].recover()
+            raise
 
     def _run(self, call: _abi.Call) -> None:
         self._result = None

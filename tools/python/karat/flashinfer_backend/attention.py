@@ -9,8 +9,8 @@ from torch import Tensor
 
 import karat
 from karat._kernel import Steps
-from karat.flashinfer_backend.cache import as_nhd, from_base_2
-from karat.flashinfer_backend.declare import HALVES, kernel
+from karat.flashinfer_backend.cache import as_nhd, from_base_2, from_state
+from karat.flashinfer_backend.declare import HALVES, ROUNDED, kernel
 
 WORKSPACE_BYTES = 1 << 30
 SIZES = "64,128,256"
@@ -31,7 +31,7 @@ def require_hopper_for(backend: str, x: Tensor) -> None:
 
 def allowances_of(name: str) -> str:
     """fa2, which also decodes on tensor cores, sums its exponentials after it has rounded them."""
-    return "fast_math,narrow_intermediates" if name in ("fa2", "decode_tensor_cores") else "fast_math"
+    return ROUNDED if name in ("fa2", "decode_tensor_cores") else "fast_math"
 
 
 def totals(counts: Tensor) -> Tensor:
@@ -111,13 +111,14 @@ def declare_paged(name: str, where: str, backend: str = "") -> None:
             )
             wrapper.plan(*plan, q_data_type=q.dtype, **options)
         result = yield lambda: wrapper.run(q, caches, out=out, return_lse=with_lse)
-        return {"lse": from_base_2(result[1], lse_base)} if with_lse else None
+        return {"lse": from_state(result[1], lse_base)} if with_lse else None
 
 
 def declare_latent(backend: str) -> None:
+    """Both backends keep partial results in the dtype."""
     forms = "table=dense,csr packing=separate,joined varlen=false,true history>=0 unused_slots=0"
 
-    @kernel("mla_attention", backend, f"{HALVES} dc=512 dr=64 {forms}", allowances_of(backend))
+    @kernel("mla_attention", backend, f"{HALVES} dc=512 dr=64 {forms}", ROUNDED)
     def latent(
         q: Tensor | None,
         kv: Tensor,
@@ -148,7 +149,7 @@ def declare_latent(backend: str) -> None:
         wrapper = flashinfer.BatchMLAPagedAttentionWrapper(workspace(out.device), backend=backend)
         wrapper.plan(*table, h, dc, dr, page_size, causal, scale, out.dtype, out.dtype)
         result = yield lambda: wrapper.run(*parts, out=out, return_lse=with_lse)
-        return {"lse": from_base_2(result[1], lse_base)} if with_lse else None
+        return {"lse": from_state(result[1], lse_base)} if with_lse else None
 
 
 def declare_ragged(backend: str) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from karat._kernel import Steps
 from karat._peers import updated
-from karat.flashinfer_backend.declare import HALVES, HEAD_SIZES, kernel
+from karat.flashinfer_backend.declare import HALVES, HEAD_SIZES, ROUNDED, kernel
 
 # To [pages, page_size, heads, d], which FlashInfer calls NHD and takes at any strides.
 TO_NHD = {"hpsd": (1, 2, 0, 3), "nhd": (0, 1, 2, 3), "hnd": (0, 2, 1, 3)}
@@ -75,20 +75,21 @@ def as_states(o_parts: Tensor, lse_parts: Tensor, lse_base: str) -> tuple[Tensor
     return o_parts.masked_fill(is_empty[..., None], 0), lse.masked_fill(is_empty, EMPTY_LSE)
 
 
-def from_state(o: Tensor, lse: Tensor, lse_base: str) -> tuple[Tensor, Tensor]:
+def from_state(lse: Tensor, lse_base: str) -> Tensor:
     """Merging n empty parts adds log n to their lse."""
-    return o, from_base_2(lse.masked_fill((lse - EMPTY_LSE).abs() < 32, -torch.inf), lse_base)
+    return from_base_2(lse.masked_fill((lse - EMPTY_LSE).abs() < 32, -torch.inf), lse_base)
 
 
 @kernel("merge_attention", "merge_state", f"{HALVES} d={HEAD_SIZES} n=2")
 def merge_two(o_parts: Tensor, lse_parts: Tensor, lse_base: str) -> Steps:
     o, lse = as_states(o_parts, lse_parts, lse_base)
     o, lse = yield lambda: flashinfer.merge_state(o[0], lse[0], o[1], lse[1])
-    return from_state(o, lse, lse_base)
+    return o, from_state(lse, lse_base)
 
 
-@kernel("merge_attention", "merge_states", f"{HALVES} d={HEAD_SIZES}")
+# With as many parts as tokens, its threads exchange their partial results in the dtype.
+@kernel("merge_attention", "merge_states", f"{HALVES} d={HEAD_SIZES}", ROUNDED)
 def merge_many(o_parts: Tensor, lse_parts: Tensor, lse_base: str) -> Steps:
     by_token = [each.transpose(0, 1).contiguous() for each in as_states(o_parts, lse_parts, lse_base)]
     o, lse = yield lambda: flashinfer.merge_states(*by_token)
-    return from_state(o, lse, lse_base)
+    return o, from_state(lse, lse_base)

@@ -6,6 +6,7 @@ from karat._peers import library_kernel
 
 HALVES = "dtype=f16,bf16"
 HEAD_SIZES = "64,128,256,512"
+ROUNDED = "fast_math,narrow_intermediates"
 
 
 def kernel(op: str, name: str, where: str = "", allow: str = "fast_math") -> Callable[[Any], Any]:
