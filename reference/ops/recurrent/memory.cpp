@@ -248,8 +248,10 @@ void Memory::find_output(const Token& token) {
 Estimate Memory::element(int64_t channel, int64_t column) const {
   const Error& error = errors_[column];
   const double value = s_(channel, column);
-  return {value, error.bound, error.drift + kProducts * dot_.drift * std::abs(value),
-          error.variance * directions_.share_of(channel) + key_variance_ * squared(value)};
+  const double variance = error.variance * directions_.share_of(channel) + key_variance_ * squared(value);
+  // All channels share the error of what a token wrote, so it averages out only over the columns.
+  const double shared = std::sqrt(variance / static_cast<double>(s_.cols()));
+  return {value, error.bound, error.drift + kProducts * dot_.drift * std::abs(value) + shared, variance};
 }
 
 }  // namespace karat::recurrence
