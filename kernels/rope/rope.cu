@@ -61,18 +61,20 @@ struct Packs {
   Rotation rotation;
 };
 
-/// Where a thread's two packs start in a head, and the channel at which each is cut off.
+/// Where a thread's two packs start in a head, and the channel at which each is cut off. Neighbouring lanes
+/// have neighbouring packs.
 struct Place {
   int first[2], end[2];
   bool rotates;
 
   __device__ Place(const Packs& p, int lane) : rotates(lane < p.rotating_lanes) {
-    const auto rotary_dim = static_cast<int>(p.rotation.rotary_dim);
+    const auto rotary_dim = static_cast<int>(p.rotation.rotary_dim), d = static_cast<int>(p.rotation.d);
     const bool has_halves = rotates && !p.rotation.is_interleaved;
-    first[0] = rotates ? lane * (has_halves ? kPackSize : kChannels)
-                       : rotary_dim + (lane - p.rotating_lanes) * kChannels;
-    first[1] = first[0] + (has_halves ? rotary_dim / 2 : kPackSize);
-    end[1] = rotates ? rotary_dim : static_cast<int>(p.rotation.d);
+    const int lanes = rotates ? p.rotating_lanes : ceil_div(d - rotary_dim, kChannels);
+    const int rank = rotates ? lane : lane - p.rotating_lanes;
+    first[0] = rank >= lanes ? d : (rotates ? 0 : rotary_dim) + rank * kPackSize;
+    first[1] = first[0] + (has_halves ? rotary_dim / 2 : lanes * kPackSize);
+    end[1] = rotates ? rotary_dim : d;
     end[0] = has_halves ? rotary_dim / 2 : end[1];
   }
 };
@@ -144,8 +146,10 @@ __global__ void __launch_bounds__(kIsWhole ? kThreadsAt96Registers : 2 * kLarges
     }
     if (tile != blockIdx.x) __syncthreads();  // the last token's turns have been read
 #pragma unroll 1
-    for (unsigned pair = threadIdx.x; pair < p.rotating_lanes * unsigned{kPackSize}; pair += blockDim.x) {
-      turns[pair / kPackSize].pairs[pair % kPackSize] =
+    for (unsigned at = threadIdx.x; at < p.rotating_lanes * unsigned{kPackSize}; at += blockDim.x) {
+      const unsigned owner = at / kPackSize, i = at % kPackSize;
+      const unsigned pair = r.is_interleaved ? (i / 4 * p.rotating_lanes + owner) * 4 + i % 4 : at;
+      turns[owner].pairs[i] =
           token < r.tokens && pair < r.rotary_dim / 2 ? r.turns.of(token, pair) : float2{};
     }
     __syncthreads();
