@@ -44,7 +44,8 @@ class Finisher {
   [[nodiscard]] __device__ Strip source(Strip items, int which) const {
     if (!is_interleaved()) return {items.batch, items.row, items.col + which * items_, items.count};
     const int count = 2 * items.count - which * kPackSize;
-    return {items.batch, items.row, 2 * items.col + which * kPackSize, count < kPackSize ? count : kPackSize};
+    return {items.batch, items.row, 2 * items.col + int64_t{which} * kPackSize,
+            count < kPackSize ? count : kPackSize};
   }
 
   /// `second` counts only under a gate.

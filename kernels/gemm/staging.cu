@@ -252,7 +252,7 @@ __global__ void __launch_bounds__(kItemThreads) sum_columns_kernel(const Stack b
     const int8_t* codes = static_cast<const int8_t*>(b.data) + b.index(0, row, 0);
     uint32_t sum = 0;
 #pragma unroll 4
-    for (int64_t p = 16 * lane; p + 16 <= b.cols; p += 16 * kWarpSize) {
+    for (int64_t p = 16 * lane; p + 16 <= b.cols; p += int64_t{16} * kWarpSize) {
       // With its sign bit flipped a code is 128 larger. Two sums of eight bytes fit in the halves of a word.
       const auto sixteen = *reinterpret_cast<const Words<4>*>(codes + p);
       uint32_t halves = 0;
