@@ -7,6 +7,7 @@ namespace {
 constexpr double kFlopsPerSm = 5e6;
 constexpr double kMemoryBytes = 2.5e6;
 constexpr double kJobStart = 3;
+constexpr double kPagedJobStart = 8;  ///< its lengths, its table and its keys are read one after another
 constexpr double kKernelStart = 3;
 
 /// The most columns that a tile of rows sees.
@@ -35,16 +36,16 @@ int64_t count_query_tiles(const Problem& problem, int rows, int packed) {
 }
 
 /// `unevenness` is the chance that the keys' lengths lie anywhere below the longest, and not all at it.
-int choose_key_parts(const Problem& problem, int rows, int channels, int64_t jobs, double unevenness,
-                     int sms) {
-  constexpr int kMostParts = 64;
+int choose_key_parts(const Problem& problem, int rows, int channels, int64_t jobs, double start,
+                     double unevenness, int sms) {
+  constexpr int kMostParts = 128;
   constexpr int kShortestPart = 256;
   const int keys = count_columns(problem, problem.keys, rows);
   const auto time = [&](int parts) {
     const double steps = 4.0 * rows * channels * ceil_div(keys, parts) / kFlopsPerSm;
     const double waves = static_cast<double>(jobs) * parts / sms;
-    const double even = (kJobStart + steps) * std::ceil(waves);
-    const double uneven = std::max(kJobStart + steps, (kJobStart + steps / 2) * waves + steps / 2);
+    const double even = (start + steps) * std::ceil(waves);
+    const double uneven = std::max(start + steps, (start + steps / 2) * waves + steps / 2);
     return std::lerp(even, uneven, unevenness) +
            adding_time(problem, problem.queries, problem.h * problem.dvo, parts);
   };
@@ -81,8 +82,9 @@ Division divide_forward(const Problem& problem, int rows, int channels, bool may
   while (problem.group % packed != 0) --packed;
   // The largest weight of a row, which FP8 reports, is not known before the parts are merged.
   if (is_fp8(problem.q.dtype)) return {.packing = Packing::of(packed)};
-  return {choose_key_parts(problem, rows, channels, count_query_tiles(problem, rows, packed), 0, sms),
-          Packing::of(packed)};
+  return {
+      choose_key_parts(problem, rows, channels, count_query_tiles(problem, rows, packed), kJobStart, 0, sms),
+      Packing::of(packed)};
 }
 
 Division divide_paged(const Problem& problem, int rows, int channels, int sms) {
@@ -91,8 +93,9 @@ Division divide_paged(const Problem& problem, int rows, int channels, int sms) {
   for (int packed = 2; packed <= std::min(problem.group, rows); ++packed) {
     if (problem.group % packed == 0 && tiles(packed) <= tiles(best)) best = packed;
   }
-  const double unevenness = problem.keys.ragged() && problem.b > 1 ? 0.5 : 0;
-  return {choose_key_parts(problem, rows, channels, tiles(best), unevenness, sms), Packing::of(best, rows)};
+  const double unevenness = problem.keys.ragged() && problem.b > 1 ? 0.35 : 0;
+  return {choose_key_parts(problem, rows, channels, tiles(best), kPagedJobStart, unevenness, sms),
+          Packing::of(best, rows)};
 }
 
 Division divide_backward(const Problem& problem, int rows, int channels, int sms) {

@@ -1,4 +1,5 @@
-// A warp per query and head. Each part's weight is its share of the whole softmax's denominator.
+// A warp per query, head and run of channels. Each part's weight is its share of the whole softmax's
+// denominator.
 #include "attention/merge.cuh"
 
 #include <cfloat>
@@ -12,6 +13,7 @@ namespace karat::kernels::attention {
 namespace {
 
 constexpr int kWarps = 4;
+constexpr int kRunChannels = 4 * kWarpSize;
 
 struct Merge {
   Problem problem;
@@ -20,7 +22,7 @@ struct Merge {
   int parts;
 };
 
-__device__ __forceinline__ void merge_row(const Merge& merge, int sequence, int slot, int head) {
+__device__ __forceinline__ void merge_row(const Merge& merge, int sequence, int slot, int head, int run) {
   const auto lane = static_cast<int>(threadIdx.x);
   const int first_part = head * merge.parts;
   const auto lse_of = [&](int part) { return merge.part_lse.at<float>(sequence, slot, first_part + part); };
@@ -33,11 +35,11 @@ __device__ __forceinline__ void merge_row(const Merge& merge, int sequence, int 
   float total = 0;
   for (int part = lane; part < merge.parts; part += kWarpSize) total += weight_of(part);
   total = warp_reduce(total, Sum{});
-  if (lane == 0)
+  if (lane == 0 && run == 0)
     merge.lse.at<float>(sequence, slot, head) = largest + (in_base_2 ? log2f(total) : logf(total));
 
   const float inverse = total == 0 ? 0 : 1 / total;
-  for (int channel = 4 * lane; channel < merge.problem.dvo; channel += 4 * kWarpSize) {
+  if (const int channel = run * kRunChannels + 4 * lane; channel < merge.problem.dvo) {
     float4 sums = {};
 #pragma unroll 8
     for (int part = 0; part < merge.parts; ++part) {
@@ -56,16 +58,18 @@ __device__ __forceinline__ void merge_row(const Merge& merge, int sequence, int 
   }
 }
 
-__global__ void __launch_bounds__(kWarps* kWarpSize) merge_kernel(const __grid_constant__ Merge merge) {
+__global__ void __launch_bounds__(kWarps* kWarpSize, 8) merge_kernel(const __grid_constant__ Merge merge) {
   wait_for_previous_kernel();
   const Problem& problem = merge.problem;
-  for (int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.y; row < merge.queries.count * problem.h;
-       row += int64_t{gridDim.x} * kWarps) {
+  const int runs = ceil_div(problem.dvo, kRunChannels);
+  for (int64_t job = int64_t{blockIdx.x} * kWarps + threadIdx.y; job < merge.queries.count * problem.h * runs;
+       job += int64_t{gridDim.x} * kWarps) {
+    const auto [row, run] = divide(job, runs);
     const auto [tile, head] = divide(row, problem.h);
     const auto [sequence, query] = merge.queries.place(problem.queries, static_cast<int>(tile));
     const Tokens tokens = problem.queries.tokens(sequence);
     if (query >= 0 && query < tokens.length)
-      merge_row(merge, sequence, tokens.first_slot + query, static_cast<int>(head));
+      merge_row(merge, sequence, tokens.first_slot + query, static_cast<int>(head), static_cast<int>(run));
   }
 }
 
@@ -79,7 +83,8 @@ void merge_parts(const Problem& problem, const Results& parts, const Results& wh
                        .o = Strided::of(whole.o),
                        .lse = Strided::of(whole.lse),
                        .parts = static_cast<int>(parts.o.shape[kHead] / problem.h)};
-  const unsigned blocks = blocks_for(ceil_div(merge.queries.count * problem.h, kWarps), launch);
+  const unsigned blocks = blocks_for(
+      ceil_div(merge.queries.count * problem.h * ceil_div(problem.dvo, kRunChannels), kWarps), launch);
   launch_overlapped(merge_kernel, {blocks, {kWarpSize, kWarps}}, launch, merge);
 }
 

@@ -178,7 +178,7 @@ __device__ __forceinline__ void compute_forward(const Params& params, ForwardSha
     const Job& job = control.jobs[count % control.kJobs];
     const int steps = uniform(job.steps);
     if (steps == 0) return;
-    const int warp = kShape.modifies ? unhoisted(tile_warp) : tile_warp;
+    const int warp = kShape.modifies && !kShape.paged ? unhoisted(tile_warp) : tile_warp;
     WarpScores<kDType, kShape.columns, kShape.general, false, kShape.modifies> scorer(
         problem, job, warp, dot_factor, kShape.general ? Packing{} : division.packing);
     scorer.make_uniform();
@@ -235,6 +235,7 @@ __device__ __forceinline__ void compute_forward(const Params& params, ForwardSha
     while (column != last_column) {
       column += kShape.columns;
       float scores[kShape.columns / 2];
+      if constexpr (kShape.paged) values.wait();  // so that one fence, outside the turn, serves both
       const int stage = wait_for_operand<kShape.paged>(keys);
       turns.take();
       start_scores(scores, shared.k[stage]);

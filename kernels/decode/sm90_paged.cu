@@ -139,8 +139,8 @@ class PagedLoader {
 
   /// Where this lane's token of a step lies. `entry` is negative if there is none.
   struct Token {
-    int entry = -1;
-    unsigned within = 0;
+    int entry;
+    unsigned within;
   };
 
   [[nodiscard]] __device__ __forceinline__ const char* locate(const Strided& pages, unsigned kv_head,
@@ -177,14 +177,11 @@ class PagedLoader {
 
   __device__ __forceinline__ void load(const Job& job) {
     const unsigned kv_head = job.head / problem_.group;
-    Token before;
 #pragma unroll 1
-    for (int step = 0; step <= job.steps; ++step) {
-      const Token token = step < job.steps ? load_keys(job, kv_head, step) : Token{};
+    for (int step = 0; step < job.steps; ++step) {
+      load_values(kv_head, load_keys(job, kv_head, step));
       // The queries' stage may be the last to come free, so some keys go first.
-      if (step == 1) load_queries(job);
-      if (step > 0) load_values(kv_head, before);
-      before = token;
+      if (step == (kShape.latent ? std::min(job.steps - 1, 1) : 0)) load_queries(job);
     }
   }
 
@@ -224,7 +221,7 @@ template <DType kDType, Shape kShape>
 constexpr Instance kInstance = {kShape.rows(), kShape.channels + (kShape.latent ? kShape.value_channels : 0),
                                 launch_paged<kDType, kShape>};
 
-// The loaders take registers from the consumers, which therefore hold no queries, and fewer columns at 256.
+// The loaders take registers from the consumers, which therefore have fewer columns at 256.
 constexpr Shape kPaged64 = {.channels = 64,
                             .columns = 128,
                             .first_stages = 4,
@@ -233,10 +230,10 @@ constexpr Shape kPaged64 = {.channels = 64,
                             .paged = true};
 constexpr Shape kPaged128 = {.channels = 128,
                              .columns = 128,
-                             .first_stages = 2,
+                             .first_stages = 3,
                              .second_stages = 3,
-                             .resident_stages = 2,
-                             .paged = true};
+                             .paged = true,
+                             .rows_in_registers = true};
 constexpr Shape kPaged256 = {
     .channels = 256, .columns = 64, .first_stages = 2, .second_stages = 2, .paged = true};
 // The consumers hold two stages at a time, so short steps leave two more for loads in flight.

@@ -1,5 +1,6 @@
 #include "reference/ops/decode/paged_case.h"
 
+#include <ranges>
 #include <utility>
 
 #include "reference/ops/attention/modifiers.h"
@@ -21,12 +22,12 @@ VectorMap map_of(const Case& c, std::string tensor, std::string_view order, cons
     map.axes.push_back(extent);
     return static_cast<int64_t>(std::exchange(step, step * extent.value()));
   };
-  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
-    if (*axis == 'h') map.head_step = add_axis(heads);
-    if (*axis == 'p') map.page_step = add_axis(c.dim("pages"));
-    if (*axis == 's') map.slot_step = add_axis(c.dim("page_size"));
-    if (*axis == 't') map.page_step = add_axis(c.dim(c.flag("varlen") ? "tq" : "batch"));
-    if (*axis == '2') map.start = add_axis(2) * part;
+  for (const char axis : order | std::views::reverse) {
+    if (axis == 'h') map.head_step = add_axis(heads);
+    if (axis == 'p') map.page_step = add_axis(c.dim("pages"));
+    if (axis == 's') map.slot_step = add_axis(c.dim("page_size"));
+    if (axis == 't') map.page_step = add_axis(c.dim(c.flag("varlen") ? "tq" : "batch"));
+    if (axis == '2') map.start = add_axis(2) * part;
   }
   std::ranges::reverse(map.axes);
   if (order.find('s') != std::string_view::npos) map.page_size = c["page_size"];
