@@ -233,7 +233,8 @@ class CodeMatrix {
     auto* fp4 = reinterpret_cast<uint32_t*>(bytes_.row(packs.row()).start + (packs.col(0) >> 1));
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
-      if (is_fp4() && packs.inside(k) != 0) fp4[k * blockDim.x] = codes[k].words[0];
+      const unsigned index = k * blockDim.x;
+      if (is_fp4() && packs.inside(k) != 0) fp4[index] = codes[k].words[0];
       if (!is_fp4()) packs.store(bytes_, k, codes[k]);
     }
   }

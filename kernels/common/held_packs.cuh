@@ -53,8 +53,8 @@ class HeldPacks {
    private:
     template <int kBytes>
     [[nodiscard]] __device__ __forceinline__ Pack<kBytes> pack(int k) const {
-      return offset(k) < left_ ? reinterpret_cast<const Pack<kBytes>*>(first_)[k * blockDim.x * spread_]
-                               : Pack<kBytes>{};
+      const unsigned index = k * blockDim.x * spread_;
+      return offset(k) < left_ ? reinterpret_cast<const Pack<kBytes>*>(first_)[index] : Pack<kBytes>{};
     }
 
     DType dtype_;
@@ -85,7 +85,8 @@ class HeldPacks {
   template <int kBytes>
   __device__ __forceinline__ void store(const Matrix& matrix, int k, const Pack<kBytes>& pack) const {
     auto* first = reinterpret_cast<Pack<kBytes>*>(matrix.row(row_).start + col_ * kBytes);
-    if (inside(k) != 0) first[k * blockDim.x] = pack;
+    const unsigned index = k * blockDim.x;
+    if (inside(k) != 0) first[index] = pack;
   }
 
  private:
@@ -102,7 +103,8 @@ class HeldTiling {
   HeldTiling(int64_t rows, int64_t cols, int64_t fewest_threads = 1, int64_t most_threads = kLargestTeam)
       : rows_(rows),
         cols_(cols),
-        block_(team_block(std::clamp(ceil_div(cols, kHeldPacks * kPackSize), fewest_threads, most_threads))),
+        block_(team_block(
+            std::clamp(ceil_div(cols, int64_t{kHeldPacks} * kPackSize), fewest_threads, most_threads))),
         batches_(ceil_div(rows, block_.y)) {}
 
   [[nodiscard]] Grid grid(const Launch& launch, size_t shared_bytes) const {

@@ -8,13 +8,26 @@ namespace karat::kernels::norm {
 namespace {
 
 constexpr int kMostThreads = kBlockThreads;
+/// On a multiprocessor, with 80 registers each.
+constexpr int kResidentThreads = 768;
 
 struct Problem {
   Fused fused;
   HeldTiling tiling;
   HeldQuantizer quantizer;
   bool is_quantized;
+  int rows_ahead;  ///< a block of one team starts moving the row of x that far on to L2, unless it is 0
 };
+
+/// Hopper moves a whole 16-bit row with one instruction.
+__device__ __forceinline__ void prefetch_row([[maybe_unused]] const Matrix& matrix,
+                                             [[maybe_unused]] int64_t row) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  if (row >= matrix.rows) return;
+  const unsigned bytes = static_cast<unsigned>(matrix.cols) * 2;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(matrix.row(row).start), "r"(bytes));
+#endif
+}
 
 /// Finds the statistics as centre_row does, and turns `t` into deviations from their estimate.
 template <class Packs>
@@ -39,11 +52,13 @@ __device__ __forceinline__ Statistics centre(const Fused& p, const Packs& packs,
 
 /// Choosing each dtype at run time doubles the instructions, and takes more registers.
 template <DType kDType>
-__global__ void __launch_bounds__(kDType == kMixedDTypes ? 640 : 768, 1)
+__global__ void __launch_bounds__(kDType == kMixedDTypes ? 640 : kResidentThreads, 1)
     fused_norm_kernel(const __grid_constant__ Problem problem) {
   const Fused& p = problem.fused;
   let_next_kernel_start();
   wait_for_previous_kernel();
+  if (kDType != kMixedDTypes && problem.rows_ahead > 0 && threadIdx.x == 0)
+    prefetch_row(p.x.matrix, blockIdx.y + problem.rows_ahead);
   auto* scratch = reinterpret_cast<float*>(shared_memory<char>() + TeamSums::kScratchBytes);
   auto cast_state = p.start_cast();
   problem.tiling.for_each<kDType, false>([&](const HeldPacks<kDType>& packs) {
@@ -95,13 +110,16 @@ void run_fused(const NormFwdArgs& args, const Launch& launch) {
                           args.quantize ? HeldQuantizer::fewest_threads(quantize) : 1);
   Grid grid = tiling.grid(launch, TeamSums::kScratchBytes + kTeamScratchBytes);
   if (args.options.sm_margin > 0) grid.blocks.y = std::min<unsigned>(grid.blocks.y, whole.sms);
+  // With fewer than four rows on a multiprocessor, too few are being loaded at any time.
+  const auto resident_rows = static_cast<int>(kResidentThreads / grid.threads.x);
+  const int rows_ahead = resident_rows < 4 ? resident_rows * whole.sms : 0;
   const DType dtype = common_dtype(args);
   const auto kernel = dtype == DType::bf16  ? fused_norm_kernel<DType::bf16>
                       : dtype == DType::f16 ? fused_norm_kernel<DType::f16>
                                             : fused_norm_kernel<kMixedDTypes>;
-  launch_overlapped(
-      kernel, grid, launch,
-      Problem{Fused::of(args, whole), tiling, HeldQuantizer(quantize), args.quantize.has_value()});
+  launch_overlapped(kernel, grid, launch,
+                    Problem{Fused::of(args, whole), tiling, HeldQuantizer(quantize),
+                            args.quantize.has_value(), rows_ahead});
 }
 
 }  // namespace karat::kernels::norm

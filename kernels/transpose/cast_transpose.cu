@@ -18,12 +18,15 @@ struct Values {
   }
 };
 
+int64_t row_tiles(const CastTransposeArgs& args) {
+  int64_t tiles = 0;
+  dispatch_size<1, 2, 4>(args.y.dtype,
+                         [&](auto bytes) { tiles = ceil_div(args.y.shape[0], Tile<bytes>::kRows); });
+  return tiles;
+}
+
 size_t partial_sums_bytes(const CastTransposeArgs& args, const Launch& /*launch*/) {
-  int64_t most_tiles = 0;
-  dispatch_size<1, 2, 4>(args.y.dtype, [&](auto bytes) {
-    most_tiles = count_tiles(args.y.shape[0], Tile<bytes>::kRows, Tile<bytes>::kOverlap);
-  });
-  return most_tiles * args.dbias.size() * sizeof(float);
+  return row_tiles(args) * args.dbias.size() * sizeof(float);
 }
 
 template <int kBytes, int kOutBytes>
@@ -46,15 +49,14 @@ void run_sized(const CastTransposeArgs& args, const Launch& launch) {
       .partial_sums = args.dbias.present() ? static_cast<float*>(launch.workspace) : nullptr,
       .inputs_are_aligned =
           lines_are_aligned(args.source(), 1) && (!args.has_activation() || lines_are_aligned(args.x, 1))};
-  int64_t parts = 0;
   if (args.has_activation()) {
     const PlainGradient<kBytes> op = {Matrix::of(args.dy), Matrix::of(args.x),
                                       ActivationFunction(args.activation)};
-    parts = launch_transposing<kOutBytes>(op, out, launch, args.fp8);
+    launch_transposing<kOutBytes>(op, out, launch, args.fp8);
   } else {
-    parts = launch_transposing<kOutBytes>(Values<kBytes>{Matrix::of(args.source())}, out, launch, args.fp8);
+    launch_transposing<kOutBytes>(Values<kBytes>{Matrix::of(args.source())}, out, launch, args.fp8);
   }
-  if (args.dbias.present()) launch_column_sums(parts, launch, {out.partial_sums, args.dbias});
+  if (args.dbias.present()) launch_column_sums(row_tiles(args), launch, {out.partial_sums, args.dbias});
 }
 
 void run_portable(const CastTransposeArgs& args, const Launch& launch) {

@@ -16,9 +16,9 @@ namespace karat::kernels {
 struct TransposingOutputs {
   Matrix y[2];  ///< may be absent
   Matrix y_t[2];
-  float* partial_sums = nullptr;         ///< [row tiles, cols], if wanted
-  bool inputs_are_aligned = false;       ///< lines_are_aligned holds for the rows of every input
-  int row_overlap = 0, col_overlap = 0;  ///< of neighbouring tiles; launch_transposing sets them
+  float* partial_sums = nullptr;    ///< [row tiles, cols], if wanted
+  bool inputs_are_aligned = false;  ///< lines_are_aligned holds for the rows of every input
+  int overlap = 0;  ///< the rows that a tile shares with the one above; launch_transposing sets it
 };
 
 template <int kOutBytes, class Op>
@@ -29,8 +29,8 @@ class TransposingBlock {
   static constexpr int kTiles = std::is_same_v<Results, TwoResults> ? 2 : 1;
   static constexpr bool kHasSums = std::is_same_v<Results, Floats>;
   static constexpr bool kCasts = !std::is_same_v<Results, Pack<kOutBytes>>;
-  /// On a multiprocessor; 0 leaves it to the compiler, which would spill a gated gradient to fit one more.
-  static constexpr int kFewestBlocks = kTiles == 2 ? 2 : 0;
+  /// With a cast, or single bytes, the further rows cost more than whole sectors gain.
+  static constexpr bool kMayOverlap = !kCasts && kOutBytes > 1;
   /// The column sums and then amax reuse the tiles' memory.
   static constexpr size_t kSharedBytes = kTiles * sizeof(OwnTile);
   static_assert(kSharedBytes >= kTileThreads * sizeof(Floats));
@@ -39,17 +39,19 @@ class TransposingBlock {
       : op_(op), out_(out), cast_(cast), cast_state_(kCasts ? cast.start() : State{}) {}
 
   __device__ __forceinline__ void run(int64_t row_tile, int64_t col_tile) {
-    const Spot corner = {row_tile * (OwnTile::kRows - out_.row_overlap) - out_.row_overlap,
-                         col_tile * (OwnTile::kCols - out_.col_overlap) - out_.col_overlap};
-    const typename OwnTile::Span down = {corner.row, out_.row_overlap},
-                                 across = {corner.col, out_.col_overlap};
+    const int overlap = kMayOverlap ? out_.overlap : 0;
+    const Spot corner = {row_tile * (OwnTile::kRows - overlap) - overlap, col_tile * OwnTile::kCols};
     const Floats sums = fill_tiles(corner);
     __syncthreads();
 #pragma unroll 1
     for (int t = 0; t < kTiles; ++t) {
       const OwnTile& tile = shared_memory<OwnTile>()[t];
-      if (out_.y[t].data != nullptr) tile.template store<false>(out_.y[t], down, across);
-      tile.template store<true>(out_.y_t[t], across, down);
+      if (out_.y[t].data != nullptr) tile.template store<false>(out_.y[t], corner.row, corner.col);
+      if (overlap > 0) {
+        tile.store_whole_sectors(out_.y_t[t], corner.col, corner.row);
+      } else {
+        tile.template store<true>(out_.y_t[t], corner.col, corner.row);
+      }
     }
     __syncthreads();
     if (kHasSums && out_.partial_sums != nullptr) store_sums(sums, row_tile, corner.col);
@@ -76,18 +78,18 @@ class TransposingBlock {
     const unsigned col = threadIdx.x % OwnTile::kPacksPerRow * kPackSize;
     // A row outside the matrix is sent beyond the last column, where loads give zeros.
     const auto spot = [&](unsigned row) {
-      return static_cast<uint64_t>(corner.row + row) < static_cast<uint64_t>(rows())
-                 ? Spot{corner.row + row, corner.col + col}
-                 : Spot{0, cols()};
+      const bool exists = corner.row + row < rows() && (!kMayOverlap || corner.row + row >= 0);
+      return exists ? Spot{corner.row + row, corner.col + col} : Spot{0, cols()};
     };
     // A gated gradient has no registers to spare for a second way to load.
-    const bool is_whole = kTiles == 1 && out_.inputs_are_aligned && corner.row >= 0 && corner.col >= 0 &&
+    const bool is_whole = kTiles == 1 && out_.inputs_are_aligned && (!kMayOverlap || corner.row >= 0) &&
                           corner.row + OwnTile::kRows <= rows() && corner.col + OwnTile::kCols <= cols();
     // A warp's rows lie kPackSize apart, and so are aligned alike. Lanes that load in different ways would
-    // wait for each other's loads.
+    // wait for each other's loads. A gated gradient has no registers for that order.
     static_assert(kTileThreads / kWarpSize == kPackSize);
     const unsigned own_row =
-        threadIdx.x / kWarpSize + threadIdx.x % kWarpSize / OwnTile::kPacksPerRow * kPackSize;
+        kTiles == 2 ? threadIdx.x / OwnTile::kPacksPerRow
+                    : threadIdx.x / kWarpSize + threadIdx.x % kWarpSize / OwnTile::kPacksPerRow * kPackSize;
     Floats sums = {};
 #pragma unroll 1
     for (unsigned first = own_row; first < OwnTile::kRows; first += kUnroll * kRowsPerPass) {
@@ -109,7 +111,6 @@ class TransposingBlock {
           tiles[1].put(row, col, cast_.apply(results.second, cast_state_));
         } else if constexpr (kHasSums) {
           tiles[0].put(row, col, cast_.apply(results, cast_state_));
-          if (row < static_cast<unsigned>(out_.row_overlap)) continue;
 #pragma unroll
           for (int i = 0; i < kPackSize; ++i) sums[i] += results[i];
         } else {
@@ -123,8 +124,7 @@ class TransposingBlock {
   __device__ void store_sums(const Floats& sums, int64_t row_tile, int64_t first_col) const {
     shared_memory<Pack<4>>()[threadIdx.x] = narrow<4>(sums, DType::f32);
     __syncthreads();
-    if (threadIdx.x >= static_cast<unsigned>(out_.col_overlap) && threadIdx.x < OwnTile::kCols &&
-        first_col + threadIdx.x < cols()) {
+    if (threadIdx.x < OwnTile::kCols && first_col + threadIdx.x < cols()) {
       float sum = 0;
 #pragma unroll
       for (unsigned i = 0; i < kRowsPerPass; ++i)
@@ -145,7 +145,7 @@ class TransposingBlock {
 inline constexpr int64_t kBandTiles = 16;
 
 template <int kOutBytes, class Op>
-__global__ void __launch_bounds__(kTileThreads, TransposingBlock<kOutBytes, Op>::kFewestBlocks)
+__global__ void __launch_bounds__(kTileThreads)
     transposing_kernel(const __grid_constant__ Op op, const __grid_constant__ TransposingOutputs out,
                        const __grid_constant__ OutputCast<kOutBytes> cast, int64_t row_tiles,
                        int64_t col_tiles) {
@@ -159,26 +159,20 @@ __global__ void __launch_bounds__(kTileThreads, TransposingBlock<kOutBytes, Op>:
   block.finish();
 }
 
-/// Tiles of `size` that cover `length`, wherever within the overlap they part.
-inline int64_t count_tiles(int64_t length, int size, int overlap) {
-  return length > 0 ? ceil_div(length + overlap, size - overlap) : 0;
-}
-
-/// Returns the rows of `out.partial_sums`.
 template <int kOutBytes, class Op>
-int64_t launch_transposing(const Op& op, TransposingOutputs out, const Launch& launch,
-                           const Fp8Output& fp8 = {}) {
-  using OwnTile = Tile<kOutBytes>;
-  out.row_overlap = std::max(OwnTile::overlap_along(out.y_t[0]), OwnTile::overlap_along(out.y_t[1]));
-  out.col_overlap = std::max(OwnTile::overlap_along(out.y[0]), OwnTile::overlap_along(out.y[1]));
-  const int64_t row_tiles = count_tiles(out.y_t[0].cols, OwnTile::kRows, out.row_overlap);
-  const int64_t col_tiles = count_tiles(out.y_t[0].rows, OwnTile::kCols, out.col_overlap);
+void launch_transposing(const Op& op, TransposingOutputs out, const Launch& launch,
+                        const Fp8Output& fp8 = {}) {
+  const Matrix& y_t = out.y_t[0];
+  const bool splits_sectors = y_t.step == 1 && y_t.cols > Tile<kOutBytes>::kRows &&
+                              (reinterpret_cast<intptr_t>(y_t.data) | y_t.row_bytes) % 32 != 0;
+  if (TransposingBlock<kOutBytes, Op>::kMayOverlap && splits_sectors) out.overlap = Tile<kOutBytes>::kOverlap;
+  const int64_t row_tiles = ceil_div(y_t.cols + out.overlap, Tile<kOutBytes>::kRows - out.overlap);
+  const int64_t col_tiles = ceil_div(out.y_t[0].rows, Tile<kOutBytes>::kCols);
   const Grid grid = {.blocks = blocks_for(row_tiles * col_tiles, launch),
                      .threads = kTileThreads,
                      .shared_bytes = TransposingBlock<kOutBytes, Op>::kSharedBytes};
   launch_kernel(transposing_kernel<kOutBytes, Op>, grid, launch, op, out,
                 OutputCast<kOutBytes>(fp8, out.y_t[0].dtype), row_tiles, col_tiles);
-  return row_tiles;
 }
 
 }  // namespace karat::kernels

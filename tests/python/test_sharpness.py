@@ -21,6 +21,7 @@ PART = [
     "^mqa_logits e4m3>f32 logits",
     "^softmax_(fwd|bwd) (f32|bf16 narrow_intermediates) (y|dx)",
     "^layernorm_(fwd|bwd) (f32|bf16 narrow_intermediates) (y|mu|rsigma|dx|dgamma|dbeta)",
+    "^rmsnorm_fwd (fused bf16 y|quantized bf16>e4m3 (q|scale))",
     "^activation_bwd swiglu bf16 narrow_intermediates",
     "^(rope table|merge_attention|cross_entropy_bwd|moe_route) bf16 (q_out|o|dx|weights)",
     "^linear_recurrence (f32|bf16 narrow_intermediates) state_out",

@@ -175,6 +175,9 @@ def rowwise_rows() -> Iterator[Row]:
     yield from rows_of(rowwise.cast_transpose, fused, "y dbias", variants)
     blocks = "block_quantize m=32 n=4096 dtype={0} out_dtype={1}"
     yield from rows_of(rowwise.block_quantize, blocks, "q scale", {"bf16>e4m3": [FAST]})
+    nvfp4 = "block_dequantize m=32 n=4096 dtype={0} out_dtype={1} block_n=16 scale_dtype=e4m3"
+    variants = {"e2m1>f32": [""], "e2m1>bf16": ["", STEPS]}
+    yield from rows_of(rowwise.nvfp4_dequantize, f"{nvfp4} global_scale.present=true", "x", variants, "NVFP4")
     steps = " ".join(f"{name}.present=true" for name in ("residual", "gate", "mod_scale", "mod_shift"))
     yield from rows_of(
         rowwise.fused_norm_fwd,

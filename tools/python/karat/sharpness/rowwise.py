@@ -112,6 +112,10 @@ def block_quantize(x: Tensors, math: Arithmetic) -> Tensors:
     return {"q": (blocks * math.function(1 / scale)).reshape(x["x"].shape), "scale": scale[..., 0]}
 
 
+def nvfp4_dequantize(x: Tensors, math: Arithmetic) -> Tensors:
+    return {"x": x["q"] * math.step(x["scale"] * math.function(1 / x["global_scale"])).repeat(16, axis=1)}
+
+
 def sinusoidal_positions(_: Tensors, math: Arithmetic) -> Tensors:
     """For `len=4096 dim=64`."""
     frequencies = math.exp(np.arange(0, 64, 2, dtype=np.float32) * np.float32(-np.log(10000) / 64))
