@@ -71,7 +71,7 @@ def generated_arguments(op):
 
 def test_opcheck_accepts_every_op(ops, zeroed_outputs):
     for op in declarations():
-        arguments = generated_arguments(op)
+        arguments = karat.torch._within_schema(declarations()[op], generated_arguments(op))
         checks = ["test_faketensor", "test_aot_dispatch_dynamic"]
         if not any("float8" in str(getattr(each, "dtype", "")) for each in arguments.values()):
             checks.append("test_schema")  # which cannot compare FP8 inputs

@@ -77,6 +77,15 @@ def _overload_for(op: Declaration, arguments: Mapping[str, Any]) -> Any:
     return getattr(getattr(ops, op.title), next((name for name in op.list_with if name in given), usual))
 
 
+def _within_schema(op: Declaration, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Without those that the call's overload lacks, which say nothing that the others do not."""
+    if (op.name, "") not in _LEFT_OUT:
+        return keywords
+    is_modified = any(keywords.get(name) is not None for name in _LEFT_OUT[op.name, ""])
+    left_out = _LEFT_OUT[op.name, _MODIFIED * is_modified]
+    return {name: value for name, value in keywords.items() if name not in left_out}
+
+
 def _by_name(op: Declaration, inputs: Inputs) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in zip(op.inputs, inputs, strict=False) if tensor is not None}
 
@@ -129,8 +138,6 @@ def _infer(op: Declaration, /, *inputs: Tensor | None, **attributes: Any) -> Any
 
 def _call(name: str, tensors: Tensors, attributes: Mapping[str, Any]) -> Tensors:
     binding = _bind_shapes(declarations()[name], tensors, attributes)
-    shown = _LEFT_OUT.get((name, _MODIFIED), ())
-    attributes = {key: value for key, value in attributes.items() if key not in shown}
     return _outputs_by_name(binding, getattr(ops, name)(**tensors, **attributes))
 
 
@@ -256,15 +263,15 @@ class _Packet(torch._ops.OpOverloadPacket):  # type: ignore[misc]
             or forward_ad._current_level >= 0
             or profiler._is_profiler_enabled
         ):
-            return self._op(*args, **kwargs)
+            return self._op(*args, **_within_schema(op, kwargs))
         try:
             key, tensors, layouts, state = describe(op, args, kwargs, False)
             form = forms.get(key)
         except (TypeError, RuntimeError):  # the dispatcher says what is wrong
-            return self._op(*args, **kwargs)
+            return self._op(*args, **_within_schema(op, kwargs))
         if form is not None:
             return _launch(form, tensors, layouts, state)
-        result = self._op(*args, **kwargs)
+        result = self._op(*args, **_within_schema(op, kwargs))
         if all(map(_is_ordinary, tensors)):
             remember(key, Form(op, args, kwargs))
         return result
