@@ -45,7 +45,7 @@ template <class Shadow, class Address>
 /// Gives the lanes that take no part the value of one that does.
 template <class T>
 [[gnu::always_inline]] inline const Lanes<T>& filled(const Lanes<T>& given, LaneMask lanes, Lanes<T>& copy) {
-  if (lanes == kAllLanes) return given;
+  if (lanes == kAllLanes) return given;  // NOLINT(bugprone-return-const-ref-from-parameter)
   const T first = given[first_lane(lanes)];
 #pragma GCC ivdep
   for (int lane = 0; lane < kLanes; ++lane) {
