@@ -113,9 +113,12 @@ def test_f16_overflows_only_where_the_reference_does():
     assert needs(torch.square, torch.square, x) == ()
 
 
-def test_a_backward_pass_may_recompute_scores_from_scaled_keys():
+@pytest.mark.parametrize("values", ["outliers", "constant"])
+def test_a_backward_pass_may_recompute_scores_from_scaled_keys(values):
     q, k, v, upstream = torch.randn(4, 1, 128, 32).half()
     q[0, 5, 3] = k[0, 2, 3] = 24
+    if values == "constant":
+        q[:], k[:] = 4, 2.9
 
     def value_gradient(q, k, v, upstream):
         return torch.autograd.grad(F.scaled_dot_product_attention(q, k, v.requires_grad_()), v, upstream)

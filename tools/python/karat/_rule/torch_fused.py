@@ -43,8 +43,7 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
     if (mode := _get_current_dispatch_mode()).may_recompute:
         mode.peaks.setdefault((x.shape, dim), []).append(peak)
         # Flash attention's backward rounds the scores anew, and divides by the forward's total.
-        rounding = _squared((weights * x).nan_to_num(0)).sum(dim, keepdim=True).sqrt()
-        total = _blur(total, lambda _, rounding: rounding, rounding, is_narrow=True)
+        total = mode.steps.rescore(total, weights, x, dim)
     return weights / total
 
 

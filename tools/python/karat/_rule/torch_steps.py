@@ -130,11 +130,24 @@ class Steps:
     def blur(self, x: Declared, size: Callable[[Any, Any], Any], other: Declared, is_narrow: bool) -> Any:
         if self.noise is None:
             return x
-        narrow = self.noise.intermediates(x.origin.source) if is_narrow else None
-        unit = narrow.unit * UNDECLARED if narrow else self._working(x.dtype).unit * FUNCTION
+        unit = self._unit_of_blur(x, is_narrow)
         with _disable_current_modes():
             shaken = self.noise.shake(x.wide, size(x.wide, other.wide).abs(), unit, by_position=True)
             return Declared(shaken, x.dtype, x.origin)
+
+    def rescore(self, total: Declared, weights: Declared, scores: Declared, dim: int) -> Any:
+        """A softmax's total from scores that were rounded otherwise. The errors of equal scores add up."""
+        if self.noise is None:
+            return total
+        unit = self._unit_of_blur(total, is_narrow=True)
+        with _disable_current_modes():
+            errors = self.noise.shake(scores.wide, scores.wide.abs(), unit) - scores.wide
+            change = (weights.wide * errors).nan_to_num(0, 0, 0).sum(dim, keepdim=True)
+            return Declared(total.wide + change, total.dtype, total.origin)
+
+    def _unit_of_blur(self, x: Declared, is_narrow: bool) -> float:
+        narrow = self.noise.intermediates(x.origin.source) if self.noise and is_narrow else None
+        return narrow.unit * UNDECLARED if narrow else self._working(x.dtype).unit * FUNCTION
 
     def move(self, call: Call) -> Any:
         origin = Origin(is_settled=True)
