@@ -30,7 +30,7 @@ def fuzz(where, **options):
 def test_a_kernel_that_was_written_before_them_still_passes(strict):
     report = fuzz("", strict=strict)
     assert report.ok and report.passed == 40, report
-    assert strict or "never varied: kind=swiglu_clamped, gate_layout" in str(report)
+    assert strict or "never varied: kind=swiglu_clamped, quantize," in str(report)
 
 
 @pytest.mark.parametrize(
