@@ -63,5 +63,5 @@ def test_a_strict_run_takes_the_case_that_it_is_given():
 
 
 def test_an_unknown_option_is_an_error():
-    with pytest.raises(karat.Error, match="activation_fwd has no option 'gate_layuot'.*gate_layout"):
+    with pytest.raises(karat.Error, match=r"activation_fwd has no option 'gate_layuot'.*gate_layout"):
         fuzz("options=gate_layuot")
