@@ -284,6 +284,8 @@ Attended attend(const Precision& precision, const Attention& attention, const In
   const auto normalised = [&](Estimates x) {
     return narrow > 0 ? with_rounded_lse(rounded(std::move(x), 2), offset) : x;
   };
+  // A kernel may leave the sink to the end, and until then weigh its keys against the largest of them.
+  if (attention.sink) counts = counts.max((known_lse - max_of_keys).col(0).min(690).exp());
   const Estimates o = sums.result(counts);
   const Doubles last_steps =
       (model.function() + 4 * model.unit() + 2 * narrow) * (1 + max.abs() + known_lse - max);

@@ -149,7 +149,8 @@ Op declare_paged_attention() {
            "table=sparse tq=5 heads=2 kv_heads=2 head_dim=5 pages=4 page_size=4 topk=4 index_block=2 "
            "dtype=f32 v_dtype=i8 "
            "kv_scale=tensor with_lse=true sinks.present=true values=normal:10"},
-      // Rows enough for the noise test; one lost token among thousands; pages past element 2^31.
+      // Rows enough for the noise test; one lost token among thousands; pages past element 2^31; sums that
+      // overflow before a sink joins them.
       .verify_cases =
           {"batch=8 heads=32 kv_heads=2 head_dim=64 pages=64 page_size=16 max_pages=8 dtype=bf16 scale=0.125 "
            "lengths.values=full",
@@ -160,7 +161,9 @@ Op declare_paged_attention() {
            "varlen=true batch=2 tq=41 heads=4 kv_heads=1 head_dim=64 pages=20 page_size=16 max_pages=10 "
            "dtype=bf16 "
            "scale=0.125 kv_layout=nhd cu_seqlens_q.data=0,1,41 lengths.data=160,140 "
-           "k_pages.strides=134217792,64,64,1"},
+           "k_pages.strides=134217792,64,64,1",
+           "heads=4 kv_heads=2 head_dim=8 pages=1 page_size=4 max_pages=1 dtype=bf16 sinks.present=true "
+           "values=special:64413"},
       .bench_cases = {llama + "batch=32 pages=16384 max_pages=512 lengths.values=full",
                       llama + "pages=8192 max_pages=8192 lengths.values=full",
                       llama +
