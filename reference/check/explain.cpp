@@ -242,6 +242,10 @@ class Variants {
   bool fits_with(const Param& param, const Value& value) {
     Case c = errors_.c;
     c.params[param.name] = value;
+    for (const Param& other : c.op->params) {
+      const bool has_lapsed = &other != &param && other.applies(errors_.c) && !other.applies(c);
+      if (has_lapsed) c.params[other.name] = other.fallback(c);
+    }
     for (auto& entry : c.options) entry.second = {.present = entry.second.present};
     std::erase_if(c.options, [](const auto& entry) { return !entry.second.present; });
     try {

@@ -172,10 +172,7 @@ class Product {
 
   void describe_epilogue(const kernels::Call& call) {
     const TensorView bias = call.tensor("bias");
-    const std::string_view kind = call.text("kind");
-    const uint32_t activation = kind == "relu"   ? CUBLASLT_EPILOGUE_RELU
-                                : kind == "gelu" ? CUBLASLT_EPILOGUE_GELU
-                                                 : 0;
+    const uint32_t activation = call.text("kind") == "gelu" ? uint32_t{CUBLASLT_EPILOGUE_GELU} : 0;
     set(CUBLASLT_MATMUL_DESC_EPILOGUE, activation | (bias.present() ? uint32_t{CUBLASLT_EPILOGUE_BIAS} : 0));
     if (bias.present()) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data);
   }
@@ -204,8 +201,7 @@ const char* declines(const kernels::Call& call) {
   const DType out_dtype = call.tensor("d").dtype;
   if (size_of(dtype) > 1 && out_dtype != DType::f32 && out_dtype != dtype)
     return "cuBLASLt writes f32 or the dtype of the operands";
-  if (has_bias_or_activation(call) && call.real("alpha") == 0)
-    return "cuBLASLt can give NaN for an epilogue with alpha=0";
+  if (call.has("alpha") && call.real("alpha") == 0) return "cuBLASLt can leave d unwritten under alpha=0";
   for (const char* name : {"a_scale", "b_scale"}) {
     if (call.tensor(name).present() && !Scales::can_arrange(call.tensor(name)))
       return "cuBLAS copies scales that have a stride of 1";
@@ -254,8 +250,8 @@ std::vector<karat_kernel> cublaslt_products() {
     return karat_kernel{.op = op, .name = name, .where = where, .run = run, .plan = plan, .allow = allow};
   };
   return {kernel("gemm", "cublaslt",
-                 "strides=padded align=1 alias=true empty=false options=alpha,beta,bias kind=none,relu,gelu "
-                 "epilogue=act with_aux=false relu_nan=zero bias.align=16"),
+                 "strides=padded align=1 alias=true empty=false options=alpha,beta,bias kind=none,gelu "
+                 "epilogue=act with_aux=false bias.align=16"),
           kernel("einsum", "cublaslt", "expr!=bmk_bnk_mn strides=padded align=1 alias=true empty=false"),
 #if CUBLAS_VERSION >= 120900  // the first with f32 block scales
           kernel("scaled_gemm", "per_block", kPerBlock.c_str()),
