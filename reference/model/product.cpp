@@ -28,9 +28,10 @@ int64_t entries_per_row(const Expectation& d) {
 /// which a kernel applies scales or rounds to the output dtype decides whether something overflows.
 class ProductEnds {
  public:
-  ProductEnds(const Product& product, const Model& model, DType result, bool has_addend)
+  ProductEnds(const Product& product, const Model& model, DType result, bool has_addend, bool may_be_exact)
       : model_(model),
         terms_(product.all_terms()),
+        may_be_exact_(may_be_exact),
         is_scaled_(product.b.scales.tensor != nullptr),
         has_integers_(is_integer(product.a.codes.tensor->dtype())),
         largest_weight_(is_scaled_ && product.a.scales.tensor == nullptr
@@ -63,8 +64,8 @@ class ProductEnds {
         (has_integers_ && a.largest_code * b.largest_code * static_cast<double>(terms_) >= 0x1p31))
       return d.leave_unspecified(i);
     if (d.bound(i) == 0) return;
-    if (a.is_integer && b.is_integer && addend == std::trunc(addend) && size <= exact_limit(a, b) &&
-        std::abs(product) * narrow_ <= 1)
+    if (may_be_exact_ && a.is_integer && b.is_integer && addend == std::trunc(addend) &&
+        size <= exact_limit(a, b) && std::abs(product) * narrow_ <= 1)
       return d.make_exact(i);
     const double error = (is_scaled_ ? scaled_underflow(a, b, terms_, model_) : 0) +
                          narrow_ * (std::abs(product) + d.bound(i)) + narrow_underflow_;
@@ -84,7 +85,7 @@ class ProductEnds {
 
   const Model& model_;
   int64_t terms_;
-  bool is_scaled_, has_integers_;
+  bool may_be_exact_, is_scaled_, has_integers_;
   double largest_weight_;  ///< that a kernel can dequantize
   ProductRules rules_;
   double total_exact_limit_;
@@ -147,8 +148,11 @@ void expect_tile(const Tile& tile, const Products& products, const Model& model,
   const Precision f32(model), steps(model, output.dtype);
   const bool is_one_sum = products.alpha == 1 && products.beta == 1 && products.bias == nullptr &&
                           !is_integer(product.a.codes.tensor->dtype());
+  // A kernel may apply alpha to each partial sum, which then rounds.
+  int exponent = 0;
+  const bool may_be_exact = std::abs(std::frexp(products.alpha, &exponent)) <= 0.5;
   Estimates d = estimate_sums(product, rows, cols, f32, output.dtype,
-                              is_one_sum && !addends.empty() ? addends.data() : nullptr);
+                              is_one_sum && !addends.empty() ? addends.data() : nullptr, may_be_exact);
   if (!is_one_sum) d = with_epilogue(d, products, product, addends, steps);
   for_each_entry([&](int64_t i, int64_t j, int64_t at) { store(d, i * n + j, output, at); });
 }
@@ -168,9 +172,9 @@ void fill_background(const Selection& cols, Expectation& d) {
 }  // namespace
 
 Estimates estimate_sums(const Product& product, std::span<const int64_t> rows, std::span<const int64_t> cols,
-                        const Precision& f32, DType result, const Doubles* addends) {
+                        const Precision& f32, DType result, const Doubles* addends, bool may_be_exact) {
   const int64_t m = std::ssize(rows), n = std::ssize(cols);
-  const ProductEnds ends(product, f32.model, result, addends != nullptr);
+  const ProductEnds ends(product, f32.model, result, addends != nullptr, may_be_exact);
   OperandReader a(product, product.a, rows, f32.model), b(product, product.b, cols, f32.model);
   ProductSum sums(f32, ends.rules(), m, n);
   for (int64_t first = 0; first < product.all_terms(); first += OperandReader::kTerms)

@@ -54,9 +54,10 @@ inline ProductRules rules_of(const Product& product, const Model& model, DType r
 }
 
 /// The sums for these rows of A and of B, which are bound for `result`, with one more term each if there are
-/// `addends`.
+/// `addends`. Sums of small integers are exact only if they `may_be_exact`.
 Estimates estimate_sums(const Product& product, std::span<const int64_t> rows, std::span<const int64_t> cols,
-                        const Precision& f32, DType result, const Doubles* addends = nullptr);
+                        const Precision& f32, DType result, const Doubles* addends = nullptr,
+                        bool may_be_exact = true);
 
 /// The most that an f32 intermediate may reach, in whichever order a kernel applies the scales.
 inline double scaled_intermediate(const RowRange& a, const RowRange& b, int64_t terms) {
