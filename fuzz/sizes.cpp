@@ -13,6 +13,18 @@ constexpr double kFlopBudget = 1 << 25;
 /// A case that stays over its budget by chance is cut to this many times as much.
 constexpr double kMostBudgets = 64;
 constexpr int64_t kLongSize = 1100;
+/// Optional tensors are drawn after the sizes, and are often absent. In full they would keep rows short.
+constexpr double kOptionalShare = 0.125;
+
+double count_elements_with(const Case& c, double optional_share) {
+  double elements = 0;
+  for (const TensorSpec& spec : c.op->tensors(c)) {
+    elements +=
+        std::accumulate(spec.shape.begin(), spec.shape.end(), spec.optional ? optional_share : 1.0,
+                        [](double product, int64_t extent) { return product * static_cast<double>(extent); });
+  }
+  return elements;
+}
 
 class SmallParams {
  public:
@@ -69,7 +81,7 @@ class SmallParams {
   }
 
   [[nodiscard]] double share_of_budget() const {
-    return std::max(count_all_elements(case_) / kElementBudget, case_.flops() / kFlopBudget);
+    return std::max(count_elements_with(case_, kOptionalShare) / kElementBudget, case_.flops() / kFlopBudget);
   }
 
   /// Redraws dims smaller, the long one last. A filter that demands a large case gets one.
@@ -128,15 +140,7 @@ void align_dense_rows(Case& c, const Filter& filter, int64_t largest_block) {
   }
 }
 
-double count_all_elements(const Case& c) {
-  double elements = 0;
-  for (const TensorSpec& spec : c.op->tensors(c)) {
-    elements +=
-        std::accumulate(spec.shape.begin(), spec.shape.end(), 1.0,
-                        [](double product, int64_t extent) { return product * static_cast<double>(extent); });
-  }
-  return elements;
-}
+double count_all_elements(const Case& c) { return count_elements_with(c, 1); }
 
 std::optional<Value> draw_size(const Param& dim, const Case& c, const Filter& filter, Draw& draw,
                                int64_t cap) {

@@ -50,13 +50,13 @@ TEST(LongRows, AKernelForThemGetsManyFarAboveItsLowestSize) {
   Steering steering(find_op("rmsnorm_fwd"), {Filter::parse("cols>=4097")}, 0);
   int near = 0;
   int far = 0;
-  for (uint64_t index = 0; index < 100; ++index) {
+  for (uint64_t index = 0; index < 500; ++index) {
     const int64_t cols = steering.generate(index).c["cols"];
     near += cols < 8192 ? 1 : 0;
     far += cols > 16384 ? 1 : 0;
   }
-  EXPECT_GE(near, 20);
-  EXPECT_GE(far, 15);
+  EXPECT_GE(near, 100);
+  EXPECT_GE(far, 75);
 }
 
 TEST(LargeOutput, AFilterThatRulesItOutStillGetsACase) {

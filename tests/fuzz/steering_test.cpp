@@ -7,6 +7,7 @@
 #include "fuzz/choices.h"
 #include "fuzz/generate.h"
 #include "reference/ops/catalogue.h"
+#include "reference/ops/later_options.h"
 
 namespace karat {
 namespace {
@@ -29,14 +30,16 @@ TEST(Steering, EveryOpsCasesAreValidAndTheSameInAnyOrder) {
 
 TEST(Steering, ReachesPairsThatTheGeneratorAloneMisses) {
   const Op& op = find_op("gemm");
-  Steering steering(op, {Filter()}, 0);
+  Filter plain;
+  keep_to_named_options(plain, op);
+  Steering steering(op, {plain}, 0);
   Coverage steered = steering.blank_coverage();
   Coverage unaided = steered;
   for (uint64_t number = 0; number < 1500; ++number) {
     const Steering::Generated generated = steering.generate(number);
     steered.mark(steering.traits_of(generated.c), Coverage::kReached);
     steered.mark(generated.missed, Coverage::kNoCase);
-    unaided.mark(steering.traits_of(generate_case(op, Filter(), 0, number).value()), Coverage::kReached);
+    unaided.mark(steering.traits_of(generate_case(op, plain, 0, number).value()), Coverage::kReached);
   }
   EXPECT_EQ(steered.list(Coverage::kNotYet, 10), Names{});
   EXPECT_TRUE(contains(steered.list(Coverage::kNoCase, 10), "accumulate=false (in place)"));
