@@ -45,11 +45,12 @@ Names names_in(const Filter& domain) {
 }
 
 /// Whether the param counts only with another later option, and so comes with that one.
-bool belongs_to_another(const Param& param, const Names& later) {
+bool belongs_to_another(const Op& op, const Param& param, const Names& later) {
+  if (param.applies(with_placeholders({.op = &op}))) return false;
   const auto is_later = [&](const std::string& word) {
     return contains(later, param.condition_key) || contains(later, param.condition_key + "=" + word);
   };
-  return !param.condition_key.empty() && std::ranges::all_of(param.condition_values, is_later);
+  return std::ranges::all_of(param.condition_values, is_later);
 }
 
 }  // namespace
@@ -101,7 +102,7 @@ Names keep_to_named_options(Filter& domain, const Op& op, const Names& arguments
     } else if (parts.size() == 2) {
       terms.push_back(parts[0] + "!=" + parts[1]);
       left_out.push_back(option);
-    } else if (!belongs_to_another(*param, later) && (param->kind != Param::Kind::dim || !names_any)) {
+    } else if (!belongs_to_another(op, *param, later) && (param->kind != Param::Kind::dim || !names_any)) {
       terms.push_back(option + "=default");
       left_out.push_back(option);
     }

@@ -6,6 +6,7 @@
 #include "fuzz/shrink.h"
 #include "reference/core/placement.h"
 #include "reference/ops/catalogue.h"
+#include "reference/ops/later_options.h"
 
 namespace karat {
 namespace {
@@ -88,6 +89,24 @@ TEST(Generate, OftenMisalignsOneTensorAlone) {
     if (placed.size() == 1 && c.options_of(placed[0]).offset != 0) ++alone[placed[0]];
   }
   for (const char* tensor : {"x", "dy", "gamma", "dx", "dgamma"}) EXPECT_GE(alone[tensor], 5) << tensor;
+}
+
+TEST(Generate, ADomainThatNamesNoLaterOptionGetsNone) {
+  for (const Op& op : all_ops()) {
+    const Names first = first_options(op);
+    if (first.empty()) continue;
+    Filter domain = Filter::parse_domain("strides=any align=1");
+    keep_to_named_options(domain, op);
+    for (uint64_t number = 0; number < 100; ++number) {
+      const Case c = generate_ordinary_case(op, domain, 0, number).value();
+      for (const TensorSpec& spec : c.tensors()) ASSERT_TRUE(contains(first, spec.name)) << c.line();
+      for (const Param& param : op.params) {
+        if (param.is_hint() || (param.fallback && c.value(param.name) == param.fallback(c))) continue;
+        const std::string word = param.words.empty() ? "" : "=" + param.format(c.value(param.name));
+        ASSERT_TRUE(contains(first, param.name + word)) << param.name << " in " << c.line();
+      }
+    }
+  }
 }
 
 TEST(Generate, OnlyLongRunsReplayAndRepeatAndAFilterHasTheLastWord) {
