@@ -21,7 +21,9 @@ class Binder {
 
   BoundCase bind() {
     adopt_stored_case();
-    for (const Role role : {Role::input, Role::output}) find_tensors(role);
+    find_tensors(Role::input);
+    mark_optional_inputs();
+    find_tensors(Role::output);
     check_size();
     GivenTensors given;
     for (const auto& [name, tensor] : supplied_) given.push_back(tensor.described_as(name));
@@ -48,6 +50,15 @@ class Binder {
     for (const std::string& line : inputs_.case_lines()) {
       const Case stored = parse_case(line);
       if (stored.op == partial_.op) partial_.params.insert(stored.params.begin(), stored.params.end());
+    }
+  }
+
+  /// An optional input may bring an output with it, as `sinks` does `dsinks`.
+  void mark_optional_inputs() {
+    const Case probe = with_placeholders(partial_);
+    for (const TensorSpec& spec : probe.op->tensors(probe)) {
+      if (spec.optional && !spec.is_output() && (supplied_.contains(spec.name) || inputs_.has_raw(spec.name)))
+        partial_.options[spec.name].present = true;
     }
   }
 
