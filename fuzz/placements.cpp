@@ -109,7 +109,11 @@ std::vector<FarAxis> find_far_axes(const Op& op, const std::vector<Filter>& filt
   std::map<std::string, std::set<size_t>> axes;
   for (size_t sample = 0; sample < kSamples; ++sample) {
     const Filter& filter = filters[sample % filters.size()];
-    const std::optional<Case> c = draw_small_params(op, filter, draw, true);
+    std::optional<Case> c = draw_small_params(op, filter, draw, true);
+    // An optional input may bring an output with it.
+    for (const TensorSpec& spec : c ? op.tensors(*c) : TensorSpecs{}) {
+      if (spec.optional && filter.admits_input(spec.name)) c->options[spec.name].present = true;
+    }
     for (const TensorSpec& spec : c ? op.tensors(*c) : TensorSpecs{}) {
       for (size_t axis = 0; axis < spec.shape.size() && filter.admits_input(spec.name); ++axis) {
         if (!can_stretch(spec, filter.placement(spec.name), axis)) continue;

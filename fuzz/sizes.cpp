@@ -128,6 +128,7 @@ void align_dense_rows(Case& c, const Filter& filter, int64_t largest_block) {
   TensorSpecs specs = c.op->tensors(c);
   for (size_t t = 0; t < specs.size(); ++t) {
     const TensorSpec& spec = specs[t];
+    if (spec.optional) continue;  // or its absence too would rule out sizes
     const PlacementRule rule = filter.placement(spec.name);
     const int64_t elements = aligned_elements(spec, rule.pitch_align);
     if (rule.strides != Strides::dense || rule.pitch_align == 1 || spec.shape.size() < 2 || spec.dense_only ||

@@ -122,7 +122,7 @@ Candidate Steering::candidate_of(const Case& c) {
 
 std::optional<Steering::Pair> Steering::next_aim() {
   while (!waiting_.empty()) {
-    const Pair pair = std::move(waiting_.back());
+    Pair pair = std::move(waiting_.back());
     waiting_.pop_back();
     if (seen_.pairs[Coverage::index(pair[0], pair[1])] == Coverage::kNotYet) return pair;
   }
@@ -148,7 +148,7 @@ uint64_t Steering::choose_offer(uint64_t number) {
 
 /// Aimed cases are not generated here, which would make threads wait for each other.
 Steering::Step Steering::step_of(uint64_t number) {
-  if (number < kFreeCases) return {};
+  if (number < kFreeCases || generator_.schedule(number).kind != Schedule::Kind::ordinary) return {};
   survey();
   const std::scoped_lock lock(mutex_);
   while (plan_.size() <= number && (plan_.size() < kChosenCases || !waiting_.empty())) {
