@@ -63,8 +63,7 @@ def test_default_fuzzing_finds_the_typical_fault_and_passes_the_repair(op):
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_tables_and_queries_follow_from_the_tensors(framework):
     if framework == "torch":
-        import torch
-
+        torch = pytest.importorskip("torch")
         ops, convert = karat.torch.ops, torch.from_numpy
     else:
         import jax.numpy as jnp
