@@ -1,3 +1,5 @@
+#include <future>
+
 #include "reference/ops/catalogue.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/session.h"
@@ -152,9 +154,18 @@ ExitStatus bench_command(const Options& options) {
       fmt::format(kRow, "ratio", "us", "peer us", "in graph", "rate", "kernel", "peer", "case"));
   std::vector<BenchRow> rows;
   Report& report = runner.report();
-  for (const Benchmark& each : benchmarks) {
+  // A benchmark's tasks are made while the one before it runs, unless that is timed on the same cores.
+  const auto make_tasks = [&](size_t i) {
+    return std::async(backend.is_gpu() && i < benchmarks.size() ? std::launch::async : std::launch::deferred,
+                      [&, i] { return BenchTasks(benchmarks[i], runner); });
+  };
+  std::future<BenchTasks> next = make_tasks(0);
+  for (size_t i = 0; i < benchmarks.size(); ++i) {
     if (was_interrupted() || report.summary().failed >= options.max_failures) break;
-    for (const BenchRow& row : bench_case(each, runner, pool.peers_for(each)))
+    BenchTasks tasks = next.get();
+    next = make_tasks(i + 1);
+    for (const BenchRow& row :
+         bench_case(benchmarks[i], std::move(tasks), runner, pool.peers_for(benchmarks[i])))
       runner.progress().print(format_row(rows.emplace_back(row)));
   }
   print_result(format_groups(rows));

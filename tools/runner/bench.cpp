@@ -4,7 +4,6 @@
 #include <set>
 
 #include "reference/ops/catalogue.h"
-#include "tools/runner/runner.h"
 #include "tools/runner/traffic.h"
 
 namespace karat {
@@ -105,7 +104,18 @@ BenchRow time_row(const Benchmark& benchmark, double bytes, const Contender& our
           .peer_graph_us = peer_graph_us};
 }
 
+Task task_with_reference(const Case& c, const Runner& runner) {
+  Task task = {.problem = runner.make_problem(c)};
+  if (!task.problem.refusal()) task.problem.expected(task.problem.model({}));
+  return task;
+}
+
 }  // namespace
+
+BenchTasks::BenchTasks(const Benchmark& benchmark, const Runner& runner)
+    : ours(task_with_reference(benchmark.c, runner)) {
+  if (benchmark.peer_case) peer = task_with_reference(*benchmark.peer_case, runner);
+}
 
 Benchmark Benchmark::parse(const std::string& line, const std::string& group) {
   const Names words = split_words(line);
@@ -117,8 +127,9 @@ Benchmark Benchmark::parse(const std::string& line, const std::string& group) {
   return benchmark;
 }
 
-std::vector<BenchRow> bench_case(const Benchmark& benchmark, Runner& ours, const Peers& peers) {
-  Task task = {.problem = ours.make_problem(benchmark.c)};
+std::vector<BenchRow> bench_case(const Benchmark& benchmark, BenchTasks tasks, Runner& ours,
+                                 const Peers& peers) {
+  Task& task = tasks.ours;
   Side mine(ours, task.problem, ours.settings().kernels.empty() ? 1 : SIZE_MAX);
   const Model model =
       task.problem.model(mine.results.empty() ? Allowances() : mine.results.back().allowances);
@@ -127,9 +138,7 @@ std::vector<BenchRow> bench_case(const Benchmark& benchmark, Runner& ours, const
 
   const double bytes = bytes_moved(benchmark.c, task.problem.inputs(), task.problem.expected(model));
 
-  std::optional<Task> other_task;
-  if (benchmark.peer_case) other_task.emplace(Task{.problem = ours.make_problem(*benchmark.peer_case)});
-  Task& peer_task = other_task ? *other_task : task;
+  Task& peer_task = tasks.peer ? *tasks.peer : task;
   std::list<Side> sides;
   std::vector<Contender> rivals;
   for (Runner* peer : peers.runners) {

@@ -4,12 +4,9 @@
 #include <optional>
 #include <vector>
 
-#include "reference/core/case.h"
-#include "tools/report/report.h"
+#include "tools/runner/runner.h"
 
 namespace karat {
-
-class Runner;
 
 struct Benchmark {
   Case c;
@@ -20,6 +17,14 @@ struct Benchmark {
 
   /// `CASE`, or `CASE vs PEER_CASE`. The group defaults to the op's name. Throws Error.
   static Benchmark parse(const std::string& line, const std::string& group = "");
+};
+
+/// A benchmark's inputs and references, which take longer to make than all else. Any thread may make them.
+struct BenchTasks {
+  BenchTasks(const Benchmark& benchmark, const Runner& runner);
+
+  Task ours;
+  std::optional<Task> peer;
 };
 
 struct Peers {
@@ -35,7 +40,8 @@ struct Peers {
 /// Then times ours and the fastest peer in turns, with cold caches, and takes medians; a small case also in a
 /// graph. Returns nothing if no kernel of ours supports the case or the run fails; the runners' reports say
 /// why.
-std::vector<BenchRow> bench_case(const Benchmark& benchmark, Runner& ours, const Peers& peers);
+std::vector<BenchRow> bench_case(const Benchmark& benchmark, BenchTasks tasks, Runner& ours,
+                                 const Peers& peers);
 
 /// A line for each group, with the geometric mean of its ratios and its worst case.
 std::string format_groups(const std::vector<BenchRow>& rows);

@@ -53,26 +53,31 @@ std::string attention(const Transformer& model, int64_t b, int64_t sq, int64_t s
                      model.head_dim);
 }
 
-/// Sequences of uneven lengths under a table twice as wide as the longest, with no spare page.
-std::string paged_cache(const Transformer& model, const Load& load) {
+/// Sequences of uneven lengths under a table twice as wide as the longest, with no spare page. The peer has
+/// as many keys in all, unpaged and of even lengths.
+std::string paged_decode(const Transformer& model, const Load& load) {
   constexpr int64_t kPage = 16;
   Names lengths;
   int64_t pages = 0;
+  int64_t keys = 0;
   for (int64_t b = 0; b < std::min<int64_t>(load.tokens, 64); ++b) {
     const int64_t length = load.context / (1 + b * 3 % 7);
     lengths.push_back(std::to_string(length));
-    pages += round_up(length, kPage) / kPage;
+    pages += ceil_div(length, kPage);
+    keys += length;
   }
   return fmt::format(
-      "batch={} heads={} kv_heads={} head_dim={} pages={} page_size={} max_pages={} dtype=bf16 scale=0.0625 "
-      "lengths.data={}",
+      "paged_attention batch={} heads={} kv_heads={} head_dim={} pages={} page_size={} max_pages={} "
+      "dtype=bf16 scale=0.0625 "
+      "lengths.data={} vs attention_fwd {}",
       lengths.size(), model.heads, model.kv_heads, model.head_dim, pages, kPage,
-      round_up(2 * load.context, kPage) / kPage, join(lengths, ","));
+      round_up(2 * load.context, kPage) / kPage, join(lengths, ","),
+      attention(model, std::ssize(lengths), 1, keys / std::ssize(lengths)));
 }
 
 void add_layers(std::vector<Benchmark>& list, const Transformer& model, const Load& load) {
   const auto add = [&](const char* group, const std::string& line) {
-    list.push_back(Benchmark::parse(line, group));
+    list.emplace_back(Benchmark::parse(line, group)).is_against_self = false;
   };
   const int64_t fp8_rows = round_up(load.tokens, 4);  // or cuBLASLt declines
   const std::string prefill =
@@ -86,13 +91,12 @@ void add_layers(std::vector<Benchmark>& list, const Transformer& model, const Lo
       fmt::format("scaled_gemm {0} a_block_k=0 b_block_n=1 b_block_k=0 vs "
                   "scaled_gemm {0} a_block_m=0 a_block_k=0 b_block_n=0 b_block_k=0",
                   projection(model, load, fp8_rows)));
-  list.back().is_against_self = false;
   if (model.expert_width > 0) add("bf16 experts", "grouped_gemm " + experts(model, load));
   add("attention forward", "attention_fwd " + prefill);
   add("attention backward", "attention_bwd " + prefill);
   add("attention on few queries",
       "attention_fwd " + attention(model, 1, std::min<int64_t>(load.tokens, 128), 4 * load.context));
-  add("paged decode", "paged_attention " + paged_cache(model, load));
+  add("paged decode", paged_decode(model, load));
   add("RMS norm", fmt::format("rmsnorm_fwd rows={} cols={} dtype=bf16", load.tokens, model.hidden));
   add("softmax over a vocabulary", fmt::format("softmax_fwd rows={} cols={} dtype=f32",
                                                std::min<int64_t>(load.tokens, 64), model.vocabulary));
