@@ -13,8 +13,7 @@ constexpr uint64_t kSamples = 48;
 constexpr int kTriesPerAim = 48;
 /// A filter cannot ask for a placement, so a case is drawn again until it has one.
 constexpr uint64_t kDrawsPerAim = 32;
-/// Up to this number, a case that is not aimed is the most novel of so many offers. One thread draws them
-/// all.
+/// Up to this number, a case that is not aimed is the most novel of so many offers.
 constexpr uint64_t kChosenCases = 1024;
 constexpr uint64_t kOffers = 6;
 /// A case with fewer elements in its largest tensor counts for less.
@@ -104,8 +103,9 @@ const Coverage& Steering::blank_coverage() {
   return blank_;
 }
 
-Candidate Steering::candidate_of(const Case& c) {
-  Candidate candidate = {.traits = traits_of(c)};
+Steering::Offer Steering::offer_of(const Case& c) {
+  const std::vector<size_t> traits = traits_of(c);
+  Candidate candidate = {.traits = traits};
   std::erase_if(candidate.traits, [&](size_t trait) {
     const Param* param = op_.find_param(traits_[trait].key);
     return param != nullptr && !param->applies(c);
@@ -117,7 +117,18 @@ Candidate Steering::candidate_of(const Case& c) {
   };
   const double share = std::min(1.0, static_cast<double>(most) / kElementsOfFullWeight);
   candidate.weight = std::ranges::any_of(dims_of(op_), is_zero) ? 0 : static_cast<float>(std::sqrt(share));
-  return candidate;
+  return {traits, candidate};
+}
+
+/// None for the kinds of case that are slow to draw.
+Steering::Offers Steering::draw_offers(uint64_t number) {
+  if (generator_.schedule(number).kind != Schedule::Kind::ordinary) return {};
+  Offers offers = {offer_of(generate_freely(seed_, number))};
+  const bool has_choice =
+      number >= kFreeCases && number < kChosenCases && offers[0].candidate.weight > kSlightWeight;
+  while (has_choice && offers.size() < kOffers)
+    offers.push_back(offer_of(generate_freely(seed_, number, offers.size())));
+  return offers;
 }
 
 std::optional<Steering::Pair> Steering::next_aim() {
@@ -129,35 +140,43 @@ std::optional<Steering::Pair> Steering::next_aim() {
   return std::nullopt;
 }
 
-uint64_t Steering::choose_offer(uint64_t number) {
-  Case best = generate_freely(seed_, number);
-  Candidate best_candidate = candidate_of(best);
-  uint64_t best_offer = 0;
-  const bool has_choice =
-      number >= kFreeCases && number < kChosenCases && best_candidate.weight > kSlightWeight;
-  for (uint64_t offer = 1; has_choice && offer < kOffers; ++offer) {
-    Case c = generate_freely(seed_, number, offer);
-    Candidate candidate = candidate_of(c);
-    if (novelty_.of(candidate) > novelty_.of(best_candidate))
-      std::tie(best, best_candidate, best_offer) = std::tuple(std::move(c), std::move(candidate), offer);
-  }
-  novelty_.add(best_candidate);
-  seen_.mark(traits_of(best), Coverage::kReached);
-  return best_offer;
+uint64_t Steering::choose_offer(const Offers& offers) {
+  if (offers.empty()) return 0;
+  std::vector<double> novelties;
+  for (const Offer& offer : offers) novelties.push_back(offers.size() > 1 ? novelty_.of(offer.candidate) : 0);
+  const uint64_t best = std::ranges::max_element(novelties) - novelties.begin();
+  novelty_.add(offers[best].candidate);
+  seen_.mark(offers[best].traits, Coverage::kReached);
+  return best;
 }
 
 /// Aimed cases are not generated here, which would make threads wait for each other.
+void Steering::extend_plan() {
+  const uint64_t number = plan_.size();
+  Step step = {.aim = may_be_aimed(number) ? next_aim() : std::nullopt};
+  if (!step.aim) step.offer = choose_offer(may_be_aimed(number) ? draw_offers(number) : drawn_.front().get());
+  plan_.push_back(std::move(step));
+  drawn_.pop_front();
+}
+
 Steering::Step Steering::step_of(uint64_t number) {
   if (number < kFreeCases || generator_.schedule(number).kind != Schedule::Kind::ordinary) return {};
   survey();
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   while (plan_.size() <= number && (plan_.size() < kChosenCases || !waiting_.empty())) {
-    const uint64_t next = plan_.size();
-    Step step = {.aim = may_be_aimed(next) ? next_aim() : std::nullopt};
-    if (!step.aim &&
-        generator_.schedule(next).kind == Schedule::Kind::ordinary)  // the others are slow to draw
-      step.offer = choose_offer(next);
-    plan_.push_back(std::move(step));
+    const uint64_t undrawn = plan_.size() + drawn_.size();
+    const bool is_ready =
+        !drawn_.empty() && drawn_.front().wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    if (is_ready || undrawn > number) {
+      extend_plan();
+      continue;
+    }
+    std::packaged_task<Offers()> draw(
+        [&] { return may_be_aimed(undrawn) ? Offers{} : draw_offers(undrawn); });
+    drawn_.emplace_back(draw.get_future());
+    lock.unlock();
+    draw();
+    lock.lock();
   }
   return number < plan_.size() ? plan_[number] : Step{};
 }

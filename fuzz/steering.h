@@ -5,6 +5,8 @@
 // therefore works out the same plan, and case number i is the same case in all of them.
 #pragma once
 
+#include <deque>
+#include <future>
 #include <mutex>
 
 #include "fuzz/coverage.h"
@@ -42,13 +44,22 @@ class Steering {
     uint64_t offer = 0;
   };
 
+  /// A case that the generator offers for a number.
+  struct Offer {
+    std::vector<size_t> traits;
+    Candidate candidate;
+  };
+  using Offers = std::vector<Offer>;
+
   void survey();
   [[nodiscard]] bool may_be_aimed(uint64_t number) const;
   Case generate_freely(uint64_t seed, uint64_t number, uint64_t offer = 0);
   [[nodiscard]] std::optional<Case> generate_with(const Pair& pair, uint64_t number) const;
-  Candidate candidate_of(const Case& c);
+  Offer offer_of(const Case& c);
+  Offers draw_offers(uint64_t number);
   std::optional<Pair> next_aim();
-  uint64_t choose_offer(uint64_t number);
+  uint64_t choose_offer(const Offers& offers);
+  void extend_plan();
   Step step_of(uint64_t number);
 
   const Op& op_;
@@ -65,6 +76,8 @@ class Steering {
   /// The plan, which is made as far as it is needed. It has an end, so that a long run pays nothing for it.
   std::mutex mutex_;
   std::vector<Step> plan_;
+  /// For the numbers that follow the plan. Drawing is the slow part, so threads do that side by side.
+  std::deque<std::shared_future<Offers>> drawn_;
   Coverage seen_;
   std::vector<Pair> waiting_;
   Novelty novelty_;
