@@ -128,6 +128,14 @@ def test_bench_times_our_own_kernel_on_the_case_after_vs(program, emulated):
     assert "a case starts with the name of an op" in program("bench", *emulated, "add n=9 vs", status=2)
 
 
+def test_bench_takes_the_peer_that_a_line_names_unless_the_user_names_one(program, emulated):
+    lines = [f"gemm m=6 n=4 k=5 vs {peer}" for peer in ("emulator", "copy", "absent.so")]
+    program("bench", *emulated, *lines, "--json", "report.json")
+    assert [row["peer"].split("/")[0] for row in report()["rows"]] == ["emulator", "copy", "copy"]
+    program("bench", *emulated, lines[0], "--peer", "copy", "--json", "report.json")
+    assert report()["rows"][0]["peer"] == "copy"
+
+
 def test_the_emulator_stands_in_on_the_cpu_and_lists_its_kernels(program, emulated):
     assert "emulator on CPU" in program("verify", "--device", "cpu", "--op", "add", "--cases", 5)
     assert "online" in program("list", *emulated, "--op", "softmax_fwd")

@@ -27,8 +27,9 @@ TEST_P(EveryOp, DeclaresCasesThatParseAndFitInMemory) {
   for (const Names& lines : {op().golden_cases, op().verify_cases, op().bench_cases, model_lines}) {
     for (const std::string& line : lines) {
       const auto check = [&] {
-        const size_t vs = line.find(" vs ");  // a benchmark may name the peer's case
-        if (vs != std::string::npos) check_memory(parse_case(line.substr(vs + 4)), kDefaultMemoryLimit);
+        const size_t vs = line.find(" vs ");  // a benchmark may name its peer, or the peer's case
+        if (vs != std::string::npos && line.find('=', vs) != std::string::npos)
+          check_memory(parse_case(line.substr(vs + 4)), kDefaultMemoryLimit);
         const Case c = parse_case(op(), line.substr(0, vs));
         check_memory(c, kDefaultMemoryLimit);
         EXPECT_EQ(parse_case(c.line()).line(), c.line());

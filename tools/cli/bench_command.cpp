@@ -72,13 +72,18 @@ class PeerPool {
  public:
   PeerPool(const Options& options, Runner& ours) : options_(options), ours_(ours) {}
 
-  /// Those of --peer. Without it: our own backend for another case; for the golden kernels on a GPU, the
-  /// vendor's libraries and PyTorch where they are installed; and a copy for ops that only move bytes.
+  /// Those of --peer. Without it: the one that the line names, if it is installed; our own backend for
+  /// another case; for the golden kernels on a GPU, the vendor's libraries and PyTorch where they are
+  /// installed; and a copy for ops that only move bytes.
   Peers peers_for(const Benchmark& benchmark) {
     Names names = split(options_.peer, ",");
     if (names.empty() && benchmark.is_against_self) names = {ours_.backend().name()};
     Peers peers = {.has_copy = names.empty() ? benchmark.c.flops() == 0 : contains(names, "copy"),
                    .are_named = !names.empty()};
+    if (names.empty() && !benchmark.peer.empty()) {
+      names = {benchmark.peer};
+      peers.has_copy = benchmark.peer == "copy";
+    }
     if (names.empty() && ours_.backend().name() == "cuda") names = {"vendor", "torch"};
     for (const std::string& name : names) {
       if (name != "copy" && start(name, peers.are_named)) peers.runners.push_back(&started_.at(name).runner);

@@ -121,7 +121,11 @@ Benchmark Benchmark::parse(const std::string& line, const std::string& group) {
   const Names words = split_words(line);
   const auto vs = std::find(words.begin(), words.end(), "vs");
   Benchmark benchmark = {.c = parse_case(join(Names(words.begin(), vs), " "))};
-  if (vs != words.end()) benchmark.peer_case = parse_case(join(Names(vs + 1, words.end()), " "));
+  if (words.end() - vs == 2) {
+    benchmark.peer = words.back();
+  } else if (vs != words.end()) {
+    benchmark.peer_case = parse_case(join(Names(vs + 1, words.end()), " "));
+  }
   benchmark.group = group.empty() ? benchmark.c.op->name : group;
   benchmark.is_against_self = benchmark.peer_case.has_value();
   return benchmark;

@@ -14,8 +14,9 @@ struct Benchmark {
   std::string group;
   /// Whether the peer is our own backend, unless the user names another.
   bool is_against_self = false;
+  std::string peer;  ///< `copy` or a backend: the only peer, unless the user names others
 
-  /// `CASE`, or `CASE vs PEER_CASE`. The group defaults to the op's name. Throws Error.
+  /// `CASE`, `CASE vs PEER_CASE` or `CASE vs PEER`. The group defaults to the op's name. Throws Error.
   static Benchmark parse(const std::string& line, const std::string& group = "");
 };
 

@@ -171,7 +171,11 @@ Op declare_kv_append() {
       .verify_cases = {"t=8 hk=2 d=64 pages=3 page_size=4 kv_layout=nhd dtype=bf16 "
                        "k_cache.strides=1073741840,128,64,1" +
                        in_place},
-      .bench_cases = {"t=32768 pages=2048 " + llama, "t=32768 pages=2048 cache_dtype=e4m3 " + llama},
+      .bench_cases = {"t=16384 pages=1024 " + llama + " vs copy",
+                      "t=16384 pages=1024 cache_dtype=e4m3 " + llama + " vs copy",
+                      "t=256 pages=64 cache_dtype=e4m3 " + llama + " vs copy",
+                      "t=16384 d=512 dv=64 pages=256 page_size=64 dtype=bf16 packing=joined "
+                      "joined_cache_out.alias=joined_cache vs copy"},
       .model_cases = {{"Llama 3 8B prefill", "t=2048 pages=256 " + llama},
                       {"Llama 3 70B decode, FP8 cache", "t=256 pages=512 cache_dtype=e4m3 " + llama},
                       {"DeepSeek-V3 latent cache",
@@ -199,7 +203,9 @@ Op declare_merge_attention() {
                        "n=19 t=2 h=2 d=9 lse_parts.strides=1,38,19 values=normal:5",
                        "t=3 d=2 lse_parts.data=-inf,0,1,-inf,-inf,1 empty_values=garbage"},
       .verify_cases = {"n=3 t=2 h=2 d=64 dtype=bf16 o_parts.strides=1073741840,128,64,1"},
-      .bench_cases = {"t=8192 h=32 d=128 dtype=bf16", "n=16 t=1024 h=32 d=128 dtype=bf16 lse_base=2"},
+      .bench_cases = {"t=4096 h=32 d=128 dtype=bf16 vs copy",
+                      "n=16 t=512 h=32 d=128 dtype=bf16 lse_base=2 vs copy",
+                      "n=8 t=16 h=128 d=512 dtype=bf16 vs copy", "n=64 t=4 h=32 d=128 dtype=bf16 vs copy"},
       .model_cases = {{"Llama 3 8B, a shared prefix and a suffix", "t=1024 h=32 d=128 dtype=bf16"},
                       {"DeepSeek-V3 decode in 8 splits", "n=8 t=16 h=128 d=512 dtype=bf16 lse_base=2"}},
       .signature = {"o_parts", "lse_parts"},

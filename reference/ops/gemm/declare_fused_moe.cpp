@@ -231,8 +231,8 @@ Op declare_fused_moe() {
            "scale_dtype=e8m0 w_block_n=1 w_block_k=32 values=sparse:3",
            "t=4 k=2 e=2 n=40 f=24 w_dtype=e4m3 x_dtype=e4m3 w_block_n=16 w_block_k=32 requantize=true "
            "values=outliers:4"},
-      .bench_cases = {benchmark(2048, 2, 8, 4096, 3584), benchmark(4096, 8, 32, 2048, 768),
-                      benchmark(16, 8, 64, 2048, 768), benchmark(1024, 8, 8, 7168, 2048, true)},
+      .bench_cases = {benchmark(2048, 2, 8, 4096, 1792), benchmark(2048, 8, 32, 2048, 768),
+                      benchmark(16, 8, 64, 2048, 768), benchmark(512, 4, 4, 7168, 2048, true)},
       .model_cases = {{"Qwen3 30B-A3B, 16 of 128 experts, 256 tokens",
                        "t=256 k=8 e=16 n=2048 f=768 expert_offset=32"},
                       {"Mixtral 8x7B, an eighth of each expert, 512 tokens", "t=512 k=2 e=8 n=4096 f=1792"},

@@ -84,7 +84,9 @@ Op declare_cross_entropy(Op op) {
                      "n=2 v=3 logits.data=-inf,1,2,nan,0,0 labels.data=1,-100"};
   op.verify_cases = {"n=3 v=151936 dtype=bf16 smoothing=0.1", "n=70001 v=3 reduction=mean",
                      "n=3 v=40 dtype=bf16 logits.strides=1073741832,1"};
-  op.bench_cases = {"n=1056 v=128256 dtype=bf16 reduction=mean", "n=2048 v=50257 dtype=f32"};
+  op.bench_cases = {"n=1056 v=128256 dtype=bf16 reduction=mean vs copy", "n=1024 v=50257 vs copy",
+                    "n=64 v=256000 dtype=bf16 soft_cap=30 vs copy",
+                    "n=4096 v=1000 dtype=f16 smoothing=0.1 vs copy"};
   op.model_cases = {{"Llama 3, 128 tokens", "n=128 v=128256 dtype=bf16 reduction=mean"},
                     {"Gemma 2, with its soft cap", "n=64 v=256000 dtype=bf16 soft_cap=30 values=outliers:0"},
                     {"GPT-2", "n=256 v=50257 reduction=mean"},

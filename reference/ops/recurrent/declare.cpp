@@ -206,7 +206,8 @@ Op declare_causal_conv1d() {
            "t=6 c=4 w=1 values=outliers:5"},
       .verify_cases =
           {"t=3 b=3 c=40 dtype=bf16 state.strides=1073741832,3,1 state_out.alias=state values=balanced:0"},
-      .bench_cases = {"t=16384 b=4 values=balanced:0 " + mamba},
+      .bench_cases = {"t=8192 b=4 values=balanced " + mamba + " vs copy", "t=2048 b=4 " + mamba + " vs copy",
+                      "t=256 b=256 values=balanced " + mamba + " vs copy"},
       .model_cases = {{"Mamba-2 2.7B prefill", "t=2048 b=4 " + mamba},
                       {"Mamba-2 2.7B decode", "t=64 b=64 num_slots=128 values=balanced:0 " + mamba}},
       .signature = {"x", "weight", "state", "cu_seqlens", "slots", "bias", "has_state"},
@@ -215,6 +216,8 @@ Op declare_causal_conv1d() {
 
 Op declare_linear_recurrence() {
   const std::string qwen = std::string("hv=32 hk=16 dk=128 dv=128 dtype=bf16 l2norm=true") + kInPlace;
+  const std::string mamba =
+      std::string("hv=80 hk=1 dk=128 dv=64 dtype=bf16 rule=plain scale=1 skip.present=true") + kInPlace;
   return {
       .name = "linear_recurrence",
       .summary = "Gated linear attention with a cached state: Gated DeltaNet, KDA and Mamba-2",
@@ -248,8 +251,11 @@ Op declare_linear_recurrence() {
            "t=37 b=2 dk=16 dv=8 dtype=bf16 l2norm=true cu_seqlens.data=0,34,37 values=normal:6"},
       .verify_cases = {"t=1024 dk=64 dv=16 values=normal:1",
                        "t=5 dk=700 dv=3 state_dtype=bf16 decay=channel"},
-      .bench_cases = {"t=128 b=128 gates=raw state_layout=k_last values=balanced:0 " + qwen,
-                      "t=2048 b=4 values=balanced:0 " + qwen},
+      .bench_cases = {"t=64 b=64 gates=raw state_layout=k_last values=balanced " + qwen + " vs copy",
+                      "t=64 b=64 state_dtype=bf16 decay=channel values=balanced " + qwen + " vs copy",
+                      "t=32 b=32 state_layout=k_last values=balanced " + mamba + " vs copy",
+                      "t=2048 b=4 values=balanced " + qwen + " vs fla", "t=4096 " + qwen + " vs fla",
+                      "t=2048 b=2 values=balanced " + mamba + " vs fla"},
       .model_cases = {{"Qwen3-Next decode",
                        "t=16 b=16 gates=raw state_layout=k_last values=balanced:0 " + qwen},
                       {"Qwen3-Next prefill", "t=256 b=2 " + qwen},

@@ -173,8 +173,11 @@ Op declare_rope() {
           {"t=300 hq=8 has_k=true hk=2 d=128 dtype=bf16 q.strides=1536,128,1 k.strides=1536,128,1 "
            "q_out.alias=q k_out.alias=k",
            "t=3 hq=2 d=16 source=llama3 q.strides=1073741840,16,1"},
-      .bench_cases = {llama + "max_pos=8192", llama + "source=llama3 theta=500000",
-                      llama + "max_pos=8192 style=interleaved", llama + "max_pos=8192 qk_norm=true"},
+      .bench_cases = {llama + "max_pos=8192 vs copy", llama + "source=llama3 theta=500000 vs copy",
+                      llama + "max_pos=8192 qk_norm=true vs copy",
+                      "t=4096 hq=32 has_k=true hk=32 d=80 rotary_dim=20 dtype=f16 vs copy",
+                      "t=1024 hq=16 has_k=true hk=16 d=256 rotary_dim=64 dtype=f16 style=interleaved vs copy",
+                      "t=64 hq=32 has_k=true hk=8 d=128 dtype=bf16 max_pos=64 vs copy"},
       .model_cases =
           {{"Llama 3.1 8B", "t=2048 hq=32 has_k=true hk=8 d=128 dtype=bf16 source=llama3 theta=500000"},
            {"Qwen3 8B", "t=1024 hq=32 has_k=true hk=8 d=128 dtype=bf16 max_pos=40960 qk_norm=true"},

@@ -171,7 +171,8 @@ Op with_filters(Op op) {
                      "b=9 v=40 input=logits dtype=bf16 temperature.present=true values=normal:5" + k_and_p,
                      "b=9 v=17 input=logits min_p.present=true logits.strides=1,9 values=special:6"};
   op.verify_cases.push_back("b=3 v=151936 input=logits dtype=bf16 values=outliers:1" + k_and_p);
-  op.bench_cases = {"b=256 v=128256" + k_and_p};
+  op.bench_cases = {"b=64 v=128256" + k_and_p + " vs torch", "b=1 v=128256" + k_and_p + " vs torch",
+                    "b=16 v=151936 input=logits dtype=bf16 temperature.present=true" + k_and_p + " vs torch"};
   op.model_cases = {
       {"Llama 3, 64 sequences", "b=64 v=128256" + k_and_p},
       {"Qwen3, from logits", "b=16 v=151936 input=logits dtype=bf16 temperature.present=true" + k_and_p}};
@@ -212,8 +213,9 @@ Op declare_topk() {
                        "rows=1 n=4 k=6 sorted=true tie=lowest x.data=-0,-inf,0,1"},
       .verify_cases = {"rows=3 n=70001 k=2048 sorted=true values=close:1",
                        "rows=2 n=9000 k=2048 tie=highest values=constant:1"},
-      .bench_cases = {"rows=256 n=131072 k=2048",
-                      "rows=256 n=128256 k=50 dtype=bf16 sorted=true with_values=true"},
+      .bench_cases = {"rows=128 n=131072 k=2048 vs torch", "rows=1 n=131072 k=2048 vs torch",
+                      "rows=1 n=128256 k=50 dtype=bf16 sorted=true with_values=true vs torch",
+                      "rows=4096 n=256 k=8 vs torch"},
       .model_cases = {{"DeepSeek-V3.2 indexer",
                        "rows=64 n=65536 k=2048 lengths.present=true paged=true page_size=64"},
                       {"Llama 3, the 50 likeliest tokens",
