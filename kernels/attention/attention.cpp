@@ -69,8 +69,8 @@ void check_qkv(const Checks& checks, const std::string& prefix, const Qkv<Tensor
 
 void check_dims(const Checks& checks, const Attention& attention, const Dims& dims) {
   const auto check = [&](const std::string& name, int64_t value, int64_t least) {
-    checks.that(value >= least && value <= kLargestDim,
-                (name + " must be from " + std::to_string(least) + " to 2^30").c_str(), value);
+    if (value >= least && value <= kLargestDim) return;
+    checks.that(false, (name + " must be from " + std::to_string(least) + " to 2^30").c_str(), value);
   };
   check("b", dims.b, 0);
   check("h", dims.h, 1);

@@ -1,5 +1,6 @@
 // TensorView and Call.
 #include <algorithm>
+#include <cstring>
 #include <string>
 
 #include "karat/call.h"
@@ -42,6 +43,15 @@ int checked_rank(size_t rank) {
               std::to_string(rank));
 }
 
+/// Every launch looks up dozens of names, most of which differ in their first letter.
+template <class Entry>
+const Entry* find_named(const Entry* entries, int count, const char* name) {
+  const Entry* found = std::find_if(entries, entries + count, [&](const Entry& each) {
+    return each.name[0] == name[0] && std::strcmp(each.name, name) == 0;
+  });
+  return found != entries + count ? found : nullptr;
+}
+
 }  // namespace
 
 TensorView TensorView::dense(const void* data, DType dtype, std::initializer_list<int64_t> shape) {
@@ -72,8 +82,9 @@ bool TensorView::is_dense() const {
 }
 
 TensorView Call::tensor(const char* name) const {
-  const DLTensor* tensor = karat_find_tensor(&call_, name);
-  if (tensor == nullptr) return {};
+  const karat_tensor* found = find_named(call_.tensors, call_.num_tensors, name);
+  if (found == nullptr) return {};
+  const DLTensor* tensor = &found->tensor;
   TensorView view{
       .data = tensor->data, .dtype = dtype_from_dlpack(tensor->dtype), .rank = checked_rank(tensor->ndim)};
   std::copy_n(tensor->shape, view.rank, view.shape.begin());
@@ -109,7 +120,7 @@ Launch Call::launch() const {
 }
 
 const karat_param& Call::param(const char* name) const {
-  if (const karat_param* found = karat_find_param(&call_, name)) return *found;
+  if (const karat_param* found = find_named(call_.params, call_.num_params, name)) return *found;
   throw Error(std::string(call_.op) + ": the call has no " + name);
 }
 

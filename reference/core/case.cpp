@@ -17,23 +17,6 @@ bool is_absent(const Case& c, const TensorSpec& spec) {
   return spec.optional && !c.options_of(deciding_input(spec)).present;
 }
 
-void validate_param(const Case& c, const Param& param) {
-  const Value& value = c.value(param.name);
-  if (!param.applies(c)) {
-    if (value == param.fallback(c)) return;
-    c.require(false, "{}={} applies only with {}={}", param.name, param.format(value), param.condition_key,
-              join(param.condition_values, " or "));
-  } else if (param.allowed) {
-    const ValueList values = param.allowed(c);
-    if (std::ranges::find(values, value) != values.end()) return;
-    Names allowed;
-    for (const Value& each : values) {
-      if (!contains(allowed, param.format(each))) allowed.push_back(param.format(each));
-    }
-    c.require(false, "{} must be {} here, got {}", param.name, join(allowed, " or "), param.format(value));
-  }
-}
-
 void validate_data(const Case& c, const TensorSpec& spec, const std::vector<double>& data) {
   const int64_t scalars = count_elements(spec.shape) * (is_complex(spec.dtype) ? 2 : 1);
   c.require(std::ssize(data) == scalars, "{}.data must have {} numbers for the shape {}, got {}", spec.name,
@@ -136,13 +119,26 @@ Case complete(Case c) {
   return c;
 }
 
-void validate_params(const Case& c) {
-  for (const Param& param : c.op->params) validate_param(c, param);
-  if (c.op->check_params) c.op->check_params(c);
+void validate_param(const Case& c, const Param& param) {
+  const Value& value = c.value(param.name);
+  if (!param.applies(c)) {
+    if (value == param.fallback(c)) return;
+    c.require(false, "{}={} applies only with {}={}", param.name, param.format(value), param.condition_key,
+              join(param.condition_values, " or "));
+  } else if (param.allowed) {
+    const ValueList values = param.allowed(c);
+    if (std::ranges::find(values, value) != values.end()) return;
+    Names allowed;
+    for (const Value& each : values) {
+      if (!contains(allowed, param.format(each))) allowed.push_back(param.format(each));
+    }
+    c.require(false, "{} must be {} here, got {}", param.name, join(allowed, " or "), param.format(value));
+  }
 }
 
 void validate(const Case& c) {
-  validate_params(c);
+  for (const Param& param : c.op->params) validate_param(c, param);
+  if (c.op->check_params) c.op->check_params(c);
   const TensorSpecs specs = c.op->tensors(c);
   for (const TensorSpec& spec : specs) {
     double elements = 1;

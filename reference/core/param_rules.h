@@ -1,11 +1,11 @@
-// The part of `validate` that needs no tensors.
+// The part of `validate` that concerns one param.
 #pragma once
 
 #include "reference/core/case.h"
 
 namespace karat {
 
-/// Checks the values that each param may take beside the others, and Op::check_params. Throws Error.
-void validate_params(const Case& c);
+/// Checks that a param has one of the values that it may take beside the earlier ones. Throws Error.
+void validate_param(const Case& c, const Param& param);
 
 }  // namespace karat

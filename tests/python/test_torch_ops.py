@@ -13,7 +13,7 @@ from karat._binding import declarations
 
 pytestmark = needs_golden_kernels
 torch = pytest.importorskip("torch")
-forms, _overload_for = karat.torch.forms, karat.torch._overload_for
+_overload_for, forms = karat.torch._overload_for, karat._torch_launcher.forms
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
@@ -148,6 +148,19 @@ def test_a_repeated_call_is_still_seen_by_modes_transforms_and_the_profiler(ops)
     assert torch.equal(torch.func.grad(lambda x: ops.add(x, x).sum())(x), torch.full_like(x, 2))
     with pytest.raises(RuntimeError, match="Expected a value of type"):
         ops.add(x, x, n=[4])
+
+
+def test_a_repeated_call_is_told_from_others_of_its_dtypes(ops):
+    x = randn(4, 4)
+    weight, wanted = torch.nn.Parameter(x), ops.gemm(x, x)
+    for _ in range(3):
+        assert torch.equal(ops.gemm(x, x), wanted) and torch.equal(ops.gemm(x[None], x), wanted[None])
+        assert ops.gemm(x, weight).requires_grad and ops.gemm(x.to("meta"), x.to("meta")).is_meta
+        assert torch.equal(torch.vmap(ops.gemm, (0, None))(x[None], x), wanted[None])
+        with torch.autocast(DEVICE, torch.bfloat16):
+            assert ops.gemm(x, x).dtype == torch.bfloat16
+        with torch.inference_mode():
+            assert ops.gemm(x, weight).is_inference()
 
 
 def test_an_in_place_call_updates_its_own_cache(ops):

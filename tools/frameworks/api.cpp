@@ -145,7 +145,7 @@ const char* karat_prepare(CallForm* form, const int64_t* layouts) {
     const auto [call, binding, is_pattern] = form->prepare(layouts);
     Json outputs = Json::array();
     for (const BoundOutput& output : binding.outputs) {
-      if (!call->c().options_of(output.name).alias.empty()) continue;
+      if (!binding.c.options_of(output.name).alias.empty()) continue;
       Shape shape;
       for (const Extent& extent : output.shape) shape.push_back(extent.value);
       outputs.push_back(Json::array({output.name, name_of(output.dtype), shape, dense_strides(shape)}));
@@ -155,11 +155,11 @@ const char* karat_prepare(CallForm* form, const int64_t* layouts) {
 }
 
 /// Null is no error here, and leaves the call to karat_prepare.
-const PreparedCall* karat_resize(CallForm* form, int64_t* layouts) {
-  return unless_it_throws<const PreparedCall*>(nullptr, [&] { return form->resize(layouts); });
+const SizedCall* karat_resize(CallForm* form, int64_t* layouts) {
+  return unless_it_throws<const SizedCall*>(nullptr, [&] { return form->resize(layouts); });
 }
 
-int64_t karat_check_contents(const CallForm* form, const PreparedCall* call, void* const* addresses) {
+int64_t karat_check_contents(const CallForm* form, const SizedCall* call, void* const* addresses) {
   return unless_it_throws<int64_t>(-1, [&] {
     form->check_contents(*call, addresses);
     return 0;
@@ -169,7 +169,7 @@ int64_t karat_check_contents(const CallForm* form, const PreparedCall* call, voi
 /// ctypes takes its time over each argument, so they come as one.
 struct LaunchRequest {
   const CallForm* form;
-  const PreparedCall* call;
+  const SizedCall* call;
   void* stream;
   char* workspace;
   size_t workspace_bytes;

@@ -28,13 +28,13 @@ CallForm::Prepared CallForm::prepare(const int64_t* layouts) {
     pattern_ = SizePattern::of(infer_form(partial_, arguments), arguments, binding, layouts);
     if (pattern_ != nullptr) patterned_ = &call;
   }
-  return {&call, std::move(binding), patterned_ == &call};
+  return {&sizes_.emplace_back(call), std::move(binding), patterned_ == &call};
 }
 
-const PreparedCall* CallForm::resize(int64_t* layouts) {
+const SizedCall* CallForm::resize(int64_t* layouts) {
   const std::scoped_lock lock(mutex_);
   if (pattern_ == nullptr || !pattern_->apply(layouts)) return nullptr;
-  return &calls_.emplace_back(*patterned_, pattern_->values(), pattern_->placements());
+  return &sizes_.emplace_back(*patterned_, pattern_->changes(), pattern_->placements());
 }
 
 std::vector<void*> CallForm::in_order(void* const* addresses) const {
@@ -43,12 +43,12 @@ std::vector<void*> CallForm::in_order(void* const* addresses) const {
   return ordered;
 }
 
-size_t CallForm::launch(const PreparedCall& call, void* const* addresses, void* stream,
+size_t CallForm::launch(const SizedCall& call, void* const* addresses, void* stream,
                         std::span<char> workspace, std::string_view state) const {
-  return call.launch_again(in_order(addresses).data(), stream, workspace, state);
+  return call.launch(in_order(addresses).data(), stream, workspace, state);
 }
 
-void CallForm::check_contents(const PreparedCall& call, void* const* addresses) const {
+void CallForm::check_contents(const SizedCall& call, void* const* addresses) const {
   call.check_contents(in_order(addresses).data());
 }
 

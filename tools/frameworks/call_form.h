@@ -16,7 +16,7 @@ namespace karat {
 class CallForm {
  public:
   struct Prepared {
-    const PreparedCall* call;  ///< which lives as long as the form
+    const SizedCall* call;  ///< which lives as long as the form
     Binding binding;
     bool is_pattern;  ///< whether resize follows this binding from now on
   };
@@ -27,13 +27,13 @@ class CallForm {
   /// Finds the case from scratch. Throws an Error that names the argument at fault.
   Prepared prepare(const int64_t* layouts);
   /// The quick way, as SizePattern::apply. Null, or an Error, means that the call needs `prepare`.
-  const PreparedCall* resize(int64_t* layouts);
+  const SizedCall* resize(int64_t* layouts);
 
-  /// As PreparedCall::launch_again. `addresses` has the arguments', and then those of the new outputs.
-  [[nodiscard]] size_t launch(const PreparedCall& call, void* const* addresses, void* stream,
+  /// As SizedCall::launch. `addresses` has the arguments', and then those of the new outputs.
+  [[nodiscard]] size_t launch(const SizedCall& call, void* const* addresses, void* stream,
                               std::span<char> workspace, std::string_view state) const;
-  /// As PreparedCall::check_contents, with the same order of addresses.
-  void check_contents(const PreparedCall& call, void* const* addresses) const;
+  /// As SizedCall::check_contents, with the same order of addresses.
+  void check_contents(const SizedCall& call, void* const* addresses) const;
 
  private:
   [[nodiscard]] std::vector<void*> in_order(void* const* addresses) const;
@@ -43,6 +43,7 @@ class CallForm {
   Arguments arguments_;
   std::mutex mutex_;
   std::deque<PreparedCall> calls_;
+  std::deque<SizedCall> sizes_;
   std::unique_ptr<SizePattern> pattern_;
   const PreparedCall* patterned_ = nullptr;  ///< the call that it was learned from
   /// For each tensor of the case, its place in `addresses`.

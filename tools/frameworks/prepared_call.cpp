@@ -10,14 +10,14 @@ namespace karat {
 namespace {
 
 /// No rule reads e2m1 codes, which stay zeros.
-Tensor gather(DType dtype, const DLTensor& layout, const void* address) {
+Tensor gather(DType dtype, const DLTensor& layout) {
   Tensor tensor(dtype, Shape(layout.shape, layout.shape + layout.ndim));
   const int64_t bytes = format_of(dtype).bits / 8, count = bytes > 0 ? count_elements(tensor.shape()) : 0;
   for (int64_t i = 0; i < count; ++i) {
     int64_t offset = 0;
     for (int64_t axis = layout.ndim - 1, rest = i; axis >= 0; rest /= layout.shape[axis--])
       offset += rest % layout.shape[axis] * layout.strides[axis];
-    std::memcpy(tensor.data() + i * bytes, static_cast<const char*>(address) + offset * bytes, bytes);
+    std::memcpy(tensor.data() + i * bytes, static_cast<const char*>(layout.data) + offset * bytes, bytes);
   }
   return tensor;
 }
@@ -33,8 +33,11 @@ PreparedCall::PreparedCall(const karat_backend& backend, Case c)
   }
   case_.require(!kernels_.empty(), "this build has no kernel for the op");
 
-  for (const Param& param : case_.op->params)
-    params_.push_back(make_param(param, values_.emplace_back(case_.value(param.name))));
+  for (const Param& param : case_.op->params) {
+    const Value& value = case_.value(param.name);
+    const std::string& text = texts_.emplace_front(param.format(value));
+    params_.push_back({param.name.c_str(), text.c_str(), as_integer(value), as_real(value)});
+  }
   strides_.reserve(specs_.size());
   for (TensorSpec& spec : specs_) {
     const std::string& alias = case_.options_of(spec.name).alias;
@@ -47,30 +50,6 @@ PreparedCall::PreparedCall(const karat_backend& backend, Case c)
           .shape = spec.shape.data(),
           .strides = strides_.emplace_back(given.empty() ? dense_strides(spec) : given).data()}});
   }
-}
-
-PreparedCall::PreparedCall(const PreparedCall& like, const std::vector<Value*>& values, Shape placements)
-    : case_{.op = like.case_.op},
-      like_(&like),
-      checks_contents_(like.checks_contents_),
-      kernels_(like.kernels_),
-      placements_(std::move(placements)),
-      params_(like.params_),
-      tensors_(like.tensors_) {
-  for (size_t p = 0; p < params_.size(); ++p) {
-    if (*values[p] != like.values_[p]) params_[p] = make_param(case_.op->params[p], *values[p]);
-  }
-  int64_t* next = placements_.data();
-  for (karat_tensor& each : tensors_) {
-    each.tensor.shape = next;
-    each.tensor.strides = next + each.tensor.ndim;
-    next = each.tensor.strides + each.tensor.ndim;
-  }
-}
-
-karat_param PreparedCall::make_param(const Param& param, const Value& value) {
-  const std::string& text = texts_.emplace_front(param.format(value));
-  return {param.name.c_str(), text.c_str(), as_integer(value), as_real(value)};
 }
 
 karat_call PreparedCall::call_on(const std::vector<karat_tensor>& tensors, void* stream) const {
@@ -115,28 +94,28 @@ std::vector<karat_tensor> PreparedCall::tensors_at(void* const* addresses) const
   return tensors;
 }
 
-void PreparedCall::check_contents(void* const* addresses) const {
+void PreparedCall::check_contents(std::span<const ParamChange> changes,
+                                  const std::vector<karat_tensor>& tensors) const {
   if (!case_.op->check_inputs) return;
-  Case c = like_->case_;
-  for (const karat_param& param : params_) c.params[param.name] = c.op->param(param.name).parse(param.text);
+  Case c = case_;
+  for (const auto& [p, value] : changes) c.params[c.op->params[p].name] = value;
   Tensors inputs;
-  for (size_t t = 0; t < tensors_.size(); ++t) {
-    const TensorSpec& spec = like_->specs_[t];
-    if (!spec.is_output()) inputs[spec.name] = gather(spec.dtype, tensors_[t].tensor, addresses[t]);
+  for (size_t t = 0; t < tensors.size(); ++t) {
+    if (!specs_[t].is_output()) inputs[specs_[t].name] = gather(specs_[t].dtype, tensors[t].tensor);
   }
   c.op->check_inputs(c, inputs);
 }
 
-KernelPlan PreparedCall::choose(const karat_call& call) const {
+PreparedCall::Choice PreparedCall::choose(const karat_call& call) const {
   KernelPlan answer;
   for (const karat_kernel* kernel : kernels_) {
     answer = ask(*kernel, call);
-    if (answer.accepts) return answer;
+    if (answer.accepts) return {kernel, answer.plan};
   }
   fail("{}: no kernel takes this call: {}", case_.op->name, answer.reason.text);
 }
 
-size_t PreparedCall::run(const KernelPlan& chosen, karat_call call, std::span<char> workspace) const {
+size_t PreparedCall::run(const Choice& chosen, karat_call call, std::span<char> workspace) const {
   if (const size_t needed = chosen.plan.workspace_bytes; needed > 0) {
     void* start = workspace.data();
     size_t room = workspace.size();
@@ -152,31 +131,53 @@ size_t PreparedCall::run(const KernelPlan& chosen, karat_call call, std::span<ch
 }
 
 size_t PreparedCall::launch(void* const* addresses, void* stream, std::span<char> workspace) const {
-  if (checks_contents_) check_contents(addresses);
   const std::vector<karat_tensor> tensors = tensors_at(addresses);
+  if (checks_contents_) check_contents({}, tensors);
   const karat_call call = call_on(tensors, stream);
   return run(choose(call), call, workspace);
 }
 
-size_t PreparedCall::launch_again(void* const* addresses, void* stream, std::span<char> workspace,
-                                  std::string_view state) const {
-  if (checks_contents_) check_contents(addresses);
-  const std::vector<karat_tensor> tensors = tensors_at(addresses);
-  karat_call call = call_on(tensors, stream);
-  std::vector<karat_param> params;
-  if (!state.empty()) {
-    params = params_;
-    call.params = params.data();
-    for (const auto& [name, value] : parse_partial_case(*case_.op, state).params) {
-      karat_param& param = params[&case_.op->param(name) - case_.op->params.data()];
-      param = {param.name, "", as_integer(value), as_real(value)};
-    }
+std::vector<karat_tensor> SizedCall::tensors_at(void* const* addresses) const {
+  std::vector<karat_tensor> tensors = like_.tensors_at(addresses);
+  if (placements_.empty()) return tensors;
+  auto* next = const_cast<int64_t*>(placements_.data());
+  for (karat_tensor& each : tensors) {
+    each.tensor.shape = next;
+    each.tensor.strides = next + each.tensor.ndim;
+    next = each.tensor.strides + each.tensor.ndim;
   }
+  return tensors;
+}
+
+void SizedCall::check_contents(void* const* addresses) const {
+  like_.check_contents(changes_, tensors_at(addresses));
+}
+
+size_t SizedCall::launch(void* const* addresses, void* stream, std::span<char> workspace,
+                         std::string_view state) const {
+  if (like_.checks_contents_) check_contents(addresses);
+  const Op& op = *like_.case_.op;
+  std::vector<karat_param> params = like_.params_;
+  // The golden kernels never read a number as text.
+  const auto change = [&](size_t p, const Value& value) {
+    const auto* word = std::get_if<std::string>(&value);
+    params[p] = {params[p].name, word != nullptr ? word->c_str() : "", as_integer(value), as_real(value)};
+  };
+  for (const auto& [p, value] : changes_) change(p, value);
+  if (!state.empty()) {
+    for (const auto& [name, value] : parse_partial_case(op, state).params)
+      change(&op.param(name) - op.params.data(), value);
+  }
+  const std::vector<karat_tensor> tensors = tensors_at(addresses);
+  karat_call call = like_.call_on(tensors, stream);
+  call.params = params.data();
+
   const auto is_aligned = [](void* address) { return reinterpret_cast<uintptr_t>(address) % 256 == 0; };
   if (!std::all_of(addresses, addresses + tensors.size(), is_aligned))
-    return run(choose(call), call, workspace);
-  if (const std::scoped_lock lock(choosing_); !for_aligned_.accepts) for_aligned_ = choose(call);
-  return run(for_aligned_, call, workspace);
+    return like_.run(like_.choose(call), call, workspace);
+  if (const std::scoped_lock lock(choosing_); for_aligned_.kernel == nullptr)
+    for_aligned_ = like_.choose(call);
+  return like_.run(for_aligned_, call, workspace);
 }
 
 }  // namespace karat

@@ -21,6 +21,16 @@ void write_dense_strides(std::span<const int64_t> shape, int64_t* strides) {
     strides[axis] = stride;
 }
 
+/// Case::value throws for a param that the case lacks, which so shows what a rule reads.
+bool throws(const std::function<void()>& rule) {
+  try {
+    rule();
+    return false;
+  } catch (const Error&) {
+    return true;
+  }
+}
+
 }  // namespace
 
 std::unique_ptr<SizePattern> SizePattern::of(const Case& form, const Arguments& arguments,
@@ -73,10 +83,28 @@ void SizePattern::learn(const Case& form, const Arguments& arguments, const Bind
     }
     tensors_.push_back(std::move(layout));
   }
+  for (const Param& param : params) values_.push_back(&c_.params.at(param.name));
+  learn_dependants(known);
+}
+
+void SizePattern::learn_dependants(const Names& known) {
+  const std::vector<Param>& params = c_.op->params;
+  Case constants = c_;
+  for (const Source& source : sources_) {
+    constants.params.erase(params[source.param].name);
+    first_values_.push_back({source.param, *values_[source.param]});
+  }
   // A dim that has neither a source nor a default stays as it is, for the shapes to confirm.
-  for (const Param& param : params) {
-    if (param.fallback && !contains(known, param.name)) defaulted_.push_back(values_.size());
-    values_.push_back(&c_.params.at(param.name));
+  for (size_t p = 0; p < params.size(); ++p) {
+    const Param& param = params[p];
+    const auto take_default = [&] { *values_[p] = param.fallback(constants); };
+    if (param.fallback && !contains(known, param.name) && throws(take_default)) {
+      constants.params.erase(param.name);
+      defaulted_.push_back(p);
+      first_values_.push_back({p, *values_[p]});
+    }
+    const bool has_rule = param.allowed || !param.condition_key.empty();
+    if (has_rule && throws([&] { validate_param(constants, param); })) checked_.push_back(&param);
   }
 }
 
@@ -112,7 +140,8 @@ bool SizePattern::apply(int64_t* layouts) {
     *values_[index] = value;
   }
   follow_dims();
-  validate_params(c_);
+  for (const Param* param : checked_) validate_param(c_, *param);
+  if (c_.op->check_params) c_.op->check_params(c_);
   placements_.clear();
   for (Layout& each : tensors_) {
     if (!std::ranges::all_of(each.spec.shape, is_usual)) return false;
@@ -126,6 +155,16 @@ bool SizePattern::apply(int64_t* layouts) {
   return true;
 }
 
+std::vector<ParamChange> SizePattern::changes() const {
+  const auto differs = [&](const ParamChange& first) { return *values_[first.param] != first.value; };
+  std::vector<ParamChange> changes;
+  changes.reserve(std::ranges::count_if(first_values_, differs));
+  for (const ParamChange& first : first_values_) {
+    if (differs(first)) changes.push_back({first.param, *values_[first.param]});
+  }
+  return changes;
+}
+
 bool SizePattern::take_input(Layout& layout, const int64_t* layouts) {
   const TensorSpec& spec = layout.spec;
   Run run = {layout.shape.start, 0};
@@ -134,11 +173,11 @@ bool SizePattern::take_input(Layout& layout, const int64_t* layouts) {
     if (product_of(run.in(layouts)) != spec.shape[axis]) return false;
     if (run.count > 1 && !std::ranges::equal(run.in(layouts), leading_.in(layouts))) return false;
   }
-  Shape& strides = c_.options[spec.name].strides;
   const int64_t* shape = layouts + layout.shape.start;
-  if (!merge_strides(layout.groups, shape, shape + layout.shape.count, strides)) return false;
-  if (strides != layout.strides) validate_placement(c_, spec);
-  layout.strides = strides;
+  if (!merge_strides(layout.groups, shape, shape + layout.shape.count, merged_)) return false;
+  if (merged_ == layout.strides) return true;
+  c_.options[spec.name].strides = layout.strides = merged_;
+  validate_placement(c_, spec);
   return true;
 }
 

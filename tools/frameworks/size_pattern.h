@@ -6,6 +6,7 @@
 #include <span>
 
 #include "tools/frameworks/binding.h"
+#include "tools/frameworks/prepared_call.h"
 
 namespace karat {
 
@@ -19,8 +20,9 @@ class SizePattern {
   /// The case is checked like any other. False, or an Error, leaves the call to bind_arguments.
   bool apply(int64_t* layouts);
 
-  /// After `apply`: each param's value, and each tensor's shape and strides in turn, in the op's terms.
-  [[nodiscard]] const std::vector<Value*>& values() const { return values_; }
+  /// After `apply`: the params that differ from the first call's, and each tensor's shape and strides in
+  /// turn, in the op's terms.
+  [[nodiscard]] std::vector<ParamChange> changes() const;
   [[nodiscard]] const Shape& placements() const { return placements_; }
 
  private:
@@ -49,6 +51,8 @@ class SizePattern {
   };
 
   void learn(const Case& form, const Arguments& arguments, const Binding& binding);
+  /// Finds the few params whose default or rule reads a size. `known` are those that take no default.
+  void learn_dependants(const Names& known);
   /// Gives the other params their defaults, and the tensors their shapes.
   void follow_dims();
   /// Whether the axes' expressions hold where the dims are not those of the first call.
@@ -60,9 +64,12 @@ class SizePattern {
   std::vector<Value*> values_;
   std::vector<Source> sources_;
   std::vector<size_t> defaulted_;
+  std::vector<const Param*> checked_;
+  std::vector<ParamChange> first_values_;  ///< of the sources and the defaulted
   std::deque<Layout> tensors_;
   Run leading_;  ///< the several axes that the first input has in place of one
   int64_t size_ = 0;
+  Shape merged_;  ///< take_input's, kept for its memory
   Shape placements_;
 };
 

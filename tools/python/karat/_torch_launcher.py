@@ -5,7 +5,7 @@ import json
 import operator
 import struct
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import starmap
 from typing import Any
 
@@ -22,16 +22,20 @@ from karat._library import backend, last_error, library
 Layouts = tuple[int, ...]
 # The values of Declaration.random_state, which are no part of a form.
 State = dict[str, int] | None
+Picker = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 # Twice as fast as torch.empty.
 _empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu
 _empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda
-_dispatch_keys, _address = torch._C._dispatch_keys, Tensor.data_ptr
+_Guard = torch._C._dynamo.guards.TensorGuards
+_matches, _address, _is_deterministic = _Guard.check, Tensor.data_ptr, torch._C._get_deterministic_algorithms
 _resize, _launch = library().karat_resize, library().karat_launch
 _DTYPES = {name: getattr(torch, held) for name, held in HELD_AS.items() if hasattr(torch, held)}
 
+# A workspace up to this size, such as a counter, is offered to the next new size unasked.
+_SMALL_WORKSPACE = 4096
 _MOST_REMEMBERED = 4096
-forms: dict[tuple[Any, ...], "Form"] = {}
+forms: dict[tuple[Any, ...], list["Form"]] = {}
 _remembered = 0
 
 
@@ -46,7 +50,7 @@ def _count_one_more() -> None:
 
 def remember(key: tuple[Any, ...], form: "Form") -> "Form":
     _count_one_more()
-    forms[key] = form
+    forms.setdefault(key, []).append(form)
     return form
 
 
@@ -62,6 +66,18 @@ def device_of(
 
 def _filled(device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def _picker(places: Sequence[int]) -> Picker:
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
+def _guard_for(tensor: Tensor) -> Any:
+    """Accepts tensors of its class, dtype, rank, device and dispatch keys, faster than Python reads those."""
+    free = [[None] * tensor.ndim]
+    return _Guard(tensor, dynamic_dims_sizes=free, dynamic_dims_strides=free)
 
 
 class Call:
@@ -91,15 +107,21 @@ class Call:
         return rule and {name: names.index(name) for name in rule[1] if name in names}
 
     @functools.cached_property
-    def constants(self) -> list[int]:
-        """The places of the outputs that are not differentiable."""
-        return [at for at, name in enumerate(self.output_names) if at > 0 and name not in FURTHER_OUTPUTS]
+    def pick_saved(self) -> Picker:
+        return _picker(list((self.saved or {}).values()))
+
+    @functools.cached_property
+    def pick_constants(self) -> Picker:
+        """From the outputs, those that are not differentiable."""
+        names = enumerate(self.output_names)
+        return _picker([at for at, name in names if at > 0 and name not in FURTHER_OUTPUTS])
 
 
 class Form(Call):
     """What calls of every size share: the attributes, the device, and the inputs' dtypes and ranks."""
 
     _handle = None
+    _usual_workspace = 0
 
     def __init__(self, op: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         given = dict(zip(op.inputs, args, strict=False)) | dict(kwargs)
@@ -112,6 +134,7 @@ class Form(Call):
         self._device, self._gpu, self._is_on_gpu = device, device.index, device.type == "cuda"
         if self._is_on_gpu:
             torch.cuda.init()  # an op may have no input that has done it
+        self.guards = [_guard_for(each) for each in tensors.values()]
         self._arguments = [Argument(name, dtype_name(each), each.shape) for name, each in tensors.items()]
         self._updated = [at for at, name in enumerate(tensors) if op.is_in_place and name in op.updated]
         self._handle = library().karat_new_form(
@@ -165,7 +188,7 @@ class Form(Call):
             if call := _resize(self._handle, buffer.buffer_info()[0]):
                 numbers = tuple(buffer)
                 outputs = [(numbers[shape], numbers[strides], dtype) for shape, strides, dtype in places]
-                return self._sizes.setdefault(layouts, [call, outputs, (), 0])
+                return self._sizes.setdefault(layouts, [call, outputs, (), self._usual_workspace])
         return self._sizes.setdefault(layouts, self._prepare(layouts))
 
     def check_contents(self, tensors: Sequence[Tensor], layouts: Layouts) -> None:
@@ -187,7 +210,7 @@ class Form(Call):
                 with torch.cuda.device(self._device):
                     return self.launch(tensors, layouts, state)
             stream, empty = torch._C._cuda_getCurrentRawStream(current), _empty_strided_cuda
-        if torch._C._get_deterministic_algorithms():  # which fills what no kernel writes
+        if _is_deterministic():  # which fills what no kernel writes
             empty = functools.partial(_filled, self._device)
         call, allocations, copied, size = sized = self._sizes.get(layouts) or self._add_size(layouts)
         if copied:
@@ -207,12 +230,14 @@ class Form(Call):
             if size < 0:
                 raise last_error()
             sized[3] = size
+            if size <= _SMALL_WORKSPACE:
+                self._usual_workspace = size
 
 
 def describe(
     op: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any], is_dispatched: bool
-) -> tuple[tuple[Any, ...], list[Tensor], Layouts, State]:
-    """Splits a call into the key of its form and the arguments of Form.launch."""
+) -> tuple[tuple[Any, ...], Form | None, list[Tensor], Layouts, State]:
+    """Splits a call into the key of its form, that form if it is known, and the arguments of Form.launch."""
     key: list[Any] = [op, is_dispatched]
     tensors, state = [], None
     layouts: Layouts = ()
@@ -226,17 +251,20 @@ def describe(
         args = (*args, *kwargs.values())
     for each in args:
         if isinstance(each, Tensor):
-            strides = each.stride()
-            key += each.dtype, len(strides), each.get_device(), _dispatch_keys(each).raw_repr()
-            layouts = (*layouts, *each.shape, *strides)
+            key.append(each.dtype)
+            layouts = (*layouts, *each.shape, *each.stride())
             tensors.append(each)
         else:
             key.append(each)
-    return tuple(key), tensors, layouts, state
+    whole = tuple(key)
+    for form in forms.get(whole, ()):
+        if all(map(_matches, form.guards, tensors)):
+            return whole, form, tensors, layouts, state
+    return whole, None, tensors, layouts, state
 
 
 def find_form(
     op: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Form, list[Tensor], Layouts, State]:
-    key, tensors, layouts, state = describe(op, args, kwargs, True)
-    return forms.get(key) or remember(key, Form(op, args, kwargs)), tensors, layouts, state
+    key, form, tensors, layouts, state = describe(op, args, kwargs, True)
+    return form or remember(key, Form(op, args, kwargs)), tensors, layouts, state

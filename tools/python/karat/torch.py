@@ -17,7 +17,7 @@ from karat._errors import Error
 from karat._gradients import Backward, Tensors, no_gradient, rule_of
 from karat._plan import Plan, plan
 from karat._tensors import assert_correct
-from karat._torch_launcher import Call, Form, Layouts, State, describe, device_of, find_form, forms, remember
+from karat._torch_launcher import Call, Form, Layouts, State, describe, device_of, find_form, remember
 
 __all__ = ["checking", "ops"]
 
@@ -42,7 +42,7 @@ _LEFT_OUT = {
     ("attention_bwd", _MODIFIED): {"b", "h", "hk", "d", "dvo", "tq", "tkv"},
 }
 # Every eager call asks these.
-_thread_keys, _has_torch_function = torch._C._dispatch_tls_local_include_set, torch._C._has_torch_function
+_count_dispatch_modes, _has_torch_function = torch._C._len_torch_dispatch_stack, torch._C._has_torch_function
 _any_requires_grad, _is_deterministic = torch._C._any_requires_grad, torch._C._get_deterministic_algorithms
 
 ops = torch.ops.karat
@@ -186,8 +186,8 @@ class _Differentiable(torch.autograd.function._SingleLevelFunction):  # type: ig
         ctx.call = arguments, _is_deterministic()
         if call.saved is not None:
             # What save_for_backward, mark_non_differentiable and set_materialize_grads do.
-            ctx.to_save = tuple(map((inputs + outputs).__getitem__, call.saved.values()))
-            ctx.non_differentiable = tuple(map(outputs.__getitem__, call.constants))
+            ctx.to_save = call.pick_saved(inputs + outputs)
+            ctx.non_differentiable = call.pick_constants(outputs)
             ctx.materialize_grads = False
         return outputs
 
@@ -246,6 +246,15 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return (tensor.is_cuda or tensor.is_cpu) and _has_only(torch._C._dispatch_keys(tensor), usual)
 
 
+def _may_skip_dispatcher(op: Declaration, tensors: Sequence[Tensor]) -> bool:
+    """A form's guards also see the thread's dispatch keys, so this holds for all calls that they accept."""
+    return (
+        not torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
+        and not (op.name in _AUTOCAST and torch._C._is_any_autocast_enabled())
+        and all(map(_is_ordinary, tensors))
+    )
+
+
 class _Packet(torch._ops.OpOverloadPacket):  # type: ignore[misc]
     """Takes a repeated eager call straight to the kernel: the dispatcher would take longer than the launch.
 
@@ -257,22 +266,20 @@ class _Packet(torch._ops.OpOverloadPacket):  # type: ignore[misc]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         op = self._declaration
         if (
-            _thread_keys().raw_repr() & _UNUSUAL_KEYS
+            _count_dispatch_modes()
             or _has_torch_function((*args, *kwargs.values()) if kwargs else args)
-            or (op.name in _AUTOCAST and torch._C._is_any_autocast_enabled())
             or forward_ad._current_level >= 0
             or profiler._is_profiler_enabled
         ):
             return self._op(*args, **_within_schema(op, kwargs))
         try:
-            key, tensors, layouts, state = describe(op, args, kwargs, False)
-            form = forms.get(key)
+            key, form, tensors, layouts, state = describe(op, args, kwargs, False)
         except (TypeError, RuntimeError):  # the dispatcher says what is wrong
             return self._op(*args, **_within_schema(op, kwargs))
         if form is not None:
             return _launch(form, tensors, layouts, state)
         result = self._op(*args, **_within_schema(op, kwargs))
-        if all(map(_is_ordinary, tensors)):
+        if tensors and _may_skip_dispatcher(op, tensors):
             remember(key, Form(op, args, kwargs))
         return result
 
