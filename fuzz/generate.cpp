@@ -193,13 +193,17 @@ std::optional<Case> Generator::with_copies(Draw& draw, uint64_t turn) const {
   for (size_t passes = 0; passes < 2 * dims.size(); ++passes) {
     const Param& dim = *dims[(turn + passes) % dims.size()];
     int trials_left = 16;  // each runs the reference
-    const auto attempt = [&](const Filter& filter, int /*tries*/) {
-      std::optional<Case> c =
-          trials_left > 0 ? small_case(op_, filter & dense, draw, 1, false, Contents::plain) : std::nullopt;
+    const auto attempt = [&](const Filter& filter, int tries) -> std::optional<Case> {
+      // A search in vain takes seconds, so only the filter whose turn it is gets a long one.
+      const bool is_worth_it = &filter == &filters_[turn % filters_.size()] || tries < kTriesPerDim;
+      if (trials_left == 0 || !is_worth_it ||
+          std::ranges::count(filter.terms(), kCopiesGuard, &Term::key) > 0)
+        return std::nullopt;
+      std::optional<Case> c = small_case(op_, filter & dense, draw, 1, false, Contents::plain);
       if (c) c = copied_past_2_31(std::move(*c), dim, filter, passes >= dims.size());
       if (!c || !find_dependence(*c, make_inputs(*c), *Copies::of(*c))) return c;
       --trials_left;
-      return std::optional<Case>();
+      return std::nullopt;
     };
     if (auto c = first_of(filters_, turn, 1024, attempt)) return c;
   }
