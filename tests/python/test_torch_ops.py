@@ -115,6 +115,15 @@ def test_a_new_size_is_not_worked_out_from_scratch(ops, monkeypatch):
     calls(3)
 
 
+def test_a_forgotten_size_is_worked_out_again(ops, monkeypatch):
+    monkeypatch.setattr("karat._torch_launcher._MOST_RESIZED", 2)
+    forms.clear()
+    for n in [*range(1, 8)] * 2:
+        x = randn(n)
+        assert torch.equal(ops.add(x, x), 2 * x)
+    assert all(len(form._sizes) <= 3 for alike in forms.values() for form in alike)
+
+
 def test_a_new_size_is_checked_like_the_first(ops):
     x, q = randn(2, 3, 8), randn(1, 4, 4, 8)
     for _ in range(3):
@@ -125,6 +134,10 @@ def test_a_new_size_is_checked_like_the_first(ops):
         ops.add(x, randn(3, 2, 8))
     with pytest.raises(karat.Error, match="hk"):
         ops.attention_fwd(q, q[:, :, :3], q[:, :, :3])
+    for n in (4, 4, 2):
+        ops.attention_fwd(q[:, :n], q, q, bias=randn(1, 4, n, 4), bias_type="pre_scale")
+    with pytest.raises(karat.Error, match="bias"):
+        ops.attention_fwd(q, q, q, bias=randn(1, 2, 4, 4), bias_type="pre_scale")
 
 
 def test_a_repeated_call_is_still_seen_by_modes_transforms_and_the_profiler(ops):
@@ -156,9 +169,12 @@ def test_a_repeated_call_is_told_from_others_of_its_dtypes(ops):
     for _ in range(3):
         assert torch.equal(ops.gemm(x, x), wanted) and torch.equal(ops.gemm(x[None], x), wanted[None])
         assert ops.gemm(x, weight).requires_grad and ops.gemm(x.to("meta"), x.to("meta")).is_meta
+        assert ops.gemm(x, 1 * weight).requires_grad and not ops.gemm(x, x).requires_grad
         assert torch.equal(torch.vmap(ops.gemm, (0, None))(x[None], x), wanted[None])
         with torch.autocast(DEVICE, torch.bfloat16):
             assert ops.gemm(x, x).dtype == torch.bfloat16
+        with torch.no_grad():
+            assert not ops.gemm(1 * x, weight.expand(4, 4)).requires_grad
         with torch.inference_mode():
             assert ops.gemm(x, weight).is_inference()
 

@@ -154,9 +154,15 @@ const char* karat_prepare(CallForm* form, const int64_t* layouts) {
   });
 }
 
+SizedCalls* karat_new_sizes() {
+  return unless_it_throws<SizedCalls*>(nullptr, [] { return new SizedCalls; });
+}
+
+void karat_release_sizes(SizedCalls* sizes) { delete sizes; }
+
 /// Null is no error here, and leaves the call to karat_prepare.
-const SizedCall* karat_resize(CallForm* form, int64_t* layouts) {
-  return unless_it_throws<const SizedCall*>(nullptr, [&] { return form->resize(layouts); });
+const SizedCall* karat_resize(CallForm* form, SizedCalls* owner, int64_t* layouts) {
+  return unless_it_throws<const SizedCall*>(nullptr, [&] { return form->resize(layouts, *owner); });
 }
 
 int64_t karat_check_contents(const CallForm* form, const SizedCall* call, void* const* addresses) {

@@ -31,10 +31,10 @@ CallForm::Prepared CallForm::prepare(const int64_t* layouts) {
   return {&sizes_.emplace_back(call), std::move(binding), patterned_ == &call};
 }
 
-const SizedCall* CallForm::resize(int64_t* layouts) {
+const SizedCall* CallForm::resize(int64_t* layouts, SizedCalls& owner) {
   const std::scoped_lock lock(mutex_);
   if (pattern_ == nullptr || !pattern_->apply(layouts)) return nullptr;
-  return &sizes_.emplace_back(*patterned_, pattern_->changes(), pattern_->placements());
+  return &owner.emplace_back(*patterned_, pattern_->changes(), pattern_->placements());
 }
 
 std::vector<void*> CallForm::in_order(void* const* addresses) const {

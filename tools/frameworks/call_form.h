@@ -13,6 +13,8 @@
 
 namespace karat {
 
+using SizedCalls = std::deque<SizedCall>;
+
 class CallForm {
  public:
   struct Prepared {
@@ -26,8 +28,9 @@ class CallForm {
 
   /// Finds the case from scratch. Throws an Error that names the argument at fault.
   Prepared prepare(const int64_t* layouts);
-  /// The quick way, as SizePattern::apply. Null, or an Error, means that the call needs `prepare`.
-  const SizedCall* resize(int64_t* layouts);
+  /// The quick way, as SizePattern::apply, which adds the call to `owner`. Null, or an Error, means that the
+  /// call needs `prepare`.
+  const SizedCall* resize(int64_t* layouts, SizedCalls& owner);
 
   /// As SizedCall::launch. `addresses` has the arguments', and then those of the new outputs.
   [[nodiscard]] size_t launch(const SizedCall& call, void* const* addresses, void* stream,
@@ -43,7 +46,7 @@ class CallForm {
   Arguments arguments_;
   std::mutex mutex_;
   std::deque<PreparedCall> calls_;
-  std::deque<SizedCall> sizes_;
+  SizedCalls sizes_;  ///< one for each of those
   std::unique_ptr<SizePattern> pattern_;
   const PreparedCall* patterned_ = nullptr;  ///< the call that it was learned from
   /// For each tensor of the case, its place in `addresses`.

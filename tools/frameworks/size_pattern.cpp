@@ -65,6 +65,10 @@ void SizePattern::learn(const Case& form, const Arguments& arguments, const Bind
 
   for (const TensorSpec& spec : binding.c.tensors()) {
     Layout layout = {.spec = spec, .groups = binding.groups[tensors_.size()], .strides = spec.shape};
+    for (const DimExpr& axis : spec.axes) {
+      const Names keys = axis.keys();
+      layout.dims.push_back(keys.size() == 1 && axis == c_.dim(keys[0]) ? &c_.value(keys[0]) : nullptr);
+    }
     for (const Layout& each : tensors_) {
       if (each.spec.name == c_.options_of(spec.name).alias) layout.alias = &each;
     }
@@ -98,13 +102,18 @@ void SizePattern::learn_dependants(const Names& known) {
   for (size_t p = 0; p < params.size(); ++p) {
     const Param& param = params[p];
     const auto take_default = [&] { *values_[p] = param.fallback(constants); };
-    if (param.fallback && !contains(known, param.name) && throws(take_default)) {
+    const bool is_defaulted = param.fallback && !contains(known, param.name);
+    if (is_defaulted && throws(take_default)) {
       constants.params.erase(param.name);
       defaulted_.push_back(p);
       first_values_.push_back({p, *values_[p]});
     }
-    const bool has_rule = param.allowed || !param.condition_key.empty();
-    if (has_rule && throws([&] { validate_param(constants, param); })) checked_.push_back(&param);
+    // A param that does not apply only has to keep its default.
+    const auto check = [&] {
+      if (param.applies(constants) ? param.allowed != nullptr : !is_defaulted)
+        validate_param(constants, param);
+    };
+    if (throws(check)) checked_.push_back(&param);
   }
 }
 
@@ -112,8 +121,10 @@ void SizePattern::follow_dims() {
   for (const size_t param : defaulted_) *values_[param] = c_.op->params[param].fallback(c_);
   const DimExpr::Lookup known = known_in(c_);
   for (Layout& each : tensors_) {
-    std::ranges::transform(each.spec.axes, each.spec.shape.begin(),
-                           [&](const DimExpr& axis) { return axis.evaluate(known).value_or(0); });
+    std::ranges::transform(
+        each.spec.axes, each.dims, each.spec.shape.begin(), [&](const DimExpr& axis, const Value* dim) {
+          return dim != nullptr ? std::get<int64_t>(*dim) : axis.evaluate(known).value_or(0);
+        });
   }
 }
 

@@ -48,6 +48,7 @@ class SizePattern {
     Run shape;     ///< which its strides follow; none for an output that is updated in place
     Shape strides;
     const Layout* alias = nullptr;
+    std::vector<const Value*> dims;  ///< for each axis that is simply a dim, which then needs no look-up
   };
 
   void learn(const Case& form, const Arguments& arguments, const Binding& binding);

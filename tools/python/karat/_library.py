@@ -23,7 +23,9 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "karat_new_form": (c_void_p, _BACKEND, c_char_p, c_char_p),
     "karat_release_form": (None, c_void_p),
     "karat_prepare": (c_char_p, c_void_p, c_char_p),
-    "karat_resize": (c_void_p, c_void_p, c_void_p),
+    "karat_new_sizes": (c_void_p,),
+    "karat_release_sizes": (None, c_void_p),
+    "karat_resize": (c_void_p, c_void_p, c_void_p, c_void_p),
     "karat_check_contents": (c_int64, c_void_p, c_void_p, c_char_p),
     "karat_launch": (c_int64, c_char_p, c_char_p),
     "karat_xla_handler": (c_void_p, _BACKEND),
@@ -35,6 +37,7 @@ def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(install_root() / "lib" / "libkarat_frameworks.so"))
     for name, (result, *arguments) in _PROTOTYPES.items():
         getattr(loaded, name).restype, getattr(loaded, name).argtypes = result, arguments
+    loaded.karat_launch.argtypes = None  # type: ignore[assignment] # bytes pass as they are, and sooner
     return loaded
 
 

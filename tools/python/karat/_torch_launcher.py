@@ -5,7 +5,7 @@ import json
 import operator
 import struct
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import starmap
 from typing import Any
 
@@ -29,18 +29,22 @@ _empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu
 _empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda
 _Guard = torch._C._dynamo.guards.TensorGuards
 _matches, _address, _is_deterministic = _Guard.check, Tensor.data_ptr, torch._C._get_deterministic_algorithms
+_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 _resize, _launch = library().karat_resize, library().karat_launch
 _DTYPES = {name: getattr(torch, held) for name, held in HELD_AS.items() if hasattr(torch, held)}
 
 # A workspace up to this size, such as a counter, is offered to the next new size unasked.
 _SMALL_WORKSPACE = 4096
+# Of each form's sizes that were worked out from another. That is quick, and fresh memory for more is not.
+_MOST_RESIZED = 256
 _MOST_REMEMBERED = 4096
 forms: dict[tuple[Any, ...], list["Form"]] = {}
 _remembered = 0
 
 
 def _count_one_more() -> None:
-    """Of forms and their sizes together."""
+    """Of forms and the sizes that they have found from scratch."""
     global _remembered
     _remembered += 1
     if _remembered > _MOST_REMEMBERED:
@@ -75,7 +79,7 @@ def _picker(places: Sequence[int]) -> Picker:
 
 
 def _guard_for(tensor: Tensor) -> Any:
-    """Accepts tensors of its class, dtype, rank, device and dispatch keys, faster than Python reads those."""
+    """Accepts tensors that differ only in their sizes and strides, faster than Python could tell."""
     free = [[None] * tensor.ndim]
     return _Guard(tensor, dynamic_dims_sizes=free, dynamic_dims_strides=free)
 
@@ -85,8 +89,9 @@ class Call:
 
     output_names: list[str]
 
-    def __init__(self, op: Declaration, input_names: Iterable[str], attributes: Mapping[str, Any]) -> None:
-        self.op, self.input_names, self.attributes = op, list(input_names), dict(attributes)
+    def __init__(self, op: Declaration, inputs: Mapping[str, Tensor], attributes: Mapping[str, Any]) -> None:
+        self.op, self.input_names, self.attributes = op, list(inputs), dict(attributes)
+        self.requires_grad = any(each.requires_grad for each in inputs.values())
         self._gives_list = op.gives_list(attributes) and not op.is_in_place
 
     def launch(self, tensors: Sequence[Tensor], layouts: Layouts, state: State) -> list[Tensor]:
@@ -95,9 +100,9 @@ class Call:
     def binding(self, layouts: Layouts, state: State) -> Binding:
         raise NotImplementedError
 
-    def result(self, outputs: Sequence[Tensor]) -> Any:
+    def result(self, outputs: list[Tensor]) -> Any:
         if self._gives_list:
-            return list(outputs)
+            return outputs
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
     @functools.cached_property
@@ -115,6 +120,16 @@ class Call:
         """From the outputs, those that are not differentiable."""
         names = enumerate(self.output_names)
         return _picker([at for at, name in names if at > 0 and name not in FURTHER_OUTPUTS])
+
+
+class _Resized:
+    """Owns the calls that karat_resize makes, for as long as a form or a launch holds one of them."""
+
+    def __init__(self) -> None:
+        self.handle, self.room = library().karat_new_sizes(), _MOST_RESIZED
+
+    def __del__(self, release: Any = library().karat_release_sizes) -> None:  # noqa: B008 (globals go at exit)
+        release(self.handle)
 
 
 class Form(Call):
@@ -142,9 +157,11 @@ class Form(Call):
         )
         if self._handle is None:
             raise last_error()
-        # By layouts: the prepared call, each output's shape, strides and dtype, the inputs to copy first, and
-        # the size of the workspace.
+        # By layouts: the prepared call, each output's shape, strides and dtype, the inputs to copy first, the
+        # size of the workspace, and the call's owner.
         self._sizes: dict[Layouts, list[Any]] = {}
+        self._from_scratch: dict[Layouts, list[Any]] = {}
+        self._resized = _Resized()
         # Where karat_resize leaves each output's shape and strides, after the layouts, and its dtype.
         self._pattern: tuple[Layouts, list[tuple[slice, slice, torch.dtype]]] | None = None
 
@@ -160,6 +177,7 @@ class Form(Call):
 
     def _prepare(self, layouts: Layouts) -> list[Any]:
         """Finds the case from scratch."""
+        _count_one_more()
         text = library().karat_prepare(self._handle, struct.pack(f"{len(layouts)}q", *layouts))
         if text is None:
             raise last_error()
@@ -178,22 +196,25 @@ class Form(Call):
                 places.append((slice(start, middle), slice(middle, end), _DTYPES[dtype]))
             self._pattern = (0,) * (end - len(layouts)), places
         allocations = [(tuple(shape), tuple(strides), _DTYPES[dtype]) for _, dtype, shape, strides in outputs]
-        return [call, allocations, [self.input_names.index(name) for name in copied], 0]
+        return [call, allocations, [self.input_names.index(name) for name in copied], 0, None]
 
     def _add_size(self, layouts: Layouts) -> list[Any]:
-        _count_one_more()
         if self._pattern is not None:
-            room, places = self._pattern
+            if self._resized.room <= 0:
+                self._sizes, self._resized = self._from_scratch.copy(), _Resized()
+            (room, places), owner = self._pattern, self._resized
             buffer = array("q", layouts + room)
-            if call := _resize(self._handle, buffer.buffer_info()[0]):
+            if call := _resize(self._handle, owner.handle, buffer.buffer_info()[0]):
+                owner.room -= 1
                 numbers = tuple(buffer)
                 outputs = [(numbers[shape], numbers[strides], dtype) for shape, strides, dtype in places]
-                return self._sizes.setdefault(layouts, [call, outputs, (), self._usual_workspace])
-        return self._sizes.setdefault(layouts, self._prepare(layouts))
+                return self._sizes.setdefault(layouts, [call, outputs, (), self._usual_workspace, owner])
+        sized = self._sizes[layouts] = self._from_scratch[layouts] = self._prepare(layouts)
+        return sized
 
     def check_contents(self, tensors: Sequence[Tensor], layouts: Layouts) -> None:
         """Raises an Error for an index out of range and the like. It copies the inputs to the host."""
-        call, allocations, copied, _ = self._sizes.get(layouts) or self._add_size(layouts)
+        call, allocations, copied, _, _owner = self._sizes.get(layouts) or self._add_size(layouts)
         given = [each.contiguous() if at in copied else each for at, each in enumerate(tensors)]
         on_host = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu") for x in given]
         for target, source in zip(on_host, given, strict=True):
@@ -205,14 +226,14 @@ class Form(Call):
     def launch(self, tensors: Sequence[Tensor], layouts: Layouts, state: State) -> list[Tensor]:
         stream, empty = 0, _empty_strided_cpu
         if self._is_on_gpu:
-            current = torch._C._cuda_getDevice()
+            current = _current_gpu()
             if self._gpu != current and self._gpu is not None:
                 with torch.cuda.device(self._device):
                     return self.launch(tensors, layouts, state)
-            stream, empty = torch._C._cuda_getCurrentRawStream(current), _empty_strided_cuda
+            stream, empty = _current_stream(current), _empty_strided_cuda
         if _is_deterministic():  # which fills what no kernel writes
             empty = functools.partial(_filled, self._device)
-        call, allocations, copied, size = sized = self._sizes.get(layouts) or self._add_size(layouts)
+        call, allocations, copied, size, _ = sized = self._sizes.get(layouts) or self._add_size(layouts)
         if copied:
             tensors = [each.contiguous() if at in copied else each for at, each in enumerate(tensors)]
         if self._updated:
@@ -223,7 +244,7 @@ class Form(Call):
         while True:
             workspace = empty((size,), (1,), torch.uint8) if size else None
             start = 0 if workspace is None else _address(workspace)
-            addresses = map(_address, (*tensors, *outputs))
+            addresses = map(_address, [*tensors, *outputs])
             size = _launch(self._pack(self._handle, call, stream, start, size, *addresses), words)
             if size == 0:
                 return outputs

@@ -212,11 +212,11 @@ class _Differentiable(torch.autograd.function._SingleLevelFunction):  # type: ig
 
 def _launch(call: Call, tensors: Sequence[Tensor], layouts: Layouts, state: State) -> Any:
     """Launches a call, and records it for autograd if that is wanted."""
-    if not (_any_requires_grad(*tensors) and torch.is_grad_enabled()):
+    if not (call.requires_grad and torch.is_grad_enabled()):
         return call.result(call.launch(tensors, layouts, state))
     if call.op.is_in_place:
         raise Error(f"{call.op.title} has no gradient; call it under torch.no_grad(), or detach its inputs")
-    return call.result(_Differentiable.apply((call, layouts, state), *tensors))
+    return call.result([*_Differentiable.apply((call, layouts, state), *tensors)])
 
 
 def _has_tangent(tensor: Tensor | None) -> bool:
