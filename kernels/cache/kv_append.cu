@@ -1,6 +1,7 @@
 // kv_append. A thread moves one or two packs of a key, and the same of its value.
 #include "common/divisor.cuh"
 #include "common/in_place.h"
+#include "common/overlap.cuh"
 #include "common/strided.cuh"
 #include "common/whole_packs.cuh"
 #include "karat/cache.h"
@@ -61,6 +62,8 @@ constexpr int kPacks = kIsWhole ? 4 / kBytes : 1;
 template <int kBytes, bool kIsWhole>
 __global__ void __launch_bounds__(kItemThreads, kIsWhole ? 4 : 2)
     append_kernel(const __grid_constant__ Append p) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   for (int64_t item = first_item(); item < p.items; item += item_stride()) {
     const auto [row, lane] = p.lanes.into(item);
     const auto [token, head] = p.heads.into(row);
@@ -161,7 +164,7 @@ void run_portable(const KvAppendArgs& args, const Launch& launch) {
         .lanes = Divisor(lanes),
         .heads = Divisor(args.k.shape[1]),
         .items = args.k.shape[0] * args.k.shape[1] * lanes};
-    launch_kernel(is_whole ? append_kernel<bytes, true> : append_kernel<bytes, false>,
+    launch_overlapped(is_whole ? append_kernel<bytes, true> : append_kernel<bytes, false>,
                   grid_of_items(p.items, launch), launch, p);
   });
 }

@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "common/divisor.cuh"
+#include "common/overlap.cuh"
 #include "common/strided.cuh"
 #include "common/whole_packs.cuh"
 #include "karat/cache.h"
@@ -25,6 +26,8 @@ struct Merge {
 template <int kBytes, bool kIsWhole, int kPacks, int kBatch>
 __global__ void __launch_bounds__(kItemThreads, kIsWhole&& kPacks == 1 ? 4 : 3)
     merge_kernel(const __grid_constant__ Merge p) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   for (int64_t item = first_item(); item < p.items; item += item_stride()) {
     const auto [row, lane] = p.lanes.into(item);
     const auto [token, head] = p.heads.into(row);
@@ -89,7 +92,7 @@ void launch_merge(const MergeAttentionArgs& args, const Launch& launch) {
                    .to_base_2 = args.lse_is_base_2 ? 1 : std::numbers::log2e_v<float>,
                    .from_base_2 = args.lse_is_base_2 ? 1 : std::numbers::ln2_v<float>,
                    .plus_inf_is_empty = args.plus_inf_is_empty};
-  launch_kernel(merge_kernel<kBytes, kIsWhole, kPacks, kBatch>, grid_of_items(p.items, launch), launch, p);
+  launch_overlapped(merge_kernel<kBytes, kIsWhole, kPacks, kBatch>, grid_of_items(p.items, launch), launch, p);
 }
 
 /// With whole packs, a thread has 64 bytes in flight.

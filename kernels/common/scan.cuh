@@ -6,10 +6,11 @@
 namespace karat::kernels {
 
 /// The sum over this lane and the ones before it.
-__device__ __forceinline__ uint64_t warp_scan(uint64_t value) {
+template <class T>
+__device__ __forceinline__ T warp_scan(T value) {
 #pragma unroll
   for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
-    const uint64_t earlier = __shfl_up_sync(kWholeWarp, value, distance);
+    const T earlier = __shfl_up_sync(kWholeWarp, value, distance);
     if (threadIdx.x % kWarpSize >= distance) value += earlier;
   }
   return value;

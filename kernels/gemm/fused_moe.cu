@@ -3,6 +3,7 @@
 #include "karat/fused_moe.h"
 
 #include "common/checks.h"
+#include "common/overlap.cuh"
 #include "common/strided.cuh"
 #include "gemm/families.h"
 #include "gemm/workspace.h"
@@ -13,28 +14,24 @@
 namespace karat::kernels {
 namespace {
 
-/// Numbers the experts from `offset`, with -1 for those that are elsewhere.
-__global__ void __launch_bounds__(kItemThreads)
-    localize_kernel(Strided<2> ids, int* local, int64_t routes, int offset, int64_t experts) {
-  for (int64_t route = first_item(); route < routes; route += item_stride()) {
-    const auto [token, choice] = divide(route, ids.length);
-    const int64_t expert = int64_t{ids.at<int>(token, choice)} - offset;
-    local[route] = expert >= 0 && expert < experts ? static_cast<int>(expert) : -1;
-  }
-}
+struct Scales {
+  Strided<2> of_tokens, row_of, of_rows;
+  int64_t items;
+};
 
 /// Gives each route's row the scales of its token.
-__global__ void __launch_bounds__(kItemThreads)
-    permute_scales_kernel(Strided<2> scales, Strided<2> row_of, Strided<2> permuted, int64_t items) {
-  for (int64_t item = first_item(); item < items; item += item_stride()) {
-    const auto [route, block] = divide(item, scales.length);
-    const auto [token, choice] = divide(route, row_of.length);
-    const int row = row_of.at<int>(token, choice);
-    if (row < 0) continue;
-    if (scales.dtype == DType::f32) {
-      permuted.at<float>(row, block) = scales.at<float>(token, block);
-    } else {
-      permuted.at<uint8_t>(row, block) = scales.at<uint8_t>(token, block);
+__global__ void __launch_bounds__(kItemThreads) permute_scales_kernel(const __grid_constant__ Scales p) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  for (int64_t item = first_item(); item < p.items; item += item_stride()) {
+    const auto [route, block] = divide(item, p.of_tokens.length);
+    const auto [token, choice] = divide(route, p.row_of.length);
+    const int row = p.row_of.at<int>(token, choice);
+    if (p.of_tokens.dtype == DType::f32) {
+      const float scale = p.of_tokens.at<float>(token, block);
+      if (row >= 0) p.of_rows.at<float>(row, block) = scale;
+    } else if (row >= 0) {
+      p.of_rows.at<uint8_t>(row, block) = p.of_tokens.at<uint8_t>(token, block);
     }
   }
 }
@@ -49,14 +46,14 @@ class Layer {
     const auto indices = [&](std::initializer_list<int64_t> shape, int64_t count) {
       return TensorView::dense(workspace_.take<int>(count), DType::i32, shape);
     };
-    const auto by_route = [&] { return indices({args.ids.shape[0], args.ids.shape[1]}, routes); };
-    permute_ = {.ids = by_route(),
+    permute_ = {.ids = args.ids,
                 .order = indices({routes}, routes),
                 .offsets = indices({experts + 1}, experts + 1),
                 .block_expert = indices({routes}, routes),
-                .row_of = by_route(),
+                .row_of = indices({args.ids.shape[0], args.ids.shape[1]}, routes),
                 .x = args.x,
-                .y = workspace_.take_matrix(args.x.dtype, routes, n)};
+                .y = workspace_.take_matrix(args.x.dtype, routes, n),
+                .expert_offset = args.expert_offset};
     if (args.x_scale.present())
       x_scale_ = workspace_.take_matrix(args.x_scale.dtype, routes, args.x_scale.shape[1]);
     const TensorView gated = workspace_.take_matrix(args.out.dtype, routes, f);
@@ -90,14 +87,10 @@ class Layer {
   }
 
   void run(const Family& family) const {
-    const int64_t routes = args_.ids.size();
-    launch_kernel(localize_kernel, grid_of_items(routes, launch_), launch_, Strided<2>(args_.ids),
-                  static_cast<int*>(permute_.ids.data), routes, args_.expert_offset, args_.w1.shape[0]);
     kernels::run(permute_, launch_);
     if (x_scale_.present()) {
-      launch_kernel(permute_scales_kernel, grid_of_items(x_scale_.size(), launch_), launch_,
-                    Strided<2>(args_.x_scale), Strided<2>(permute_.row_of), Strided<2>(x_scale_),
-                    x_scale_.size());
+      launch_overlapped(permute_scales_kernel, grid_of_items(x_scale_.size(), launch_), launch_,
+                        Scales{args_.x_scale, permute_.row_of, x_scale_, x_scale_.size()});
     }
     family.run(up_, launch_, Splitting::never);
     if (quantizes()) kernels::run(quantize_, launch_);

@@ -2,8 +2,9 @@
 //
 // In `portable`, a warp ranks the routes of one chunk among those to the same expert. The chunks' counts are
 // added up for each expert, and the experts' padded sizes into `offsets`. That gives each route its row. In
-// `one_pass`, every block counts all the routes for itself, and so needs no other. Last, a thread reads one
-// pack of a token and writes it to each of its rows.
+// `one_pass` a chunk is a block's, and every block does that adding for itself. It also counts the other
+// blocks' routes, if they are few. Last, a thread reads two packs of a token and writes them to each of its
+// rows.
 #include "common/overlap.cuh"
 #include "common/scan.cuh"
 #include "common/strided.cuh"
@@ -29,7 +30,7 @@ struct Permutation {
   Strided<2> ids, row_of;
   Strided<1> order, offsets, block_expert;
   int64_t routes, experts;
-  int align;
+  int align, expert_offset;
   Chunks chunks;
   int* counts;  ///< [chunks + 1, e]: of each chunk, then of those before it; the last row has each expert's
                 ///< total
@@ -37,6 +38,14 @@ struct Permutation {
   [[nodiscard]] __device__ int& of_route(const Strided<2>& tensor, int64_t route) const {
     const auto [token, choice] = divide(route, tensor.length);
     return tensor.at<int>(token, choice);
+  }
+
+  [[nodiscard]] __device__ const int* dense_ids() const { return &ids.at<int>(); }
+
+  /// -1 for none.
+  [[nodiscard]] __device__ int expert_named(int id) const {
+    const unsigned expert = static_cast<unsigned>(id) - expert_offset;
+    return id >= expert_offset && expert < experts ? static_cast<int>(expert) : -1;
   }
 
   __device__ void place(int64_t route, int expert, int row) const {
@@ -47,74 +56,146 @@ struct Permutation {
   }
 };
 
-/// The lanes of this warp that have the same expert.
+/// The lanes of this warp that have the same expert, found bit by bit.
 struct Peers {
-  int earlier = 0, count = 0;
+  int earlier, count;
 
-  __device__ explicit Peers(int expert) {
-#pragma unroll
-    for (unsigned other = 0; other < kWarpSize; ++other) {
-      const int is_peer = __shfl_sync(kWholeWarp, expert, static_cast<int>(other)) == expert ? 1 : 0;
-      count += is_peer;
-      if (other < threadIdx.x % kWarpSize) earlier += is_peer;
+  __device__ Peers(int expert, unsigned experts) {
+    unsigned lanes = kWholeWarp;
+    for (unsigned bit = 1; bit <= experts; bit *= 2) {
+      const bool is_set = ((expert + 1U) & bit) != 0;
+      lanes &= __ballot_sync(kWholeWarp, is_set ? 1 : 0) ^ (is_set ? 0 : kWholeWarp);
     }
+    count = std::popcount(lanes);
+    earlier = std::popcount(lanes & ~(kWholeWarp << threadIdx.x % kWarpSize));
   }
   [[nodiscard]] __device__ bool is_last() const { return earlier + 1 == count; }
 };
 
-constexpr int64_t kMostRoutesInOnePass = 1 << 16;
+/// On an H100, counting more routes than these in every block takes longer than another kernel does.
+constexpr int64_t kMostRoutesCountedByAll = 1 << 13;
+constexpr int64_t kMostRoutesInOnePass = 1 << 18;
 
-struct OnePassMemory {
-  uint64_t scan[kWarpSize];
-  int counts[2][kLargestTeam];  ///< of each expert, before the block's routes and from them on
-  int starts[kLargestTeam];
-  uint8_t of_warps[kWarpSize][kLargestTeam];
+/// The counts of each block's routes, in rows of a length that divides the block's.
+struct OnePass {
+  Permutation permutation;
+  unsigned pitch;  ///< 0 without them
 };
 
-/// A thread has one route, and one expert or the end of the last.
-__global__ void __launch_bounds__(kLargestTeam) one_pass_kernel(const __grid_constant__ Permutation p) {
+__global__ void __launch_bounds__(kLargestTeam) count_kernel(const __grid_constant__ OnePass pass) {
+  wait_for_previous_kernel();
   let_next_kernel_start();
-  OnePassMemory& shared = *shared_memory<OnePassMemory>();
-  const unsigned own = threadIdx.x, warp = own / kWarpSize;
-  const auto routes = static_cast<unsigned>(p.routes), experts = static_cast<unsigned>(p.experts);
-  const int* ids = &p.ids.at<int>();
-  const unsigned span = std::max(ceil_div(routes, blockDim.x), 1U) * blockDim.x;
-  for (unsigned first = blockIdx.x * blockDim.x; first < span; first += gridDim.x * blockDim.x) {
-    const int expert = first + own < routes ? ids[first + own] : -1;
-    shared.counts[0][own] = shared.counts[1][own] = 0;
-    for (unsigned each = own % kWarpSize; each < experts; each += kWarpSize) shared.of_warps[warp][each] = 0;
+  const Permutation& p = pass.permutation;
+  int* counts = shared_memory<int>();
+  const unsigned own = threadIdx.x;
+  for (unsigned block = blockIdx.x; block * kLargestTeam < p.routes; block += gridDim.x) {
+    const unsigned route = block * kLargestTeam + own;
+    const int id = route < p.routes ? p.dense_ids()[route] : -1;
+    counts[own] = 0;
     __syncthreads();
-    constexpr int kBatch = 16;
-    for (unsigned route = own; route < routes; route += kBatch * blockDim.x) {
-      int others[kBatch];
+    if (const int expert = p.expert_named(id); expert >= 0) atomicAdd(&counts[expert], 1);
+    __syncthreads();
+    if (own < pass.pitch) p.counts[block * pass.pitch + own] = counts[own];
+  }
+}
+
+struct OnePassMemory {
+  int counts[2][kLargestTeam];  ///< of each expert, before the block's routes and from them on
+  int starts[kLargestTeam], ends[kLargestTeam];  ///< of each expert's rows, without the padding
+  int of_warps[kWarpSize];                       ///< the rows of each warp's experts
+  uint32_t by_warp[kWarpSize / 4][kLargestTeam];  ///< a byte for each warp: its routes to each expert
+
+  /// The routes to the expert in the warps before this one.
+  [[nodiscard]] __device__ int before(unsigned warp, int expert) const {
+    uint32_t bytes = 0;
 #pragma unroll
-      for (int u = 0; u < kBatch; ++u)
-        others[u] = route + u * blockDim.x < routes ? ids[route + u * blockDim.x] : -1;
+    for (unsigned word = 0; word + 1 < kWarpSize / 4; ++word) bytes += word < warp / 4 ? by_warp[word][expert] : 0;
+    const uint32_t last = by_warp[warp / 4][expert] & ~(~0U << warp % 4 * 8);
+    const auto pairs = [](uint32_t x) { return (x & 0x00FF00FF) + (x >> 8 & 0x00FF00FF); };
+    return static_cast<int>((pairs(bytes) + pairs(last)) * 0x10001 >> 16);
+  }
+};
+
+/// Fills OnePassMemory::counts for the block whose routes start at `first`.
+__device__ __forceinline__ void count_routes(const OnePass& pass, unsigned first, OnePassMemory& shared) {
+  constexpr int kBatch = 8;
+  const Permutation& p = pass.permutation;
+  const auto routes = static_cast<unsigned>(p.routes);
+  const bool has_counts = pass.pitch > 0;
+  const int* source = has_counts ? p.counts : p.dense_ids();
+  const unsigned end = has_counts ? ceil_div(routes, kLargestTeam) * pass.pitch : routes;
+  const unsigned border = has_counts ? first / kLargestTeam * pass.pitch : first;
+  int sums[2] = {};
+  wait_for_previous_kernel();
+#pragma unroll 1
+  for (unsigned at = threadIdx.x; at < end; at += kBatch * blockDim.x) {
+    int loaded[kBatch];
 #pragma unroll
-      for (int u = 0; u < kBatch; ++u) {
-        if (others[u] >= 0) atomicAdd(&shared.counts[route + u * blockDim.x < first ? 0 : 1][others[u]], 1);
+    for (int u = 0; u < kBatch; ++u) loaded[u] = at + u * blockDim.x < end ? source[at + u * blockDim.x] : -1;
+#pragma unroll
+    for (int u = 0; u < kBatch && at + u * blockDim.x < end; ++u) {
+      const bool is_before = at + u * blockDim.x < border;
+      if (has_counts) {
+        sums[0] += is_before ? loaded[u] : 0;
+        sums[1] += is_before ? 0 : loaded[u];
+      } else if (const int expert = p.expert_named(loaded[u]); expert >= 0) {
+        atomicAdd(&shared.counts[is_before ? 0 : 1][expert], 1);
       }
     }
-    const Peers peers(expert);
-    if (expert >= 0 && peers.is_last()) shared.of_warps[warp][expert] = peers.count;
+  }
+#pragma unroll
+  for (int side = 0; side < 2 && has_counts; ++side)
+    atomicAdd(&shared.counts[side][threadIdx.x & (pass.pitch - 1)], sums[side]);
+}
+
+/// A thread has one route, and one expert or the end of the last.
+__global__ void __launch_bounds__(kLargestTeam) one_pass_kernel(const __grid_constant__ OnePass pass) {
+  if (pass.pitch == 0) wait_for_previous_kernel();  // else count_kernel has waited for the ids
+  let_next_kernel_start();
+  const Permutation& p = pass.permutation;
+  OnePassMemory& shared = *shared_memory<OnePassMemory>();
+  const unsigned own = threadIdx.x, warp = own / kWarpSize, lane = own % kWarpSize;
+  const auto routes = static_cast<unsigned>(p.routes), experts = static_cast<unsigned>(p.experts);
+  // There are several blocks only if they are of the largest size.
+  const unsigned span = routes <= blockDim.x ? blockDim.x : ceil_div(routes, kLargestTeam) * kLargestTeam;
+  for (unsigned first = blockIdx.x * blockDim.x; first < span; first += gridDim.x * blockDim.x) {
+    const int id = first + own < routes ? p.dense_ids()[first + own] : -1;
+    shared.counts[0][own] = shared.counts[1][own] = 0;
+#pragma unroll
+    for (auto& words : shared.by_warp) {
+      if (own < experts) words[own] = 0;
+    }
+    __syncthreads();
+    if (pass.pitch == 0) count_routes(pass, first, shared);
+    const int expert = p.expert_named(id);
+    const Peers peers(expert, experts);
+    if (expert >= 0 && peers.is_last())
+      reinterpret_cast<uint8_t*>(&shared.by_warp[warp / 4][expert])[warp % 4] = peers.count;
+    if (pass.pitch > 0) count_routes(pass, first, shared);
     __syncthreads();
     const int size = shared.counts[0][own] + shared.counts[1][own];
-    const auto start = static_cast<int>(
-        block_scan(uint64_t{ceil_div<unsigned>(size, p.align)} * p.align, shared.scan).before);
-    shared.starts[own] = start;
-    shared.counts[1][own] = start + size;  // where its padding starts
-    if (first == 0 && own <= experts) p.offsets.at<int>(own) = start;
+    int start = 0;
+    if (own - lane <= experts) {
+      const auto padded = static_cast<int>(ceil_div<unsigned>(size, p.align) * p.align);
+      start = warp_scan(padded) - padded;
+      if (lane == kWarpSize - 1) shared.of_warps[warp] = start + padded;
+    }
+    const int rank = expert >= 0 ? shared.counts[0][expert] + shared.before(warp, expert) + peers.earlier : 0;
+    __syncthreads();
+    if (own <= experts) {
+      for (unsigned other = 0; other < warp; ++other) start += shared.of_warps[other];
+      shared.starts[own] = start;
+      shared.ends[own] = start + size;
+      if (first == 0) p.offsets.at<int>(own) = start;
+    }
     __syncthreads();
 
-    int row = expert >= 0 ? shared.starts[expert] + shared.counts[0][expert] + peers.earlier : -1;
-    for (unsigned other = 0; other < warp && expert >= 0; ++other) row += shared.of_warps[other][expert];
-    if (first + own < routes) p.place(first + own, expert, row);
-    for (unsigned each = (first + own) / kWarpSize; each < experts; each += span / kWarpSize) {
-      for (unsigned at = shared.counts[1][each] + own % kWarpSize;
-           at < static_cast<unsigned>(shared.starts[each + 1]); at += kWarpSize)
+    if (first + own < routes) p.place(first + own, expert, expert >= 0 ? shared.starts[expert] + rank : -1);
+    for (unsigned each = (first + own) / kWarpSize; each < experts && p.align > 1; each += span / kWarpSize) {
+      for (unsigned at = shared.ends[each] + lane; at < static_cast<unsigned>(shared.starts[each + 1]);
+           at += kWarpSize)
         p.order.at<int>(at) = static_cast<int>(routes);
     }
-    __syncthreads();  // the next routes overwrite the counts
   }
 }
 
@@ -125,8 +206,8 @@ __global__ void __launch_bounds__(kItemThreads) rank_kernel(Permutation p) {
     for (int64_t expert = lane; expert < p.experts; expert += kWarpSize) counts[expert] = 0;
     const int64_t end = std::min((chunk + 1) * p.chunks.length, p.routes);
     for (int64_t route = chunk * p.chunks.length + lane; route - lane < end; route += kWarpSize) {
-      const int expert = route < end ? p.of_route(p.ids, route) : -1;
-      const Peers peers(expert);
+      const int expert = route < end ? p.expert_named(p.of_route(p.ids, route)) : -1;
+      const Peers peers(expert, static_cast<unsigned>(p.experts));
       __syncwarp();  // the counts so far are written
       const int rank = expert >= 0 ? counts[expert] + peers.earlier : -1;
       __syncwarp();  // and read
@@ -167,7 +248,7 @@ __global__ void __launch_bounds__(kItemThreads) place_kernel(Permutation p) {
       const auto [expert, extra] = divide(item - p.routes, p.align - 1);
       const int64_t row = p.offsets.at<int>(expert) + p.counts[p.chunks.count * p.experts + expert] + extra;
       if (row < p.offsets.at<int>(expert + 1)) p.order.at<int>(row) = static_cast<int>(p.routes);
-    } else if (const int expert = p.of_route(p.ids, item); expert >= 0) {
+    } else if (const int expert = p.expert_named(p.of_route(p.ids, item)); expert >= 0) {
       const int in_earlier_chunks = p.counts[divide(item, p.chunks.length).quotient * p.experts + expert];
       p.place(item, expert, p.offsets.at<int>(expert) + in_earlier_chunks + p.of_route(p.row_of, item));
     }
@@ -179,6 +260,7 @@ struct Rows {
   Strided<2> of_tokens, of_routes, row_of, weights;
   int64_t tokens, packs;
   bool is_whole;
+  float factor = 1;
 
   Rows(const TensorView& by_token, const TensorView& routes, const TensorView& rows,
        const TensorView& factors = {})
@@ -196,6 +278,7 @@ constexpr int kScatteredPacks = 2;
 
 template <int kBytes>
 __global__ void __launch_bounds__(kItemThreads) scatter_kernel(Rows p) {
+  let_next_kernel_start();
   const int64_t lanes = ceil_div(p.packs, kScatteredPacks);
   for (int64_t item = first_item(); item < p.tokens * lanes; item += item_stride()) {
     const auto [token, lane] = divide(item, lanes);
@@ -218,7 +301,9 @@ __global__ void __launch_bounds__(kItemThreads) scatter_kernel(Rows p) {
 /// The loads of kPacks packs in each of kBatch rows are in flight together.
 template <int kBytes, bool kIsWhole, int kPacks, int kBatch>
 __global__ void __launch_bounds__(kItemThreads, kIsWhole ? 4 : 2)
-    combine_kernel(const __grid_constant__ Rows p, float factor) {
+    combine_kernel(const __grid_constant__ Rows p) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   const int64_t lanes = p.packs / kPacks;
   for (int64_t item = first_item(); item < p.tokens * lanes; item += item_stride()) {
     const auto [token, lane] = divide(item, lanes);
@@ -256,7 +341,7 @@ __global__ void __launch_bounds__(kItemThreads, kIsWhole ? 4 : 2)
 #pragma unroll
     for (int v = 0; v < kPacks; ++v) {
 #pragma unroll
-      for (int i = 0; i < kPackSize; ++i) sums[v][i] *= factor;
+      for (int i = 0; i < kPackSize; ++i) sums[v][i] *= p.factor;
       store_pack(p.of_tokens.line(token), (lane + v * lanes) * kPackSize,
                  narrow<kBytes>(sums[v], p.of_tokens.dtype), kIsWhole);
     }
@@ -280,6 +365,7 @@ Permutation permutation_of(const MoePermuteArgs& args, const Launch& launch) {
           .routes = args.ids.size(),
           .experts = args.offsets.shape[0] - 1,
           .align = args.align,
+          .expert_offset = args.expert_offset,
           .chunks = Chunks(args),
           .counts = static_cast<int*>(launch.workspace)};
 }
@@ -287,23 +373,45 @@ Permutation permutation_of(const MoePermuteArgs& args, const Launch& launch) {
 /// It reads x early, so one of this op's own kernels has to come before it.
 void scatter(const MoePermuteArgs& args, const Launch& launch) {
   if (!args.x.present()) return;
-  const Rows rows(args.x, args.y, args.row_of);
+  // FP8 goes in pairs where it can, as its packs are half the size.
+  const bool in_pairs = size_of(args.x.dtype) == 1 && has_whole_packs(args.x) &&
+                        has_whole_packs(args.y);
+  const auto widest = [&](TensorView view) {
+    if (!in_pairs) return view;
+    view.dtype = DType::bf16;
+    view.shape[1] /= 2;
+    view.strides[0] /= 2;
+    return view;
+  };
+  const Rows rows(widest(args.x), widest(args.y), args.row_of);
   const Grid grid = grid_of_items(rows.tokens * ceil_div(rows.packs, kScatteredPacks), launch);
-  dispatch_size<1, 2, 4>(args.x.dtype,
+  dispatch_size<1, 2, 4>(rows.of_tokens.dtype,
                          [&](auto bytes) { launch_overlapped(scatter_kernel<bytes>, grid, launch, rows); });
 }
 
 const char* one_pass_declines(const MoePermuteArgs& args) {
   if (!args.ids.is_dense()) return "it takes dense ids";
   if (args.offsets.shape[0] > kLargestTeam) return "it takes up to 1023 experts";
-  return args.ids.size() > kMostRoutesInOnePass ? "it takes up to 65536 routes" : nullptr;
+  return args.ids.size() > kMostRoutesInOnePass ? "it takes up to 2^18 routes" : nullptr;
+}
+
+unsigned pitch_of_counts(const MoePermuteArgs& args) {
+  if (getenv("ALL")) return args.ids.size() > atoi(getenv("ALL")) ? std::bit_ceil(static_cast<unsigned>(args.offsets.shape[0] - 1)) : 0;  // KNOB
+  return args.ids.size() > kMostRoutesCountedByAll ? std::bit_ceil(static_cast<unsigned>(args.offsets.shape[0] - 1))
+                                                   : 0;
+}
+
+size_t one_pass_bytes(const MoePermuteArgs& args, const Launch& /*launch*/) {
+  return ceil_div(args.ids.size(), kLargestTeam) * pitch_of_counts(args) * sizeof(int);
 }
 
 void run_one_pass(const MoePermuteArgs& args, const Launch& launch) {
-  const Permutation p = permutation_of(args, launch);
-  const unsigned threads = team_block(std::max({p.routes, p.experts + 1, int64_t{kWarpSize}})).x;
-  const unsigned blocks = blocks_for(std::max<int64_t>(ceil_div(p.routes, threads), 1), launch);
-  launch_kernel(one_pass_kernel, {blocks, threads, sizeof(OnePassMemory)}, launch, p);
+  const OnePass pass = {permutation_of(args, launch), pitch_of_counts(args)};
+  const int64_t routes = args.ids.size();
+  const unsigned threads = team_block(std::max({routes, args.offsets.shape[0], int64_t{kWarpSize}})).x;
+  const unsigned blocks = blocks_for(std::max<int64_t>(ceil_div(routes, threads), 1), launch);
+  if (pass.pitch > 0) launch_overlapped(count_kernel, {blocks, threads, threads * sizeof(int)}, launch, pass);
+  launch_overlapped(one_pass_kernel, {blocks, threads, sizeof(OnePassMemory)}, launch, pass);
   scatter(args, launch);
 }
 
@@ -320,9 +428,10 @@ void run_permute(const MoePermuteArgs& args, const Launch& launch) {
 
 /// With whole packs, a thread has 64 bytes in flight.
 void run_combine(const MoeCombineArgs& args, const Launch& launch) {
-  const Rows rows(args.out, args.y, args.row_of, args.weights);
+  Rows rows(args.out, args.y, args.row_of, args.weights);
+  rows.factor = args.factor;
   const auto run = [&](auto* kernel, int packs = 1) {
-    launch_kernel(kernel, grid_of_items(rows.tokens * rows.packs / packs, launch), launch, rows, args.factor);
+    launch_overlapped(kernel, grid_of_items(rows.tokens * rows.packs / packs, launch), launch, rows);
   };
   if (args.y.dtype == DType::f32)
     return run(rows.is_whole ? combine_kernel<4, true, 1, 2> : combine_kernel<4, false, 1, 1>);
@@ -338,6 +447,7 @@ Kernels<MoePermuteArgs> MoePermuteArgs::kernels() {
       {.name = "one_pass",
        .run = run_one_pass,
        .declines = one_pass_declines,
+       .workspace_bytes = one_pass_bytes,
        .where = "e<=1023 strides=any ids.strides=dense align=1 empty=true"},
       {.name = "portable", .run = run_permute, .workspace_bytes = counts_bytes}};
   return kKernels;

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "common/in_place.h"
+#include "common/overlap.cuh"
 #include "common/whole_packs.cuh"
 #include "recurrent/sequences.cuh"
 
@@ -175,11 +176,20 @@ __device__ __forceinline__ void convolve(const Convolution& p, int64_t first, in
   }
 }
 
+struct Runs {
+  int64_t packs;
+  int length;
+  Convolution convolution;
+};
+
 /// The thread that has a sequence's first token also takes the others that read its state, even from the next
 /// run, so that it alone touches that state.
 template <int kBytes, int kTaps>
 __global__ void __launch_bounds__(kItemThreads, kWindowBlocksPerSm)
-    window_kernel(const __grid_constant__ Convolution p, int64_t packs, int run) {
+    window_kernel(const __grid_constant__ Runs runs) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const auto& [packs, run, p] = runs;
   for (int64_t item = first_item(); item < ceil_div(p.tokens, run) * packs; item += item_stride()) {
     const auto [tile, pack] = divide(item, packs);
     const int64_t col = pack * kPackSize, end = std::min((tile + 1) * run, p.tokens);
@@ -218,7 +228,7 @@ __global__ void __launch_bounds__(kItemThreads) state_kernel(Convolution p) {
 
 const char* window_declines(const CausalConv1dArgs& args) {
   const int64_t taps = args.weight.shape[1];
-  if (taps != 3 && taps != 4) return "it takes w=3 and w=4";
+  if (taps < 2 || taps > 4) return "it takes w from 2 to 4";
   const bool is_aligned = has_whole_packs(args.x) && has_whole_packs(args.y) && has_whole_packs(args.bias) &&
                           args.weight.is_dense() && reinterpret_cast<uintptr_t>(args.weight.data) % 16 == 0;
   return is_aligned ? nullptr
@@ -234,10 +244,12 @@ void run_window(const CausalConv1dArgs& args, const Launch& launch) {
   const int64_t wave = int64_t{kItemThreads} * kWindowBlocksPerSm * usable_sms(launch);
   const int64_t waves = ceil_div(p.tokens * packs, wave * kLongestRun);
   const int64_t runs = std::max<int64_t>(waves * wave / packs, 1);
-  const auto run = static_cast<int>(std::min<int64_t>(ceil_div(p.tokens, runs), kLongestRun));
+  auto run = static_cast<int>(std::min<int64_t>(ceil_div(p.tokens, runs), kLongestRun));
+  if (getenv("RUN")) run = atoi(getenv("RUN"));  // KNOB
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
-    launch_kernel(p.weight.length == 3 ? window_kernel<bytes, 3> : window_kernel<bytes, 4>,
-                  grid_of_items(ceil_div(p.tokens, run) * packs, launch), launch, p, packs, run);
+    const auto kernels = std::array{window_kernel<bytes, 2>, window_kernel<bytes, 3>, window_kernel<bytes, 4>};
+    launch_overlapped(kernels.at(p.weight.length - 2), grid_of_items(ceil_div(p.tokens, run) * packs, launch), launch,
+                      Runs{packs, run, p});
   });
 }
 
@@ -256,7 +268,7 @@ Kernels<CausalConv1dArgs> CausalConv1dArgs::kernels() {
       {.name = "window",
        .run = run_window,
        .declines = window_declines,
-       .where = "w=3,4 c%8=0 strides=any align=1 empty=true alias=true x.strides=padded x.align=16 "
+       .where = "w=2,3,4 c%8=0 strides=any align=1 empty=true alias=true x.strides=padded x.align=16 "
                 "y.strides=padded y.align=16 weight.strides=dense bias.strides=dense bias.align=16"},
       {.name = "portable", .run = run_portable}};
   return kKernels;

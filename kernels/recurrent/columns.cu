@@ -4,6 +4,7 @@
 // on q, k and the gates. A team of lanes has four columns. A lane holds 16 channels of each, in quads of
 // four, so that either layout of the state moves in 16-byte pieces.
 #include "common/in_place.h"
+#include "common/overlap.cuh"
 #include "common/team.cuh"
 #include "recurrent/recurrence.cuh"
 
@@ -15,28 +16,27 @@ constexpr int kQuads = 4;  // of channels, in a lane
 constexpr int kThreads = 128;
 constexpr int64_t kLongestColumn = int64_t{kWarpSize} * kQuads * kQuad;
 
-/// Four neighbouring elements as they are stored: 16-bit ones fill two words.
-__device__ __forceinline__ uint4 load_quad(const char* source, DType dtype, bool is_inside) {
-  uint4 bits = {};
-  if (is_inside && dtype == DType::f32) bits = *reinterpret_cast<const uint4*>(source);
+/// Four neighbouring elements of an f32 or bf16 state, as they are stored: the latter fill the first two.
+__device__ __forceinline__ void load_quad(const char* source, DType dtype, bool is_inside, float (&quad)[kQuad]) {
+  float4 bits = {};
+  if (is_inside && dtype == DType::f32) bits = *reinterpret_cast<const float4*>(source);
   if (is_inside && dtype != DType::f32) {
-    const uint2 half = *reinterpret_cast<const uint2*>(source);
-    bits.x = half.x;
-    bits.y = half.y;
+    const float2 half = *reinterpret_cast<const float2*>(source);
+    bits = {half.x, half.y};
   }
-  return bits;
+  quad[0] = bits.x;
+  quad[1] = bits.y;
+  quad[2] = bits.z;
+  quad[3] = bits.w;
 }
 
-__device__ __forceinline__ void widen_quad(uint4 bits, DType dtype, float (&values)[kQuad]) {
-  const bool is_wide = dtype == DType::f32;
-  const float2 low =
-      is_wide ? float2{__uint_as_float(bits.x), __uint_as_float(bits.y)} : widen_pair(bits.x, dtype);
-  const float2 high =
-      is_wide ? float2{__uint_as_float(bits.z), __uint_as_float(bits.w)} : widen_pair(bits.y, dtype);
-  values[0] = low.x;
-  values[1] = low.y;
-  values[2] = high.x;
-  values[3] = high.y;
+__device__ __forceinline__ void widen_quad(float (&quad)[kQuad]) {
+  const float2 low = widen_pair(__float_as_uint(quad[0]), DType::bf16);
+  const float2 high = widen_pair(__float_as_uint(quad[1]), DType::bf16);
+  quad[0] = low.x;
+  quad[1] = low.y;
+  quad[2] = high.x;
+  quad[3] = high.y;
 }
 
 __device__ __forceinline__ void store_quad(char* target, DType dtype, const float (&values)[kQuad]) {
@@ -193,6 +193,8 @@ __device__ __forceinline__ void step(const Recurrence& p, const Token& token, co
 
 template <bool kHasKLast, DType kStateType>
 __global__ void __launch_bounds__(kThreads, 3) columns_kernel(const __grid_constant__ Columns c) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   const Recurrence& p = c.shared;
   Token& shared = *shared_memory<Token>();
   const Seat<kHasKLast> seat = {c.team, kWarpSize / c.team};
@@ -211,12 +213,17 @@ __global__ void __launch_bounds__(kThreads, 3) columns_kernel(const __grid_const
     Patch<kHasKLast> state;
     state.for_each_quad(p.state, p.state.address(sequence.slot, head, column, channels.first), channels,
                         [&](float (&quad)[kQuad], const char* source, bool exists) {
-                          widen_quad(load_quad(source, kStateType, exists && is_read), kStateType, quad);
+                          load_quad(source, kStateType, exists && is_read, quad);
                         });
 #pragma unroll 1
     for (int token = sequence.start; token < sequence.end; ++token) {
       prepare(c, token, head, first_column, shared);
       __syncthreads();
+      // Only now, so that the first token's loads have not waited for the state's.
+      if (kStateType != DType::f32 && token == sequence.start) {
+#pragma unroll
+        for (int at = 0; at < kQuads * kQuad; ++at) widen_quad(state.values[at / kQuad][at % kQuad]);
+      }
       const float4 values = Token::quad(shared.values, own_column);
       const float v[kQuad] = {values.x, values.y, values.z, values.w};
       float o[kQuad] = {};
@@ -258,7 +265,7 @@ void run_columns(const LinearRecurrenceArgs& args, const Launch& launch) {
   const unsigned team = team_block(ceil_div(args.k.shape[2], int64_t{kQuads} * kQuad)).x;
   const Columns c = {team, ceil_div(args.v.shape[2] / kQuad * team, kThreads), Recurrence(args)};
   const bool is_wide = args.sequences.state.dtype == f32;
-  launch_kernel(args.state_has_k_last ? (is_wide ? columns_kernel<true, f32> : columns_kernel<true, bf16>)
+  launch_overlapped(args.state_has_k_last ? (is_wide ? columns_kernel<true, f32> : columns_kernel<true, bf16>)
                                       : (is_wide ? columns_kernel<false, f32> : columns_kernel<false, bf16>),
                 {blocks_for(c.shared.sequences.count() * c.shared.hv * c.blocks_per_head, launch), kThreads,
                  sizeof(Token)},

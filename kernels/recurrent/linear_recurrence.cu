@@ -91,7 +91,7 @@ void run_portable(const LinearRecurrenceArgs& args, const Launch& launch) {
 
 // The rows of q, k, v and o are aligned; the gates and the tables may lie anywhere.
 #define KARAT_ALIGNED_ROWS                                                                  \
-  "strides=padded align=16 empty=true alias=true g.align=16 beta.strides=any beta.align=1 " \
+  "strides=padded align=16 empty=true alias=true g.align=1 beta.strides=any beta.align=1 " \
   "cu_seqlens.strides=any "                                                                 \
   "cu_seqlens.align=1 slots.strides=any slots.align=1 "
 
@@ -101,7 +101,6 @@ Kernels<LinearRecurrenceArgs> LinearRecurrenceArgs::kernels() {
       {.name = "mma",
        .run = run_chunks,
        .declines = chunks_declines,
-       .workspace_bytes = chunks_bytes,
        .where = KARAT_ALIGNED_ROWS
        "dtype=f16,bf16 dk>=16 dk<=256 dk%8=0 dv%8=0 t>=4 state.strides=any state_out.strides=any",
        .allow = "narrow_intermediates"},

@@ -14,6 +14,8 @@ inline TensorView by_column(TensorView state, const LinearRecurrenceArgs& args) 
 }
 
 struct Recurrence {
+  static constexpr float kNormEpsilon = 1e-6F;
+
   Strided<3> q, k, v, o, g;
   Strided<2> beta;
   Strided<1> skip, a_log, dt_bias;
@@ -60,11 +62,10 @@ struct Recurrence {
   }
   /// What l2norm multiplies a vector by, from its sum of squares.
   [[nodiscard]] __device__ static float inverse_norm(float squares) {
-    return reciprocal_flushing(sqrtf(squares + 1e-6F));
+    return reciprocal_flushing(sqrtf(squares + kNormEpsilon));
   }
-
- private:
-  __device__ static float log_decay(float step, float log_rate) {
+  /// Under gates=raw.
+  [[nodiscard]] __device__ static float log_decay(float step, float log_rate) {
     return -expf(log_rate) * (step > 20 ? step : log1pf(expf(step)));
   }
 };
@@ -73,7 +74,6 @@ const char* columns_declines(const LinearRecurrenceArgs& args);
 void run_columns(const LinearRecurrenceArgs& args, const Launch& launch);
 
 const char* chunks_declines(const LinearRecurrenceArgs& args);
-size_t chunks_bytes(const LinearRecurrenceArgs& args, const Launch& launch);
 void run_chunks(const LinearRecurrenceArgs& args, const Launch& launch);
 
 }  // namespace karat::kernels

@@ -2,6 +2,7 @@
 // once, and shares them. A thread has 16 channels of a head, which are eight pairs or lie past rotary_dim,
 // and with a norm the lanes of a head add up their squares. In `portable`, a team takes a head, pair by pair.
 #include "common/divisor.cuh"
+#include "common/overlap.cuh"
 #include "common/team.cuh"
 #include "common/whole_packs.cuh"
 #include "rope/turns.cuh"
@@ -57,7 +58,8 @@ struct Packs {
   int rotating_lanes, log2_lanes;  ///< the threads of one head
   Divisor parts;                   ///< the teams of one token
   int64_t tiles;
-  int64_t q_groups;  ///< of kHeadsPerThread heads; those of k follow
+  int heads_per_thread;
+  int64_t q_groups;  ///< of so many heads; those of k follow
   Rotation rotation;
 };
 
@@ -118,6 +120,8 @@ __device__ __forceinline__ void normalize(const Packs& p, const Place& place, bo
 template <int kBytes, bool kIsWhole>
 __global__ void __launch_bounds__(kIsWhole ? kThreadsAt96Registers : 2 * kLargestTokenTeam, 2)
     packs_kernel(const __grid_constant__ Packs p) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   constexpr int kHeads = kHeadsPerThread<kBytes>;
   const Rotation& r = p.rotation;
   const DType dtype = r.q.x.dtype;
@@ -127,15 +131,21 @@ __global__ void __launch_bounds__(kIsWhole ? kThreadsAt96Registers : 2 * kLarges
   for (int64_t tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
     const auto [group, part] = p.parts.into(tile);
     const int64_t token = group * blockDim.y + threadIdx.y;
+    const auto pair_at = [&](unsigned at) {
+      const unsigned owner = at / kPackSize, i = at % kPackSize;
+      return r.is_interleaved ? (i / 4 * p.rotating_lanes + owner) * 4 + i % 4 : at;
+    };
+    // The table's load has to wait for this one, so it comes first.
+    int position = token < r.tokens ? r.turns.position_of(token, pair_at(threadIdx.x)) : 0;
     const int64_t heads_group = (part * blockDim.x + threadIdx.x) >> p.log2_lanes;
     const bool is_of_q = heads_group < p.q_groups;
     const Side& side = is_of_q ? r.q : r.k;
-    const int64_t first_head = (is_of_q ? heads_group : heads_group - p.q_groups) * kHeads;
+    const int64_t first_head = (is_of_q ? heads_group : heads_group - p.q_groups) * p.heads_per_thread;
     const bool changes = place.rotates || r.has_norm;
     const bool is_idle =
         token >= r.tokens || place.first[0] >= place.end[0] || (!changes && side.x.data == side.y.data);
     const int64_t heads_left = (is_of_q ? r.q_heads : r.heads - r.q_heads) - first_head;
-    const int heads = is_idle ? 0 : static_cast<int>(std::min<int64_t>(heads_left, kHeads));
+    const int heads = is_idle ? 0 : static_cast<int>(std::min<int64_t>(heads_left, p.heads_per_thread));
     Pack<kBytes> packs[kHeads][2] = {};
     char* x = side.x.address(token, first_head);
 #pragma unroll
@@ -147,16 +157,16 @@ __global__ void __launch_bounds__(kIsWhole ? kThreadsAt96Registers : 2 * kLarges
     if (tile != blockIdx.x) __syncthreads();  // the last token's turns have been read
 #pragma unroll 1
     for (unsigned at = threadIdx.x; at < p.rotating_lanes * unsigned{kPackSize}; at += blockDim.x) {
-      const unsigned owner = at / kPackSize, i = at % kPackSize;
-      const unsigned pair = r.is_interleaved ? (i / 4 * p.rotating_lanes + owner) * 4 + i % 4 : at;
-      turns[owner].pairs[i] =
-          token < r.tokens && pair < r.rotary_dim / 2 ? r.turns.of(token, pair) : float2{};
+      const unsigned pair = pair_at(at);
+      const bool exists = token < r.tokens && pair < r.rotary_dim / 2;
+      if (exists && at != threadIdx.x) position = r.turns.position_of(token, pair);
+      turns[at / kPackSize].pairs[at % kPackSize] = exists ? r.turns.at(position, pair) : float2{};
     }
     __syncthreads();
 
     char* y = side.y.address(token, first_head);
 #pragma unroll
-    for (int u = 0; u < kHeads; ++u, y += side.y.stride_bytes[1]) {
+    for (int u = 0; u < kHeads && u < p.heads_per_thread; ++u, y += side.y.stride_bytes[1]) {
       Floats values[2] = {widen(packs[u][0], dtype), widen(packs[u][1], dtype)};
       if (r.has_norm) normalize<kBytes, kIsWhole>(p, place, u < heads, side.gamma.line(), values);
       if (u >= heads) continue;
@@ -196,7 +206,7 @@ __global__ void __launch_bounds__(kItemThreads) pairs_kernel(const __grid_consta
     for (int64_t pair = first; pair < pairs; pair += blockDim.x) {
       const int64_t m = r.is_interleaved ? 2 * pair : pair, n = m + (r.is_interleaved ? 1 : pairs);
       const float x_m = read(m), x_n = read(n);
-      const float2 turn = r.turns.of(token, pair);
+      const float2 turn = r.turns.at(r.turns.position_of(token, pair), pair);
       write(m, x_m * turn.x - x_n * turn.y);
       write(n, x_n * turn.x + x_m * turn.y);
     }
@@ -225,8 +235,13 @@ void run_packs(const RopeArgs& args, const Launch& launch) {
   const auto rotating_lanes = static_cast<int>(ceil_div(r.rotary_dim, kChannels));
   const auto log2_lanes = static_cast<int>(std::bit_width(static_cast<uint64_t>(lanes_per_head(args) - 1)));
   dispatch_size<2, 4>(args.q.dtype, [&](auto bytes) {
-    const int64_t q_groups = ceil_div(r.q_heads, kHeadsPerThread<bytes>);
-    const int64_t threads = (q_groups + ceil_div(r.heads - r.q_heads, kHeadsPerThread<bytes>)) << log2_lanes;
+    // A call that does not fill the GPU takes as long as one thread does.
+    const int64_t fill = int64_t{usable_sms(launch)} * 2 * kThreadsAt96Registers;
+    auto heads = static_cast<int>(std::min<int64_t>(
+        std::bit_ceil(static_cast<uint64_t>(ceil_div(r.tokens * r.heads << log2_lanes, fill))), kHeadsPerThread<bytes>));
+    if (getenv("HEADS")) heads = atoi(getenv("HEADS"));  // KNOB
+    const int64_t q_groups = ceil_div(r.q_heads, heads);
+    const int64_t threads = (q_groups + ceil_div(r.heads - r.q_heads, heads)) << log2_lanes;
     const int64_t parts = ceil_div(threads, kLargestTokenTeam);
     // A team may end in the middle of a warp, but no head does, and no block.
     const int64_t unit =
@@ -234,8 +249,8 @@ void run_packs(const RopeArgs& args, const Launch& launch) {
     const auto team = static_cast<unsigned>(ceil_div(ceil_div(threads, parts), unit) * unit);
     const dim3 block = {team, std::max(std::bit_floor(kLargestTokenTeam / team), 2U)};
     const Packs p = {rotating_lanes, log2_lanes, Divisor(parts), ceil_div(r.tokens, block.y) * parts,
-                     q_groups,       r};
-    launch_kernel(is_whole ? packs_kernel<bytes, true> : packs_kernel<bytes, false>,
+heads, q_groups, r};
+    launch_overlapped(is_whole ? packs_kernel<bytes, true> : packs_kernel<bytes, false>,
                   {blocks_for(p.tiles, launch), block, size_t{block.y} * rotating_lanes * sizeof(Turn)},
                   launch, p);
   });

@@ -26,11 +26,22 @@ class Turns {
     if (args.sections) std::ranges::copy(*args.sections, sections_);
   }
 
+  /// Positions are below 2^31, so those in i64 are their first word.
+  [[nodiscard]] __device__ __forceinline__ int position_of(int64_t token, int64_t pair) const {
+    return positions_.at<int>(has_sections_ ? position_row(pair) : 0, token);
+  }
+
   /// The cosine in x, and the sine in y.
-  [[nodiscard]] __device__ __forceinline__ float2 of(int64_t token, int64_t pair) const {
-    const int64_t position = positions_.index(has_sections_ ? position_row(pair) : 0, token);
-    if (source_ == RopeSource::table)
-      return {table_.real(position, pair), sign_ * table_.real(position, pairs_ + pair)};
+  [[nodiscard]] __device__ __forceinline__ float2 at(int position, int64_t pair) const {
+    if (source_ == RopeSource::table) {
+      const auto both = [&](DType dtype) {  // with a constant dtype, neither load waits for the other
+        return float2{load_float(table_.address(position, pair), 0, dtype),
+                      sign_ * load_float(table_.address(position, pairs_ + pair), 0, dtype)};
+      };
+      return table_.dtype == DType::f32   ? both(DType::f32)
+             : table_.dtype == DType::f16 ? both(DType::f16)
+                                          : both(DType::bf16);
+    }
     const double angle = source_ == RopeSource::angles ? table_.at<float>(position, pair)
                                                        : frequency(pair) * static_cast<double>(position);
     // Next to this constant, doubles are 2 apart, so adding it rounds to whole turns.

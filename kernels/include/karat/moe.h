@@ -28,6 +28,7 @@ struct MoePermuteArgs {
       row_of;       ///< i32 [rows], [e + 1], [ceil(rows / align)] and [t, k]
   TensorView x, y;  ///< optional, [t, n] and [rows, n]
   int align = 1;
+  int expert_offset = 0;  ///< the id of expert 0. An id that is none of the e experts' counts as -1.
 
   void check() const;
   static Kernels<MoePermuteArgs> kernels();
