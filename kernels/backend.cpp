@@ -68,7 +68,6 @@ void adapt_to_emulator(std::span<karat_kernel> kernels) {
     const std::string_view op = kernel.op;
     const char* limits = op.starts_with("attention_")                             ? " b<=128 h<=128"
                          : op.ends_with("einsum") || op.ends_with("grouped_gemm") ? " g<=1024"
-                         : op == "fused_moe"                                      ? " e<=128"
                                                                                   : "";
     add_terms(kernel, limits);
   }

@@ -1,16 +1,35 @@
-// topk. A block takes a row. In a long one it first looks for a short list: it cuts the row into groups, and
-// keeps the elements that reach the k-th largest of the groups' maxima. Those are sorted in shared memory.
+// topk. A block takes a row. Radix selection finds its k-th largest key. The block then collects the elements
+// above it and enough of those that equal it, in order of index, and sorts them if it is asked to.
 //
-// If they are too many, radix selection finds the k-th largest key. The block then collects the elements
-// above it and enough of those that equal it, in order of index. They go through the workspace.
+// That reads the row five times, so a long one is first cut down. A kernel on all SMs finds the maxima of
+// short groups of elements. At least k elements reach the k-th largest of those, and seldom many more. The
+// block lists them, reading only their groups, and selects from that list unless it is too long.
 #include "common/divisor.cuh"
+#include "common/overlap.cuh"
 #include "common/sort.cuh"
-#include "common/whole_packs.cuh"
 #include "karat/select.h"
 #include "select/radix.cuh"
 
 namespace karat::kernels {
 namespace {
+
+/// The sizes of a row's short list, and of what leads to it. All are 0 if it has none.
+struct ListSizes {
+  unsigned log2_packs = 0;  ///< of a group, whose packs are in one warp
+  int64_t groups = 0, capacity = 0;
+
+  explicit ListSizes(const TopkArgs& args) {
+    constexpr int64_t kShortestRow = 2048, kFewestGroups = 512;
+    const int64_t n = args.x.shape[1], k = args.indices.shape[1], packs = n / kPackSize;
+    if (n < kShortestRow || 2 * k > packs) return;
+    // With four groups for each result, the list is about 15% longer than k.
+    log2_packs = std::bit_width(std::clamp<uint64_t>(packs / std::max(4 * k, kFewestGroups), 1, kWarpSize)) - 1;
+    groups = ceil_div(((packs + 1) >> log2_packs) + 1, kPackSize) * kPackSize;
+    capacity = ceil_div(2 * k + kFewestGroups, kPackSize) * kPackSize;
+  }
+
+  [[nodiscard]] __host__ __device__ int64_t words() const { return groups + 3 * capacity; }
+};
 
 struct Topk {
   Strided<2> x, indices, values, table;
@@ -18,8 +37,116 @@ struct Topk {
   Divisor page_size;
   int64_t rows;
   bool prefers_highest, sorted;
-  uint64_t* ranks;  ///< [rows, min(k, n)]
+  ListSizes list;
+  uint32_t* lists;  ///< [rows, list.words()]
+  uint64_t* ranks;  ///< [rows, min(k, n)], if they do not fit in shared memory
+
+  [[nodiscard]] __device__ Row window(int64_t r) const {
+    const int64_t start = starts.data != nullptr ? starts.at<int>(r) : 0;
+    return {{x.address(r, start), x.step, lengths.data != nullptr ? lengths.at<int>(r) : x.length - start},
+            x.dtype};
+  }
 };
+
+/// A row's part of the workspace. Maxima and values have the row's dtype, whose keys may take fewer passes.
+struct List {
+  uint32_t *maxima, *groups, *values, *indices;
+
+  __device__ List(const Topk& p, int64_t r)
+      : maxima(p.lists + r * p.list.words()),
+        groups(maxima + p.list.groups),
+        values(groups + p.list.capacity),
+        indices(values + p.list.capacity) {}
+};
+
+/// A thread has 64 bytes in flight.
+template <int kBytes>
+constexpr int kTilePacks = kItemThreads * 8 / kBytes;
+
+template <int kBytes>
+__host__ __device__ int64_t tiles_per_row(const ListSizes& list) {
+  return ceil_div(list.groups << list.log2_packs, kTilePacks<kBytes>);
+}
+
+/// A NaN is no maximum.
+template <int kBytes>
+__global__ void __launch_bounds__(kItemThreads) maxima_kernel(const __grid_constant__ Topk p) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  constexpr int kPacks = kTilePacks<kBytes> / kItemThreads;
+  const unsigned lanes = 1U << p.list.log2_packs;
+  for (int64_t tile = blockIdx.x; tile < p.rows * tiles_per_row<kBytes>(p.list); tile += gridDim.x) {
+    const auto [r, part] = divide(tile, tiles_per_row<kBytes>(p.list));
+    const Line line = p.window(r).line;
+    const PackedLine<kBytes, int64_t> packs(line, first_pack_start<kBytes>(line));
+    const int64_t first = part * kTilePacks<kBytes> + threadIdx.x;
+    Pack<kBytes> loaded[kPacks];
+#pragma unroll
+    for (int u = 0; u < kPacks; ++u) loaded[u] = packs.load(first + int64_t{u} * kItemThreads);
+#pragma unroll
+    for (int u = 0; u < kPacks; ++u) {
+      const int64_t pack = first + int64_t{u} * kItemThreads;
+      const unsigned inside = bits_within(packs.start(pack), 0, line.length);
+      float max = -INFINITY;
+      Row::visit_pack(widen(loaded[u], p.x.dtype), 0, inside, [&](float x, int64_t) { max = fmaxf(max, x); });
+      max = warp_reduce(max, Max{}, lanes);
+      if ((threadIdx.x & (lanes - 1)) == 0 && inside != 0)
+        store_float(List(p, r).maxima, pack >> p.list.log2_packs, p.x.dtype, max);
+    }
+  }
+}
+
+/// Calls `write(place, value, index)` for the elements of at least `least`, in order, in `count` packs of the
+/// row that start at `col_of(i)`. Returns how many they are, or else some number beyond `capacity`.
+template <class ColOf, class Write>
+__device__ int64_t list_from(const Row& row, int64_t count, const ColOf& col_of, float least, int64_t capacity,
+                             SelectionMemory& shared, const Write& write) {
+  int64_t listed = 0;
+#pragma unroll 1
+  for (int64_t i = threadIdx.x; i - threadIdx.x < count && listed <= capacity; i += blockDim.x) {
+    const int64_t col = i < count ? col_of(i) : row.line.length;
+    const Floats values = load_floats(row.line, col, row.dtype);
+    unsigned chosen = 0;
+    Row::visit_pack(values, 0, bits_within(col, 0, row.line.length),
+                    [&](float x, int64_t at) { chosen |= x >= least ? 1U << at : 0; });
+    const Prefix prefix = block_scan(std::popcount(chosen), shared.scan);
+    int64_t place = listed + static_cast<int64_t>(prefix.before);
+    listed += static_cast<int64_t>(prefix.total);
+    Row::visit_pack(values, col, listed <= capacity ? chosen : 0,
+                    [&](float x, int64_t index) { write(place++, x, static_cast<uint32_t>(index)); });
+  }
+  __syncthreads();
+  return listed;
+}
+
+/// The values of the row's short list, or a row of no length if it has none that holds the `count` largest.
+__device__ Row shortened(const Topk& p, const Row& row, const List& list, int64_t count,
+                         SelectionMemory& shared) {
+  const auto row_at = [&](uint32_t* start, int64_t length) {
+    return Row{{reinterpret_cast<char*>(start), 1, length}, row.dtype};
+  };
+  const unsigned log2_packs = p.list.log2_packs;
+  const int64_t first = row.first() - int64_t{threadIdx.x} * kPackSize, capacity = p.list.capacity;
+  const Row maxima = row_at(list.maxima, ((row.line.length - first - 1) / kPackSize >> log2_packs) + 1);
+  if (capacity == 0 || 4 * maxima.line.length < 5 * count) return {};
+  const uint32_t key = find_kth_largest(maxima, count, shared).key;
+  // The idle bits of a negative number's key are ones.
+  const float least = value_of_key(key >> 31 != 0 ? key : key | ~(~0U << row.idle_bits()));
+  const int64_t groups = list_from(
+      maxima, ceil_div(maxima.line.length, kPackSize), [](int64_t i) { return i * kPackSize; }, least, capacity,
+      shared, [&](int64_t place, float, uint32_t group) { list.groups[place] = group; });
+  if (groups > capacity) return {};
+  const auto col_of = [&](int64_t i) {
+    const int64_t group = i >> log2_packs;
+    return first + (i + ((list.groups[group] - group) << log2_packs)) * kPackSize;
+  };
+  const int64_t listed = list_from(row, groups << log2_packs, col_of, least, capacity, shared,
+                                   [&](int64_t place, float x, uint32_t index) {
+                                     store_float(list.values, place, row.dtype, x);
+                                     list.indices[place] = index;
+                                   });
+  return listed >= count && listed <= capacity ? row_at(list.values, listed) : Row{};
+}
 
 /// Writes the ranks of the `count` chosen elements.
 __device__ void collect(const Row& row, int64_t count, bool prefers_highest, SelectionMemory& shared,
@@ -52,72 +179,6 @@ __device__ void collect(const Row& row, int64_t count, bool prefers_highest, Sel
   }
 }
 
-/// For each thread: its maxima, and later room for as many entries of the short list as they take.
-struct alignas(16) ListMemory {
-  SelectionMemory selection;
-  unsigned length;
-
-  [[nodiscard]] __device__ Floats* maxima() { return reinterpret_cast<Floats*>(this + 1); }
-  [[nodiscard]] __device__ uint64_t* ranks() { return reinterpret_cast<uint64_t*>(this + 1); }
-  [[nodiscard]] __device__ static unsigned capacity() {
-    return blockDim.x * (sizeof(Floats) / sizeof(uint64_t));
-  }
-};
-
-/// Calls `visit(value, its place in the pack, index)` for this thread's share, with 64 bytes in flight.
-template <int kBytes, class Visit>
-__device__ __forceinline__ void stream(const Row& row, const Visit& visit) {
-  constexpr int kBatch = 8 / kBytes;
-  const int64_t pitch = Row::pitch(), length = row.line.length;
-  for (int64_t col = row.first(); col < length;) {
-    if (!is_whole_and_aligned<kBytes>(row.line, col) || col + (kBatch - 1) * pitch + kPackSize > length) {
-      const Floats values = widen(load_pack<kBytes>(row.line, col), row.dtype);
-      const unsigned inside = bits_within(col, 0, length);
-#pragma unroll
-      for (int i = 0; i < kPackSize; ++i) visit((inside >> i & 1) != 0 ? values[i] : NAN, i, col + i);
-      col += pitch;
-      continue;
-    }
-    Pack<kBytes> packs[kBatch];
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u) packs[u] = whole_pack<kBytes>(row.line.start, col + u * pitch);
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u, col += pitch) {
-      const Floats values = widen(packs[u], row.dtype);
-#pragma unroll
-      for (int i = 0; i < kPackSize; ++i) visit(values[i], i, col + i);
-    }
-  }
-}
-
-/// Leaves at least the `count` largest in shared.ranks(), in any order, unless their number, which it
-/// returns, is beyond the capacity. A NaN is never among them. `flip` turns the order of equal elements.
-template <int kBytes>
-__device__ unsigned make_short_list(const Row& row, int64_t count, uint32_t flip, ListMemory& shared) {
-  Floats maxima;
-#pragma unroll
-  for (int i = 0; i < kPackSize; ++i) maxima[i] = -INFINITY;
-  stream<kBytes>(row, [&](float x, int i, int64_t) { maxima[i] = fmaxf(maxima[i], x); });
-  float largest = -INFINITY;
-#pragma unroll
-  for (int i = 0; i < kPackSize; ++i) largest = fmaxf(largest, maxima[i]);
-  shared.maxima()[threadIdx.x] = maxima;
-  if (threadIdx.x == 0) shared.length = 0;
-  __syncthreads();
-  const Row groups = {{reinterpret_cast<char*>(shared.maxima()), 1, Row::pitch()}, DType::f32};
-  const float least = value_of_key(find_kth_largest(groups, count, shared.selection).key);
-  if (largest >= least) {
-    stream<kBytes>(row, [&](float x, int, int64_t index) {
-      if (!(x >= least)) return;
-      const unsigned place = atomicAdd(&shared.length, 1U);
-      if (place < ListMemory::capacity())
-        shared.ranks()[place] = ranked(ordered_key(x), static_cast<uint32_t>(index) ^ flip);
-    });
-  }
-  __syncthreads();
-  return shared.length;
-}
-
 __device__ void write_choice(const Topk& p, int64_t r, const Row& row, int64_t place, int64_t index) {
   const auto [column, slot] = p.page_size.into(index);
   p.indices.at<int>(r, place) = static_cast<int>(
@@ -128,46 +189,49 @@ __device__ void write_choice(const Topk& p, int64_t r, const Row& row, int64_t p
 }
 
 __global__ void __launch_bounds__(kLargestTeam) topk_kernel(const __grid_constant__ Topk p) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  SelectionMemory& shared = *shared_memory<SelectionMemory>();
   const int64_t k = p.indices.length;
   for (int64_t r = blockIdx.x; r < p.rows; r += gridDim.x) {
-    const int64_t start = p.starts.data != nullptr ? p.starts.at<int>(r) : 0;
-    const int64_t length = p.lengths.data != nullptr ? p.lengths.at<int>(r) : p.x.length - start;
-    const auto count = static_cast<unsigned>(std::min(k, length));
+    const Row row = p.window(r);
+    const auto count = static_cast<unsigned>(std::min(k, row.line.length));
     for (int64_t place = int64_t{count} + threadIdx.x; place < k; place += blockDim.x) {
       p.indices.at<int>(r, place) = -1;
       if (p.values.data != nullptr) store_float(p.values.address(r, place), 0, p.x.dtype, -INFINITY);
     }
     if (count == 0) continue;
-    const Row row = {{p.x.address(r, start), p.x.step, length}, p.x.dtype};
-    ListMemory& shared = *shared_memory<ListMemory>();
-    uint32_t flip = p.prefers_highest ? ~0U : 0;
-    uint64_t* ranks = shared.ranks();
-    unsigned listed = 0;
-    if (length > kWarpSize && count <= ListMemory::capacity() * 3 / 4) {
-      listed = row.dtype == DType::f32 ? make_short_list<4>(row, count, flip, shared)
-                                       : make_short_list<2>(row, count, flip, shared);
-    }
-    const bool is_listed = listed >= count && listed <= ListMemory::capacity();
-    if (!is_listed) {
-      ranks = p.ranks + r * std::min(k, p.x.length);
-      listed = count;
-      flip = 0;
-      collect(row, count, p.prefers_highest, shared.selection, ranks);
-      __syncthreads();
-    }
-    if (is_listed || p.sorted) sort_descending(ranks, listed, [] { __syncthreads(); });
+    const List list(p, r);
+    const Row listed = shortened(p, row, list, count, shared);
+    const bool is_listed = listed.line.length > 0;
+    uint64_t* ranks =
+        p.ranks != nullptr ? p.ranks + r * std::min(k, p.x.length) : reinterpret_cast<uint64_t*>(&shared + 1);
+    collect(is_listed ? listed : row, count, p.prefers_highest, shared, ranks);
+    __syncthreads();
+    if (p.sorted) sort_descending(ranks, count, [] { __syncthreads(); });
     for (unsigned place = threadIdx.x; place < count; place += blockDim.x)
-      write_choice(p, r, row, place, index_of(ranks[place]) ^ flip);
-    __syncthreads();  // the next row overwrites the list
+      write_choice(p, r, row, place, is_listed ? list.indices[index_of(ranks[place])] : index_of(ranks[place]));
   }
 }
 
-size_t ranks_bytes(const TopkArgs& args, const Launch& /*launch*/) {
-  return args.x.shape[0] * std::min(args.indices.shape[1], args.x.shape[1]) * sizeof(uint64_t);
+constexpr size_t kMostSharedRankBytes = 32 * 1024;
+
+size_t rank_bytes(const TopkArgs& args) {
+  return std::min(args.indices.shape[1], args.x.shape[1]) * sizeof(uint64_t);
+}
+
+/// The lists, and then the ranks.
+size_t list_and_rank_bytes(const TopkArgs& args, const Launch& /*launch*/) {
+  return args.x.shape[0] * (ListSizes(args).words() * sizeof(uint32_t) +
+                            (rank_bytes(args) > kMostSharedRankBytes ? rank_bytes(args) : 0));
 }
 
 void run_radix(const TopkArgs& args, const Launch& launch) {
   if (args.indices.size() == 0) return;
+  const ListSizes list(args);
+  const int64_t rows = args.x.shape[0], k = args.indices.shape[1];
+  const bool shares_ranks = rank_bytes(args) <= kMostSharedRankBytes;
+  auto* lists = static_cast<uint32_t*>(launch.workspace);
   const Topk p = {.x = args.x,
                   .indices = args.indices,
                   .values = args.values,
@@ -175,20 +239,31 @@ void run_radix(const TopkArgs& args, const Launch& launch) {
                   .starts = args.starts,
                   .lengths = args.lengths,
                   .page_size = Divisor(args.page_size),
-                  .rows = args.x.shape[0],
+                  .rows = rows,
                   .prefers_highest = args.tie == TopkTie::highest,
                   .sorted = args.sorted,
-                  .ranks = static_cast<uint64_t*>(launch.workspace)};
-  Grid grid = block_per_row(p.rows, p.x.length, launch);
-  grid.shared_bytes = sizeof(ListMemory) + grid.threads.x * sizeof(Floats);
-  launch_kernel(topk_kernel, grid, launch, p);
+                  .list = list,
+                  .lists = lists,
+                  .ranks = shares_ranks ? nullptr : reinterpret_cast<uint64_t*>(lists + rows * list.words())};
+  int64_t length = p.x.length;
+  if (list.groups > 0) {
+    dispatch_size<2, 4>(p.x.dtype, [&](auto bytes) {
+      launch_overlapped(maxima_kernel<bytes>,
+                        {blocks_for(rows * tiles_per_row<bytes>(list), launch), kItemThreads}, launch, p);
+    });
+    // A row whose list fails is read in full, so few rows get all the threads that they can use.
+    if (rows > usable_sms(launch)) length = std::max({list.groups, k * kPackSize << list.log2_packs, length / 32});
+  }
+  Grid grid = block_per_row(rows, length, launch);
+  grid.shared_bytes += shares_ranks ? rank_bytes(args) : 0;
+  launch_overlapped(topk_kernel, grid, launch, p);
 }
 
 }  // namespace
 
 Kernels<TopkArgs> TopkArgs::kernels() {
   static constexpr Kernel<TopkArgs> kKernels[] = {
-      {.name = "radix", .run = run_radix, .workspace_bytes = ranks_bytes}};
+      {.name = "radix", .run = run_radix, .workspace_bytes = list_and_rank_bytes}};
   return kKernels;
 }
 

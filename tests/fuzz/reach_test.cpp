@@ -144,7 +144,6 @@ TEST_P(Reach, AGpuGetsAnOutputWithSeveralTilesForEverySm) {
 
 TEST_P(Reach, ALongerRunOnAGpuGetsADenseTensorPast2To31) {
   if (op().name == "sinusoidal_positions") GTEST_SKIP() << "no two of its rows are alike";
-  if (op().name == "fused_moe") GTEST_SKIP() << "so many tokens are more work than a drawn case may be";
   const Case c = cases_of(dense_past_2_31, op(), Filter::parse_domain(""), 0, 2 * kDefaultCases).at(0);
   const std::optional<Copies> copies = Copies::of(c);
   ASSERT_TRUE(copies) << c.line();

@@ -63,6 +63,21 @@ def test_default_fuzzing_finds_the_typical_fault_and_passes_the_repair(op, kerne
     assert repaired.ok and repaired.passed >= 50, repaired
 
 
+@pytest.mark.parametrize("is_asked", [False, True])
+@pytest.mark.parametrize("requantizes", [False, True])
+def test_requantize_permits_its_rounding_and_does_not_demand_it(is_asked, requantizes):
+    def kernel(x, w1, w2, w1_scale, w2_scale, weights, out):
+        a, g = np.split(x.astype(F32) @ w1[0].astype(F32).T * w1_scale[0], 2, 1)
+        h = silu(a) * g
+        if requantizes:
+            scale = np.abs(h).max(1, keepdims=True) / 448
+            h = (h / scale).astype(ml_dtypes.float8_e4m3fn).astype(F32) * scale
+        out[...] = h @ w2[0].astype(F32).T * w2_scale[0] * weights
+
+    layer = "fused_moe t=32 n=256 f=256 w_dtype=e4m3 w_block_n=0 w_block_k=0 ids.values=balanced"
+    assert karat.run(f"{layer} requantize={is_asked}", kernel).ok == (is_asked or not requantizes)
+
+
 WEIGHTS = "weight_only_gemm m=1 n=2 k=3 group=2"
 INVALID = {
     f"{WEIGHTS} zero.present=true zero.data=0,15,16,3": "zero must be from 0 to 15, got zero[1,0] = 16",

@@ -190,6 +190,14 @@ double product_of(const Case& c, std::initializer_list<const char*> dims) {
   return product;
 }
 
+/// The reference costs more than a kernel does, until it takes only a sample of the tokens.
+double work(const Case& c) {
+  constexpr double kLongestReference = 0x1p38;
+  const double reference = 16 * product_of(c, {"t", "k", "n", "f"}) +
+                           512 * product_of(c, {"t", "k"}) * static_cast<double>(c["n"] + c["f"]);
+  return std::max(std::min(reference, kLongestReference), c.flops());
+}
+
 /// Beside one grouped product of the same work and the same bytes of weights.
 std::string benchmark(int64_t t, int64_t k, int64_t e, int64_t n, int64_t f, bool is_fp8 = false) {
   return fmt::format(
@@ -216,11 +224,7 @@ Op declare_fused_moe() {
       .tensors = tensors,
       .reference = fused_moe_reference,
       .flops = [](const Case& c) { return 6 * product_of(c, {"t", "k", "n", "f"}); },
-      .work =
-          [](const Case& c) {
-            return 16 * product_of(c, {"t", "k", "n", "f"}) +
-                   512 * product_of(c, {"t", "k"}) * static_cast<double>(c["n"] + c["f"]);
-          },
+      .work = work,
       .value_classes = common_classes_and({kBalanced, kOneExpert, kIdleValues, kSparseValues}),
       .golden_cases =
           {"t=2 n=3 f=0", "t=7 k=2 e=3 n=16 f=8 values=normal:1",
