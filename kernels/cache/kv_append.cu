@@ -1,4 +1,4 @@
-// kv_append. A thread moves one or two packs of a key, and the same of its value.
+// kv_append. The packs of a key and then of its value make a row, of which a thread moves a few.
 #include "common/divisor.cuh"
 #include "common/in_place.h"
 #include "common/overlap.cuh"
@@ -22,6 +22,8 @@ struct Append {
   Strided<2> table;  ///< a CSR table is one row
   Divisor page_size, lanes, heads;
   int64_t items;
+  int64_t first_value;  ///< its column in a row
+  bool has_token_scales;
 
   /// The token's page and slot. The page is negative if it is skipped.
   [[nodiscard]] __device__ Quotient place_of(int64_t token) const {
@@ -55,51 +57,51 @@ __device__ KARAT_NOINLINE Floats quotients_at_any_scale(Floats x, float scale) {
   return x;
 }
 
-/// Whole packs go two at a time in 16 bits, so that a thread has 64 bytes in flight.
+/// With whole packs, a thread has 64 bytes in flight.
 template <int kBytes, bool kIsWhole>
-constexpr int kPacks = kIsWhole ? 4 / kBytes : 1;
+constexpr int kPacks = kIsWhole ? 8 / kBytes : 1;
 
 template <int kBytes, bool kIsWhole>
 __global__ void __launch_bounds__(kItemThreads, kIsWhole ? 4 : 2)
     append_kernel(const __grid_constant__ Append p) {
   wait_for_previous_kernel();
   let_next_kernel_start();
+  const Side &keys = p.sides[0], &values = p.sides[1];
   for (int64_t item = first_item(); item < p.items; item += item_stride()) {
     const auto [row, lane] = p.lanes.into(item);
     const auto [token, head] = p.heads.into(row);
-    const auto col = [&, first = lane](int u) { return (first + u * p.lanes.value()) * kPackSize; };
-    Pack<kBytes> loaded[2][kPacks<kBytes, kIsWhole>];
-#pragma unroll
-    for (int s = 0; s < 2; ++s) {
-      const Line source = p.sides[s].x.line(token, head);
+    // Calls `visit(u, whether it is of the value, its line, its first column)` for each of the thread's packs.
+    const auto for_each = [&, first = lane](const Line& key, const Line& value, const auto& visit) {
 #pragma unroll
       for (int u = 0; u < kPacks<kBytes, kIsWhole>; ++u) {
-        if (col(u) < source.length) loaded[s][u] = load_pack<kBytes>(source, col(u), kIsWhole);
+        const int64_t col = (first + u * p.lanes.value()) * kPackSize;
+        const bool is_value = col >= p.first_value;
+        const Line line = {is_value ? value.start : key.start, is_value ? value.step : key.step,
+                           is_value ? value.length : key.length};
+        if (col < p.first_value + value.length) visit(u, is_value, line, is_value ? col - p.first_value : col);
       }
-    }
+    };
+    Pack<kBytes> loaded[kPacks<kBytes, kIsWhole>];
+    for_each(keys.x.line(token, head), values.x.line(token, head), [&](int u, bool, const Line& line, int64_t col) {
+      loaded[u] = load_pack<kBytes>(line, col, kIsWhole);
+    });
+    const bool has_scales = keys.scale.data != nullptr;
+    float2 scales = {};
+    if (has_scales && !p.has_token_scales)  // these need not wait for the slot
+      scales = {keys.scale.at<float>(0, 0, head), values.scale.at<float>(0, 0, head)};
     const auto [page, slot] = p.place_of(token);
     if (page < 0) continue;
-    const bool has_scales = p.sides[0].scale.data != nullptr;
-    float scales[2] = {};
-#pragma unroll
-    for (int s = 0; s < 2 && has_scales; ++s) scales[s] = p.sides[s].scale.at<float>(page, slot, head);
-#pragma unroll
-    for (int s = 0; s < 2; ++s) {
-      const Side& side = p.sides[s];
-      const Line target = side.cache.line(page, slot, head);
-#pragma unroll
-      for (int u = 0; u < kPacks<kBytes, kIsWhole>; ++u) {
-        if (col(u) >= target.length) continue;
-        if (!has_scales) {
-          store_pack(target, col(u), loaded[s][u], kIsWhole);
-          continue;
-        }
-        const Floats x = widen(loaded[s][u], side.x.dtype);
-        const bool is_usual = scales[s] > 0x1p-40F && scales[s] < 0x1p40F;
-        const Floats scaled = is_usual ? quotients(x, scales[s]) : quotients_at_any_scale(x, scales[s]);
-        store_pack(target, col(u), narrow<1>(scaled, side.cache.dtype), kIsWhole);
-      }
-    }
+    if (p.has_token_scales)
+      scales = {keys.scale.at<float>(page, slot, head), values.scale.at<float>(page, slot, head)};
+    for_each(keys.cache.line(page, slot, head), values.cache.line(page, slot, head),
+             [&](int u, bool is_value, const Line& line, int64_t col) {
+               if (!has_scales) return store_pack(line, col, loaded[u], kIsWhole);
+               const Floats x = widen(loaded[u], keys.x.dtype);
+               const float scale = is_value ? scales.y : scales.x;
+               const bool is_usual = scale > 0x1p-40F && scale < 0x1p40F;
+               const Floats scaled = is_usual ? quotients(x, scale) : quotients_at_any_scale(x, scale);
+               store_pack(line, col, narrow<1>(scaled, keys.cache.dtype), kIsWhole);
+             });
   }
 }
 
@@ -150,8 +152,9 @@ void run_portable(const KvAppendArgs& args, const Launch& launch) {
   const bool is_whole =
       has_whole_packs(args.k) && has_whole_packs(args.v) && has_whole_packs(keys) && has_whole_packs(values);
   dispatch_size<2, 4>(args.k.dtype, [&](auto bytes) {
-    const int64_t width = int64_t{kPackSize} * (is_whole ? kPacks<bytes, true> : 1);
-    const int64_t lanes = ceil_div(std::max(args.k.shape[2], args.v.shape[2]), width);
+    const int64_t first_value = ceil_div(args.k.shape[2], kPackSize) * kPackSize;
+    const int64_t lanes =
+        ceil_div(first_value + args.v.shape[2], int64_t{kPackSize} * (is_whole ? kPacks<bytes, true> : 1));
     const Append p = {
         .sides = {{args.k, keys, is_fp8 ? scales_of(args.k_scale, args.layout) : TensorView{}},
                   {args.v, values, is_fp8 ? scales_of(args.v_scale, args.layout) : TensorView{}}},
@@ -163,7 +166,9 @@ void run_portable(const KvAppendArgs& args, const Launch& launch) {
         .page_size = Divisor(keys.shape[1]),
         .lanes = Divisor(lanes),
         .heads = Divisor(args.k.shape[1]),
-        .items = args.k.shape[0] * args.k.shape[1] * lanes};
+        .items = args.k.shape[0] * args.k.shape[1] * lanes,
+        .first_value = first_value,
+        .has_token_scales = is_fp8 && (args.k_scale.rank == 3 || args.v_scale.rank == 3)};
     launch_overlapped(is_whole ? append_kernel<bytes, true> : append_kernel<bytes, false>,
                   grid_of_items(p.items, launch), launch, p);
   });

@@ -1,5 +1,5 @@
 // merge_attention. A thread takes one or two packs of one query through the parts, with a running maximum and
-// sum.
+// sum. Where the queries are few, lanes of a warp take the parts in turn, and join their sums.
 #include <numbers>
 
 #include "common/divisor.cuh"
@@ -18,9 +18,29 @@ struct Merge {
   int64_t parts;
   Divisor lanes, heads;
   int64_t items;
+  unsigned log2_sharers;  ///< the lanes of one item
   float to_base_2, from_base_2;
   bool plus_inf_is_empty;
 };
+
+/// Gives each lane of an item the results of all, which lie `nearest` lanes apart.
+__device__ __forceinline__ void join(unsigned nearest, float to_base_2, float& max, float& total, Floats& sums) {
+  const auto of_lane = [](float x, unsigned distance) {
+    return __shfl_xor_sync(kWholeWarp, x, static_cast<int>(distance));
+  };
+  const float own = max;
+  for (unsigned distance = nearest; distance < kWarpSize; distance *= 2) max = fmaxf(max, of_lane(max, distance));
+  const float kept = own == max ? 1 : exp2f((own - max) * to_base_2);
+  total *= kept;
+#pragma unroll
+  for (float& sum : sums.values) sum *= kept;
+#pragma unroll 1
+  for (unsigned distance = nearest; distance < kWarpSize; distance *= 2) {
+    total += of_lane(total, distance);
+#pragma unroll
+    for (float& sum : sums.values) sum += of_lane(sum, distance);
+  }
+}
 
 /// The loads of kPacks packs in each of kBatch parts are in flight together.
 template <int kBytes, bool kIsWhole, int kPacks, int kBatch>
@@ -28,16 +48,21 @@ __global__ void __launch_bounds__(kItemThreads, kIsWhole&& kPacks == 1 ? 4 : 3)
     merge_kernel(const __grid_constant__ Merge p) {
   wait_for_previous_kernel();
   let_next_kernel_start();
-  for (int64_t item = first_item(); item < p.items; item += item_stride()) {
+  const unsigned in_warp = kWarpSize >> p.log2_sharers, own = threadIdx.x % kWarpSize;  // its items, and lane
+  const unsigned sharer = own >> (5 - p.log2_sharers);
+  for (int64_t first = (first_item() - own) >> p.log2_sharers; first < p.items;
+       first += item_stride() >> p.log2_sharers) {
+    const int64_t item = first + (own & (in_warp - 1));
     const auto [row, lane] = p.lanes.into(item);
     const auto [token, head] = p.heads.into(row);
     const int64_t col = lane * kPackSize, pitch = p.lanes.value() * kPackSize;
-    Line line = p.o_parts.line(0, token, head);
-    const char* part_lse = p.lse_parts.address(0, token, head);
+    Line line = p.o_parts.line(sharer, token, head);
+    const char* part_lse = p.lse_parts.address(sharer, token, head);
     float max = -INFINITY, total = 0;
     Floats sums[kPacks] = {};
 #pragma unroll 1
-    for (int64_t left = p.parts; left > 0; left -= kBatch) {
+    for (int64_t left = item < p.items ? ((p.parts - 1 - sharer) >> p.log2_sharers) + 1 : 0; left > 0;
+         left -= kBatch) {
       Pack<kBytes> loaded[kBatch][kPacks];
       float lse[kBatch];
 #pragma unroll
@@ -47,8 +72,8 @@ __global__ void __launch_bounds__(kItemThreads, kIsWhole&& kPacks == 1 ? 4 : 3)
         lse[u] = *reinterpret_cast<const float*>(part_lse);
 #pragma unroll
         for (int v = 0; v < kPacks; ++v) loaded[u][v] = load_pack<kBytes>(line, col + v * pitch, kIsWhole);
-        part_lse += p.lse_parts.stride_bytes[0];
-        line.start += p.o_parts.stride_bytes[0];
+        part_lse += p.lse_parts.stride_bytes[0] << p.log2_sharers;
+        line.start += p.o_parts.stride_bytes[0] << p.log2_sharers;
       }
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
@@ -65,6 +90,8 @@ __global__ void __launch_bounds__(kItemThreads, kIsWhole&& kPacks == 1 ? 4 : 3)
         max = fmaxf(max, lse[u]);
       }
     }
+    if (kPacks == 1 && p.log2_sharers > 0) join(in_warp, p.to_base_2, max, total, sums[0]);
+    if (sharer > 0 || item >= p.items) continue;
     const float reciprocal = total == 0 ? 0 : reciprocal_flushing(total);
 #pragma unroll
     for (int v = 0; v < kPacks; ++v) {
@@ -81,6 +108,11 @@ void launch_merge(const MergeAttentionArgs& args, const Launch& launch) {
   constexpr int kWidth = kPacks * kPackSize;
   const int64_t d = args.o.shape[2];
   const int64_t lanes = std::max<int64_t>(ceil_div(d, kWidth), 1);  // lse is written at d = 0 too
+  // Lanes share an item until they fill the GPU, each has one batch, or their packs no longer fill a sector.
+  const int64_t items = args.lse.size() * lanes, fill = int64_t{4} * kItemThreads * usable_sms(launch);
+  const int64_t most = std::min<int64_t>(ceil_div(args.o_parts.shape[0], kBatch), kPacks == 1 ? 8 * kBytes : 1);
+  int64_t sharers = std::clamp<int64_t>(fill / std::max<int64_t>(items, 1), 1, std::max<int64_t>(most, 1));
+  if (getenv("SHARERS")) sharers = atoi(getenv("SHARERS"));  // KNOB
   const Merge p = {.o_parts = args.o_parts,
                    .lse_parts = args.lse_parts,
                    .o = args.o,
@@ -88,11 +120,12 @@ void launch_merge(const MergeAttentionArgs& args, const Launch& launch) {
                    .parts = args.o_parts.shape[0],
                    .lanes = Divisor(lanes),
                    .heads = Divisor(args.o.shape[1]),
-                   .items = args.lse.size() * lanes,
+                   .items = items,
+                   .log2_sharers = static_cast<unsigned>(std::bit_width(static_cast<uint64_t>(sharers))) - 1,
                    .to_base_2 = args.lse_is_base_2 ? 1 : std::numbers::log2e_v<float>,
                    .from_base_2 = args.lse_is_base_2 ? 1 : std::numbers::ln2_v<float>,
                    .plus_inf_is_empty = args.plus_inf_is_empty};
-  launch_overlapped(merge_kernel<kBytes, kIsWhole, kPacks, kBatch>, grid_of_items(p.items, launch), launch, p);
+  launch_overlapped(merge_kernel<kBytes, kIsWhole, kPacks, kBatch>, grid_of_items(items << p.log2_sharers, launch), launch, p);
 }
 
 /// With whole packs, a thread has 64 bytes in flight.

@@ -1,6 +1,6 @@
 // Cross-entropy. Forward, a team reads a row once and keeps a running maximum and sum; few rows are cut into
-// parts, to fill the GPU. Backward is element-wise. One block joins the parts, adds up the rows' losses and
-// counts the labelled rows, in a fixed order.
+// parts, to fill the GPU. Backward is element-wise. One block joins the parts, adds up the losses and counts
+// the labelled rows, in a fixed order.
 #include <numbers>
 
 #include "common/overlap.cuh"
@@ -16,6 +16,7 @@ constexpr float kLog2e = std::numbers::log2e_v<float>;
 constexpr int kLargestRowTeam = 256;
 /// The teams that a large GPU holds at once.
 constexpr int64_t kWave = 528, kMostParts = 32;
+constexpr int kPartsPerLane = 4;
 
 /// A thread has 64 bytes in flight.
 template <int kBytes>
@@ -49,6 +50,22 @@ struct Rows {
     for (int i = 0; i < kPackSize; ++i) x[i] = units(x[i]);
     return x;
   }
+  /// The same with one reciprocal for two elements, so a NaN spoils both. The special function unit is what
+  /// limits the forward.
+  [[nodiscard]] __device__ __forceinline__ Floats units_in_pairs(Floats x) const {
+    if (!(options.soft_cap > 0)) return x;
+    const auto denominator = [&](float each) {
+      return 1 + exp2_flushing(each * tanh_factor > 60 ? 60 : each * tanh_factor);
+    };
+#pragma unroll
+    for (int i = 0; i < kPackSize; i += 2) {
+      const float first = denominator(x[i]), second = denominator(x[i + 1]);
+      const float both = -2 * reciprocal_flushing(first * second);
+      x[i] = fmaf(both, second, 1);
+      x[i + 1] = fmaf(both, first, 1);
+    }
+    return x;
+  }
 };
 
 /// Of the scores that a thread has seen, or those of a part of a row.
@@ -56,7 +73,6 @@ struct alignas(16) Running {
   float max = -INFINITY;  ///< in units
   float powers = 0;
   float scores = 0;  ///< scaled first, as their sum in units may overflow
-  float at_label = 0;
 
   template <int kCount>
   __device__ __forceinline__ void add(const float (&x)[kCount], float unit, bool needs_scores) {
@@ -82,123 +98,201 @@ struct alignas(16) Running {
   }
 };
 
-struct Forward {
-  Rows rows;
-  int64_t parts, part_packs;
-  Running* of_parts;  ///< [n, parts], if there are several
-  float* total;       ///< with a reduction
+/// Of some rows.
+struct alignas(8) Total {
+  float loss = 0, labelled = 0;
+
+  __device__ void add(const Total& other) {
+    loss += other.loss;
+    labelled += other.labelled;
+  }
 };
 
-/// Writes the row's lse and loss, and returns the loss.
-__device__ float finish_row(const Rows& p, int64_t row, const Running& seen, bool is_labelled) {
+struct Forward {
+  Rows rows;
+  int64_t parts;
+  int part_packs;
+  Running* of_parts;  ///< [n, parts], if there are several
+  Total* of_blocks;   ///< else, with a reduction
+  unsigned blocks;
+};
+
+/// A row's label, and the logit there. It is not looked at until the row is done.
+struct Label {
+  bool is_given = false;
+  uint32_t logit_bits = 0;
+
+  Label() = default;
+  __device__ Label(const Rows& p, int64_t row) {
+    const int64_t label = p.labels.index(row);
+    is_given = label != p.options.ignore_index;
+    if (is_given && p.logits.dtype == DType::f32) logit_bits = p.logits.at<uint32_t>(row, label);
+    if (is_given && p.logits.dtype != DType::f32) logit_bits = p.logits.at<uint16_t>(row, label);
+  }
+};
+
+/// Writes the row's lse, and without a reduction its loss.
+__device__ Total finish_row(const Rows& p, int64_t row, const Running& seen, const Label& label) {
   const float lse = p.lse.at<float>(row) = seen.max * p.unit + logf(seen.powers);
   const float smoothing = p.options.smoothing;
-  float loss = lse - seen.at_label;
+  const float logit = p.logits.dtype == DType::f32 ? __uint_as_float(label.logit_bits)
+                                                   : widen_pair(label.logit_bits, p.logits.dtype).x;
+  float loss = lse - __fmul_rn(p.unit, p.units(logit));
   if (smoothing > 0)
     loss = (1 - smoothing) * loss + smoothing * (lse - seen.scores / static_cast<float>(p.logits.length));
-  return p.loss.at<float>(row) = is_labelled ? loss + p.options.z_loss * lse * lse : 0;
+  loss = label.is_given ? loss + p.options.z_loss * lse * lse : 0;
+  if (p.options.reduction == Reduction::none) p.loss.at<float>(row) = loss;
+  return {loss, label.is_given ? 1.0F : 0.0F};
 }
 
-/// This thread's share of `count` packs. Each load is under way while the others' packs are added.
-template <int kBytes>
-__device__ __forceinline__ void add_packs(const Rows& p, const Pack<kBytes>* packs, int64_t count,
-                                          Running& seen) {
+/// The first thread gets the block's sum.
+__device__ Total block_total(Total own) {
+  Total* of_warps = shared_memory<Total>() + kWarpSize;  // past the teams' scratch
+  const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
+  const auto in_warp = [](Total x) { return Total{warp_reduce(x.loss, Sum{}), warp_reduce(x.labelled, Sum{})}; };
+  own = in_warp(own);
+  if (thread % kWarpSize == 0) of_warps[thread / kWarpSize] = own;
+  __syncthreads();
+  if (thread >= kWarpSize) return {};
+  return in_warp(thread * kWarpSize < blockDim.x * blockDim.y ? of_warps[thread] : Total{});
+}
+
+constexpr size_t kScratchBytes = size_t{2} * kWarpSize * sizeof(Total);
+
+/// This thread's share of `count` packs. Each load is under way while the others' packs are added, and the
+/// first ones during `meanwhile()`.
+template <int kBytes, class Meanwhile>
+__device__ __forceinline__ void add_packs(const Rows& p, const Pack<kBytes>* packs, int count, Running& seen,
+                                          const Meanwhile& meanwhile) {
   constexpr int kBatch = kUnroll<kBytes>;
-  const int64_t pitch = blockDim.x;
-  int64_t left = count - threadIdx.x;
+  const auto pitch = static_cast<int>(blockDim.x);
+  int left = count - static_cast<int>(threadIdx.x);
   packs += threadIdx.x;
   Pack<kBytes> loaded[kBatch];
 #pragma unroll
   for (int u = 0; u < kBatch; ++u, packs += pitch) {
     if (u * pitch < left) loaded[u] = *packs;
   }
+  meanwhile();
   while (left > 0) {
 #pragma unroll
     for (int u = 0; u < kBatch; ++u, packs += pitch, left -= pitch) {
       if (left <= 0) return;
       const Floats x = widen(loaded[u], p.logits.dtype);
       if (kBatch * pitch < left) loaded[u] = *packs;
-      seen.add(p.units(x).values, p.unit, p.options.smoothing > 0);
+      seen.add(p.units_in_pairs(x).values, p.unit, p.options.smoothing > 0);
     }
   }
 }
 
 template <int kBytes>
 __global__ void __launch_bounds__(kLargestRowTeam, 4) forward_kernel(const __grid_constant__ Forward f) {
+  wait_for_previous_kernel();
   let_next_kernel_start();
   const Rows& p = f.rows;
   const bool smooths = p.options.smoothing > 0;
   const int64_t classes = p.logits.length, teams = p.count * f.parts;
+  Total total;
   for (int64_t top = int64_t{blockIdx.x} * blockDim.y; top < teams; top += int64_t{gridDim.x} * blockDim.y) {
     const auto [row, part] = divide(std::min<int64_t>(top + threadIdx.y, teams - 1), f.parts);
     const Line line = p.logits.line(row);
-    const int64_t label = p.labels.index(row);
     // The row is some elements, whole packs, and the rest.
     const int64_t head = std::min<int64_t>(-reinterpret_cast<uintptr_t>(line.start) % 16 / kBytes, classes);
     const int64_t packs = line.step == 1 ? (classes - head) / kPackSize : 0, first = part * f.part_packs;
     Running seen;
-    add_packs(p, &whole_pack<kBytes>(line.start, head) + first, std::min(packs - first, f.part_packs), seen);
+    Label label;
+    add_packs(p, &whole_pack<kBytes>(line.start, head) + first,
+              static_cast<int>(std::clamp<int64_t>(packs - first, 0, f.part_packs)), seen, [&, at = row, of = part] {
+                if (f.parts == 1 && threadIdx.x == 0) label = Label(p, at);
 #pragma unroll 1
-    for (int64_t i = part * blockDim.x + threadIdx.x; i < classes - packs * kPackSize;
-         i += f.parts * blockDim.x)
-      seen.add({p.units(p.logits.real(row, i < head ? i : i + packs * kPackSize))}, p.unit, smooths);
-    const bool is_labelled = label != p.options.ignore_index;
-    const float at_label = is_labelled && part == 0 && threadIdx.x == 0 ? p.logits.real(row, label) : 0;
+                for (int64_t i = of * blockDim.x + threadIdx.x; i < classes - packs * kPackSize;
+                     i += f.parts * blockDim.x)
+                  seen.add({p.units(p.logits.real(at, i < head ? i : i + packs * kPackSize))}, p.unit, smooths);
+              });
     auto* scratch = shared_memory<float>();
     seen.raise_to(team_reduce(seen.max, Max{}, -INFINITY, scratch), p.unit * kLog2e);
     seen.powers = team_reduce(seen.powers, Sum{}, 0, scratch);
     if (smooths) seen.scores = team_reduce(seen.scores, Sum{}, 0, scratch);
     if (threadIdx.x != 0 || top + threadIdx.y >= teams) continue;
-    seen.at_label = p.unit * p.units(at_label);
-    if (f.parts == 1) finish_row(p, row, seen, is_labelled);
+    if (f.parts == 1) total.add(finish_row(p, row, seen, label));
     if (f.parts > 1) f.of_parts[top + threadIdx.y] = seen;
   }
+  if (f.of_blocks == nullptr) return;
+  total = block_total(total);
+  if (threadIdx.x + threadIdx.y == 0) f.of_blocks[blockIdx.x] = total;
 }
 
-__device__ Running join(const Running* parts, int64_t count, float log2_unit) {
-  Running all = parts[0];
-#pragma unroll 8
-  for (int64_t i = 1; i < count; ++i) {
-    Running part = parts[i];
-    all.raise_to(fmaxf(all.max, part.max), log2_unit);
-    part.raise_to(all.max, log2_unit);
-    all.powers += part.powers;
-    all.scores += part.scores;
+/// A team of blockDim.x lanes takes a row, and each lane some of its parts.
+__device__ Total join_parts(const Forward& f) {
+  const Rows& p = f.rows;
+  Total total;
+  for (int64_t row = threadIdx.y; row - threadIdx.y < p.count; row += blockDim.y) {
+    const bool writes = row < p.count && threadIdx.x == 0;
+    const Label label = writes ? Label(p, row) : Label();
+    wait_for_previous_kernel();
+    Running parts[kPartsPerLane], all;
+#pragma unroll
+    for (int u = 0; u < kPartsPerLane; ++u) {
+      const int64_t part = threadIdx.x * kPartsPerLane + u;
+      if (part < f.parts && row < p.count) parts[u] = f.of_parts[row * f.parts + part];
+    }
+#pragma unroll
+    for (const Running& part : parts) all.max = fmaxf(all.max, part.max);
+    all.max = warp_reduce(all.max, Max{}, blockDim.x);
+#pragma unroll
+    for (Running& part : parts) {
+      part.raise_to(all.max, p.unit * kLog2e);
+      all.powers += part.powers;
+      all.scores += part.scores;
+    }
+    all.powers = warp_reduce(all.powers, Sum{}, blockDim.x);
+    all.scores = warp_reduce(all.scores, Sum{}, blockDim.x);
+    if (writes) total.add(finish_row(p, row, all, label));
   }
-  return all;
-}
-
-__device__ float count_labelled(const Rows& p) {
-  float labelled = 0;
-#pragma unroll 4
-  for (int64_t row = threadIdx.x; row < p.count; row += blockDim.x)
-    labelled += p.labels.index(row) != p.options.ignore_index ? 1.0F : 0.0F;
-  return team_reduce(labelled, Sum{}, 0, shared_memory<float>());
+  return total;
 }
 
 __global__ void __launch_bounds__(kLargestTeam) finish_kernel(const __grid_constant__ Forward f) {
-  const Rows& p = f.rows;
-  const float divisor = p.options.reduction == Reduction::mean ? count_labelled(p) : 1;
-  wait_for_previous_kernel();
-  float total = 0;
-  for (int64_t row = threadIdx.x; row < p.count; row += blockDim.x) {
-    total += f.parts == 1 ? p.loss.at<float>(row)
-                          : finish_row(p, row, join(f.of_parts + row * f.parts, f.parts, p.unit * kLog2e),
-                                       p.labels.index(row) != p.options.ignore_index);
-  }
-  if (f.total == nullptr) return;
-  total = team_reduce(total, Sum{}, 0, shared_memory<float>());
-  if (threadIdx.x == 0) *f.total = total / divisor;
-}
-
-__global__ void __launch_bounds__(kLargestTeam) count_kernel(Rows p, float* result) {
   let_next_kernel_start();
-  const float labelled = count_labelled(p);
-  if (threadIdx.x == 0) *result = labelled;
+  const Reduction reduction = f.rows.options.reduction;
+  Total total;
+  if (f.parts > 1) total = join_parts(f);
+  wait_for_previous_kernel();
+#pragma unroll 4
+  for (unsigned block = threadIdx.y; block < f.blocks; block += blockDim.y) total.add(f.of_blocks[block]);
+  if (reduction == Reduction::none) return;
+  total = block_total(total);
+  if (threadIdx.x + threadIdx.y == 0)
+    f.rows.loss.at<float>() = reduction == Reduction::mean ? total.loss / total.labelled : total.loss;
 }
 
-Grid one_block(int64_t rows) {
-  return {1, team_block(std::max<int64_t>(rows, kWarpSize)).x, kTeamScratchBytes};
+struct Count {
+  Rows rows;
+  float* result;
+};
+
+template <class Index>
+__device__ __forceinline__ int count_labelled(const Rows& p) {
+  constexpr int kBatch = 8;
+  int labelled = 0;
+#pragma unroll 1
+  for (int64_t first = threadIdx.x; first < p.count; first += int64_t{kBatch} * blockDim.x) {
+    Index labels[kBatch];
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) labels[u] = p.labels.at<Index>(std::min(first + int64_t{u} * blockDim.x, p.count - 1));
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u)
+      labelled += first + int64_t{u} * blockDim.x < p.count && labels[u] != p.options.ignore_index ? 1 : 0;
+  }
+  return labelled;
+}
+
+__global__ void __launch_bounds__(kLargestTeam) count_kernel(const __grid_constant__ Count c) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const int own = c.rows.labels.dtype == DType::i64 ? count_labelled<int64_t>(c.rows) : count_labelled<int>(c.rows);
+  const float labelled = block_total({0, static_cast<float>(own)}).labelled;
+  if (threadIdx.x == 0) *c.result = labelled;
 }
 
 /// What all of a row's gradient shares.
@@ -240,6 +334,8 @@ struct Backward {
 /// A team takes kUnroll packs for each of its threads, from one row.
 template <int kBytes>
 __global__ void __launch_bounds__(kItemThreads, 4) backward_kernel(const __grid_constant__ Backward b) {
+  if (b.labelled == nullptr) wait_for_previous_kernel();  // else count_kernel has waited for the inputs
+  let_next_kernel_start();
   const Rows& p = b.rows;
   const int64_t pitch = int64_t{blockDim.x} * kPackSize;
   for (int64_t tile = int64_t{blockIdx.x} * blockDim.y + threadIdx.y; tile < p.count * b.tiles_per_row;
@@ -275,36 +371,47 @@ struct Parts {
     const int64_t wanted = 2 * rows <= kWave ? kWave / rows : ceil_div(4 * kWave, rows);
     const int64_t fewest_packs = int64_t{kLargestRowTeam} * 8 / size_of(logits.dtype);  // one round of loads
     count = std::clamp<int64_t>(all / fewest_packs, 1, std::min(wanted, kMostParts));
+    if (getenv("PARTS")) count = atoi(getenv("PARTS"));  // KNOB
+    count = std::max(count, ceil_div(all, int64_t{1} << 30));  // which are counted in 32 bits
     packs = ceil_div(all, count * kPackSize) * kPackSize;
   }
-  [[nodiscard]] int64_t kept(int64_t rows) const { return count > 1 ? rows * count : 0; }
 };
 
-/// The parts, and then the rows' losses for a reduction.
-size_t forward_bytes(const CrossEntropyFwdArgs& args, const Launch& /*launch*/) {
-  const int64_t rows = args.logits.shape[0];
-  return Parts(args.logits).kept(rows) * sizeof(Running) +
-         (args.options.reduction == Reduction::none ? 0 : (rows + 1) * sizeof(float));
+struct ForwardPlan {
+  Parts parts;
+  Grid grid;
+  int64_t kept_parts, kept_blocks;
+
+  ForwardPlan(const CrossEntropyFwdArgs& args, const Launch& launch) : parts(args.logits) {
+    const int64_t teams = args.logits.shape[0] * parts.count;
+    const int64_t threads = ceil_div(args.logits.shape[1] * size_of(args.logits.dtype), getenv("PER") ? atoi(getenv("PER")) : 128);
+    const dim3 block = team_block(std::min<int64_t>(threads, kLargestRowTeam));
+    grid = {blocks_for(ceil_div(teams, block.y), launch), block, kScratchBytes};
+    kept_parts = parts.count > 1 ? teams : 0;
+    kept_blocks = parts.count == 1 && args.options.reduction != Reduction::none ? grid.blocks.x : 0;
+  }
+};
+
+size_t forward_bytes(const CrossEntropyFwdArgs& args, const Launch& launch) {
+  const ForwardPlan plan(args, launch);
+  return plan.kept_parts * sizeof(Running) + plan.kept_blocks * sizeof(Total);
 }
 
 void run_forward(const CrossEntropyFwdArgs& args, const Launch& launch) {
-  const bool reduces = args.options.reduction != Reduction::none;
-  const int64_t rows = args.logits.shape[0];
-  const Parts parts(args.logits);
-  auto* of_parts = static_cast<Running*>(launch.workspace);
-  const Forward f = {
-      .rows = Rows(args,
-                   reduces ? TensorView::dense(of_parts + parts.kept(rows), DType::f32, {rows}) : args.loss),
-      .parts = parts.count,
-      .part_packs = parts.packs,
-      .of_parts = of_parts,
-      .total = reduces ? static_cast<float*>(args.loss.data) : nullptr};
-  const int64_t threads = ceil_div(args.logits.shape[1] * size_of(args.logits.dtype), 128);
-  const dim3 block = team_block(std::min<int64_t>(threads, kLargestRowTeam));
-  const Grid grid = {blocks_for(ceil_div(rows * parts.count, block.y), launch), block, kTeamScratchBytes};
+  const ForwardPlan plan(args, launch);
+  const Forward f = {.rows = Rows(args, args.loss),
+                     .parts = plan.parts.count,
+                     .part_packs = static_cast<int>(plan.parts.packs),
+                     .of_parts = static_cast<Running*>(launch.workspace),
+                     .of_blocks = plan.kept_blocks > 0 ? static_cast<Total*>(launch.workspace) : nullptr,
+                     .blocks = static_cast<unsigned>(plan.kept_blocks)};
   dispatch_size<2, 4>(args.logits.dtype,
-                      [&](auto bytes) { launch_kernel(forward_kernel<bytes>, grid, launch, f); });
-  if (reduces || parts.count > 1) launch_overlapped(finish_kernel, one_block(rows), launch, f);
+                      [&](auto bytes) { launch_overlapped(forward_kernel<bytes>, plan.grid, launch, f); });
+  if (args.options.reduction == Reduction::none && plan.kept_parts == 0) return;
+  const unsigned lanes = plan.kept_parts > 0 ? std::bit_ceil(static_cast<unsigned>(ceil_div(f.parts, kPartsPerLane))) : 1;
+  const int64_t threads = plan.kept_parts > 0 ? f.rows.count * lanes : plan.kept_blocks / 4;
+  const dim3 block = {lanes, team_block(std::max<int64_t>(threads, kWarpSize)).x / lanes};
+  launch_overlapped(finish_kernel, {1, block, kScratchBytes}, launch, f);
 }
 
 size_t count_bytes(const CrossEntropyBwdArgs& args, const Launch& /*launch*/) {
@@ -314,14 +421,15 @@ size_t count_bytes(const CrossEntropyBwdArgs& args, const Launch& /*launch*/) {
 void run_backward(const CrossEntropyBwdArgs& args, const Launch& launch) {
   const Rows rows(args, args.dloss);
   float* labelled = count_bytes(args, launch) > 0 ? static_cast<float*>(launch.workspace) : nullptr;
-  if (labelled != nullptr) launch_kernel(count_kernel, one_block(rows.count), launch, rows, labelled);
+  if (labelled != nullptr) {
+    launch_overlapped(count_kernel, {1, team_block(std::max<int64_t>(rows.count / 4, kWarpSize)).x, kScratchBytes}, launch,
+ Count{rows, labelled});}
   dispatch_size<2, 4>(args.logits.dtype, [&](auto bytes) {
     const int64_t threads = ceil_div(packs_per_line(args.dx, 1, rows.logits.length), kUnroll<bytes>);
     const dim3 block = team_block(std::min<int64_t>(threads, kItemThreads));
     const Backward b = {rows, args.dx, labelled, ceil_div(threads, block.x)};
     const Grid grid = {blocks_for(ceil_div(rows.count * b.tiles_per_row, block.y), launch), block};
-    labelled != nullptr ? launch_overlapped(backward_kernel<bytes>, grid, launch, b)
-                        : launch_kernel(backward_kernel<bytes>, grid, launch, b);
+    launch_overlapped(backward_kernel<bytes>, grid, launch, b);
   });
 }
 

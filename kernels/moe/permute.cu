@@ -5,6 +5,7 @@
 // `one_pass` a chunk is a block's, and every block does that adding for itself. It also counts the other
 // blocks' routes, if they are few. Last, a thread reads two packs of a token and writes them to each of its
 // rows.
+#include "common/divisor.cuh"
 #include "common/overlap.cuh"
 #include "common/scan.cuh"
 #include "common/strided.cuh"
@@ -30,7 +31,8 @@ struct Permutation {
   Strided<2> ids, row_of;
   Strided<1> order, offsets, block_expert;
   int64_t routes, experts;
-  int align, expert_offset;
+  Divisor align;
+  int expert_offset;
   Chunks chunks;
   int* counts;  ///< [chunks + 1, e]: of each chunk, then of those before it; the last row has each expert's
                 ///< total
@@ -42,6 +44,10 @@ struct Permutation {
 
   [[nodiscard]] __device__ const int* dense_ids() const { return &ids.at<int>(); }
 
+  [[nodiscard]] __device__ int64_t padded(int64_t size) const {
+    return align.into(size + align.value() - 1).quotient * align.value();
+  }
+
   /// -1 for none.
   [[nodiscard]] __device__ int expert_named(int id) const {
     const unsigned expert = static_cast<unsigned>(id) - expert_offset;
@@ -52,7 +58,7 @@ struct Permutation {
     of_route(row_of, route) = row;
     if (row < 0) return;
     order.at<int>(row) = static_cast<int>(route);
-    if (row % align == 0) block_expert.at<int>(row / align) = expert;
+    if (const Quotient block = align.into(row); block.remainder == 0) block_expert.at<int>(block.quotient) = expert;
   }
 };
 
@@ -73,13 +79,14 @@ struct Peers {
 };
 
 /// On an H100, counting more routes than these in every block takes longer than another kernel does.
-constexpr int64_t kMostRoutesCountedByAll = 1 << 13;
+constexpr int64_t kMostRoutesCountedByAll = 1 << 12;
 constexpr int64_t kMostRoutesInOnePass = 1 << 18;
 
-/// The counts of each block's routes, in rows of a length that divides the block's.
 struct OnePass {
   Permutation permutation;
-  unsigned pitch;  ///< 0 without them
+  unsigned pitch;  ///< of the counts of each block's routes; it divides the block. Or 0 without them.
+  unsigned span;   ///< the threads of all blocks
+  unsigned log2_padders;  ///< those that write one expert's padding
 };
 
 __global__ void __launch_bounds__(kLargestTeam) count_kernel(const __grid_constant__ OnePass pass) {
@@ -156,9 +163,7 @@ __global__ void __launch_bounds__(kLargestTeam) one_pass_kernel(const __grid_con
   OnePassMemory& shared = *shared_memory<OnePassMemory>();
   const unsigned own = threadIdx.x, warp = own / kWarpSize, lane = own % kWarpSize;
   const auto routes = static_cast<unsigned>(p.routes), experts = static_cast<unsigned>(p.experts);
-  // There are several blocks only if they are of the largest size.
-  const unsigned span = routes <= blockDim.x ? blockDim.x : ceil_div(routes, kLargestTeam) * kLargestTeam;
-  for (unsigned first = blockIdx.x * blockDim.x; first < span; first += gridDim.x * blockDim.x) {
+  for (unsigned first = blockIdx.x * blockDim.x; first < pass.span; first += gridDim.x * blockDim.x) {
     const int id = first + own < routes ? p.dense_ids()[first + own] : -1;
     shared.counts[0][own] = shared.counts[1][own] = 0;
 #pragma unroll
@@ -176,7 +181,7 @@ __global__ void __launch_bounds__(kLargestTeam) one_pass_kernel(const __grid_con
     const int size = shared.counts[0][own] + shared.counts[1][own];
     int start = 0;
     if (own - lane <= experts) {
-      const auto padded = static_cast<int>(ceil_div<unsigned>(size, p.align) * p.align);
+      const auto padded = static_cast<int>(p.padded(size));
       start = warp_scan(padded) - padded;
       if (lane == kWarpSize - 1) shared.of_warps[warp] = start + padded;
     }
@@ -191,9 +196,10 @@ __global__ void __launch_bounds__(kLargestTeam) one_pass_kernel(const __grid_con
     __syncthreads();
 
     if (first + own < routes) p.place(first + own, expert, expert >= 0 ? shared.starts[expert] + rank : -1);
-    for (unsigned each = (first + own) / kWarpSize; each < experts && p.align > 1; each += span / kWarpSize) {
-      for (unsigned at = shared.ends[each] + lane; at < static_cast<unsigned>(shared.starts[each + 1]);
-           at += kWarpSize)
+    if (const unsigned each = (first + own) >> pass.log2_padders; each < experts) {
+      const unsigned step = 1U << pass.log2_padders, end = shared.starts[each + 1];
+#pragma unroll 1
+      for (unsigned at = shared.ends[each] + ((first + own) & (step - 1)); at < end; at += step)
         p.order.at<int>(at) = static_cast<int>(routes);
     }
   }
@@ -235,7 +241,7 @@ __global__ void __launch_bounds__(kLargestTeam) offsets_kernel(Permutation p) {
   uint64_t total = 0;
   for (int64_t expert = threadIdx.x; expert - threadIdx.x <= p.experts; expert += blockDim.x) {
     const int64_t size = expert < p.experts ? p.counts[p.chunks.count * p.experts + expert] : 0;
-    const Prefix prefix = block_scan(ceil_div(size, p.align) * p.align, shared_memory<uint64_t>());
+    const Prefix prefix = block_scan(p.padded(size), shared_memory<uint64_t>());
     if (expert <= p.experts) p.offsets.at<int>(expert) = static_cast<int>(total + prefix.before);
     total += prefix.total;
   }
@@ -245,7 +251,7 @@ __global__ void __launch_bounds__(kLargestTeam) offsets_kernel(Permutation p) {
 __global__ void __launch_bounds__(kItemThreads) place_kernel(Permutation p) {
   for (int64_t item = first_item(); item < p.order.length; item += item_stride()) {
     if (item >= p.routes) {
-      const auto [expert, extra] = divide(item - p.routes, p.align - 1);
+      const auto [expert, extra] = divide(item - p.routes, p.align.value() - 1);
       const int64_t row = p.offsets.at<int>(expert) + p.counts[p.chunks.count * p.experts + expert] + extra;
       if (row < p.offsets.at<int>(expert + 1)) p.order.at<int>(row) = static_cast<int>(p.routes);
     } else if (const int expert = p.expert_named(p.of_route(p.ids, item)); expert >= 0) {
@@ -364,7 +370,7 @@ Permutation permutation_of(const MoePermuteArgs& args, const Launch& launch) {
           .block_expert = args.block_expert,
           .routes = args.ids.size(),
           .experts = args.offsets.shape[0] - 1,
-          .align = args.align,
+          .align = Divisor(args.align),
           .expert_offset = args.expert_offset,
           .chunks = Chunks(args),
           .counts = static_cast<int*>(launch.workspace)};
@@ -406,10 +412,16 @@ size_t one_pass_bytes(const MoePermuteArgs& args, const Launch& /*launch*/) {
 }
 
 void run_one_pass(const MoePermuteArgs& args, const Launch& launch) {
-  const OnePass pass = {permutation_of(args, launch), pitch_of_counts(args)};
-  const int64_t routes = args.ids.size();
-  const unsigned threads = team_block(std::max({routes, args.offsets.shape[0], int64_t{kWarpSize}})).x;
-  const unsigned blocks = blocks_for(std::max<int64_t>(ceil_div(routes, threads), 1), launch);
+  const int64_t routes = args.ids.size(), experts = args.offsets.shape[0] - 1;
+  const unsigned pitch = pitch_of_counts(args);
+  // Few routes go to small blocks, since all that a block does takes issue slots of one SM.
+  const int64_t wanted = pitch > 0 ? kLargestTeam : std::min<int64_t>(routes, getenv("BLOCK") ? atoi(getenv("BLOCK")) : 256);
+  const unsigned threads = team_block(std::max({wanted, experts + 1, int64_t{kWarpSize}})).x;
+  const int64_t padders = std::min<int64_t>(experts * (args.align - 1) / 8, kMostRoutesCountedByAll);
+  const auto span = static_cast<unsigned>(std::max<int64_t>(ceil_div(std::max(routes, padders), threads), 1) * threads);
+  const OnePass pass = {permutation_of(args, launch), pitch, span,
+                        static_cast<unsigned>(std::bit_width(static_cast<uint64_t>(span / experts))) - 1};
+  const unsigned blocks = blocks_for(span / threads, launch);
   if (pass.pitch > 0) launch_overlapped(count_kernel, {blocks, threads, threads * sizeof(int)}, launch, pass);
   launch_overlapped(one_pass_kernel, {blocks, threads, sizeof(OnePassMemory)}, launch, pass);
   scatter(args, launch);

@@ -1,7 +1,8 @@
 // moe_route. A warp takes a token and keeps its scores as keys, in shared memory if they fit. Each choice is
 // the largest (key, index) below the one before, so no expert comes twice, whatever the logits hold. For many
 // choices the warp sorts all experts in the workspace instead.
-#include "common/scan.cuh"
+#include "common/largest.cuh"
+#include "common/overlap.cuh"
 #include "common/sort.cuh"
 #include "common/strided.cuh"
 #include "karat/moe.h"
@@ -12,7 +13,6 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int64_t kMostSharedKeys = 3072;  // of one warp
 constexpr int64_t kMostSingleChoices = 64;
-constexpr uint64_t kAboveAll = UINT64_MAX;
 
 struct Routing {
   Strided<2> logits, ids, weights;
@@ -25,29 +25,6 @@ struct Routing {
   uint64_t* ranks;         ///< [t, e], for many choices
   uint32_t* spilled_keys;  ///< [t, e + groups], if shared memory is too small
 };
-
-/// Of the keys first, first + step, ... before `end`. 0 if there is none.
-__device__ uint64_t largest_below(uint64_t limit, const uint32_t* keys, unsigned first, unsigned end,
-                                  unsigned step) {
-  uint64_t best = 0;
-  for (unsigned j = first; j < end; j += step) {
-    const uint64_t rank = ranked(keys[j], j);
-    if (rank < limit && rank > best) best = rank;
-  }
-  return best;
-}
-
-__device__ uint64_t warp_largest_below(uint64_t limit, const uint32_t* keys, unsigned count) {
-  const uint64_t own = largest_below(limit, keys, threadIdx.x, count, kWarpSize);
-  const uint32_t key = __reduce_max_sync(kWholeWarp, static_cast<uint32_t>(own >> 32));
-  return uint64_t{key} << 32 |
-         __reduce_max_sync(kWholeWarp, own >> 32 == key ? static_cast<uint32_t>(own) : 0);
-}
-
-/// Never 0, which is for the experts of a dropped group, and never the largest key.
-__device__ uint32_t key_of_score(float score) {
-  return std::clamp<uint32_t>(ordered_key(score), 1, UINT32_MAX - 1);
-}
 
 class Scores {
  public:
@@ -95,6 +72,8 @@ __device__ void drop_groups(const Routing& p, uint32_t* keys) {
 }
 
 __global__ void __launch_bounds__(kWarps* kWarpSize, 8) route_kernel(const __grid_constant__ Routing p) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   const int64_t room = int64_t{p.experts} + p.groups, k = p.ids.length;
   for (int64_t token = int64_t{blockIdx.x} * kWarps + threadIdx.y; token < p.tokens;
        token += int64_t{gridDim.x} * kWarps) {
@@ -165,7 +144,7 @@ void run_portable(const MoeRouteArgs& args, const Launch& launch) {
   const Grid grid = {.blocks = blocks_for(ceil_div(p.tokens, kWarps), launch),
                      .threads = {kWarpSize, kWarps},
                      .shared_bytes = spills ? 0 : kWarps * keys_per_token(args) * sizeof(uint32_t)};
-  launch_kernel(route_kernel, grid, launch, p);
+  launch_overlapped(route_kernel, grid, launch, p);
 }
 
 }  // namespace

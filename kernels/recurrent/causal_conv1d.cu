@@ -1,8 +1,10 @@
 // causal_conv1d. In `window`, a thread walks one pack of channels down a run of tokens, with the weights and
-// the last tokens in registers. `portable` has a thread for each element, and a later kernel moves its states
-// on.
+// the last tokens in registers. Each sequence's first run has threads of its own, which alone touch its state;
+// the other runs lie on a fixed grid. `portable` has a thread for each element, and a later kernel moves its
+// states on.
 #include <numbers>
 
+#include "common/divisor.cuh"
 #include "common/in_place.h"
 #include "common/overlap.cuh"
 #include "common/whole_packs.cuh"
@@ -12,7 +14,7 @@ namespace karat::kernels {
 namespace {
 
 constexpr int kWindowBlocksPerSm = 2;
-constexpr int kLongestRun = 64;
+constexpr int kShortestRun = 4, kLongestRun = 64;
 
 struct Convolution {
   Strided<2> x, y, weight;
@@ -67,29 +69,34 @@ template <int kBytes, int kEntries>
 struct Entries {
   Pack<kBytes> packs[kEntries] = {};
 
-  /// Where a channel's entries lie side by side, a pack of channels is kEntries packs in another order.
-  __device__ static bool is_by_channel(const Strided<3>& state) {
-    return state.step == 1 && state.stride_bytes[1] == int64_t{kEntries} * kBytes;
-  }
-
-  __device__ __forceinline__ static Entries load(const Strided<3>& state, int slot, int64_t col) {
+  /// Where `is_by_channel`, a channel's entries lie side by side, so that a pack of channels is kEntries
+  /// aligned packs in another order.
+  __device__ __forceinline__ static Entries load(const Strided<3>& state, bool is_by_channel, int slot,
+                                                 int64_t col) {
     Entries stored;
-    const bool by_channel = is_by_channel(state);
+    char* first = state.address(slot, col);
 #pragma unroll
-    for (int j = 0; j < kEntries; ++j) stored.packs[j] = load_pack<kBytes>(line_of(state, slot, col, j), 0);
-    return by_channel ? stored.transposed<kEntries, kPackSize>() : stored;
+    for (int j = 0; j < kEntries; ++j) {
+      stored.packs[j] = is_by_channel ? whole_pack<kBytes>(first, int64_t{j} * kPackSize)
+                                      : load_pack<kBytes>(line_of(state, first, j), 0);
+    }
+    return is_by_channel ? stored.transposed<kEntries, kPackSize>() : stored;
   }
 
-  __device__ __forceinline__ void store(const Strided<3>& state, int slot, int64_t col) const {
-    const Entries stored = is_by_channel(state) ? transposed<kPackSize, kEntries>() : *this;
+  __device__ __forceinline__ void store(const Strided<3>& state, bool is_by_channel, int slot,
+                                        int64_t col) const {
+    const Entries stored = transposed<kPackSize, kEntries>();
+    char* first = state.address(slot, col);
 #pragma unroll
-    for (int j = 0; j < kEntries; ++j) store_pack(line_of(state, slot, col, j), 0, stored.packs[j]);
+    for (int j = 0; j < kEntries; ++j) {
+      if (is_by_channel) whole_pack<kBytes>(first, int64_t{j} * kPackSize) = stored.packs[j];
+      if (!is_by_channel) store_pack(line_of(state, first, j), 0, packs[j]);
+    }
   }
 
  private:
-  __device__ __forceinline__ static Line line_of(const Strided<3>& state, int slot, int64_t col, int j) {
-    if (is_by_channel(state)) return {state.address(slot, col) + j * sizeof(Pack<kBytes>), 1, kPackSize};
-    return {state.address(slot, col, j), state.stride_bytes[1] / kBytes, kPackSize};
+  __device__ __forceinline__ static Line line_of(const Strided<3>& state, char* first, int j) {
+    return {first + j * state.stride_bytes[2], state.stride_bytes[1] / kBytes, kPackSize};
   }
 
   /// All elements, as a matrix of kRows by kCols, from those of its transpose.
@@ -108,10 +115,20 @@ struct Entries {
   }
 };
 
+struct Runs {
+  int length;  ///< at least w - 1
+  bool is_by_channel;
+  Divisor packs;
+  int64_t later;  ///< how many lie on the grid
+  int64_t items;
+  Convolution convolution;
+};
+
 /// Writes the sequence's new state, and returns the old one.
 template <int kBytes, int kEntries>
-__device__ __forceinline__ Entries<kBytes, kEntries> exchange_state(const Convolution& p,
-                                                                    const Sequence& sequence, int64_t col) {
+__device__ __forceinline__ Entries<kBytes, kEntries> exchange_state(const Runs& runs, const Sequence& sequence,
+                                                                    int64_t col) {
+  const Convolution& p = runs.convolution;
   Entries<kBytes, kEntries> before, after;
   const int length = sequence.end - sequence.start;
 #pragma unroll
@@ -119,7 +136,7 @@ __device__ __forceinline__ Entries<kBytes, kEntries> exchange_state(const Convol
     if (length + j >= kEntries)
       after.packs[j] = whole_pack<kBytes>(p.x.address(sequence.end - kEntries + j), col);
   }
-  if (sequence.has_state) before = Entries<kBytes, kEntries>::load(p.state, sequence.slot, col);
+  if (sequence.has_state) before = Entries<kBytes, kEntries>::load(p.state, runs.is_by_channel, sequence.slot, col);
 #pragma unroll
   for (int j = 0; j < kEntries; ++j) {
     if (length + j >= kEntries) continue;
@@ -129,16 +146,19 @@ __device__ __forceinline__ Entries<kBytes, kEntries> exchange_state(const Convol
     for (int w = 0; w < 2 * kBytes; ++w)
       after.packs[j].words[w] = length == 1 ? next.words[w] : last.words[w];
   }
-  after.store(p.state_out, sequence.slot, col);
+  after.store(p.state_out, runs.is_by_channel, sequence.slot, col);
   return before;
 }
 
-/// The tokens from `first` to `end` of one sequence, which follow `before`.
-template <int kBytes, int kTaps>
+/// The tokens from `first` to `end` of one sequence. `load_earlier()` gives those before them, while these are
+/// on their way.
+template <int kBytes, int kTaps, class LoadEarlier>
 __device__ __forceinline__ void convolve(const Convolution& p, int64_t first, int64_t end, int64_t col,
-                                         const Entries<kBytes, kTaps - 1>& before) {
+                                         const LoadEarlier& load_earlier) {
   constexpr int kBatch = 8 / kBytes;  // the tokens whose loads are in flight
   const DType dtype = p.x.dtype;
+  Entries<kBytes, kTaps - 1> before;
+  if constexpr (kBytes == 4) before = load_earlier();  // there are no registers for all at once
   char* x = p.x.address(first, col);
   char* y = p.y.address(first, col);
   auto left = static_cast<int>(end - first);
@@ -147,11 +167,15 @@ __device__ __forceinline__ void convolve(const Convolution& p, int64_t first, in
   for (int u = 0; u < kBatch; ++u, x += p.x.stride_bytes[0]) {
     if (u < left) loaded[u] = whole_pack<kBytes>(x, 0);
   }
-  Floats weights[kTaps];  // as they are stored, channel by channel
+  Pack<kBytes> stored_weights[kTaps];  // channel by channel
 #pragma unroll
-  for (int j = 0; j < kTaps; ++j)
-    weights[j] = widen(whole_pack<kBytes>(p.weight.address(col), int64_t{j} * kPackSize), dtype);
-  const Floats bias = p.bias.data != nullptr ? widen(whole_pack<kBytes>(p.bias.data, col), dtype) : Floats{};
+  for (int j = 0; j < kTaps; ++j) stored_weights[j] = whole_pack<kBytes>(p.weight.address(col), int64_t{j} * kPackSize);
+  const Pack<kBytes> stored_bias = p.bias.data != nullptr ? whole_pack<kBytes>(p.bias.data, col) : Pack<kBytes>{};
+  if constexpr (kBytes == 2) before = load_earlier();
+  Floats weights[kTaps];
+#pragma unroll
+  for (int j = 0; j < kTaps; ++j) weights[j] = widen(stored_weights[j], dtype);
+  const Floats bias = widen(stored_bias, dtype);
   Floats window[kTaps];
 #pragma unroll
   for (int j = 1; j < kTaps; ++j) window[j] = widen(before.packs[j - 1], dtype);
@@ -176,37 +200,29 @@ __device__ __forceinline__ void convolve(const Convolution& p, int64_t first, in
   }
 }
 
-struct Runs {
-  int64_t packs;
-  int length;
-  Convolution convolution;
-};
-
-/// The thread that has a sequence's first token also takes the others that read its state, even from the next
-/// run, so that it alone touches that state.
 template <int kBytes, int kTaps>
 __global__ void __launch_bounds__(kItemThreads, kWindowBlocksPerSm)
     window_kernel(const __grid_constant__ Runs runs) {
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const auto& [packs, run, p] = runs;
-  for (int64_t item = first_item(); item < ceil_div(p.tokens, run) * packs; item += item_stride()) {
-    const auto [tile, pack] = divide(item, packs);
-    const int64_t col = pack * kPackSize, end = std::min((tile + 1) * run, p.tokens);
-    for (int64_t token = tile * run; token < end;) {
-      const Sequence sequence = p.sequences.holding(token);
-      const int64_t past_state = std::min<int64_t>(int64_t{sequence.start} + kTaps - 1, sequence.end);
-      const bool is_first = token == sequence.start;
-      const int64_t first = is_first ? token : std::max(token, past_state);
-      token = std::max<int64_t>(std::min<int64_t>(end, sequence.end), past_state);
-      if (sequence.slot < 0 || first >= token) continue;
+  const Convolution& p = runs.convolution;
+  for (int64_t item = first_item(); item < runs.items; item += item_stride()) {
+    const auto [run, pack] = runs.packs.into(item);
+    // The runs of the grid come first, as they may be the longer ones. That of token 0 would be empty.
+    const int64_t col = pack * kPackSize, on_grid = (run + 1) * runs.length, b = run - runs.later;
+    const Sequence sequence = b >= 0 ? p.sequences.at(b) : p.sequences.holding(on_grid);
+    const int64_t second_run = int64_t{sequence.start} + runs.length;
+    const int64_t first = b >= 0 ? sequence.start : std::max(on_grid, second_run);
+    const int64_t end = std::min<int64_t>(b >= 0 ? second_run : on_grid + runs.length, sequence.end);
+    if (sequence.slot < 0 || first >= end) continue;
+    convolve<kBytes, kTaps>(p, first, end, col, [&] {
+      if (b >= 0) return exchange_state<kBytes, kTaps - 1>(runs, sequence, col);
       Entries<kBytes, kTaps - 1> before;
-      if (is_first) before = exchange_state<kBytes, kTaps - 1>(p, sequence, col);
 #pragma unroll
-      for (int j = 0; j < kTaps - 1 && !is_first; ++j)
+      for (int j = 0; j < kTaps - 1; ++j)
         before.packs[j] = whole_pack<kBytes>(p.x.address(first - (kTaps - 1) + j), col);
-      convolve<kBytes, kTaps>(p, first, token, col, before);
-    }
+      return before;
+    });
   }
 }
 
@@ -235,6 +251,11 @@ const char* window_declines(const CausalConv1dArgs& args) {
                     : "it takes channels that lie side by side in aligned packs of 8, and a dense weight";
 }
 
+bool is_by_channel(const TensorView& state) {
+  const uintptr_t address_bits = reinterpret_cast<uintptr_t>(state.data) | state.strides[0] * size_of(state.dtype);
+  return state.strides[2] == 1 && state.strides[1] == state.shape[2] && address_bits % 16 == 0;
+}
+
 void run_window(const CausalConv1dArgs& args, const Launch& launch) {
   copy_unless_in_place(args.sequences.state, args.sequences.state_out, launch);
   if (args.x.size() == 0) return;
@@ -242,14 +263,16 @@ void run_window(const CausalConv1dArgs& args, const Launch& launch) {
   const int64_t packs = p.x.length / kPackSize;
   // The longest runs that make whole waves of threads.
   const int64_t wave = int64_t{kItemThreads} * kWindowBlocksPerSm * usable_sms(launch);
-  const int64_t waves = ceil_div(p.tokens * packs, wave * kLongestRun);
-  const int64_t runs = std::max<int64_t>(waves * wave / packs, 1);
-  auto run = static_cast<int>(std::min<int64_t>(ceil_div(p.tokens, runs), kLongestRun));
-  if (getenv("RUN")) run = atoi(getenv("RUN"));  // KNOB
+  const int64_t in_waves = ceil_div(p.tokens * packs, wave * kLongestRun) * wave / packs;
+  const int64_t on_grid = std::max({in_waves - p.sequences.count(), in_waves / 2, int64_t{1}});
+  auto length = static_cast<int>(std::clamp<int64_t>(ceil_div(p.tokens, on_grid), kShortestRun, kLongestRun));
+  if (getenv("RUN")) length = atoi(getenv("RUN"));  // KNOB
+  const int64_t later = (p.tokens - 1) / length;
+  const Runs runs = {length, is_by_channel(args.sequences.state) && is_by_channel(args.sequences.state_out),
+                     Divisor(packs), later, (later + p.sequences.count()) * packs, p};
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
     const auto kernels = std::array{window_kernel<bytes, 2>, window_kernel<bytes, 3>, window_kernel<bytes, 4>};
-    launch_overlapped(kernels.at(p.weight.length - 2), grid_of_items(ceil_div(p.tokens, run) * packs, launch), launch,
-                      Runs{packs, run, p});
+    launch_overlapped(kernels.at(p.weight.length - 2), grid_of_items(runs.items, launch), launch, runs);
   });
 }
 

@@ -3,6 +3,7 @@
 // A block takes some columns of a state through its sequence. For each token its warps first share the work
 // on q, k and the gates. A team of lanes has four columns. A lane holds 16 channels of each, in quads of
 // four, so that either layout of the state moves in 16-byte pieces.
+#include "common/divisor.cuh"
 #include "common/in_place.h"
 #include "common/overlap.cuh"
 #include "common/team.cuh"
@@ -13,7 +14,7 @@ namespace {
 
 constexpr int kQuad = 4;
 constexpr int kQuads = 4;  // of channels, in a lane
-constexpr int kThreads = 128;
+constexpr int kThreads = 128, kBlocksPerSm = 3;
 constexpr int64_t kLongestColumn = int64_t{kWarpSize} * kQuads * kQuad;
 
 /// Four neighbouring elements of an f32 or bf16 state, as they are stored: the latter fill the first two.
@@ -81,7 +82,12 @@ struct Patch {
 
 struct Columns {
   unsigned team;  ///< the lanes of four columns
-  int64_t blocks_per_head;
+  unsigned columns;  ///< of a block
+  Divisor blocks_per_head, heads;
+  int64_t items;
+  /// A block fetches a share of the state this many heads on into L2, in so many bytes. Or they are 0.
+  int64_t heads_ahead;
+  unsigned share_bytes;
   Recurrence shared;
 };
 
@@ -97,10 +103,13 @@ struct alignas(16) Token {
   }
 };
 
-/// Each warp has a job: k, q, the decays, or v and beta.
-__device__ void prepare(const Columns& c, int64_t token, int64_t head, int64_t first_column, Token& shared) {
+constexpr unsigned kJobs = 4;
+
+/// A warp's job is k, q, the decays, or v and beta.
+__device__ void prepare(const Columns& c, unsigned job, int64_t token, int64_t head, int64_t first_column,
+                        Token& shared) {
   const Recurrence& p = c.shared;
-  const unsigned job = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const unsigned lane = threadIdx.x % kWarpSize;
   const Strided<3>& source = job == 0 ? p.k : job == 1 ? p.q : job == 2 ? p.g : p.v;
   float* target = job < 2 ? shared.vectors[job] : job == 2 ? shared.decays : shared.values;
   const bool is_one_decay = job == 2 && !p.decays_by_channel;
@@ -109,7 +118,7 @@ __device__ void prepare(const Columns& c, int64_t token, int64_t head, int64_t f
                    : source.address(token, job < 2 ? p.key_head(head) : head, job == 3 ? first_column : 0);
   const int64_t step = is_one_decay ? 0 : source.stride_bytes[2],
                 length = job == 3 ? p.v.length - first_column : p.k.length;
-  const unsigned count = job == 3 ? kThreads / c.team * kQuad : c.team * kQuads * kQuad;
+  const unsigned count = job == 3 ? c.columns : c.team * kQuads * kQuad;
   const float beta = job == 3 ? p.beta.real(token, head) : 0;
   float squares = 0;
 #pragma unroll 1
@@ -191,8 +200,20 @@ __device__ __forceinline__ void step(const Recurrence& p, const Token& token, co
   seat.add_up(o);
 }
 
+/// A block's loads are in flight for only a part of its life, which alone would leave the memory idle.
+__device__ void fetch_ahead(const Columns& c, int64_t unit, int64_t part) {
+  const auto [b, head] = c.heads.into(unit + c.heads_ahead);
+  if (b >= c.shared.sequences.count()) return;
+  const Sequence sequence = c.shared.sequences.at(b);
+  if (threadIdx.x > 0 || sequence.slot < 0 || !sequence.has_state) return;
+  [[maybe_unused]] const char* share = c.shared.state.address(sequence.slot, head) + part * c.share_bytes;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(share), "r"(c.share_bytes));
+#endif
+}
+
 template <bool kHasKLast, DType kStateType>
-__global__ void __launch_bounds__(kThreads, 3) columns_kernel(const __grid_constant__ Columns c) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) columns_kernel(const __grid_constant__ Columns c) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   const Recurrence& p = c.shared;
@@ -201,14 +222,14 @@ __global__ void __launch_bounds__(kThreads, 3) columns_kernel(const __grid_const
   const Channels channels = {static_cast<int>(seat.rank() * kQuad), static_cast<int>(c.team * kQuad),
                              static_cast<int>(p.k.length)};
   const int own_column = static_cast<int>(seat.team_in_block() * kQuad);
-  for (int64_t item = blockIdx.x; item < p.sequences.count() * p.hv * c.blocks_per_head; item += gridDim.x) {
-    const auto [unit, part] = divide(item, c.blocks_per_head);
-    const auto [b, head] = divide(unit, p.hv);
+  for (int64_t item = blockIdx.x; item < c.items; item += gridDim.x) {
+    const auto [unit, part] = c.blocks_per_head.into(item);
+    const auto [b, head] = c.heads.into(unit);
     const Sequence sequence = p.sequences.at(b);
+    if (c.share_bytes > 0) fetch_ahead(c, unit, part);
     if (sequence.slot < 0 || sequence.start == sequence.end) continue;
     // A team past the last column takes part in the shuffles, on zeros.
-    const int64_t first_column = part * (kThreads / kWarpSize * seat.teams) * kQuad,
-                  column = first_column + own_column;
+    const int64_t first_column = part * c.columns, column = first_column + own_column;
     const bool is_inside = column < p.v.length, is_read = is_inside && sequence.has_state;
     Patch<kHasKLast> state;
     state.for_each_quad(p.state, p.state.address(sequence.slot, head, column, channels.first), channels,
@@ -217,7 +238,9 @@ __global__ void __launch_bounds__(kThreads, 3) columns_kernel(const __grid_const
                         });
 #pragma unroll 1
     for (int token = sequence.start; token < sequence.end; ++token) {
-      prepare(c, token, head, first_column, shared);
+#pragma unroll 1
+      for (unsigned job = threadIdx.x / kWarpSize; job < kJobs; job += blockDim.x / kWarpSize)
+        prepare(c, job, token, head, first_column, shared);
       __syncthreads();
       // Only now, so that the first token's loads have not waited for the state's.
       if (kStateType != DType::f32 && token == sequence.start) {
@@ -263,13 +286,29 @@ void run_columns(const LinearRecurrenceArgs& args, const Launch& launch) {
   using enum DType;
   copy_unless_in_place(args.sequences.state, args.sequences.state_out, launch);
   const unsigned team = team_block(ceil_div(args.k.shape[2], int64_t{kQuads} * kQuad)).x;
-  const Columns c = {team, ceil_div(args.v.shape[2] / kQuad * team, kThreads), Recurrence(args)};
-  const bool is_wide = args.sequences.state.dtype == f32;
+  const TensorView& state = args.sequences.state;
+  const int64_t lanes = args.v.shape[2] / kQuad * team, units = args.sequences.slots.shape[0] * args.v.shape[1];
+  if (lanes == 0) return;
+  const int64_t parts = ceil_div(lanes, kThreads);
+  // Small states take fewer warps, so that more blocks fit on an SM; but those share the jobs on a token.
+  const bool fills_gpu = units * parts > int64_t{kBlocksPerSm} * usable_sms(launch);
+  const auto threads =
+      static_cast<unsigned>(fills_gpu ? ceil_div(lanes, parts * kWarpSize) * kWarpSize : kThreads);
+  const int64_t head_bytes = state.shape[2] * state.shape[3] * size_of(state.dtype);
+  const bool fetches = fills_gpu && state.is_dense() && (reinterpret_cast<uintptr_t>(state.data) | head_bytes) % 16 == 0;
+  const int64_t ahead = getenv("AHEAD") ? atoi(getenv("AHEAD")) : 4;  // KNOB
+  const Columns c = {.team = team,
+                     .columns = threads / team * kQuad,
+                     .blocks_per_head = Divisor(parts),
+                     .heads = Divisor(args.v.shape[1]),
+                     .items = units * parts,
+                     .heads_ahead = ahead * usable_sms(launch) * kThreads / (parts * threads),
+                     .share_bytes = fetches && ahead ? static_cast<unsigned>(head_bytes / parts / 16 * 16) : 0,
+                     .shared = Recurrence(args)};
+  const bool is_wide = state.dtype == f32;
   launch_overlapped(args.state_has_k_last ? (is_wide ? columns_kernel<true, f32> : columns_kernel<true, bf16>)
                                       : (is_wide ? columns_kernel<false, f32> : columns_kernel<false, bf16>),
-                {blocks_for(c.shared.sequences.count() * c.shared.hv * c.blocks_per_head, launch), kThreads,
-                 sizeof(Token)},
-                launch, c);
+                {blocks_for(c.items, launch), threads, sizeof(Token)}, launch, c);
 }
 
 }  // namespace karat::kernels

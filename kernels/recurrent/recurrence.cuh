@@ -64,8 +64,9 @@ struct Recurrence {
   [[nodiscard]] __device__ static float inverse_norm(float squares) {
     return reciprocal_flushing(sqrtf(squares + kNormEpsilon));
   }
-  /// Under gates=raw.
-  [[nodiscard]] __device__ static float log_decay(float step, float log_rate) {
+
+ private:
+  __device__ static float log_decay(float step, float log_rate) {
     return -expf(log_rate) * (step > 20 ? step : log1pf(expf(step)));
   }
 };

@@ -24,21 +24,14 @@ class SequenceTable {
             has_state_.data == nullptr || has_state_.at<uint8_t>(b) != 0};
   }
 
-  /// The last b, up to count(), for which `holds(b, its start)`. That has to be true of the first ones only.
-  template <class Holds>
-  [[nodiscard]] __device__ int64_t last_that(const Holds& holds) const {
+  /// The tokens after the last sequence are padding.
+  [[nodiscard]] __device__ Sequence holding(int64_t token) const {
     int64_t low = 0, high = count() + 1;
     while (high - low > 1) {
       const int64_t middle = (low + high) / 2;
-      (holds(middle, starts_.at<int>(middle)) ? low : high) = middle;
+      (starts_.at<int>(middle) <= token ? low : high) = middle;
     }
-    return low;
-  }
-
-  /// The tokens after the last sequence are padding.
-  [[nodiscard]] __device__ Sequence holding(int64_t token) const {
-    const int64_t b = last_that([=](int64_t, int start) { return start <= token; });
-    return b < count() ? at(b) : Sequence{0, INT32_MAX, -1, false};
+    return low < count() ? at(low) : Sequence{0, INT32_MAX, -1, false};
   }
 
  private:

@@ -8,7 +8,7 @@
 //   S = D(-1, 15) S + K_out^T W                      K_out[j] = k[j] D(j, 15)
 //
 // All but S, V, X, W and O is the same for every column, and needs no state. A block has some columns of one
-// state. Its first warps each prepare every fourth chunk, in a stage of shared memory that is their own. Each
+// state. Its first warps take turns to prepare the chunks, each in a stage of shared memory that is its own. Each
 // of the others walks 16 columns through the stages in turn. It holds S transposed in its accumulators, which
 // are thereby operands too, so that walkers exchange nothing. Two named barriers hand a stage to and fro.
 #include "common/in_place.h"
@@ -18,20 +18,29 @@ namespace karat::kernels {
 namespace chunks {
 namespace {
 
+/// Each stage has two of the 16 named barriers.
+constexpr int kMostStages = 8;
+
 template <int kDk>
-constexpr int kStages = std::min<int>(sm80::kSharedMemoryBytes / sizeof(Stage<kDk>), 4);
+constexpr int kMostWarps = kDk > 128 ? 8 : 16;
+
+struct Chunks {
+  Recurrence shared;
+  int64_t first_block;
+  int parts, stages;
+  int columns;  ///< of a block
+};
 
 /// Between the walkers and the warp that prepares one stage.
-template <int kDk>
 struct Handover {
-  int barrier;
+  int barrier, threads;
 
-  __device__ static Handover full(int stage) { return {1 + 2 * stage}; }
-  __device__ static Handover free(int stage) { return {2 + 2 * stage}; }
+  __device__ static Handover full(const Chunks& c, int stage) { return {2 * stage, threads_of(c)}; }
+  __device__ static Handover free(const Chunks& c, int stage) { return {2 * stage + 1, threads_of(c)}; }
+  __device__ static int threads_of(const Chunks& c) { return (c.columns / kWarpColumns + 1) * kWarpSize; }
 
-  __device__ void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads()) : "memory"); }
-  __device__ void wait() const { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads()) : "memory"); }
-  __device__ static unsigned threads() { return blockDim.x - (kStages<kDk> - 1) * kWarpSize; }
+  __device__ void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+  __device__ void wait() const { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 };
 
 /// The warp's 8 by 8 matrix of 16-bit elements.
@@ -121,22 +130,36 @@ class Walker {
 };
 
 template <DType kDType, int kDk>
-__device__ __forceinline__ void prepare_chunks(const Recurrence& p, const Piece& all, int stage) {
-  constexpr int kRound = kStages<kDk> * kChunk;
-  for (int left = all.length - stage * kChunk; left > 0; left -= kRound) {
-    Piece chunk = all;
-    chunk.first += all.length - left;
-    chunk.length = std::min(left, int{kChunk});
-    prepare<kDType>(p, chunk, shared_memory<Stage<kDk>>()[stage], [&] {
-      if (all.length - left >= kRound) Handover<kDk>::free(stage).wait();
+__device__ __forceinline__ void prepare_chunks(const Chunks& c, const Piece& all, int stage) {
+  const Recurrence& p = c.shared;
+  const int round = c.stages * kChunk;
+  Stage<kDk>& own = shared_memory<Stage<kDk>>()[stage];
+  if (own_lane() == 0) {
+    own.chunk = all;
+    own.chunk.first += stage * kChunk;
+    own.chunk.length -= stage * kChunk;
+    own.gate = Gate(p, all.head);
+  }
+  __syncwarp();
+  for (bool is_free = true; own.chunk.length > 0; is_free = false) {
+    fetch<kDk>(p, own.chunk, round);
+    prepare<kDType>(p, own, [&] {
+      if (!is_free) Handover::free(c, stage).wait();
     });
-    Handover<kDk>::full(stage).arrive();
+    Handover::full(c, stage).arrive();
+    __syncwarp();  // the chunk is no longer read
+    if (fresh_lane() == 0) {
+      own.chunk.first += round;
+      own.chunk.length -= round;
+    }
+    __syncwarp();
   }
 }
 
 template <DType kDType, int kDk>
-__device__ __forceinline__ void walk(const Recurrence& p, const Piece& all, const Sequence& sequence,
+__device__ __forceinline__ void walk(const Chunks& c, const Piece& all, const Sequence& sequence,
                                      int own_column) {
+  const Recurrence& p = c.shared;
   const int column = all.first_column + own_column;
   const int columns = static_cast<int>(p.v.length) - column, row = own_lane() / 4;
   const bool has_f32_state = p.state.dtype == DType::f32;
@@ -148,14 +171,14 @@ __device__ __forceinline__ void walk(const Recurrence& p, const Piece& all, cons
   if (sequence.has_state) has_f32_state ? load(DType::f32) : load(DType::bf16);
   const float skip = p.skip_of(all.head);
   char* target = p.o.address(int64_t{all.first} + row, all.head, column + own_lane() % 4 * 2);
-  for (int left = all.length, at = 0; left > 0; left -= kChunk, at = at + 1 == kStages<kDk> ? 0 : at + 1) {
+  for (int left = all.length, at = 0; left > 0; left -= kChunk, at = at + 1 == c.stages ? 0 : at + 1) {
     Stage<kDk>& stage = shared_memory<Stage<kDk>>()[at];
     float o[2][4] = {};
     uint32_t v[4];
-    Handover<kDk>::full(at).wait();
+    Handover::full(c, at).wait();
     stage.v.template window<true>(0, 2 * own_column).read_a(v, 0, 0);
     walker.step(stage, v, p.is_delta, o);
-    if (left > kStages<kDk> * kChunk) Handover<kDk>::free(at).arrive();
+    if (left > c.stages * kChunk) Handover::free(c, at).arrive();
 #pragma unroll
     for (int n = 0; n < 2; ++n, target += 8 * p.o.stride_bytes[0]) {
 #pragma unroll
@@ -174,23 +197,25 @@ __device__ __forceinline__ void walk(const Recurrence& p, const Piece& all, cons
   has_f32_state ? store(DType::f32) : store(DType::bf16);
 }
 
-/// Two blocks with four walkers fit on an SM, for dk up to 128.
-template <DType kDType, int kDk, int kT = 512>
-__global__ void __launch_bounds__(kDk > 128 ? 256 : kT, 1)
-    chunks_kernel(const __grid_constant__ Recurrence p, int64_t first_block, int width, int parts) {
-  const int warp = __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x / kWarpSize), 0);
-  const auto [state, part] = divide(first_block + blockIdx.x, parts);
+template <DType kDType, int kDk>
+__global__ void __launch_bounds__(kMostWarps<kDk>* kWarpSize, 1) chunks_kernel(const __grid_constant__ Chunks c) {
+  const Recurrence& p = c.shared;
+  // The shuffle tells the compiler that a value is the same across the warp, which saves its register.
+  const auto uniform = [](int64_t value) { return __shfl_sync(kWholeWarp, static_cast<int>(value), 0); };
+  const int warp = uniform(threadIdx.x / kWarpSize);
+  const auto [state, part] = divide(c.first_block + blockIdx.x, c.parts);
   const auto [b, head] = divide(state, p.hv);
-  const Sequence sequence = p.sequences.at(b);
-  if (sequence.slot < 0 || sequence.start == sequence.end) return;
-  const Piece all = {.first = sequence.start,
+  const Sequence given = p.sequences.at(b);
+  const Sequence sequence = {uniform(given.start), uniform(given.end), uniform(given.slot), given.has_state};
+  const Piece all = {.first = static_cast<unsigned>(sequence.start),
                      .length = sequence.end - sequence.start,
-                     .head = static_cast<unsigned>(head),
-                     .key_head = static_cast<unsigned>(p.key_head(head)),
-                     .first_column = static_cast<int>(part) * width,
-                     .columns = width};
-  warp < kStages<kDk> ? prepare_chunks<kDType, kDk>(p, all, warp)
-                      : walk<kDType, kDk>(p, all, sequence, (warp - kStages<kDk>)*kWarpColumns);
+                     .head = static_cast<unsigned>(uniform(head)),
+                     .key_head = static_cast<unsigned>(uniform(p.key_head(head))),
+                     .first_column = uniform(part) * c.columns,
+                     .columns = c.columns};
+  if (sequence.slot < 0 || all.length == 0) return;
+  warp < c.stages ? prepare_chunks<kDType, kDk>(c, all, warp)
+                  : walk<kDType, kDk>(c, all, sequence, (warp - c.stages) * kWarpColumns);
 }
 
 /// Each block of a state prepares all its chunks. So a state is cut only to give idle SMs work.
@@ -199,18 +224,23 @@ void launch_chunks(const LinearRecurrenceArgs& args, const Launch& launch) {
   const Recurrence p(args);
   const int64_t states = p.sequences.count() * p.hv, warps = ceil_div(p.v.length, kWarpColumns);
   if (states * warps == 0) return;
-  const int64_t most_parts =
-      std::max(ceil_div(warps, kMostWalkers<kDk>), std::min(usable_sms(launch) / states, warps));
+  const int sms = usable_sms(launch);
+  const int64_t most_parts = std::max(ceil_div(warps, kMostWalkers<kDk>), std::min(sms / states, warps));
   auto walkers = static_cast<int>(ceil_div(warps, most_parts));
   if (getenv("WALKERS")) walkers = atoi(getenv("WALKERS"));  // KNOB
   const auto parts = static_cast<int>(ceil_div(warps, walkers));
-  Grid grid = {.threads = static_cast<unsigned>(kStages<kDk> + walkers) * kWarpSize,
-               .shared_bytes = kStages<kDk> * sizeof(Stage<kDk>)};
+  // Two small blocks share an SM if there are more blocks than SMs.
+  const int in_sm = states * parts > sms && 4 * walkers <= kMostWarps<kDk> ? 2 : 1;
+  const int fitting = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) / in_sm / sizeof(Stage<kDk>);
+  int stages = std::min({kMostWarps<kDk> / in_sm - walkers, fitting, kMostStages});
+  if (getenv("STAGES")) stages = atoi(getenv("STAGES"));  // KNOB
+  Grid grid = {.threads = static_cast<unsigned>(stages + walkers) * kWarpSize,
+               .shared_bytes = stages * sizeof(Stage<kDk>)};
   // The kernel has no register to spare for a loop over states, so a cap on the SMs takes several launches.
   for (int64_t first = 0; first < states * parts; first += grid.blocks.x) {
     grid.blocks = blocks_for(states * parts - first, launch);
-    launch_kernel(getenv("WIDE") ? chunks_kernel<DType::bf16, 128, 384> : p.k.dtype == DType::f16 ? chunks_kernel<DType::f16, kDk> : chunks_kernel<DType::bf16, kDk>, grid,
-                launch, p, first, walkers * kWarpColumns, parts);
+    launch_kernel(p.k.dtype == DType::f16 ? chunks_kernel<DType::f16, kDk> : chunks_kernel<DType::bf16, kDk>, grid,
+                launch, Chunks{p, first, parts, stages, walkers * kWarpColumns});
   }
 }
 

@@ -1,6 +1,6 @@
-// rope. In `packs`, a team takes a token: it starts to load its heads, finds each pair's cosine and sine
-// once, and shares them. A thread has 16 channels of a head, which are eight pairs or lie past rotary_dim,
-// and with a norm the lanes of a head add up their squares. In `portable`, a team takes a head, pair by pair.
+// rope. In `packs`, a thread has the same pack of a few heads of one token, and puts them into shared memory.
+// Meanwhile the token's threads find each pair's cosine and sine once. Then every channel becomes
+// x * C + partner * S, wherever its partner lies. In `portable`, a team takes a head, pair by pair.
 #include "common/divisor.cuh"
 #include "common/overlap.cuh"
 #include "common/team.cuh"
@@ -10,13 +10,9 @@
 namespace karat::kernels {
 namespace {
 
-constexpr int kChannels = 2 * kPackSize;
-constexpr int kLargestTokenTeam = 128;
-constexpr int kThreadsAt96Registers = 320;
-
-/// A thread has 128 bytes in flight.
+/// A thread has up to 128 bytes in flight.
 template <int kBytes>
-constexpr int kHeadsPerThread = 8 / kBytes;
+constexpr int kMostHeads = 16 / kBytes;
 
 /// q or k.
 struct Side {
@@ -54,130 +50,193 @@ struct Rotation {
   }
 };
 
+/// A block's threads are the packs of a head along x, runs of heads along y, and tokens along z.
 struct Packs {
-  int rotating_lanes, log2_lanes;  ///< the threads of one head
-  Divisor parts;                   ///< the teams of one token
+  int heads;       ///< in a run
+  int64_t q_runs;  ///< those of k follow
+  Divisor parts;   ///< the blocks of one token
   int64_t tiles;
-  int heads_per_thread;
-  int64_t q_groups;  ///< of so many heads; those of k follow
   Rotation rotation;
 };
 
-/// Where a thread's two packs start in a head, and the channel at which each is cut off. Neighbouring lanes
-/// have neighbouring packs.
-struct Place {
-  int first[2], end[2];
-  bool rotates;
+/// A thread's places in shared memory.
+template <int kBytes>
+struct Seat {
+  Pack<kBytes>* head;  ///< the start of its first one; the next is a block's threads further on
+  float *cosines, *sines;  ///< of its token's channels. The first of a pair has -S.
+  float* squares;          ///< like `head`, but one more apart
+  unsigned threads;
 
-  __device__ Place(const Packs& p, int lane) : rotates(lane < p.rotating_lanes) {
-    const auto rotary_dim = static_cast<int>(p.rotation.rotary_dim), d = static_cast<int>(p.rotation.d);
-    const bool has_halves = rotates && !p.rotation.is_interleaved;
-    const int lanes = rotates ? p.rotating_lanes : ceil_div(d - rotary_dim, kChannels);
-    const int rank = rotates ? lane : lane - p.rotating_lanes;
-    first[0] = rank >= lanes ? d : (rotates ? 0 : rotary_dim) + rank * kPackSize;
-    first[1] = first[0] + (has_halves ? rotary_dim / 2 : lanes * kPackSize);
-    end[1] = rotates ? rotary_dim : d;
-    end[0] = has_halves ? rotary_dim / 2 : end[1];
+  __device__ explicit Seat(const Packs& p) : threads(blockDim.x * blockDim.y * blockDim.z) {
+    const unsigned first = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x, channels = blockDim.x * kPackSize;
+    auto* turns = reinterpret_cast<float*>(shared_memory<Pack<kBytes>>() + size_t{threads} * p.heads);
+    head = shared_memory<Pack<kBytes>>() + first;
+    cosines = turns + size_t{2} * threadIdx.z * channels;
+    sines = cosines + channels;
+    squares = turns + size_t{2} * blockDim.z * channels + first;
+  }
+
+  static size_t bytes(const Packs& p, dim3 block) {
+    const size_t threads = size_t{block.x} * block.y * block.z;
+    return threads * p.heads * sizeof(Pack<kBytes>) + size_t{2} * block.z * block.x * sizeof(Floats) +
+           (p.rotation.has_norm ? (threads + 1) * p.heads * sizeof(float) : 0);
   }
 };
 
-/// Eight pairs' cosines and sines.
-struct alignas(16) Turn {
-  float2 pairs[kPackSize];
-  float4 padding;  ///< which keeps the lanes of a head on different banks
-};
-
-template <bool kIsInterleaved>
-__device__ __forceinline__ void rotate(Floats (&x)[2], const Turn& shared_turn) {
-  const Turn turn = shared_turn;
-#pragma unroll
-  for (int i = 0; i < kPackSize; ++i) {
-    float& m = kIsInterleaved ? x[i / 4][i % 4 * 2] : x[0][i];
-    float& n = kIsInterleaved ? x[i / 4][i % 4 * 2 + 1] : x[1][i];
-    const float rotated = m * turn.pairs[i].x - n * turn.pairs[i].y;
-    n = n * turn.pairs[i].x + m * turn.pairs[i].y;
-    m = rotated;
-  }
-}
-
-/// The whole warp has to call it.
-template <int kBytes, bool kIsWhole>
-__device__ __forceinline__ void normalize(const Packs& p, const Place& place, bool is_inside,
-                                          const Line& gamma, Floats (&x)[2]) {
-  float squares = 0;
-#pragma unroll
-  for (int i = 0; i < kChannels; ++i)
-    squares += x[i / kPackSize][i % kPackSize] * x[i / kPackSize][i % kPackSize];
-  const float rsigma = p.rotation.rsigma(warp_reduce(squares, Sum{}, 1U << p.log2_lanes));
-#pragma unroll
-  for (int half = 0; half < 2 && is_inside; ++half) {
-    const Floats gains = widen(load_pack<kBytes>(gamma, place.first[half], kIsWhole), p.rotation.q.x.dtype);
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) x[half][i] = x[half][i] * rsigma * gains[i];
-  }
-}
-
-template <int kBytes, bool kIsWhole>
-__global__ void __launch_bounds__(kIsWhole ? kThreadsAt96Registers : 2 * kLargestTokenTeam, 2)
-    packs_kernel(const __grid_constant__ Packs p) {
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  constexpr int kHeads = kHeadsPerThread<kBytes>;
-  const Rotation& r = p.rotation;
-  const DType dtype = r.q.x.dtype;
-  const int lane = static_cast<int>(threadIdx.x & ((1U << p.log2_lanes) - 1));
-  const Place place(p, lane);
-  Turn* turns = shared_memory<Turn>() + size_t{threadIdx.y} * p.rotating_lanes;
-  for (int64_t tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
-    const auto [group, part] = p.parts.into(tile);
-    const int64_t token = group * blockDim.y + threadIdx.y;
-    const auto pair_at = [&](unsigned at) {
-      const unsigned owner = at / kPackSize, i = at % kPackSize;
-      return r.is_interleaved ? (i / 4 * p.rotating_lanes + owner) * 4 + i % 4 : at;
-    };
-    // The table's load has to wait for this one, so it comes first.
-    int position = token < r.tokens ? r.turns.position_of(token, pair_at(threadIdx.x)) : 0;
-    const int64_t heads_group = (part * blockDim.x + threadIdx.x) >> p.log2_lanes;
-    const bool is_of_q = heads_group < p.q_groups;
-    const Side& side = is_of_q ? r.q : r.k;
-    const int64_t first_head = (is_of_q ? heads_group : heads_group - p.q_groups) * p.heads_per_thread;
-    const bool changes = place.rotates || r.has_norm;
-    const bool is_idle =
-        token >= r.tokens || place.first[0] >= place.end[0] || (!changes && side.x.data == side.y.data);
-    const int64_t heads_left = (is_of_q ? r.q_heads : r.heads - r.q_heads) - first_head;
-    const int heads = is_idle ? 0 : static_cast<int>(std::min<int64_t>(heads_left, p.heads_per_thread));
-    Pack<kBytes> packs[kHeads][2] = {};
-    char* x = side.x.address(token, first_head);
-#pragma unroll
-    for (int u = 0; u < kHeads; ++u, x += side.x.stride_bytes[1]) {
-#pragma unroll
-      for (int half = 0; half < 2 && u < heads; ++half)
-        packs[u][half] = load_pack<kBytes>({x, side.x.step, place.end[half]}, place.first[half], kIsWhole);
-    }
-    if (tile != blockIdx.x) __syncthreads();  // the last token's turns have been read
+/// The token's threads share its pairs. `position` is that of this thread's first.
+template <bool kHasTable>
+__device__ __forceinline__ void find_turns(const Rotation& r, int64_t token, int position, float* cosines,
+                                           float* sines) {
+  const auto pairs = static_cast<int>(r.rotary_dim / 2), team = static_cast<int>(blockDim.x * blockDim.y);
+  const auto rank = static_cast<int>(threadIdx.y * blockDim.x + threadIdx.x);
+  const auto position_of = [&](int pair) {
+    return pair == rank || r.turns.has_one_position() ? position : r.turns.position_of(token, pair);
+  };
+  const auto put = [&](int pair, float2 turn) {
+    const int m = r.is_interleaved ? 2 * pair : pair, n = m + (r.is_interleaved ? 1 : pairs);
+    cosines[m] = cosines[n] = turn.x;
+    sines[m] = -turn.y;
+    sines[n] = turn.y;
+  };
 #pragma unroll 1
-    for (unsigned at = threadIdx.x; at < p.rotating_lanes * unsigned{kPackSize}; at += blockDim.x) {
-      const unsigned pair = pair_at(at);
-      const bool exists = token < r.tokens && pair < r.rotary_dim / 2;
-      if (exists && at != threadIdx.x) position = r.turns.position_of(token, pair);
-      turns[at / kPackSize].pairs[at % kPackSize] = exists ? r.turns.at(position, pair) : float2{};
+  for (int pair = rank; pair < pairs; pair += kHasTable ? 2 * team : team) {
+    if constexpr (kHasTable) {
+      const int other = pair + team < pairs ? pair + team : pair;
+      float2 turns[2];
+      r.turns.from_table({position_of(pair), position_of(other)}, {pair, other}, turns);
+      put(pair, turns[0]);
+      put(other, turns[1]);
+    } else {
+      put(pair, r.turns.computed(position_of(pair), pair));
     }
-    __syncthreads();
+  }
+#pragma unroll 1
+  for (int i = 2 * pairs + rank; i < static_cast<int>(blockDim.x) * kPackSize; i += team) {
+    cosines[i] = 1;
+    sines[i] = 0;
+  }
+}
 
-    char* y = side.y.address(token, first_head);
+/// The other channel of each pair in this thread's pack of a head. One past rotary_dim is its own partner.
+template <int kBytes>
+__device__ __forceinline__ Pack<kBytes> partners(const Rotation& r, const Pack<kBytes>* head,
+                                                 const Pack<kBytes>& own) {
+  const auto half = static_cast<int>(r.rotary_dim / 2), first = static_cast<int>(threadIdx.x * kPackSize);
+  const auto partner = [&](int i) { return i < half ? i + half : i < 2 * half ? i - half : i; };
+  Pack<kBytes> pack = {};
+  if (r.is_interleaved) {
 #pragma unroll
-    for (int u = 0; u < kHeads && u < p.heads_per_thread; ++u, y += side.y.stride_bytes[1]) {
-      Floats values[2] = {widen(packs[u][0], dtype), widen(packs[u][1], dtype)};
-      if (r.has_norm) normalize<kBytes, kIsWhole>(p, place, u < heads, side.gamma.line(), values);
-      if (u >= heads) continue;
-      if (place.rotates)
-        r.is_interleaved ? rotate<true>(values, turns[lane]) : rotate<false>(values, turns[lane]);
+    for (int w = 0; w < 2 * kBytes; ++w)
+      pack.words[w] = kBytes == 4 ? own.words[w ^ 1] : own.words[w] << 16 | own.words[w] >> 16;
+  } else if (half % kPackSize == 0) {
+    pack = head[partner(first) / kPackSize];
+  } else {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (changes) packs[u][half] = narrow<kBytes>(values[half], dtype);
-        store_pack({y, side.y.step, place.end[half]}, place.first[half], packs[u][half], kIsWhole);
+    for (int i = 0; i < kPackSize; ++i)
+      read_element(pack, i, reinterpret_cast<const char*>(head) + int64_t{partner(first + i)} * kBytes);
+  }
+  return pack;
+}
+
+/// Leaves each head's rsigma in the first of its squares. The whole block has to call it.
+template <int kBytes>
+__device__ __forceinline__ void find_rsigmas(const Rotation& r, const Seat<kBytes>& seat, int heads) {
+#pragma unroll 1
+  for (unsigned u = threadIdx.x; u < static_cast<unsigned>(heads); u += blockDim.x) {
+    float* squares = seat.squares + size_t{u} * (seat.threads + 1);
+    float sum = 0;
+#pragma unroll 8
+    for (unsigned pack = 0; pack < blockDim.x; ++pack) sum += squares[pack];
+    squares[0] = r.rsigma(sum);
+  }
+  __syncthreads();
+}
+
+template <int kBytes>
+__device__ __forceinline__ void rotate(const Rotation& r, const Side& side, const Seat<kBytes>& seat, int heads,
+                                       char* y) {
+  const DType dtype = r.q.x.dtype;
+  const auto own_floats = [](float* all) {
+    return widen(reinterpret_cast<Pack<4>*>(all)[threadIdx.x], DType::f32);
+  };
+  Floats cosines = own_floats(seat.cosines), sines = own_floats(seat.sines);
+  if (r.has_norm) {
+    const auto* gamma = reinterpret_cast<const Pack<kBytes>*>(side.gamma.data);
+    const Pack<kBytes> own = gamma[threadIdx.x];
+    const Floats gains = widen(own, dtype), others = widen(partners(r, gamma, own), dtype);
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) {
+      cosines[i] *= gains[i];
+      sines[i] *= others[i];
+    }
+  }
+  // Of the pack, the words that change. The others keep their bits.
+  const int words =
+      r.has_norm ? 2 * kBytes : static_cast<int>(r.rotary_dim - threadIdx.x * kPackSize) * kBytes / 4;
+  const Pack<kBytes>* head = seat.head;
+#pragma unroll 1
+  for (int u = 0; u < heads; ++u, head += seat.threads, y += side.y.stride_bytes[1]) {
+    Pack<kBytes> own = head[threadIdx.x];
+    Floats x = widen(own, dtype), others = widen(partners(r, head, own), dtype);
+    if (r.has_norm) {
+      const float rsigma = seat.squares[u * (seat.threads + 1)];
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) {
+        x[i] *= rsigma;
+        others[i] *= rsigma;
       }
     }
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) x[i] = x[i] * cosines[i] + others[i] * sines[i];
+    const Pack<kBytes> rotated = narrow<kBytes>(x, dtype);
+#pragma unroll
+    for (int w = 0; w < 2 * kBytes; ++w) own.words[w] = w < words ? rotated.words[w] : own.words[w];
+    whole_pack<kBytes>(y, 0) = own;
+  }
+}
+
+template <int kBytes>
+__global__ void __launch_bounds__(kItemThreads, 3) packs_kernel(const __grid_constant__ Packs p) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const Rotation& r = p.rotation;
+  const Seat<kBytes> seat(p);
+  for (int64_t tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
+    const auto [first_token, part] = p.parts.into(tile);
+    const int64_t token = first_token * blockDim.z + threadIdx.z, run = part * blockDim.y + threadIdx.y;
+    const bool is_token = token < r.tokens, is_of_q = run < p.q_runs;
+    // The table's loads wait for this one, so it comes first.
+    const int position = is_token ? r.turns.position_of(token, threadIdx.y * blockDim.x + threadIdx.x) : 0;
+    const Side& side = is_of_q ? r.q : r.k;
+    const int64_t first_head = (is_of_q ? run : run - p.q_runs) * p.heads;
+    const int64_t heads_left = (is_of_q ? r.q_heads : r.heads - r.q_heads) - first_head;
+    const int heads = is_token ? static_cast<int>(std::clamp<int64_t>(heads_left, 0, p.heads)) : 0;
+    const int64_t own_byte = int64_t{threadIdx.x} * sizeof(Pack<kBytes>);
+    Pack<kBytes> packs[kMostHeads<kBytes>] = {};
+    char* x = side.x.address(token, first_head) + own_byte;
+#pragma unroll
+    for (int u = 0; u < kMostHeads<kBytes>; ++u, x += side.x.stride_bytes[1]) {
+      if (u < heads) packs[u] = whole_pack<kBytes>(x, 0);
+    }
+    if (tile != blockIdx.x) __syncthreads();  // the last tile has been read
+    if (is_token && r.turns.has_table()) find_turns<true>(r, token, position, seat.cosines, seat.sines);
+#pragma unroll
+    for (int u = 0; u < kMostHeads<kBytes>; ++u) {
+      if (u < heads) seat.head[u * seat.threads + threadIdx.x] = packs[u];
+    }
+    // Computing them takes the registers that the packs have just left.
+    if (is_token && !r.turns.has_table()) find_turns<false>(r, token, position, seat.cosines, seat.sines);
+#pragma unroll 1
+    for (int u = 0; u < heads && r.has_norm; ++u) {
+      float sum = 0;
+      const Floats values = widen(seat.head[u * seat.threads + threadIdx.x], r.q.x.dtype);
+#pragma unroll
+      for (const float value : values.values) sum += value * value;
+      seat.squares[u * (seat.threads + 1) + threadIdx.x] = sum;
+    }
+    __syncthreads();
+    if (r.has_norm) find_rsigmas(r, seat, heads);
+    if (heads > 0) rotate(r, side, seat, heads, side.y.address(token, first_head) + own_byte);
   }
 }
 
@@ -218,41 +277,36 @@ __global__ void __launch_bounds__(kItemThreads) pairs_kernel(const __grid_consta
   }
 }
 
-int64_t lanes_per_head(const RopeArgs& args) {
-  return ceil_div(args.rotary_dim, kChannels) + ceil_div(args.q.shape[2] - args.rotary_dim, kChannels);
-}
-
 const char* packs_declines(const RopeArgs& args) {
-  return lanes_per_head(args) > kWarpSize ? "it takes heads of up to 32 runs of 16 channels" : nullptr;
+  if (args.q.shape[2] > int64_t{kItemThreads} * kPackSize) return "it takes d up to 2048";
+  const auto tensors = {args.q, args.q_out, args.k, args.k_out, args.q_gamma, args.k_gamma};
+  return std::ranges::all_of(tensors, has_whole_packs) ? nullptr
+                                                       : "it takes heads that are made of aligned packs of 8";
 }
 
 void run_packs(const RopeArgs& args, const Launch& launch) {
+  constexpr int64_t kMostTokens = 64;  // CUDA's limit along z
   const Rotation r(args);
-  if (r.tokens * r.heads * r.d == 0) return;
-  const auto tensors = {args.q, args.q_out, args.k, args.k_out, args.q_gamma, args.k_gamma};
-  const bool is_whole =
-      r.rotary_dim % kChannels == 0 && r.d % kChannels == 0 && std::ranges::all_of(tensors, has_whole_packs);
-  const auto rotating_lanes = static_cast<int>(ceil_div(r.rotary_dim, kChannels));
-  const auto log2_lanes = static_cast<int>(std::bit_width(static_cast<uint64_t>(lanes_per_head(args) - 1)));
+  const bool keeps_the_rest = !r.has_norm && args.q.data == args.q_out.data && args.k.data == args.k_out.data;
+  const int64_t packs = ceil_div(keeps_the_rest ? r.rotary_dim : r.d, kPackSize);
+  if (r.tokens * r.heads * packs == 0) return;
   dispatch_size<2, 4>(args.q.dtype, [&](auto bytes) {
-    // A call that does not fill the GPU takes as long as one thread does.
-    const int64_t fill = int64_t{usable_sms(launch)} * 2 * kThreadsAt96Registers;
-    auto heads = static_cast<int>(std::min<int64_t>(
-        std::bit_ceil(static_cast<uint64_t>(ceil_div(r.tokens * r.heads << log2_lanes, fill))), kHeadsPerThread<bytes>));
-    if (getenv("HEADS")) heads = atoi(getenv("HEADS"));  // KNOB
-    const int64_t q_groups = ceil_div(r.q_heads, heads);
-    const int64_t threads = (q_groups + ceil_div(r.heads - r.q_heads, heads)) << log2_lanes;
-    const int64_t parts = ceil_div(threads, kLargestTokenTeam);
-    // A team may end in the middle of a warp, but no head does, and no block.
-    const int64_t unit =
-        threads < 16 ? std::bit_ceil(static_cast<unsigned>(threads)) : std::max(1 << log2_lanes, 16);
-    const auto team = static_cast<unsigned>(ceil_div(ceil_div(threads, parts), unit) * unit);
-    const dim3 block = {team, std::max(std::bit_floor(kLargestTokenTeam / team), 2U)};
-    const Packs p = {rotating_lanes, log2_lanes, Divisor(parts), ceil_div(r.tokens, block.y) * parts,
-heads, q_groups, r};
-    launch_overlapped(is_whole ? packs_kernel<bytes, true> : packs_kernel<bytes, false>,
-                  {blocks_for(p.tiles, launch), block, size_t{block.y} * rotating_lanes * sizeof(Turn)},
-                  launch, p);
+    // A call that does not fill the GPU takes as long as one thread does, so it gets shorter runs.
+    int64_t longest = std::min<int64_t>(
+        ceil_div(r.tokens * r.heads * packs, int64_t{2} * kItemThreads * usable_sms(launch)), kMostHeads<bytes>);
+    if (getenv("HEADS")) longest = atoi(getenv("HEADS"));  // KNOB
+    const int64_t most = std::max(r.q_heads, r.heads - r.q_heads);
+    const int64_t heads = ceil_div(most, ceil_div(most, longest));
+    const int64_t q_runs = ceil_div(r.q_heads, heads), runs = q_runs + ceil_div(r.heads - r.q_heads, heads);
+    const int64_t parts = ceil_div(runs, kItemThreads / packs), in_block = ceil_div(runs, parts);
+    int64_t tokens = std::clamp<int64_t>(kItemThreads / 2 / (packs * in_block), 1, kMostTokens);
+    // Two tokens may leave less of the last warp idle.
+    if (const int64_t team = packs * in_block; tokens == 1 && team <= kItemThreads / 2 && team % kWarpSize != 0) tokens = 2;
+    if (getenv("TOKENS")) tokens = std::clamp<int64_t>(atoi(getenv("TOKENS")) / (packs * in_block), 1, kMostTokens);  // KNOB
+    const dim3 block(packs, in_block, tokens);
+    const Packs p = {static_cast<int>(heads), q_runs, Divisor(parts), ceil_div(r.tokens, tokens) * parts, r};
+    launch_overlapped(packs_kernel<bytes>, {blocks_for(p.tiles, launch), block, Seat<bytes>::bytes(p, block)},
+                      launch, p);
   });
 }
 
@@ -272,7 +326,8 @@ Kernels<RopeArgs> RopeArgs::kernels() {
       {.name = "packs",
        .run = run_packs,
        .declines = packs_declines,
-       .where = "d<=512 strides=any align=1 empty=true alias=true"},
+       .where = "d<=2048 d%8=0 strides=padded align=16 empty=true alias=true positions.strides=any "
+                "positions.align=1 cos_sin.strides=any cos_sin.align=1 angles.strides=any angles.align=1"},
       {.name = "portable", .run = run_portable}};
   return kKernels;
 }

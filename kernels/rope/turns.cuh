@@ -31,17 +31,26 @@ class Turns {
     return positions_.at<int>(has_sections_ ? position_row(pair) : 0, token);
   }
 
+  [[nodiscard]] __device__ bool has_table() const { return source_ == RopeSource::table; }
+  /// Whether a token's pairs all have one position.
+  [[nodiscard]] __device__ bool has_one_position() const { return !has_sections_; }
+
   /// The cosine in x, and the sine in y.
   [[nodiscard]] __device__ __forceinline__ float2 at(int position, int64_t pair) const {
-    if (source_ == RopeSource::table) {
-      const auto both = [&](DType dtype) {  // with a constant dtype, neither load waits for the other
-        return float2{load_float(table_.address(position, pair), 0, dtype),
-                      sign_ * load_float(table_.address(position, pairs_ + pair), 0, dtype)};
-      };
-      return table_.dtype == DType::f32   ? both(DType::f32)
-             : table_.dtype == DType::f16 ? both(DType::f16)
-                                          : both(DType::bf16);
-    }
+    return has_table() ? from_table(position, pair, table_.dtype) : computed(position, pair);
+  }
+
+  /// For two pairs. With a constant dtype, no load waits for another.
+  __device__ __forceinline__ void from_table(const int (&positions)[2], const int (&pairs)[2],
+                                             float2 (&turns)[2]) const {
+    const auto read = [&](DType dtype) {
+      turns[0] = from_table(positions[0], pairs[0], dtype);
+      turns[1] = from_table(positions[1], pairs[1], dtype);
+    };
+    table_.dtype == DType::f32 ? read(DType::f32) : table_.dtype == DType::f16 ? read(DType::f16) : read(DType::bf16);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float2 computed(int position, int64_t pair) const {
     const double angle = source_ == RopeSource::angles ? table_.at<float>(position, pair)
                                                        : frequency(pair) * static_cast<double>(position);
     // Next to this constant, doubles are 2 apart, so adding it rounds to whole turns.
@@ -54,6 +63,11 @@ class Turns {
   }
 
  private:
+  [[nodiscard]] __device__ __forceinline__ float2 from_table(int position, int64_t pair, DType dtype) const {
+    return {load_float(table_.address(position, pair), 0, dtype),
+            sign_ * load_float(table_.address(position, pairs_ + pair), 0, dtype)};
+  }
+
   [[nodiscard]] __device__ int position_row(int64_t pair) const {
     if (!interleaves_) return pair < sections_[0] ? 0 : pair < sections_[0] + sections_[1] ? 1 : 2;
     const auto row = static_cast<int>(pair % 3);

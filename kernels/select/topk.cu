@@ -1,10 +1,13 @@
-// topk. A block takes a row. Radix selection finds its k-th largest key. The block then collects the elements
+// topk. In `warp`, a warp takes a short row and chooses its few elements one by one.
+//
+// In `radix`, a block takes a row. Radix selection finds its k-th largest key. The block then collects the elements
 // above it and enough of those that equal it, in order of index, and sorts them if it is asked to.
 //
 // That reads the row five times, so a long one is first cut down. A kernel on all SMs finds the maxima of
 // short groups of elements. At least k elements reach the k-th largest of those, and seldom many more. The
 // block lists them, reading only their groups, and selects from that list unless it is too long.
 #include "common/divisor.cuh"
+#include "common/largest.cuh"
 #include "common/overlap.cuh"
 #include "common/sort.cuh"
 #include "karat/select.h"
@@ -188,6 +191,46 @@ __device__ void write_choice(const Topk& p, int64_t r, const Row& row, int64_t p
                 load_float(row.line.start, index * row.line.step, row.dtype));
 }
 
+/// Fills the places beyond the length of the window, and returns how many others there are.
+__device__ unsigned pad_results(const Topk& p, int64_t r, const Row& row) {
+  const int64_t count = std::min(p.indices.length, row.line.length);
+#pragma unroll 1
+  for (int64_t place = count + threadIdx.x; place < p.indices.length; place += blockDim.x) {
+    p.indices.at<int>(r, place) = -1;
+    if (p.values.data != nullptr) store_float(p.values.address(r, place), 0, p.x.dtype, -INFINITY);
+  }
+  return static_cast<unsigned>(count);
+}
+
+constexpr int kWarpsPerBlock = 4;
+
+__global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize) warp_kernel(const __grid_constant__ Topk p) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  uint32_t* keys = shared_memory<uint32_t>() + threadIdx.y * p.x.length;
+  for (int64_t r = int64_t{blockIdx.x} * kWarpsPerBlock + threadIdx.y; r < p.rows;
+       r += int64_t{gridDim.x} * kWarpsPerBlock) {
+    const Row row = p.window(r);
+    const auto length = static_cast<unsigned>(row.line.length);
+    const unsigned count = pad_results(p, r, row);
+    // The first of equal keys wins. A lane reads only the keys that it has written.
+    const auto index_at = [&](unsigned j) { return p.prefers_highest ? length - 1 - j : j; };
+    const auto read = [&](DType dtype) {  // with a constant dtype, no load waits for another
+#pragma unroll 4
+      for (unsigned j = threadIdx.x; j < length; j += kWarpSize)
+        keys[j] = key_of_score(load_float(row.line.start, index_at(j) * row.line.step, dtype));
+    };
+    row.dtype == DType::f32 ? read(DType::f32) : row.dtype == DType::f16 ? read(DType::f16) : read(DType::bf16);
+    uint64_t rank = kAboveAll;
+    unsigned own = 0;
+    for (unsigned place = 0; place < count; ++place) {
+      rank = warp_largest_below(rank, keys, length);
+      if (place == threadIdx.x) own = index_of(rank);
+    }
+    if (threadIdx.x < count) write_choice(p, r, row, threadIdx.x, index_at(own));
+  }
+}
+
 __global__ void __launch_bounds__(kLargestTeam) topk_kernel(const __grid_constant__ Topk p) {
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -195,11 +238,7 @@ __global__ void __launch_bounds__(kLargestTeam) topk_kernel(const __grid_constan
   const int64_t k = p.indices.length;
   for (int64_t r = blockIdx.x; r < p.rows; r += gridDim.x) {
     const Row row = p.window(r);
-    const auto count = static_cast<unsigned>(std::min(k, row.line.length));
-    for (int64_t place = int64_t{count} + threadIdx.x; place < k; place += blockDim.x) {
-      p.indices.at<int>(r, place) = -1;
-      if (p.values.data != nullptr) store_float(p.values.address(r, place), 0, p.x.dtype, -INFINITY);
-    }
+    const unsigned count = pad_results(p, r, row);
     if (count == 0) continue;
     const List list(p, r);
     const Row listed = shortened(p, row, list, count, shared);
@@ -226,25 +265,43 @@ size_t list_and_rank_bytes(const TopkArgs& args, const Launch& /*launch*/) {
                             (rank_bytes(args) > kMostSharedRankBytes ? rank_bytes(args) : 0));
 }
 
+Topk topk_of(const TopkArgs& args) {
+  return {.x = args.x,
+          .indices = args.indices,
+          .values = args.values,
+          .table = args.table,
+          .starts = args.starts,
+          .lengths = args.lengths,
+          .page_size = Divisor(args.page_size),
+          .rows = args.x.shape[0],
+          .prefers_highest = args.tie == TopkTie::highest,
+          .sorted = args.sorted,
+          .list = ListSizes(args)};
+}
+
+const char* warp_declines(const TopkArgs& args) {
+  const int64_t n = args.x.shape[1], k = args.indices.shape[1];
+  return n <= 2048 && k <= kWarpSize && n * k <= 1 << 14 ? nullptr
+                                                         : "it takes n up to 2048, k up to 32 and n * k up to 2^14";
+}
+
+void run_warp(const TopkArgs& args, const Launch& launch) {
+  if (args.indices.size() == 0) return;
+  const Topk p = topk_of(args);
+  const Grid grid = {blocks_for(ceil_div(p.rows, kWarpsPerBlock), launch),
+                     {kWarpSize, kWarpsPerBlock},
+                     kWarpsPerBlock * p.x.length * sizeof(uint32_t)};
+  launch_overlapped(warp_kernel, grid, launch, p);
+}
+
 void run_radix(const TopkArgs& args, const Launch& launch) {
   if (args.indices.size() == 0) return;
-  const ListSizes list(args);
-  const int64_t rows = args.x.shape[0], k = args.indices.shape[1];
+  Topk p = topk_of(args);
+  const ListSizes& list = p.list;
+  const int64_t rows = p.rows, k = p.indices.length;
   const bool shares_ranks = rank_bytes(args) <= kMostSharedRankBytes;
-  auto* lists = static_cast<uint32_t*>(launch.workspace);
-  const Topk p = {.x = args.x,
-                  .indices = args.indices,
-                  .values = args.values,
-                  .table = args.table,
-                  .starts = args.starts,
-                  .lengths = args.lengths,
-                  .page_size = Divisor(args.page_size),
-                  .rows = rows,
-                  .prefers_highest = args.tie == TopkTie::highest,
-                  .sorted = args.sorted,
-                  .list = list,
-                  .lists = lists,
-                  .ranks = shares_ranks ? nullptr : reinterpret_cast<uint64_t*>(lists + rows * list.words())};
+  p.lists = static_cast<uint32_t*>(launch.workspace);
+  p.ranks = shares_ranks ? nullptr : reinterpret_cast<uint64_t*>(p.lists + rows * list.words());
   int64_t length = p.x.length;
   if (list.groups > 0) {
     dispatch_size<2, 4>(p.x.dtype, [&](auto bytes) {
@@ -263,6 +320,7 @@ void run_radix(const TopkArgs& args, const Launch& launch) {
 
 Kernels<TopkArgs> TopkArgs::kernels() {
   static constexpr Kernel<TopkArgs> kKernels[] = {
+      {.name = "warp", .run = run_warp, .declines = warp_declines, .where = "n<=2048 k<=32 strides=any align=1 empty=true"},
       {.name = "radix", .run = run_radix, .workspace_bytes = list_and_rank_bytes}};
   return kKernels;
 }
