@@ -38,23 +38,25 @@ struct Append {
   }
 };
 
-/// x / scale, as far as an FP8 code can tell. These are the steps of a division, without its test of each
-/// operand's range: a quotient that leaves it has saturated, or is zero, already.
-__device__ __forceinline__ Floats quotients(Floats x, float scale) {
-  const float rough = reciprocal_flushing(scale), reciprocal = fmaf(rough, fmaf(-scale, rough, 1), rough);
-#pragma unroll
-  for (int i = 0; i < kPackSize; ++i) {
-    const float first = x[i] * reciprocal;
-    x[i] =
-        copysignf(fabsf(first) < 0x1p20F ? fmaf(fmaf(-first, scale, x[i]), reciprocal, first) : first, first);
-  }
-  return x;
-}
-
-__device__ KARAT_NOINLINE Floats quotients_at_any_scale(Floats x, float scale) {
+__device__ KARAT_NOINLINE Floats quotients_of_any(Floats x, float scale) {
 #pragma unroll
   for (int i = 0; i < kPackSize; ++i) x[i] = __fdiv_rn(x[i], scale);
   return x;
+}
+
+/// x / scale, as far as an FP8 code can tell. These are the steps of a division, with one test of the range
+/// for all: a quotient below it is zero in FP8. Their signs are such that -0 stays.
+__device__ __forceinline__ Floats quotients(const Floats& x, float scale) {
+  const float rough = reciprocal_flushing(scale), reciprocal = fmaf(rough, fmaf(-scale, rough, 1), rough);
+  Floats result;
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) {
+    const float first = x[i] * reciprocal;
+    squares = fmaf(first, first, squares);
+    result[i] = fmaf(fmaf(first, scale, -x[i]), -reciprocal, first);
+  }
+  return squares < 0x1p80F && scale > 0x1p-40F && scale < 0x1p40F ? result : quotients_of_any(x, scale);
 }
 
 /// With whole packs, a thread has 64 bytes in flight.
@@ -66,23 +68,25 @@ __global__ void __launch_bounds__(kItemThreads, kIsWhole ? 4 : 2)
     append_kernel(const __grid_constant__ Append p) {
   wait_for_previous_kernel();
   let_next_kernel_start();
+  using Col = std::conditional_t<kIsWhole, unsigned, int64_t>;
   const Side &keys = p.sides[0], &values = p.sides[1];
   for (int64_t item = first_item(); item < p.items; item += item_stride()) {
     const auto [row, lane] = p.lanes.into(item);
     const auto [token, head] = p.heads.into(row);
     // Calls `visit(u, whether it is of the value, its line, its first column)` for each of the thread's packs.
-    const auto for_each = [&, first = lane](const Line& key, const Line& value, const auto& visit) {
+    const auto for_each = [&, first = static_cast<Col>(lane)](const Line& key, const Line& value, const auto& visit) {
+      const auto first_value = static_cast<Col>(p.first_value), end = static_cast<Col>(p.first_value + value.length);
 #pragma unroll
       for (int u = 0; u < kPacks<kBytes, kIsWhole>; ++u) {
-        const int64_t col = (first + u * p.lanes.value()) * kPackSize;
-        const bool is_value = col >= p.first_value;
+        const Col col = (first + u * static_cast<Col>(p.lanes.value())) * kPackSize;
+        const bool is_value = col >= first_value;
         const Line line = {is_value ? value.start : key.start, is_value ? value.step : key.step,
                            is_value ? value.length : key.length};
-        if (col < p.first_value + value.length) visit(u, is_value, line, is_value ? col - p.first_value : col);
+        if (col < end) visit(u, is_value, line, is_value ? col - first_value : col);
       }
     };
     Pack<kBytes> loaded[kPacks<kBytes, kIsWhole>];
-    for_each(keys.x.line(token, head), values.x.line(token, head), [&](int u, bool, const Line& line, int64_t col) {
+    for_each(keys.x.line(token, head), values.x.line(token, head), [&](int u, bool, const Line& line, Col col) {
       loaded[u] = load_pack<kBytes>(line, col, kIsWhole);
     });
     const bool has_scales = keys.scale.data != nullptr;
@@ -94,12 +98,9 @@ __global__ void __launch_bounds__(kItemThreads, kIsWhole ? 4 : 2)
     if (p.has_token_scales)
       scales = {keys.scale.at<float>(page, slot, head), values.scale.at<float>(page, slot, head)};
     for_each(keys.cache.line(page, slot, head), values.cache.line(page, slot, head),
-             [&](int u, bool is_value, const Line& line, int64_t col) {
+             [&](int u, bool is_value, const Line& line, Col col) {
                if (!has_scales) return store_pack(line, col, loaded[u], kIsWhole);
-               const Floats x = widen(loaded[u], keys.x.dtype);
-               const float scale = is_value ? scales.y : scales.x;
-               const bool is_usual = scale > 0x1p-40F && scale < 0x1p40F;
-               const Floats scaled = is_usual ? quotients(x, scale) : quotients_at_any_scale(x, scale);
+               const Floats scaled = quotients(widen(loaded[u], keys.x.dtype), is_value ? scales.y : scales.x);
                store_pack(line, col, narrow<1>(scaled, keys.cache.dtype), kIsWhole);
              });
   }
@@ -150,7 +151,8 @@ void run_portable(const KvAppendArgs& args, const Launch& launch) {
   const auto [keys, values] = keys_and_values(args);
   const bool is_fp8 = size_of(keys.dtype) == 1;
   const bool is_whole =
-      has_whole_packs(args.k) && has_whole_packs(args.v) && has_whole_packs(keys) && has_whole_packs(values);
+      has_whole_packs(args.k) && has_whole_packs(args.v) && has_whole_packs(keys) && has_whole_packs(values) &&
+      args.k.shape[2] + args.v.shape[2] <= INT32_MAX;
   dispatch_size<2, 4>(args.k.dtype, [&](auto bytes) {
     const int64_t first_value = ceil_div(args.k.shape[2], kPackSize) * kPackSize;
     const int64_t lanes =

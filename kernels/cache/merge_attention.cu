@@ -111,8 +111,7 @@ void launch_merge(const MergeAttentionArgs& args, const Launch& launch) {
   // Lanes share an item until they fill the GPU, each has one batch, or their packs no longer fill a sector.
   const int64_t items = args.lse.size() * lanes, fill = int64_t{4} * kItemThreads * usable_sms(launch);
   const int64_t most = std::min<int64_t>(ceil_div(args.o_parts.shape[0], kBatch), kPacks == 1 ? 8 * kBytes : 1);
-  int64_t sharers = std::clamp<int64_t>(fill / std::max<int64_t>(items, 1), 1, std::max<int64_t>(most, 1));
-  if (getenv("SHARERS")) sharers = atoi(getenv("SHARERS"));  // KNOB
+  const int64_t sharers = std::clamp<int64_t>(fill / std::max<int64_t>(items, 1), 1, std::max<int64_t>(most, 1));
   const Merge p = {.o_parts = args.o_parts,
                    .lse_parts = args.lse_parts,
                    .o = args.o,
@@ -135,7 +134,7 @@ void run_portable(const MergeAttentionArgs& args, const Launch& launch) {
   if (args.o.dtype == DType::f32)
     return is_whole ? launch_merge<4, true, 1, 2>(args, launch) : launch_merge<4, false, 1, 1>(args, launch);
   if (!is_whole) return launch_merge<2, false, 1, 1>(args, launch);
-  const bool takes_two_packs = args.o_parts.shape[0] <= 2 && d / kPackSize % 2 == 0;
+  const bool takes_two_packs = args.o_parts.shape[0] <= (getenv("TWO") ? atoi(getenv("TWO")) : 2) && d / kPackSize % 2 == 0;
   takes_two_packs ? launch_merge<2, true, 2, 2>(args, launch) : launch_merge<2, true, 1, 4>(args, launch);
 }
 

@@ -22,14 +22,15 @@ struct Prefix {
 };
 
 /// The whole block has to call it. `scratch` has a place for each warp.
-__device__ inline Prefix block_scan(uint64_t value, uint64_t* scratch) {
+template <class T>
+__device__ Prefix block_scan(T value, uint64_t* scratch) {
   const unsigned lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
-  const uint64_t in_warp = warp_scan(value);
+  const T in_warp = warp_scan(value);
   if (lane == kWarpSize - 1) scratch[warp] = in_warp;
   __syncthreads();
-  const uint64_t of_warp = lane < blockDim.x / kWarpSize ? scratch[lane] : 0;
+  const T of_warp = lane < blockDim.x / kWarpSize ? static_cast<T>(scratch[lane]) : 0;
   __syncthreads();  // the next scan overwrites them
-  const uint64_t of_warps = warp_scan(of_warp);
+  const T of_warps = warp_scan(of_warp);
   return {__shfl_sync(kWholeWarp, of_warps - of_warp, static_cast<int>(warp)) + in_warp - value,
           __shfl_sync(kWholeWarp, of_warps, kWarpSize - 1)};
 }

@@ -371,7 +371,6 @@ struct Parts {
     const int64_t wanted = 2 * rows <= kWave ? kWave / rows : ceil_div(4 * kWave, rows);
     const int64_t fewest_packs = int64_t{kLargestRowTeam} * 8 / size_of(logits.dtype);  // one round of loads
     count = std::clamp<int64_t>(all / fewest_packs, 1, std::min(wanted, kMostParts));
-    if (getenv("PARTS")) count = atoi(getenv("PARTS"));  // KNOB
     count = std::max(count, ceil_div(all, int64_t{1} << 30));  // which are counted in 32 bits
     packs = ceil_div(all, count * kPackSize) * kPackSize;
   }
@@ -384,7 +383,11 @@ struct ForwardPlan {
 
   ForwardPlan(const CrossEntropyFwdArgs& args, const Launch& launch) : parts(args.logits) {
     const int64_t teams = args.logits.shape[0] * parts.count;
-    const int64_t threads = ceil_div(args.logits.shape[1] * size_of(args.logits.dtype), getenv("PER") ? atoi(getenv("PER")) : 128);
+    // Joining a team's sums costs as much as a few packs do, so a thread takes more where the GPU stays full.
+    const int64_t row_bytes = args.logits.shape[1] * size_of(args.logits.dtype);
+    int64_t thread_bytes = std::bit_floor(std::clamp<uint64_t>(row_bytes * args.logits.shape[0] / (kWave * kLargestRowTeam), 128, 512));
+    if (getenv("PER")) thread_bytes = atoi(getenv("PER"));  // KNOB
+    const int64_t threads = parts.count > 1 ? kLargestRowTeam : ceil_div(row_bytes, thread_bytes);
     const dim3 block = team_block(std::min<int64_t>(threads, kLargestRowTeam));
     grid = {blocks_for(ceil_div(teams, block.y), launch), block, kScratchBytes};
     kept_parts = parts.count > 1 ? teams : 0;

@@ -241,7 +241,7 @@ __global__ void __launch_bounds__(kLargestTeam) offsets_kernel(Permutation p) {
   uint64_t total = 0;
   for (int64_t expert = threadIdx.x; expert - threadIdx.x <= p.experts; expert += blockDim.x) {
     const int64_t size = expert < p.experts ? p.counts[p.chunks.count * p.experts + expert] : 0;
-    const Prefix prefix = block_scan(p.padded(size), shared_memory<uint64_t>());
+    const Prefix prefix = block_scan(static_cast<unsigned>(p.padded(size)), shared_memory<uint64_t>());
     if (expert <= p.experts) p.offsets.at<int>(expert) = static_cast<int>(total + prefix.before);
     total += prefix.total;
   }
@@ -402,7 +402,6 @@ const char* one_pass_declines(const MoePermuteArgs& args) {
 }
 
 unsigned pitch_of_counts(const MoePermuteArgs& args) {
-  if (getenv("ALL")) return args.ids.size() > atoi(getenv("ALL")) ? std::bit_ceil(static_cast<unsigned>(args.offsets.shape[0] - 1)) : 0;  // KNOB
   return args.ids.size() > kMostRoutesCountedByAll ? std::bit_ceil(static_cast<unsigned>(args.offsets.shape[0] - 1))
                                                    : 0;
 }
@@ -415,7 +414,7 @@ void run_one_pass(const MoePermuteArgs& args, const Launch& launch) {
   const int64_t routes = args.ids.size(), experts = args.offsets.shape[0] - 1;
   const unsigned pitch = pitch_of_counts(args);
   // Few routes go to small blocks, since all that a block does takes issue slots of one SM.
-  const int64_t wanted = pitch > 0 ? kLargestTeam : std::min<int64_t>(routes, getenv("BLOCK") ? atoi(getenv("BLOCK")) : 256);
+  const int64_t wanted = pitch > 0 ? kLargestTeam : std::min<int64_t>(routes, kItemThreads);
   const unsigned threads = team_block(std::max({wanted, experts + 1, int64_t{kWarpSize}})).x;
   const int64_t padders = std::min<int64_t>(experts * (args.align - 1) / 8, kMostRoutesCountedByAll);
   const auto span = static_cast<unsigned>(std::max<int64_t>(ceil_div(std::max(routes, padders), threads), 1) * threads);

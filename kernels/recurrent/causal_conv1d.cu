@@ -265,8 +265,7 @@ void run_window(const CausalConv1dArgs& args, const Launch& launch) {
   const int64_t wave = int64_t{kItemThreads} * kWindowBlocksPerSm * usable_sms(launch);
   const int64_t in_waves = ceil_div(p.tokens * packs, wave * kLongestRun) * wave / packs;
   const int64_t on_grid = std::max({in_waves - p.sequences.count(), in_waves / 2, int64_t{1}});
-  auto length = static_cast<int>(std::clamp<int64_t>(ceil_div(p.tokens, on_grid), kShortestRun, kLongestRun));
-  if (getenv("RUN")) length = atoi(getenv("RUN"));  // KNOB
+  const auto length = static_cast<int>(std::clamp<int64_t>(ceil_div(p.tokens, on_grid), kShortestRun, kLongestRun));
   const int64_t later = (p.tokens - 1) / length;
   const Runs runs = {length, is_by_channel(args.sequences.state) && is_by_channel(args.sequences.state_out),
                      Divisor(packs), later, (later + p.sequences.count()) * packs, p};

@@ -85,9 +85,6 @@ struct Columns {
   unsigned columns;  ///< of a block
   Divisor blocks_per_head, heads;
   int64_t items;
-  /// A block fetches a share of the state this many heads on into L2, in so many bytes. Or they are 0.
-  int64_t heads_ahead;
-  unsigned share_bytes;
   Recurrence shared;
 };
 
@@ -200,18 +197,6 @@ __device__ __forceinline__ void step(const Recurrence& p, const Token& token, co
   seat.add_up(o);
 }
 
-/// A block's loads are in flight for only a part of its life, which alone would leave the memory idle.
-__device__ void fetch_ahead(const Columns& c, int64_t unit, int64_t part) {
-  const auto [b, head] = c.heads.into(unit + c.heads_ahead);
-  if (b >= c.shared.sequences.count()) return;
-  const Sequence sequence = c.shared.sequences.at(b);
-  if (threadIdx.x > 0 || sequence.slot < 0 || !sequence.has_state) return;
-  [[maybe_unused]] const char* share = c.shared.state.address(sequence.slot, head) + part * c.share_bytes;
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(share), "r"(c.share_bytes));
-#endif
-}
-
 template <bool kHasKLast, DType kStateType>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) columns_kernel(const __grid_constant__ Columns c) {
   wait_for_previous_kernel();
@@ -226,7 +211,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) columns_kernel(const _
     const auto [unit, part] = c.blocks_per_head.into(item);
     const auto [b, head] = c.heads.into(unit);
     const Sequence sequence = p.sequences.at(b);
-    if (c.share_bytes > 0) fetch_ahead(c, unit, part);
     if (sequence.slot < 0 || sequence.start == sequence.end) continue;
     // A team past the last column takes part in the shuffles, on zeros.
     const int64_t first_column = part * c.columns, column = first_column + own_column;
@@ -286,7 +270,6 @@ void run_columns(const LinearRecurrenceArgs& args, const Launch& launch) {
   using enum DType;
   copy_unless_in_place(args.sequences.state, args.sequences.state_out, launch);
   const unsigned team = team_block(ceil_div(args.k.shape[2], int64_t{kQuads} * kQuad)).x;
-  const TensorView& state = args.sequences.state;
   const int64_t lanes = args.v.shape[2] / kQuad * team, units = args.sequences.slots.shape[0] * args.v.shape[1];
   if (lanes == 0) return;
   const int64_t parts = ceil_div(lanes, kThreads);
@@ -294,18 +277,13 @@ void run_columns(const LinearRecurrenceArgs& args, const Launch& launch) {
   const bool fills_gpu = units * parts > int64_t{kBlocksPerSm} * usable_sms(launch);
   const auto threads =
       static_cast<unsigned>(fills_gpu ? ceil_div(lanes, parts * kWarpSize) * kWarpSize : kThreads);
-  const int64_t head_bytes = state.shape[2] * state.shape[3] * size_of(state.dtype);
-  const bool fetches = fills_gpu && state.is_dense() && (reinterpret_cast<uintptr_t>(state.data) | head_bytes) % 16 == 0;
-  const int64_t ahead = getenv("AHEAD") ? atoi(getenv("AHEAD")) : 4;  // KNOB
   const Columns c = {.team = team,
                      .columns = threads / team * kQuad,
                      .blocks_per_head = Divisor(parts),
                      .heads = Divisor(args.v.shape[1]),
                      .items = units * parts,
-                     .heads_ahead = ahead * usable_sms(launch) * kThreads / (parts * threads),
-                     .share_bytes = fetches && ahead ? static_cast<unsigned>(head_bytes / parts / 16 * 16) : 0,
                      .shared = Recurrence(args)};
-  const bool is_wide = state.dtype == f32;
+  const bool is_wide = args.sequences.state.dtype == f32;
   launch_overlapped(args.state_has_k_last ? (is_wide ? columns_kernel<true, f32> : columns_kernel<true, bf16>)
                                       : (is_wide ? columns_kernel<false, f32> : columns_kernel<false, bf16>),
                 {blocks_for(c.items, launch), threads, sizeof(Token)}, launch, c);

@@ -29,15 +29,15 @@ struct Chunks {
   int64_t first_block;
   int parts, stages;
   int columns;  ///< of a block
+  int handover_threads;
 };
 
 /// Between the walkers and the warp that prepares one stage.
 struct Handover {
   int barrier, threads;
 
-  __device__ static Handover full(const Chunks& c, int stage) { return {2 * stage, threads_of(c)}; }
-  __device__ static Handover free(const Chunks& c, int stage) { return {2 * stage + 1, threads_of(c)}; }
-  __device__ static int threads_of(const Chunks& c) { return (c.columns / kWarpColumns + 1) * kWarpSize; }
+  __device__ static Handover full(const Chunks& c, int stage) { return {2 * stage, c.handover_threads}; }
+  __device__ static Handover free(const Chunks& c, int stage) { return {2 * stage + 1, c.handover_threads}; }
 
   __device__ void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
   __device__ void wait() const { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
@@ -240,7 +240,7 @@ void launch_chunks(const LinearRecurrenceArgs& args, const Launch& launch) {
   for (int64_t first = 0; first < states * parts; first += grid.blocks.x) {
     grid.blocks = blocks_for(states * parts - first, launch);
     launch_kernel(p.k.dtype == DType::f16 ? chunks_kernel<DType::f16, kDk> : chunks_kernel<DType::bf16, kDk>, grid,
-                launch, Chunks{p, first, parts, stages, walkers * kWarpColumns});
+                launch, Chunks{p, first, parts, stages, walkers * kWarpColumns, (walkers + 1) * kWarpSize});
   }
 }
 

@@ -210,7 +210,7 @@ class ChannelDecays {
  public:
   static constexpr int kChannels = 2 * kWarpSize, kLevels = 4;
 
-  __device__ __forceinline__ ChannelDecays(const Recurrence& p, const Gate& gate, int64_t first, int length,
+  __device__ __forceinline__ ChannelDecays(const Recurrence& p, const Gate gate, int64_t first, int length,
                                            int64_t head, int box)
       : box_byte_(box * sm80::kBoxBytes), byte_(box_byte_ + 4 * fresh_lane()) {
     const int count = byte_ / 2 < p.k.length ? length : 0;
@@ -234,17 +234,22 @@ class ChannelDecays {
 #pragma unroll
     for (int level = 0; level < kLevels; ++level) {
       const int run = 1 << level;
+      const auto later_token = [&](int row) { return row / run * run + run + row; };
+      // No load may pass a store, so they all come first.
+      uint32_t keys[kChunk], queries[kChunk / 2];
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) keys[i] = word(stage.k_in, i);
+#pragma unroll
+      for (int row = 0; row < kChunk / 2; ++row) queries[row] = word(stage.q_in, later_token(row));
       float2 later = {}, earlier = {};
 #pragma unroll
       for (int row = 0; row < kChunk / 2; ++row) {
-        const int border = row / run * 2 * run + run, distance = row % run;
-        const int i = border + distance, j = border - 1 - distance;
+        const int distance = row % run, i = later_token(row), j = i - 1 - 2 * distance;
         later = distance == 0 ? decays_[i] : times(later, decays_[i]);
         earlier = distance == 0 ? float2{1, 1} : times(earlier, decays_[j + 1]);
-        word(stage.k_out, row) = scaled(word(stage.k_in, i), later);
-        word(stage.k_out, row + kChunk / 2) = scaled(word(stage.q_in, i), later);
-        *reinterpret_cast<uint32_t*>(stage.small.at(row ^ (run - 1), byte_ - box_byte_)) =
-            scaled(word(stage.k_in, j), earlier);
+        word(stage.k_out, row) = scaled(keys[i], later);
+        word(stage.k_out, row + kChunk / 2) = scaled(queries[row], later);
+        *reinterpret_cast<uint32_t*>(stage.small.at(row ^ (run - 1), byte_ - box_byte_)) = scaled(keys[j], earlier);
       }
       __syncwarp();
       float sums[4] = {};
@@ -262,18 +267,22 @@ class ChannelDecays {
 
   /// k_in and q_in hold the plain vectors so far.
   __device__ __forceinline__ void apply(Stage<kDk>& stage) const {
-    float2 factor = {1, 1};
-#pragma unroll
-    for (int j = kChunk - 1; j >= 0; factor = times(factor, decays_[j--]))
-      word(stage.k_out, j) = scaled(word(stage.k_in, j), factor);
-    *reinterpret_cast<float2*>(&stage.decays[byte_ / 2]) = factor;
-    factor = {1, 1};
+    uint32_t keys[kChunk], queries[kChunk];
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      factor = times(factor, decays_[i]);
-      word(stage.k_in, i) = scaled(word(stage.k_in, i), factor);
-      word(stage.q_in, i) = scaled(word(stage.q_in, i), factor);
+      keys[i] = word(stage.k_in, i);
+      queries[i] = word(stage.q_in, i);
     }
+    float2 before = {1, 1}, since = {1, 1};
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      before = times(before, decays_[i]);
+      word(stage.k_in, i) = scaled(keys[i], before);
+      word(stage.q_in, i) = scaled(queries[i], before);
+    }
+    *reinterpret_cast<float2*>(&stage.decays[byte_ / 2]) = before;
+#pragma unroll
+    for (int j = kChunk - 1; j >= 0; since = times(since, decays_[j--])) word(stage.k_out, j) = scaled(keys[j], since);
   }
 
  private:

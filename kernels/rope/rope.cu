@@ -52,118 +52,121 @@ struct Rotation {
 
 /// A block's threads are the packs of a head along x, runs of heads along y, and tokens along z.
 struct Packs {
-  int heads;       ///< in a run
-  int64_t q_runs;  ///< those of k follow
-  Divisor parts;   ///< the blocks of one token
+  int heads;  ///< in a run
+  unsigned q_runs, q_heads, k_heads, pairs;
+  Divisor parts;  ///< the blocks of one token
   int64_t tiles;
   Rotation rotation;
 };
 
-/// A thread's places in shared memory.
+/// A thread's part of shared memory. Its size keeps neighbours on other banks.
 template <int kBytes>
-struct Seat {
-  Pack<kBytes>* head;  ///< the start of its first one; the next is a block's threads further on
-  float *cosines, *sines;  ///< of its token's channels. The first of a pair has -S.
-  float* squares;          ///< like `head`, but one more apart
-  unsigned threads;
-
-  __device__ explicit Seat(const Packs& p) : threads(blockDim.x * blockDim.y * blockDim.z) {
-    const unsigned first = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x, channels = blockDim.x * kPackSize;
-    auto* turns = reinterpret_cast<float*>(shared_memory<Pack<kBytes>>() + size_t{threads} * p.heads);
-    head = shared_memory<Pack<kBytes>>() + first;
-    cosines = turns + size_t{2} * threadIdx.z * channels;
-    sines = cosines + channels;
-    squares = turns + size_t{2} * blockDim.z * channels + first;
-  }
-
-  static size_t bytes(const Packs& p, dim3 block) {
-    const size_t threads = size_t{block.x} * block.y * block.z;
-    return threads * p.heads * sizeof(Pack<kBytes>) + size_t{2} * block.z * block.x * sizeof(Floats) +
-           (p.rotation.has_norm ? (threads + 1) * p.heads * sizeof(float) : 0);
-  }
+struct alignas(16) Seat {
+  Pack<kBytes> packs[kMostHeads<kBytes>];
+  float squares[kMostHeads<kBytes> + (kBytes == 2 ? 4 : 0)];  ///< of each pack; then a head's first has rsigma
 };
+
+/// Of a token's channels. The first of a pair has -S.
+struct TokenTurns {
+  float *cosines, *sines;
+};
+
+__device__ __forceinline__ unsigned rank_in_token() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
 /// The token's threads share its pairs. `position` is that of this thread's first.
 template <bool kHasTable>
-__device__ __forceinline__ void find_turns(const Rotation& r, int64_t token, int position, float* cosines,
-                                           float* sines) {
-  const auto pairs = static_cast<int>(r.rotary_dim / 2), team = static_cast<int>(blockDim.x * blockDim.y);
-  const auto rank = static_cast<int>(threadIdx.y * blockDim.x + threadIdx.x);
-  const auto position_of = [&](int pair) {
-    return pair == rank || r.turns.has_one_position() ? position : r.turns.position_of(token, pair);
+__device__ __forceinline__ void find_turns(const Packs& p, int64_t token, int position, const TokenTurns& to) {
+  const Rotation& r = p.rotation;
+  const unsigned team = blockDim.x * blockDim.y, rank = rank_in_token();
+  const auto position_of = [&](unsigned pair) {
+    return r.turns.has_one_position() || pair == rank ? position : r.turns.position_of(token, pair);
   };
-  const auto put = [&](int pair, float2 turn) {
-    const int m = r.is_interleaved ? 2 * pair : pair, n = m + (r.is_interleaved ? 1 : pairs);
-    cosines[m] = cosines[n] = turn.x;
-    sines[m] = -turn.y;
-    sines[n] = turn.y;
+  const auto put = [&](unsigned pair, float2 turn) {
+    const unsigned m = r.is_interleaved ? 2 * pair : pair, n = m + (r.is_interleaved ? 1 : p.pairs);
+    to.cosines[m] = to.cosines[n] = turn.x;
+    to.sines[m] = -turn.y;
+    to.sines[n] = turn.y;
   };
 #pragma unroll 1
-  for (int pair = rank; pair < pairs; pair += kHasTable ? 2 * team : team) {
+  for (unsigned pair = rank; pair < p.pairs; pair += kHasTable ? 2 * team : team) {
     if constexpr (kHasTable) {
-      const int other = pair + team < pairs ? pair + team : pair;
+      const unsigned other = pair + team < p.pairs ? pair + team : pair;
       float2 turns[2];
       r.turns.from_table({position_of(pair), position_of(other)}, {pair, other}, turns);
       put(pair, turns[0]);
-      put(other, turns[1]);
+      if (other != pair) put(other, turns[1]);
     } else {
       put(pair, r.turns.computed(position_of(pair), pair));
     }
   }
 #pragma unroll 1
-  for (int i = 2 * pairs + rank; i < static_cast<int>(blockDim.x) * kPackSize; i += team) {
-    cosines[i] = 1;
-    sines[i] = 0;
+  for (unsigned i = 2 * p.pairs + rank; i < blockDim.x * kPackSize; i += team) {
+    to.cosines[i] = 1;
+    to.sines[i] = 0;
   }
 }
 
-/// The other channel of each pair in this thread's pack of a head. One past rotary_dim is its own partner.
-template <int kBytes>
-__device__ __forceinline__ Pack<kBytes> partners(const Rotation& r, const Pack<kBytes>* head,
-                                                 const Pack<kBytes>& own) {
-  const auto half = static_cast<int>(r.rotary_dim / 2), first = static_cast<int>(threadIdx.x * kPackSize);
-  const auto partner = [&](int i) { return i < half ? i + half : i < 2 * half ? i - half : i; };
-  Pack<kBytes> pack = {};
-  if (r.is_interleaved) {
+/// Reads the other channel of each pair in this thread's pack, from a head whose packs lie kPitch bytes apart.
+/// A channel past rotary_dim is its own partner.
+template <int kBytes, unsigned kPitch>
+class Partners {
+ public:
+  __device__ explicit Partners(const Packs& p)
+      : swaps_(p.rotation.is_interleaved), is_one_pack_(swaps_ || p.pairs % kPackSize == 0) {
+    const auto offset = [&](unsigned own) {
+      const unsigned i = swaps_ || own >= 2 * p.pairs ? own : own < p.pairs ? own + p.pairs : own - p.pairs;
+      return i / kPackSize * kPitch + i % kPackSize * kBytes;
+    };
+    offsets_[0] = offset(threadIdx.x * kPackSize);
+    if (is_one_pack_) return;
 #pragma unroll
-    for (int w = 0; w < 2 * kBytes; ++w)
-      pack.words[w] = kBytes == 4 ? own.words[w ^ 1] : own.words[w] << 16 | own.words[w] >> 16;
-  } else if (half % kPackSize == 0) {
-    pack = head[partner(first) / kPackSize];
-  } else {
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i)
-      read_element(pack, i, reinterpret_cast<const char*>(head) + int64_t{partner(first + i)} * kBytes);
+    for (int i = 1; i < kPackSize; ++i) offsets_[i] = offset(threadIdx.x * kPackSize + i);
   }
-  return pack;
-}
 
-/// Leaves each head's rsigma in the first of its squares. The whole block has to call it.
+  [[nodiscard]] __device__ __forceinline__ Pack<kBytes> in(const void* head) const {
+    const char* start = static_cast<const char*>(head);
+    Pack<kBytes> pack = {};
+    if (is_one_pack_) {
+      const auto whole = *reinterpret_cast<const Pack<kBytes>*>(start + offsets_[0]);
+#pragma unroll
+      for (int w = 0; w < 2 * kBytes; ++w) {
+        const uint32_t word = whole.words[w];
+        pack.words[w] = kBytes == 2 ? __funnelshift_l(word, word, swaps_ ? 16 : 0) : swaps_ ? whole.words[w ^ 1] : word;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) read_element(pack, i, start + offsets_[i]);
+    }
+    return pack;
+  }
+
+ private:
+  bool swaps_, is_one_pack_;
+  unsigned offsets_[kPackSize] = {};
+};
+
+/// `head` is the seat of its first pack. The whole block has to call it.
 template <int kBytes>
-__device__ __forceinline__ void find_rsigmas(const Rotation& r, const Seat<kBytes>& seat, int heads) {
+__device__ __forceinline__ void find_rsigmas(const Rotation& r, Seat<kBytes>* head, int heads) {
 #pragma unroll 1
   for (unsigned u = threadIdx.x; u < static_cast<unsigned>(heads); u += blockDim.x) {
-    float* squares = seat.squares + size_t{u} * (seat.threads + 1);
     float sum = 0;
 #pragma unroll 8
-    for (unsigned pack = 0; pack < blockDim.x; ++pack) sum += squares[pack];
-    squares[0] = r.rsigma(sum);
+    for (unsigned pack = 0; pack < blockDim.x; ++pack) sum += head[pack].squares[u];
+    head->squares[u] = r.rsigma(sum);
   }
   __syncthreads();
 }
 
-template <int kBytes>
-__device__ __forceinline__ void rotate(const Rotation& r, const Side& side, const Seat<kBytes>& seat, int heads,
-                                       char* y) {
-  const DType dtype = r.q.x.dtype;
-  const auto own_floats = [](float* all) {
-    return widen(reinterpret_cast<Pack<4>*>(all)[threadIdx.x], DType::f32);
-  };
-  Floats cosines = own_floats(seat.cosines), sines = own_floats(seat.sines);
-  if (r.has_norm) {
-    const auto* gamma = reinterpret_cast<const Pack<kBytes>*>(side.gamma.data);
-    const Pack<kBytes> own = gamma[threadIdx.x];
-    const Floats gains = widen(own, dtype), others = widen(partners(r, gamma, own), dtype);
+template <DType kDType, int kBytes>
+__device__ __forceinline__ void rotate(const Packs& p, const Side& side, const Seat<kBytes>* head,
+                                       const TokenTurns& turns, int heads, char* y) {
+  const bool has_norm = p.rotation.has_norm;
+  Floats cosines = widen_as<DType::f32>(reinterpret_cast<Pack<4>*>(turns.cosines)[threadIdx.x]);
+  Floats sines = widen_as<DType::f32>(reinterpret_cast<Pack<4>*>(turns.sines)[threadIdx.x]);
+  if (has_norm) {
+    const Floats gains = widen_as<kDType>(reinterpret_cast<const Pack<kBytes>*>(side.gamma.data)[threadIdx.x]);
+    const Floats others = widen_as<kDType>(Partners<kBytes, sizeof(Pack<kBytes>)>(p).in(side.gamma.data));
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) {
       cosines[i] *= gains[i];
@@ -171,47 +174,47 @@ __device__ __forceinline__ void rotate(const Rotation& r, const Side& side, cons
     }
   }
   // Of the pack, the words that change. The others keep their bits.
-  const int words =
-      r.has_norm ? 2 * kBytes : static_cast<int>(r.rotary_dim - threadIdx.x * kPackSize) * kBytes / 4;
-  const Pack<kBytes>* head = seat.head;
+  const int words = static_cast<int>(2 * p.pairs - threadIdx.x * kPackSize) * kBytes / 4;
+  const Partners<kBytes, sizeof(Seat<kBytes>)> partners(p);
+  const int64_t stride = side.y.stride_bytes[1];
 #pragma unroll 1
-  for (int u = 0; u < heads; ++u, head += seat.threads, y += side.y.stride_bytes[1]) {
-    Pack<kBytes> own = head[threadIdx.x];
-    Floats x = widen(own, dtype), others = widen(partners(r, head, own), dtype);
-    if (r.has_norm) {
-      const float rsigma = seat.squares[u * (seat.threads + 1)];
-#pragma unroll
-      for (int i = 0; i < kPackSize; ++i) {
-        x[i] *= rsigma;
-        others[i] *= rsigma;
-      }
-    }
+  for (int u = 0; u < heads; ++u, y += stride) {
+    const Pack<kBytes> own = head[threadIdx.x].packs[u];
+    Floats x = widen_as<kDType>(own);
+    const Floats others = widen_as<kDType>(partners.in(&head->packs[u]));
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) x[i] = x[i] * cosines[i] + others[i] * sines[i];
-    const Pack<kBytes> rotated = narrow<kBytes>(x, dtype);
+    const float rsigma = has_norm ? head->squares[u] : 1;
 #pragma unroll
-    for (int w = 0; w < 2 * kBytes; ++w) own.words[w] = w < words ? rotated.words[w] : own.words[w];
-    whole_pack<kBytes>(y, 0) = own;
+    for (float& each : x.values) each *= rsigma;
+    Pack<kBytes> result = narrow_as<kDType, kBytes>(x);
+#pragma unroll
+    for (int w = 0; w < 2 * kBytes; ++w) result.words[w] = has_norm || w < words ? result.words[w] : own.words[w];
+    whole_pack<kBytes>(y, 0) = result;
   }
 }
 
-template <int kBytes>
+template <DType kDType, int kBytes>
 __global__ void __launch_bounds__(kItemThreads, 3) packs_kernel(const __grid_constant__ Packs p) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   const Rotation& r = p.rotation;
-  const Seat<kBytes> seat(p);
+  const unsigned team = blockDim.x * blockDim.y, channels = blockDim.x * kPackSize;
+  Seat<kBytes>* head = shared_memory<Seat<kBytes>>() + (threadIdx.z * team + threadIdx.y * blockDim.x);
+  float* cosines =
+      reinterpret_cast<float*>(shared_memory<Seat<kBytes>>() + size_t{team} * blockDim.z) + size_t{2} * threadIdx.z * channels;
+  const TokenTurns turns = {cosines, cosines + channels};
   for (int64_t tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
     const auto [first_token, part] = p.parts.into(tile);
-    const int64_t token = first_token * blockDim.z + threadIdx.z, run = part * blockDim.y + threadIdx.y;
+    const int64_t token = first_token * blockDim.z + threadIdx.z;
+    const unsigned run = static_cast<unsigned>(part) * blockDim.y + threadIdx.y;
     const bool is_token = token < r.tokens, is_of_q = run < p.q_runs;
     // The table's loads wait for this one, so it comes first.
-    const int position = is_token ? r.turns.position_of(token, threadIdx.y * blockDim.x + threadIdx.x) : 0;
+    const int position = is_token ? r.turns.position_of(token, rank_in_token()) : 0;
     const Side& side = is_of_q ? r.q : r.k;
-    const int64_t first_head = (is_of_q ? run : run - p.q_runs) * p.heads;
-    const int64_t heads_left = (is_of_q ? r.q_heads : r.heads - r.q_heads) - first_head;
-    const int heads = is_token ? static_cast<int>(std::clamp<int64_t>(heads_left, 0, p.heads)) : 0;
-    const int64_t own_byte = int64_t{threadIdx.x} * sizeof(Pack<kBytes>);
+    const unsigned first_head = (is_of_q ? run : run - p.q_runs) * p.heads;
+    const int heads = is_token ? std::min(static_cast<int>((is_of_q ? p.q_heads : p.k_heads) - first_head), p.heads) : 0;
+    const unsigned own_byte = threadIdx.x * sizeof(Pack<kBytes>);
     Pack<kBytes> packs[kMostHeads<kBytes>] = {};
     char* x = side.x.address(token, first_head) + own_byte;
 #pragma unroll
@@ -219,24 +222,25 @@ __global__ void __launch_bounds__(kItemThreads, 3) packs_kernel(const __grid_con
       if (u < heads) packs[u] = whole_pack<kBytes>(x, 0);
     }
     if (tile != blockIdx.x) __syncthreads();  // the last tile has been read
-    if (is_token && r.turns.has_table()) find_turns<true>(r, token, position, seat.cosines, seat.sines);
+    if (is_token && r.turns.has_table()) find_turns<true>(p, token, position, turns);
+    Seat<kBytes>& seat = head[threadIdx.x];
 #pragma unroll
     for (int u = 0; u < kMostHeads<kBytes>; ++u) {
-      if (u < heads) seat.head[u * seat.threads + threadIdx.x] = packs[u];
+      if (u < p.heads) seat.packs[u] = packs[u];
     }
-    // Computing them takes the registers that the packs have just left.
-    if (is_token && !r.turns.has_table()) find_turns<false>(r, token, position, seat.cosines, seat.sines);
-#pragma unroll 1
-    for (int u = 0; u < heads && r.has_norm; ++u) {
+#pragma unroll
+    for (int u = 0; u < kMostHeads<kBytes> && r.has_norm && u < p.heads; ++u) {
+      const Floats values = widen_as<kDType>(packs[u]);
       float sum = 0;
-      const Floats values = widen(seat.head[u * seat.threads + threadIdx.x], r.q.x.dtype);
 #pragma unroll
       for (const float value : values.values) sum += value * value;
-      seat.squares[u * (seat.threads + 1) + threadIdx.x] = sum;
+      seat.squares[u] = sum;
     }
+    // Computing them takes the registers that the packs have just left.
+    if (is_token && !r.turns.has_table()) find_turns<false>(p, token, position, turns);
     __syncthreads();
-    if (r.has_norm) find_rsigmas(r, seat, heads);
-    if (heads > 0) rotate(r, side, seat, heads, side.y.address(token, first_head) + own_byte);
+    if (r.has_norm) find_rsigmas(r, head, std::max(heads, 0));
+    if (heads > 0) rotate<kDType>(p, side, head, turns, heads, side.y.address(token, first_head) + own_byte);
   }
 }
 
@@ -279,6 +283,7 @@ __global__ void __launch_bounds__(kItemThreads) pairs_kernel(const __grid_consta
 
 const char* packs_declines(const RopeArgs& args) {
   if (args.q.shape[2] > int64_t{kItemThreads} * kPackSize) return "it takes d up to 2048";
+  if (args.q.shape[1] + (args.k.present() ? args.k.shape[1] : 0) > 1 << 30) return "it takes up to 2^30 heads";
   const auto tensors = {args.q, args.q_out, args.k, args.k_out, args.q_gamma, args.k_gamma};
   return std::ranges::all_of(tensors, has_whole_packs) ? nullptr
                                                        : "it takes heads that are made of aligned packs of 8";
@@ -290,24 +295,32 @@ void run_packs(const RopeArgs& args, const Launch& launch) {
   const bool keeps_the_rest = !r.has_norm && args.q.data == args.q_out.data && args.k.data == args.k_out.data;
   const int64_t packs = ceil_div(keeps_the_rest ? r.rotary_dim : r.d, kPackSize);
   if (r.tokens * r.heads * packs == 0) return;
-  dispatch_size<2, 4>(args.q.dtype, [&](auto bytes) {
-    // A call that does not fill the GPU takes as long as one thread does, so it gets shorter runs.
-    int64_t longest = std::min<int64_t>(
-        ceil_div(r.tokens * r.heads * packs, int64_t{2} * kItemThreads * usable_sms(launch)), kMostHeads<bytes>);
-    if (getenv("HEADS")) longest = atoi(getenv("HEADS"));  // KNOB
-    const int64_t most = std::max(r.q_heads, r.heads - r.q_heads);
-    const int64_t heads = ceil_div(most, ceil_div(most, longest));
-    const int64_t q_runs = ceil_div(r.q_heads, heads), runs = q_runs + ceil_div(r.heads - r.q_heads, heads);
-    const int64_t parts = ceil_div(runs, kItemThreads / packs), in_block = ceil_div(runs, parts);
-    int64_t tokens = std::clamp<int64_t>(kItemThreads / 2 / (packs * in_block), 1, kMostTokens);
-    // Two tokens may leave less of the last warp idle.
-    if (const int64_t team = packs * in_block; tokens == 1 && team <= kItemThreads / 2 && team % kWarpSize != 0) tokens = 2;
-    if (getenv("TOKENS")) tokens = std::clamp<int64_t>(atoi(getenv("TOKENS")) / (packs * in_block), 1, kMostTokens);  // KNOB
-    const dim3 block(packs, in_block, tokens);
-    const Packs p = {static_cast<int>(heads), q_runs, Divisor(parts), ceil_div(r.tokens, tokens) * parts, r};
-    launch_overlapped(packs_kernel<bytes>, {blocks_for(p.tiles, launch), block, Seat<bytes>::bytes(p, block)},
-                      launch, p);
-  });
+  const bool is_wide = args.q.dtype == DType::f32;
+  // A call that does not fill the GPU takes as long as one thread does, so it gets shorter runs.
+  int64_t longest = std::min<int64_t>(ceil_div(r.tokens * r.heads * packs, int64_t{kItemThreads} * usable_sms(launch)),
+                                      is_wide ? kMostHeads<4> : kMostHeads<2>);
+  if (getenv("HEADS")) longest = atoi(getenv("HEADS"));  // KNOB
+  const int64_t k_heads = r.heads - r.q_heads, most = std::max(r.q_heads, k_heads);
+  const int64_t heads = ceil_div(most, ceil_div(most, longest));
+  const int64_t q_runs = ceil_div(r.q_heads, heads), runs = q_runs + ceil_div(k_heads, heads);
+  const int64_t parts = ceil_div(runs, kItemThreads / packs), in_block = ceil_div(runs, parts);
+  const int64_t team = packs * in_block;
+  // Two tokens may leave less of the last warp idle.
+  const int64_t fewest_tokens = team <= kItemThreads / 2 && team % kWarpSize != 0 ? 2 : 1;
+  const int64_t tokens = std::clamp(kItemThreads / 2 / team, fewest_tokens, kMostTokens);
+  const Packs p = {.heads = static_cast<int>(heads),
+                   .q_runs = static_cast<unsigned>(q_runs),
+                   .q_heads = static_cast<unsigned>(r.q_heads),
+                   .k_heads = static_cast<unsigned>(k_heads),
+                   .pairs = static_cast<unsigned>(r.rotary_dim / 2),
+                   .parts = Divisor(parts),
+                   .tiles = ceil_div(r.tokens, tokens) * parts,
+                   .rotation = r};
+  const Grid grid = {blocks_for(p.tiles, launch), dim3(packs, in_block, tokens),
+                     tokens * (team * (is_wide ? sizeof(Seat<4>) : sizeof(Seat<2>)) + 2 * packs * sizeof(Floats))};
+  using enum DType;
+  launch_overlapped(is_wide ? packs_kernel<f32, 4> : args.q.dtype == f16 ? packs_kernel<f16, 2> : packs_kernel<bf16, 2>,
+                    grid, launch, p);
 }
 
 void run_portable(const RopeArgs& args, const Launch& launch) {

@@ -41,7 +41,7 @@ class Turns {
   }
 
   /// For two pairs. With a constant dtype, no load waits for another.
-  __device__ __forceinline__ void from_table(const int (&positions)[2], const int (&pairs)[2],
+  __device__ __forceinline__ void from_table(const int (&positions)[2], const unsigned (&pairs)[2],
                                              float2 (&turns)[2]) const {
     const auto read = [&](DType dtype) {
       turns[0] = from_table(positions[0], pairs[0], dtype);
@@ -64,8 +64,8 @@ class Turns {
 
  private:
   [[nodiscard]] __device__ __forceinline__ float2 from_table(int position, int64_t pair, DType dtype) const {
-    return {load_float(table_.address(position, pair), 0, dtype),
-            sign_ * load_float(table_.address(position, pairs_ + pair), 0, dtype)};
+    const char* cosine = table_.address(static_cast<unsigned>(position), pair);
+    return {load_float(cosine, 0, dtype), sign_ * load_float(cosine + pairs_ * table_.stride_bytes[1], 0, dtype)};
   }
 
   [[nodiscard]] __device__ int position_row(int64_t pair) const {

@@ -22,9 +22,9 @@ struct ListSizes {
   int64_t groups = 0, capacity = 0;
 
   explicit ListSizes(const TopkArgs& args) {
-    constexpr int64_t kShortestRow = 2048, kFewestGroups = 512;
+    constexpr int64_t kShortestRow = 4096, kFewestGroups = 512;
     const int64_t n = args.x.shape[1], k = args.indices.shape[1], packs = n / kPackSize;
-    if (n < kShortestRow || 2 * k > packs) return;
+    if (n < kShortestRow || (n < 8 * kShortestRow ? 4 : 2) * k > packs) return;
     // With four groups for each result, the list is about 15% longer than k.
     log2_packs = std::bit_width(std::clamp<uint64_t>(packs / std::max(4 * k, kFewestGroups), 1, kWarpSize)) - 1;
     groups = ceil_div(((packs + 1) >> log2_packs) + 1, kPackSize) * kPackSize;
@@ -52,14 +52,18 @@ struct Topk {
 };
 
 /// A row's part of the workspace. Maxima and values have the row's dtype, whose keys may take fewer passes.
-struct List {
-  uint32_t *maxima, *groups, *values, *indices;
+class List {
+ public:
+  __device__ List(const Topk& p, int64_t r) : sizes_(p.list), start_(p.lists + r * p.list.words()) {}
 
-  __device__ List(const Topk& p, int64_t r)
-      : maxima(p.lists + r * p.list.words()),
-        groups(maxima + p.list.groups),
-        values(groups + p.list.capacity),
-        indices(values + p.list.capacity) {}
+  [[nodiscard]] __device__ uint32_t* maxima() const { return start_; }
+  [[nodiscard]] __device__ uint32_t* groups() const { return start_ + sizes_.groups; }
+  [[nodiscard]] __device__ uint32_t* values() const { return groups() + sizes_.capacity; }
+  [[nodiscard]] __device__ uint32_t* indices() const { return values() + sizes_.capacity; }
+
+ private:
+  const ListSizes& sizes_;
+  uint32_t* start_;
 };
 
 /// A thread has 64 bytes in flight.
@@ -94,7 +98,7 @@ __global__ void __launch_bounds__(kItemThreads) maxima_kernel(const __grid_const
       Row::visit_pack(widen(loaded[u], p.x.dtype), 0, inside, [&](float x, int64_t) { max = fmaxf(max, x); });
       max = warp_reduce(max, Max{}, lanes);
       if ((threadIdx.x & (lanes - 1)) == 0 && inside != 0)
-        store_float(List(p, r).maxima, pack >> p.list.log2_packs, p.x.dtype, max);
+        store_float(List(p, r).maxima(), pack >> p.list.log2_packs, p.x.dtype, max);
     }
   }
 }
@@ -112,7 +116,7 @@ __device__ int64_t list_from(const Row& row, int64_t count, const ColOf& col_of,
     unsigned chosen = 0;
     Row::visit_pack(values, 0, bits_within(col, 0, row.line.length),
                     [&](float x, int64_t at) { chosen |= x >= least ? 1U << at : 0; });
-    const Prefix prefix = block_scan(std::popcount(chosen), shared.scan);
+    const Prefix prefix = block_scan<unsigned>(std::popcount(chosen), shared.scan);
     int64_t place = listed + static_cast<int64_t>(prefix.before);
     listed += static_cast<int64_t>(prefix.total);
     Row::visit_pack(values, col, listed <= capacity ? chosen : 0,
@@ -123,59 +127,60 @@ __device__ int64_t list_from(const Row& row, int64_t count, const ColOf& col_of,
 }
 
 /// The values of the row's short list, or a row of no length if it has none that holds the `count` largest.
-__device__ Row shortened(const Topk& p, const Row& row, const List& list, int64_t count,
+__device__ Row shortened(const Topk& p, const Row& row, const List& list, unsigned count,
                          SelectionMemory& shared) {
   const auto row_at = [&](uint32_t* start, int64_t length) {
     return Row{{reinterpret_cast<char*>(start), 1, length}, row.dtype};
   };
   const unsigned log2_packs = p.list.log2_packs;
   const int64_t first = row.first() - int64_t{threadIdx.x} * kPackSize, capacity = p.list.capacity;
-  const Row maxima = row_at(list.maxima, ((row.line.length - first - 1) / kPackSize >> log2_packs) + 1);
-  if (capacity == 0 || 4 * maxima.line.length < 5 * count) return {};
+  const Row maxima = row_at(list.maxima(), ((row.line.length - first - 1) / kPackSize >> log2_packs) + 1);
+  if (capacity == 0 || 4 * maxima.line.length < int64_t{5} * count) return {};
   const uint32_t key = find_kth_largest(maxima, count, shared).key;
   // The idle bits of a negative number's key are ones.
   const float least = value_of_key(key >> 31 != 0 ? key : key | ~(~0U << row.idle_bits()));
   const int64_t groups = list_from(
       maxima, ceil_div(maxima.line.length, kPackSize), [](int64_t i) { return i * kPackSize; }, least, capacity,
-      shared, [&](int64_t place, float, uint32_t group) { list.groups[place] = group; });
+      shared, [&](int64_t place, float, uint32_t group) { list.groups()[place] = group; });
   if (groups > capacity) return {};
   const auto col_of = [&](int64_t i) {
     const int64_t group = i >> log2_packs;
-    return first + (i + ((list.groups[group] - group) << log2_packs)) * kPackSize;
+    return first + (i + ((list.groups()[group] - group) << log2_packs)) * kPackSize;
   };
   const int64_t listed = list_from(row, groups << log2_packs, col_of, least, capacity, shared,
                                    [&](int64_t place, float x, uint32_t index) {
-                                     store_float(list.values, place, row.dtype, x);
-                                     list.indices[place] = index;
+                                     store_float(list.values(), place, row.dtype, x);
+                                     list.indices()[place] = index;
                                    });
-  return listed >= count && listed <= capacity ? row_at(list.values, listed) : Row{};
+  return listed >= count && listed <= capacity ? row_at(list.values(), listed) : Row{};
 }
 
 /// Writes the ranks of the `count` chosen elements.
-__device__ void collect(const Row& row, int64_t count, bool prefers_highest, SelectionMemory& shared,
+__device__ KARAT_NOINLINE void collect(Row row, unsigned count, bool prefers_highest, SelectionMemory& shared,
                         uint64_t* ranks) {
-  constexpr uint64_t kOneTied = uint64_t{1} << 32;  // one scan counts both kinds
+  constexpr unsigned kOneTied = 1 << 16;  // one scan counts both kinds
   const Threshold last = find_kth_largest(row, count, shared);
-  const auto above = static_cast<int64_t>(last.above), wanted = count - above;
-  const int64_t skipped = prefers_highest ? static_cast<int64_t>(last.tied) - wanted : 0;
-  uint64_t seen = 0;
+  const auto above = static_cast<unsigned>(last.above);
+  // The first tied element's place, which wraps around if some are skipped.
+  unsigned seen_above = 0, seen_tied = prefers_highest ? static_cast<unsigned>(count - last.tied) : above;
   for (int64_t col = row.first(); col - int64_t{threadIdx.x} * kPackSize < row.line.length;
        col += Row::pitch()) {
     const Floats values = load_floats(row.line, col, row.dtype);
     const unsigned inside = bits_within(col, 0, row.line.length);
-    uint64_t own = 0;
+    unsigned own = 0;
     Row::visit_pack(values, col, inside, [&](float x, int64_t) {
       own += row.key_of(x) > last.key ? 1 : row.key_of(x) == last.key ? kOneTied : 0;
     });
     const Prefix prefix = block_scan(own, shared.scan);
-    auto next_above = static_cast<int64_t>((seen + prefix.before) % kOneTied);
-    int64_t next_tied = static_cast<int64_t>((seen + prefix.before) / kOneTied) - skipped;
-    seen += prefix.total;
+    unsigned next_above = seen_above + static_cast<unsigned>(prefix.before % kOneTied);
+    unsigned next_tied = seen_tied + static_cast<unsigned>(prefix.before / kOneTied);
+    seen_above += static_cast<unsigned>(prefix.total % kOneTied);
+    seen_tied += static_cast<unsigned>(prefix.total / kOneTied);
     if (own == 0) continue;
     Row::visit_pack(values, col, inside, [&](float x, int64_t index) {
       const uint32_t key = row.key_of(x);
       if (key < last.key) return;
-      const int64_t place = key > last.key ? next_above++ : above + next_tied++;
+      const unsigned place = key > last.key ? next_above++ : next_tied++;
       if (key > last.key || (place >= above && place < count))
         ranks[place] = ranked(key, static_cast<uint32_t>(index));
     });
@@ -249,7 +254,7 @@ __global__ void __launch_bounds__(kLargestTeam) topk_kernel(const __grid_constan
     __syncthreads();
     if (p.sorted) sort_descending(ranks, count, [] { __syncthreads(); });
     for (unsigned place = threadIdx.x; place < count; place += blockDim.x)
-      write_choice(p, r, row, place, is_listed ? list.indices[index_of(ranks[place])] : index_of(ranks[place]));
+      write_choice(p, r, row, place, is_listed ? list.indices()[index_of(ranks[place])] : index_of(ranks[place]));
   }
 }
 
@@ -308,10 +313,9 @@ void run_radix(const TopkArgs& args, const Launch& launch) {
       launch_overlapped(maxima_kernel<bytes>,
                         {blocks_for(rows * tiles_per_row<bytes>(list), launch), kItemThreads}, launch, p);
     });
-    // A row whose list fails is read in full, so few rows get all the threads that they can use.
-    if (rows > usable_sms(launch)) length = std::max({list.groups, k * kPackSize << list.log2_packs, length / 32});
+    length = std::max({list.groups, k * kPackSize << list.log2_packs, length / 32});  // the last if its list fails
   }
-  Grid grid = block_per_row(rows, length, launch);
+  Grid grid = block_per_row(rows, rows <= usable_sms(launch) ? 2 * length : length, launch);
   grid.shared_bytes += shares_ranks ? rank_bytes(args) : 0;
   launch_overlapped(topk_kernel, grid, launch, p);
 }
