@@ -170,7 +170,7 @@ __device__ __forceinline__ void rotate(const Packs& p, const Side& side, const S
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) {
       cosines[i] *= gains[i];
-      sines[i] *= others[i];
+      sines[i] = threadIdx.x * kPackSize + i < 2 * p.pairs ? sines[i] * others[i] : 0;
     }
   }
   // Of the pack, the words that change. The others keep their bits.
@@ -180,13 +180,17 @@ __device__ __forceinline__ void rotate(const Packs& p, const Side& side, const S
 #pragma unroll 1
   for (int u = 0; u < heads; ++u, y += stride) {
     const Pack<kBytes> own = head[threadIdx.x].packs[u];
-    Floats x = widen_as<kDType>(own);
-    const Floats others = widen_as<kDType>(partners.in(&head->packs[u]));
+    Floats x = widen_as<kDType>(own), others = widen_as<kDType>(partners.in(&head->packs[u]));
+    if (has_norm) {  // before the gains, or a product might overflow
+      const float rsigma = head->squares[u];
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) {
+        x[i] *= rsigma;
+        others[i] *= rsigma;
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) x[i] = x[i] * cosines[i] + others[i] * sines[i];
-    const float rsigma = has_norm ? head->squares[u] : 1;
-#pragma unroll
-    for (float& each : x.values) each *= rsigma;
     Pack<kBytes> result = narrow_as<kDType, kBytes>(x);
 #pragma unroll
     for (int w = 0; w < 2 * kBytes; ++w) result.words[w] = has_norm || w < words ? result.words[w] : own.words[w];
