@@ -73,9 +73,12 @@ __global__ void __launch_bounds__(kItemThreads, kIsWhole ? 4 : 2)
   for (int64_t item = first_item(); item < p.items; item += item_stride()) {
     const auto [row, lane] = p.lanes.into(item);
     const auto [token, head] = p.heads.into(row);
-    // Calls `visit(u, whether it is of the value, its line, its first column)` for each of the thread's packs.
-    const auto for_each = [&, first = static_cast<Col>(lane)](const Line& key, const Line& value, const auto& visit) {
-      const auto first_value = static_cast<Col>(p.first_value), end = static_cast<Col>(p.first_value + value.length);
+    // Calls `visit(u, whether it is of the value, its line, its first column)` for each of the thread's
+    // packs.
+    const auto for_each = [&, first = static_cast<Col>(lane)](const Line& key, const Line& value,
+                                                              const auto& visit) {
+      const auto first_value = static_cast<Col>(p.first_value),
+                 end = static_cast<Col>(p.first_value + value.length);
 #pragma unroll
       for (int u = 0; u < kPacks<kBytes, kIsWhole>; ++u) {
         const Col col = (first + u * static_cast<Col>(p.lanes.value())) * kPackSize;
@@ -86,9 +89,9 @@ __global__ void __launch_bounds__(kItemThreads, kIsWhole ? 4 : 2)
       }
     };
     Pack<kBytes> loaded[kPacks<kBytes, kIsWhole>];
-    for_each(keys.x.line(token, head), values.x.line(token, head), [&](int u, bool, const Line& line, Col col) {
-      loaded[u] = load_pack<kBytes>(line, col, kIsWhole);
-    });
+    for_each(
+        keys.x.line(token, head), values.x.line(token, head),
+        [&](int u, bool, const Line& line, Col col) { loaded[u] = load_pack<kBytes>(line, col, kIsWhole); });
     const bool has_scales = keys.scale.data != nullptr;
     float2 scales = {};
     if (has_scales && !p.has_token_scales)  // these need not wait for the slot
@@ -100,7 +103,8 @@ __global__ void __launch_bounds__(kItemThreads, kIsWhole ? 4 : 2)
     for_each(keys.cache.line(page, slot, head), values.cache.line(page, slot, head),
              [&](int u, bool is_value, const Line& line, Col col) {
                if (!has_scales) return store_pack(line, col, loaded[u], kIsWhole);
-               const Floats scaled = quotients(widen(loaded[u], keys.x.dtype), is_value ? scales.y : scales.x);
+               const Floats scaled =
+                   quotients(widen(loaded[u], keys.x.dtype), is_value ? scales.y : scales.x);
                store_pack(line, col, narrow<1>(scaled, keys.cache.dtype), kIsWhole);
              });
   }
@@ -150,9 +154,8 @@ void run_portable(const KvAppendArgs& args, const Launch& launch) {
     copy_unless_in_place(cache.before, cache.after, launch);
   const auto [keys, values] = keys_and_values(args);
   const bool is_fp8 = size_of(keys.dtype) == 1;
-  const bool is_whole =
-      has_whole_packs(args.k) && has_whole_packs(args.v) && has_whole_packs(keys) && has_whole_packs(values) &&
-      args.k.shape[2] + args.v.shape[2] <= INT32_MAX;
+  const bool is_whole = has_whole_packs(args.k) && has_whole_packs(args.v) && has_whole_packs(keys) &&
+                        has_whole_packs(values) && args.k.shape[2] + args.v.shape[2] <= INT32_MAX;
   dispatch_size<2, 4>(args.k.dtype, [&](auto bytes) {
     const int64_t first_value = ceil_div(args.k.shape[2], kPackSize) * kPackSize;
     const int64_t lanes =
@@ -172,7 +175,7 @@ void run_portable(const KvAppendArgs& args, const Launch& launch) {
         .first_value = first_value,
         .has_token_scales = is_fp8 && (args.k_scale.rank == 3 || args.v_scale.rank == 3)};
     launch_overlapped(is_whole ? append_kernel<bytes, true> : append_kernel<bytes, false>,
-                  grid_of_items(p.items, launch), launch, p);
+                      grid_of_items(p.items, launch), launch, p);
   });
 }
 

@@ -24,12 +24,14 @@ struct Merge {
 };
 
 /// Gives each lane of an item the results of all, which lie `nearest` lanes apart.
-__device__ __forceinline__ void join(unsigned nearest, float to_base_2, float& max, float& total, Floats& sums) {
+__device__ __forceinline__ void join(unsigned nearest, float to_base_2, float& max, float& total,
+                                     Floats& sums) {
   const auto of_lane = [](float x, unsigned distance) {
     return __shfl_xor_sync(kWholeWarp, x, static_cast<int>(distance));
   };
   const float own = max;
-  for (unsigned distance = nearest; distance < kWarpSize; distance *= 2) max = fmaxf(max, of_lane(max, distance));
+  for (unsigned distance = nearest; distance < kWarpSize; distance *= 2)
+    max = fmaxf(max, of_lane(max, distance));
   const float kept = own == max ? 1 : exp2f((own - max) * to_base_2);
   total *= kept;
 #pragma unroll
@@ -110,8 +112,10 @@ void launch_merge(const MergeAttentionArgs& args, const Launch& launch) {
   const int64_t lanes = std::max<int64_t>(ceil_div(d, kWidth), 1);  // lse is written at d = 0 too
   // Lanes share an item until they fill the GPU, each has one batch, or their packs no longer fill a sector.
   const int64_t items = args.lse.size() * lanes, fill = int64_t{4} * kItemThreads * usable_sms(launch);
-  const int64_t most = std::min<int64_t>(ceil_div(args.o_parts.shape[0], kBatch), kPacks == 1 ? 8 * kBytes : 1);
-  const int64_t sharers = std::clamp<int64_t>(fill / std::max<int64_t>(items, 1), 1, std::max<int64_t>(most, 1));
+  const int64_t most =
+      std::min<int64_t>(ceil_div(args.o_parts.shape[0], kBatch), kPacks == 1 ? 8 * kBytes : 1);
+  const int64_t sharers =
+      std::clamp<int64_t>(fill / std::max<int64_t>(items, 1), 1, std::max<int64_t>(most, 1));
   const Merge p = {.o_parts = args.o_parts,
                    .lse_parts = args.lse_parts,
                    .o = args.o,
@@ -124,7 +128,8 @@ void launch_merge(const MergeAttentionArgs& args, const Launch& launch) {
                    .to_base_2 = args.lse_is_base_2 ? 1 : std::numbers::log2e_v<float>,
                    .from_base_2 = args.lse_is_base_2 ? 1 : std::numbers::ln2_v<float>,
                    .plus_inf_is_empty = args.plus_inf_is_empty};
-  launch_overlapped(merge_kernel<kBytes, kIsWhole, kPacks, kBatch>, grid_of_items(items << p.log2_sharers, launch), launch, p);
+  launch_overlapped(merge_kernel<kBytes, kIsWhole, kPacks, kBatch>,
+                    grid_of_items(items << p.log2_sharers, launch), launch, p);
 }
 
 /// With whole packs, a thread has 64 bytes in flight.
@@ -134,7 +139,7 @@ void run_portable(const MergeAttentionArgs& args, const Launch& launch) {
   if (args.o.dtype == DType::f32)
     return is_whole ? launch_merge<4, true, 1, 2>(args, launch) : launch_merge<4, false, 1, 1>(args, launch);
   if (!is_whole) return launch_merge<2, false, 1, 1>(args, launch);
-  const bool takes_two_packs = args.o_parts.shape[0] <= (getenv("TWO") ? atoi(getenv("TWO")) : 2) && d / kPackSize % 2 == 0;
+  const bool takes_two_packs = args.o_parts.shape[0] <= 4 && d / kPackSize % 2 == 0;
   takes_two_packs ? launch_merge<2, true, 2, 2>(args, launch) : launch_merge<2, true, 1, 4>(args, launch);
 }
 

@@ -149,7 +149,9 @@ __device__ Total finish_row(const Rows& p, int64_t row, const Running& seen, con
 __device__ Total block_total(Total own) {
   Total* of_warps = shared_memory<Total>() + kWarpSize;  // past the teams' scratch
   const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
-  const auto in_warp = [](Total x) { return Total{warp_reduce(x.loss, Sum{}), warp_reduce(x.labelled, Sum{})}; };
+  const auto in_warp = [](Total x) {
+    return Total{warp_reduce(x.loss, Sum{}), warp_reduce(x.labelled, Sum{})};
+  };
   own = in_warp(own);
   if (thread % kWarpSize == 0) of_warps[thread / kWarpSize] = own;
   __syncthreads();
@@ -202,12 +204,14 @@ __global__ void __launch_bounds__(kLargestRowTeam, 4) forward_kernel(const __gri
     Running seen;
     Label label;
     add_packs(p, &whole_pack<kBytes>(line.start, head) + first,
-              static_cast<int>(std::clamp<int64_t>(packs - first, 0, f.part_packs)), seen, [&, at = row, of = part] {
+              static_cast<int>(std::clamp<int64_t>(packs - first, 0, f.part_packs)), seen,
+              [&, at = row, of = part] {
                 if (f.parts == 1 && threadIdx.x == 0) label = Label(p, at);
 #pragma unroll 1
                 for (int64_t i = of * blockDim.x + threadIdx.x; i < classes - packs * kPackSize;
                      i += f.parts * blockDim.x)
-                  seen.add({p.units(p.logits.real(at, i < head ? i : i + packs * kPackSize))}, p.unit, smooths);
+                  seen.add({p.units(p.logits.real(at, i < head ? i : i + packs * kPackSize))}, p.unit,
+                           smooths);
               });
     auto* scratch = shared_memory<float>();
     seen.raise_to(team_reduce(seen.max, Max{}, -INFINITY, scratch), p.unit * kLog2e);
@@ -279,7 +283,8 @@ __device__ __forceinline__ int count_labelled(const Rows& p) {
   for (int64_t first = threadIdx.x; first < p.count; first += int64_t{kBatch} * blockDim.x) {
     Index labels[kBatch];
 #pragma unroll
-    for (int u = 0; u < kBatch; ++u) labels[u] = p.labels.at<Index>(std::min(first + int64_t{u} * blockDim.x, p.count - 1));
+    for (int u = 0; u < kBatch; ++u)
+      labels[u] = p.labels.at<Index>(std::min(first + int64_t{u} * blockDim.x, p.count - 1));
 #pragma unroll
     for (int u = 0; u < kBatch; ++u)
       labelled += first + int64_t{u} * blockDim.x < p.count && labels[u] != p.options.ignore_index ? 1 : 0;
@@ -290,7 +295,8 @@ __device__ __forceinline__ int count_labelled(const Rows& p) {
 __global__ void __launch_bounds__(kLargestTeam) count_kernel(const __grid_constant__ Count c) {
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const int own = c.rows.labels.dtype == DType::i64 ? count_labelled<int64_t>(c.rows) : count_labelled<int>(c.rows);
+  const int own =
+      c.rows.labels.dtype == DType::i64 ? count_labelled<int64_t>(c.rows) : count_labelled<int>(c.rows);
   const float labelled = block_total({0, static_cast<float>(own)}).labelled;
   if (threadIdx.x == 0) *c.result = labelled;
 }
@@ -385,8 +391,8 @@ struct ForwardPlan {
     const int64_t teams = args.logits.shape[0] * parts.count;
     // Joining a team's sums costs as much as a few packs do, so a thread takes more where the GPU stays full.
     const int64_t row_bytes = args.logits.shape[1] * size_of(args.logits.dtype);
-    int64_t thread_bytes = std::bit_floor(std::clamp<uint64_t>(row_bytes * args.logits.shape[0] / (kWave * kLargestRowTeam), 128, 512));
-    if (getenv("PER")) thread_bytes = atoi(getenv("PER"));  // KNOB
+    const auto thread_bytes = static_cast<int64_t>(std::bit_floor(
+        std::clamp<uint64_t>(row_bytes * args.logits.shape[0] / (kWave * kLargestRowTeam), 128, 512)));
     const int64_t threads = parts.count > 1 ? kLargestRowTeam : ceil_div(row_bytes, thread_bytes);
     const dim3 block = team_block(std::min<int64_t>(threads, kLargestRowTeam));
     grid = {blocks_for(ceil_div(teams, block.y), launch), block, kScratchBytes};
@@ -411,7 +417,8 @@ void run_forward(const CrossEntropyFwdArgs& args, const Launch& launch) {
   dispatch_size<2, 4>(args.logits.dtype,
                       [&](auto bytes) { launch_overlapped(forward_kernel<bytes>, plan.grid, launch, f); });
   if (args.options.reduction == Reduction::none && plan.kept_parts == 0) return;
-  const unsigned lanes = plan.kept_parts > 0 ? std::bit_ceil(static_cast<unsigned>(ceil_div(f.parts, kPartsPerLane))) : 1;
+  const unsigned lanes =
+      plan.kept_parts > 0 ? std::bit_ceil(static_cast<unsigned>(ceil_div(f.parts, kPartsPerLane))) : 1;
   const int64_t threads = plan.kept_parts > 0 ? f.rows.count * lanes : plan.kept_blocks / 4;
   const dim3 block = {lanes, team_block(std::max<int64_t>(threads, kWarpSize)).x / lanes};
   launch_overlapped(finish_kernel, {1, block, kScratchBytes}, launch, f);
@@ -425,8 +432,10 @@ void run_backward(const CrossEntropyBwdArgs& args, const Launch& launch) {
   const Rows rows(args, args.dloss);
   float* labelled = count_bytes(args, launch) > 0 ? static_cast<float*>(launch.workspace) : nullptr;
   if (labelled != nullptr) {
-    launch_overlapped(count_kernel, {1, team_block(std::max<int64_t>(rows.count / 4, kWarpSize)).x, kScratchBytes}, launch,
- Count{rows, labelled});}
+    launch_overlapped(count_kernel,
+                      {1, team_block(std::max<int64_t>(rows.count / 4, kWarpSize)).x, kScratchBytes}, launch,
+                      Count{rows, labelled});
+  }
   dispatch_size<2, 4>(args.logits.dtype, [&](auto bytes) {
     const int64_t threads = ceil_div(packs_per_line(args.dx, 1, rows.logits.length), kUnroll<bytes>);
     const dim3 block = team_block(std::min<int64_t>(threads, kItemThreads));

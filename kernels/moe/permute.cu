@@ -58,7 +58,8 @@ struct Permutation {
     of_route(row_of, route) = row;
     if (row < 0) return;
     order.at<int>(row) = static_cast<int>(route);
-    if (const Quotient block = align.into(row); block.remainder == 0) block_expert.at<int>(block.quotient) = expert;
+    if (const Quotient block = align.into(row); block.remainder == 0)
+      block_expert.at<int>(block.quotient) = expert;
   }
 };
 
@@ -84,8 +85,8 @@ constexpr int64_t kMostRoutesInOnePass = 1 << 18;
 
 struct OnePass {
   Permutation permutation;
-  unsigned pitch;  ///< of the counts of each block's routes; it divides the block. Or 0 without them.
-  unsigned span;   ///< the threads of all blocks
+  unsigned pitch;         ///< of the counts of each block's routes; it divides the block. Or 0 without them.
+  unsigned span;          ///< the threads of all blocks
   unsigned log2_padders;  ///< those that write one expert's padding
 };
 
@@ -108,15 +109,16 @@ __global__ void __launch_bounds__(kLargestTeam) count_kernel(const __grid_consta
 
 struct OnePassMemory {
   int counts[2][kLargestTeam];  ///< of each expert, before the block's routes and from them on
-  int starts[kLargestTeam], ends[kLargestTeam];  ///< of each expert's rows, without the padding
-  int of_warps[kWarpSize];                       ///< the rows of each warp's experts
+  int starts[kLargestTeam], ends[kLargestTeam];   ///< of each expert's rows, without the padding
+  int of_warps[kWarpSize];                        ///< the rows of each warp's experts
   uint32_t by_warp[kWarpSize / 4][kLargestTeam];  ///< a byte for each warp: its routes to each expert
 
   /// The routes to the expert in the warps before this one.
   [[nodiscard]] __device__ int before(unsigned warp, int expert) const {
     uint32_t bytes = 0;
 #pragma unroll
-    for (unsigned word = 0; word + 1 < kWarpSize / 4; ++word) bytes += word < warp / 4 ? by_warp[word][expert] : 0;
+    for (unsigned word = 0; word + 1 < kWarpSize / 4; ++word)
+      bytes += word < warp / 4 ? by_warp[word][expert] : 0;
     const uint32_t last = by_warp[warp / 4][expert] & ~(~0U << warp % 4 * 8);
     const auto pairs = [](uint32_t x) { return (x & 0x00FF00FF) + (x >> 8 & 0x00FF00FF); };
     return static_cast<int>((pairs(bytes) + pairs(last)) * 0x10001 >> 16);
@@ -267,6 +269,7 @@ struct Rows {
   int64_t tokens, packs;
   bool is_whole;
   float factor = 1;
+  bool is_by_route = false;  ///< whether a scattering thread has one route of its token, and not all
 
   Rows(const TensorView& by_token, const TensorView& routes, const TensorView& rows,
        const TensorView& factors = {})
@@ -286,8 +289,10 @@ template <int kBytes>
 __global__ void __launch_bounds__(kItemThreads) scatter_kernel(Rows p) {
   let_next_kernel_start();
   const int64_t lanes = ceil_div(p.packs, kScatteredPacks);
-  for (int64_t item = first_item(); item < p.tokens * lanes; item += item_stride()) {
-    const auto [token, lane] = divide(item, lanes);
+  const int64_t choices = p.row_of.length, threads_per_lane = p.is_by_route ? choices : 1;
+  for (int64_t item = first_item(); item < p.tokens * threads_per_lane * lanes; item += item_stride()) {
+    const auto [unit, lane] = divide(item, lanes);
+    const auto [token, first_choice] = p.is_by_route ? divide(unit, choices) : Quotient{unit, 0};
     const auto is_whole = [&, first = lane](int u) { return p.is_whole && first + u * lanes < p.packs; };
     Pack<kBytes> bits[kScatteredPacks];
 #pragma unroll
@@ -295,7 +300,7 @@ __global__ void __launch_bounds__(kItemThreads) scatter_kernel(Rows p) {
       bits[u] = load_pack<kBytes>(p.of_tokens.line(token), (lane + u * lanes) * kPackSize, is_whole(u));
     wait_for_previous_kernel();
 #pragma unroll 1
-    for (int64_t choice = 0; choice < p.row_of.length; ++choice) {
+    for (int64_t choice = first_choice; choice < choices; choice += threads_per_lane) {
       const int row = p.row_of.at<int>(token, choice);
 #pragma unroll
       for (int u = 0; u < kScatteredPacks && row >= 0; ++u)
@@ -380,8 +385,7 @@ Permutation permutation_of(const MoePermuteArgs& args, const Launch& launch) {
 void scatter(const MoePermuteArgs& args, const Launch& launch) {
   if (!args.x.present()) return;
   // FP8 goes in pairs where it can, as its packs are half the size.
-  const bool in_pairs = size_of(args.x.dtype) == 1 && has_whole_packs(args.x) &&
-                        has_whole_packs(args.y);
+  const bool in_pairs = size_of(args.x.dtype) == 1 && has_whole_packs(args.x) && has_whole_packs(args.y);
   const auto widest = [&](TensorView view) {
     if (!in_pairs) return view;
     view.dtype = DType::bf16;
@@ -389,8 +393,11 @@ void scatter(const MoePermuteArgs& args, const Launch& launch) {
     view.strides[0] /= 2;
     return view;
   };
-  const Rows rows(widest(args.x), widest(args.y), args.row_of);
-  const Grid grid = grid_of_items(rows.tokens * ceil_div(rows.packs, kScatteredPacks), launch);
+  Rows rows(widest(args.x), widest(args.y), args.row_of);
+  const int64_t lanes = ceil_div(rows.packs, kScatteredPacks), routes = args.ids.size();
+  // A call that does not fill the GPU takes as long as one thread does.
+  rows.is_by_route = routes * lanes <= int64_t{2} * kItemThreads * usable_sms(launch);
+  const Grid grid = grid_of_items((rows.is_by_route ? routes : rows.tokens) * lanes, launch);
   dispatch_size<1, 2, 4>(rows.of_tokens.dtype,
                          [&](auto bytes) { launch_overlapped(scatter_kernel<bytes>, grid, launch, rows); });
 }
@@ -402,8 +409,9 @@ const char* one_pass_declines(const MoePermuteArgs& args) {
 }
 
 unsigned pitch_of_counts(const MoePermuteArgs& args) {
-  return args.ids.size() > kMostRoutesCountedByAll ? std::bit_ceil(static_cast<unsigned>(args.offsets.shape[0] - 1))
-                                                   : 0;
+  return args.ids.size() > kMostRoutesCountedByAll
+             ? std::bit_ceil(static_cast<unsigned>(args.offsets.shape[0] - 1))
+             : 0;
 }
 
 size_t one_pass_bytes(const MoePermuteArgs& args, const Launch& /*launch*/) {
@@ -417,7 +425,8 @@ void run_one_pass(const MoePermuteArgs& args, const Launch& launch) {
   const int64_t wanted = pitch > 0 ? kLargestTeam : std::min<int64_t>(routes, kItemThreads);
   const unsigned threads = team_block(std::max({wanted, experts + 1, int64_t{kWarpSize}})).x;
   const int64_t padders = std::min<int64_t>(experts * (args.align - 1) / 8, kMostRoutesCountedByAll);
-  const auto span = static_cast<unsigned>(std::max<int64_t>(ceil_div(std::max(routes, padders), threads), 1) * threads);
+  const auto span =
+      static_cast<unsigned>(std::max<int64_t>(ceil_div(std::max(routes, padders), threads), 1) * threads);
   const OnePass pass = {permutation_of(args, launch), pitch, span,
                         static_cast<unsigned>(std::bit_width(static_cast<uint64_t>(span / experts))) - 1};
   const unsigned blocks = blocks_for(span / threads, launch);

@@ -1,7 +1,7 @@
 // causal_conv1d. In `window`, a thread walks one pack of channels down a run of tokens, with the weights and
-// the last tokens in registers. Each sequence's first run has threads of its own, which alone touch its state;
-// the other runs lie on a fixed grid. `portable` has a thread for each element, and a later kernel moves its
-// states on.
+// the last tokens in registers. Each sequence's first run has threads of its own, which alone touch its
+// state; the other runs lie on a fixed grid. `portable` has a thread for a few tokens of one channel, and a
+// later kernel moves its states on.
 #include <numbers>
 
 #include "common/divisor.cuh"
@@ -48,19 +48,67 @@ __device__ float silu(float x) {
   return x * reciprocal_flushing(1 + exp2_flushing(x * -std::numbers::log2e_v<float>));
 }
 
-__global__ void __launch_bounds__(kItemThreads) element_kernel(Convolution p) {
-  for (int64_t item = first_item(); item < p.tokens * p.x.length; item += item_stride()) {
-    const auto [token, channel] = divide(item, p.x.length);
-    const Sequence sequence = p.sequences.holding(token);
-    if (sequence.slot < 0) continue;
-    float sum = p.bias.data != nullptr ? p.bias.real(channel) : 0;
+__device__ __forceinline__ void write_sum(const Convolution& p, int64_t token, int64_t channel, float sum) {
+  store_float(p.y.address(token, channel), 0, p.y.dtype, p.silu ? silu(sum) : sum);
+}
+
+/// The tokens that a thread of `portable` has.
+constexpr int kRun = 8;
+
+/// A run whose inputs are all in `x`. Each is read once for four taps.
+template <DType kDType>
+__device__ __forceinline__ void convolve_run(const Convolution& p, int64_t first, int64_t channel,
+                                             float bias) {
+  constexpr int kTaps = 4;
+  float sums[kRun];
+#pragma unroll
+  for (float& sum : sums) sum = bias;
 #pragma unroll 1
-    for (int64_t j = 0; j < p.weight.length; ++j) {
-      const Line line = p.input(sequence, token - p.state.length + j);
-      if (line.length > 0)
-        sum += p.weight.real(channel, j) * load_float(line.start, channel * line.step, p.x.dtype);
+  for (int64_t tap = 0; tap < p.weight.length; tap += kTaps) {
+    const auto taps = static_cast<int>(std::min<int64_t>(p.weight.length - tap, kTaps));
+    const char *x = p.x.address(first - p.state.length + tap, channel),
+               *weight = p.weight.address(channel, tap);
+    float inputs[kRun + kTaps - 1], weights[kTaps];
+#pragma unroll
+    for (int i = 0; i < kRun + kTaps - 1; ++i, x += p.x.stride_bytes[0])
+      inputs[i] = i < kRun || i < kRun + taps - 1 ? load_float(x, 0, kDType) : 0;
+#pragma unroll
+    for (int j = 0; j < kTaps; ++j, weight += p.weight.stride_bytes[1])
+      weights[j] = j < taps ? load_float(weight, 0, kDType) : 0;
+#pragma unroll
+    for (int at = 0; at < kTaps * kRun && at / kRun < taps; ++at)
+      sums[at % kRun] += weights[at / kRun] * inputs[at % kRun + at / kRun];
+  }
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) write_sum(p, first + i, channel, sums[i]);
+}
+
+__global__ void __launch_bounds__(kItemThreads) element_kernel(const __grid_constant__ Convolution p) {
+  using enum DType;
+  for (int64_t item = first_item(); item < ceil_div(p.tokens, kRun) * p.x.length; item += item_stride()) {
+    const auto [run, channel] = divide(item, p.x.length);
+    const int64_t first = run * kRun, end = std::min(first + kRun, p.tokens);
+    const float bias = p.bias.data != nullptr ? p.bias.real(channel) : 0;
+    Sequence sequence = p.sequences.holding(first);
+    if (sequence.slot >= 0 && first - p.state.length >= sequence.start && first + kRun <= sequence.end) {
+      p.x.dtype == f32   ? convolve_run<f32>(p, first, channel, bias)
+      : p.x.dtype == f16 ? convolve_run<f16>(p, first, channel, bias)
+                         : convolve_run<bf16>(p, first, channel, bias);
+      continue;
     }
-    store_float(p.y.address(token, channel), 0, p.y.dtype, p.silu ? silu(sum) : sum);
+#pragma unroll 1
+    for (int64_t token = first; token < end; ++token) {
+      if (token >= sequence.end) sequence = p.sequences.holding(token);
+      if (sequence.slot < 0) continue;
+      float sum = bias;
+#pragma unroll 1
+      for (int64_t j = 0; j < p.weight.length; ++j) {
+        const Line line = p.input(sequence, token - p.state.length + j);
+        if (line.length > 0)
+          sum += p.weight.real(channel, j) * load_float(line.start, channel * line.step, p.x.dtype);
+      }
+      write_sum(p, token, channel, sum);
+    }
   }
 }
 
@@ -126,8 +174,8 @@ struct Runs {
 
 /// Writes the sequence's new state, and returns the old one.
 template <int kBytes, int kEntries>
-__device__ __forceinline__ Entries<kBytes, kEntries> exchange_state(const Runs& runs, const Sequence& sequence,
-                                                                    int64_t col) {
+__device__ __forceinline__ Entries<kBytes, kEntries> exchange_state(const Runs& runs,
+                                                                    const Sequence& sequence, int64_t col) {
   const Convolution& p = runs.convolution;
   Entries<kBytes, kEntries> before, after;
   const int length = sequence.end - sequence.start;
@@ -136,7 +184,8 @@ __device__ __forceinline__ Entries<kBytes, kEntries> exchange_state(const Runs& 
     if (length + j >= kEntries)
       after.packs[j] = whole_pack<kBytes>(p.x.address(sequence.end - kEntries + j), col);
   }
-  if (sequence.has_state) before = Entries<kBytes, kEntries>::load(p.state, runs.is_by_channel, sequence.slot, col);
+  if (sequence.has_state)
+    before = Entries<kBytes, kEntries>::load(p.state, runs.is_by_channel, sequence.slot, col);
 #pragma unroll
   for (int j = 0; j < kEntries; ++j) {
     if (length + j >= kEntries) continue;
@@ -150,8 +199,8 @@ __device__ __forceinline__ Entries<kBytes, kEntries> exchange_state(const Runs& 
   return before;
 }
 
-/// The tokens from `first` to `end` of one sequence. `load_earlier()` gives those before them, while these are
-/// on their way.
+/// The tokens from `first` to `end` of one sequence. `load_earlier()` gives those before them, while these
+/// are on their way.
 template <int kBytes, int kTaps, class LoadEarlier>
 __device__ __forceinline__ void convolve(const Convolution& p, int64_t first, int64_t end, int64_t col,
                                          const LoadEarlier& load_earlier) {
@@ -169,8 +218,10 @@ __device__ __forceinline__ void convolve(const Convolution& p, int64_t first, in
   }
   Pack<kBytes> stored_weights[kTaps];  // channel by channel
 #pragma unroll
-  for (int j = 0; j < kTaps; ++j) stored_weights[j] = whole_pack<kBytes>(p.weight.address(col), int64_t{j} * kPackSize);
-  const Pack<kBytes> stored_bias = p.bias.data != nullptr ? whole_pack<kBytes>(p.bias.data, col) : Pack<kBytes>{};
+  for (int j = 0; j < kTaps; ++j)
+    stored_weights[j] = whole_pack<kBytes>(p.weight.address(col), int64_t{j} * kPackSize);
+  const Pack<kBytes> stored_bias =
+      p.bias.data != nullptr ? whole_pack<kBytes>(p.bias.data, col) : Pack<kBytes>{};
   if constexpr (kBytes == 2) before = load_earlier();
   Floats weights[kTaps];
 #pragma unroll
@@ -252,7 +303,8 @@ const char* window_declines(const CausalConv1dArgs& args) {
 }
 
 bool is_by_channel(const TensorView& state) {
-  const uintptr_t address_bits = reinterpret_cast<uintptr_t>(state.data) | state.strides[0] * size_of(state.dtype);
+  const uintptr_t address_bits =
+      reinterpret_cast<uintptr_t>(state.data) | state.strides[0] * size_of(state.dtype);
   return state.strides[2] == 1 && state.strides[1] == state.shape[2] && address_bits % 16 == 0;
 }
 
@@ -265,19 +317,25 @@ void run_window(const CausalConv1dArgs& args, const Launch& launch) {
   const int64_t wave = int64_t{kItemThreads} * kWindowBlocksPerSm * usable_sms(launch);
   const int64_t in_waves = ceil_div(p.tokens * packs, wave * kLongestRun) * wave / packs;
   const int64_t on_grid = std::max({in_waves - p.sequences.count(), in_waves / 2, int64_t{1}});
-  const auto length = static_cast<int>(std::clamp<int64_t>(ceil_div(p.tokens, on_grid), kShortestRun, kLongestRun));
+  const auto length =
+      static_cast<int>(std::clamp<int64_t>(ceil_div(p.tokens, on_grid), kShortestRun, kLongestRun));
   const int64_t later = (p.tokens - 1) / length;
-  const Runs runs = {length, is_by_channel(args.sequences.state) && is_by_channel(args.sequences.state_out),
-                     Divisor(packs), later, (later + p.sequences.count()) * packs, p};
+  const Runs runs = {length,
+                     is_by_channel(args.sequences.state) && is_by_channel(args.sequences.state_out),
+                     Divisor(packs),
+                     later,
+                     (later + p.sequences.count()) * packs,
+                     p};
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
-    const auto kernels = std::array{window_kernel<bytes, 2>, window_kernel<bytes, 3>, window_kernel<bytes, 4>};
+    const auto kernels =
+        std::array{window_kernel<bytes, 2>, window_kernel<bytes, 3>, window_kernel<bytes, 4>};
     launch_overlapped(kernels.at(p.weight.length - 2), grid_of_items(runs.items, launch), launch, runs);
   });
 }
 
 void run_portable(const CausalConv1dArgs& args, const Launch& launch) {
   const Convolution p(args);
-  launch_kernel(element_kernel, grid_of_items(args.x.size(), launch), launch, p);
+  launch_kernel(element_kernel, grid_of_items(ceil_div(p.tokens, kRun) * p.x.length, launch), launch, p);
   copy_unless_in_place(args.sequences.state, args.sequences.state_out, launch);
   launch_kernel(args.x.dtype == DType::f32 ? state_kernel<uint32_t> : state_kernel<uint16_t>,
                 grid_of_items(p.sequences.count() * p.x.length, launch), launch, p);

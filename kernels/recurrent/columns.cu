@@ -18,7 +18,8 @@ constexpr int kThreads = 128, kBlocksPerSm = 3;
 constexpr int64_t kLongestColumn = int64_t{kWarpSize} * kQuads * kQuad;
 
 /// Four neighbouring elements of an f32 or bf16 state, as they are stored: the latter fill the first two.
-__device__ __forceinline__ void load_quad(const char* source, DType dtype, bool is_inside, float (&quad)[kQuad]) {
+__device__ __forceinline__ void load_quad(const char* source, DType dtype, bool is_inside,
+                                          float (&quad)[kQuad]) {
   float4 bits = {};
   if (is_inside && dtype == DType::f32) bits = *reinterpret_cast<const float4*>(source);
   if (is_inside && dtype != DType::f32) {
@@ -81,7 +82,7 @@ struct Patch {
 };
 
 struct Columns {
-  unsigned team;  ///< the lanes of four columns
+  unsigned team;     ///< the lanes of four columns
   unsigned columns;  ///< of a block
   Divisor blocks_per_head, heads;
   int64_t items;
@@ -103,8 +104,8 @@ struct alignas(16) Token {
 constexpr unsigned kJobs = 4;
 
 /// A warp's job is k, q, the decays, or v and beta.
-__device__ void prepare(const Columns& c, unsigned job, int64_t token, int64_t head, int64_t first_column,
-                        Token& shared) {
+__device__ __forceinline__ void do_job(const Columns& c, unsigned job, int64_t token, int64_t head,
+                                       int64_t first_column, Token& shared) {
   const Recurrence& p = c.shared;
   const unsigned lane = threadIdx.x % kWarpSize;
   const Strided<3>& source = job == 0 ? p.k : job == 1 ? p.q : job == 2 ? p.g : p.v;
@@ -144,6 +145,16 @@ __device__ void prepare(const Columns& c, unsigned job, int64_t token, int64_t h
     }
   }
   if (job == 3 && lane == 0) shared.beta = p.beta_of(beta);
+}
+
+__device__ __forceinline__ void prepare(const Columns& c, int64_t token, int64_t head, int64_t first_column,
+                                        Token& shared) {
+  unsigned job = threadIdx.x / kWarpSize;
+#pragma unroll 1
+  do {
+    do_job(c, job, token, head, first_column, shared);
+    job += blockDim.x / kWarpSize;
+  } while (job < kJobs);
 }
 
 /// Neighbouring lanes have neighbouring quads of the state, so which lanes make a team follows the layout.
@@ -220,17 +231,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) columns_kernel(const _
                         [&](float (&quad)[kQuad], const char* source, bool exists) {
                           load_quad(source, kStateType, exists && is_read, quad);
                         });
+    // Outside the loop, and before any use of the state, so that the first token's loads do not wait for it.
+    prepare(c, sequence.start, head, first_column, shared);
+#pragma unroll
+    for (int at = 0; at < kQuads * kQuad && kStateType != DType::f32; ++at)
+      widen_quad(state.values[at / kQuad][at % kQuad]);
 #pragma unroll 1
     for (int token = sequence.start; token < sequence.end; ++token) {
-#pragma unroll 1
-      for (unsigned job = threadIdx.x / kWarpSize; job < kJobs; job += blockDim.x / kWarpSize)
-        prepare(c, job, token, head, first_column, shared);
+      if (token > sequence.start) prepare(c, token, head, first_column, shared);
       __syncthreads();
-      // Only now, so that the first token's loads have not waited for the state's.
-      if (kStateType != DType::f32 && token == sequence.start) {
-#pragma unroll
-        for (int at = 0; at < kQuads * kQuad; ++at) widen_quad(state.values[at / kQuad][at % kQuad]);
-      }
       const float4 values = Token::quad(shared.values, own_column);
       const float v[kQuad] = {values.x, values.y, values.z, values.w};
       float o[kQuad] = {};
@@ -270,7 +279,8 @@ void run_columns(const LinearRecurrenceArgs& args, const Launch& launch) {
   using enum DType;
   copy_unless_in_place(args.sequences.state, args.sequences.state_out, launch);
   const unsigned team = team_block(ceil_div(args.k.shape[2], int64_t{kQuads} * kQuad)).x;
-  const int64_t lanes = args.v.shape[2] / kQuad * team, units = args.sequences.slots.shape[0] * args.v.shape[1];
+  const int64_t lanes = args.v.shape[2] / kQuad * team,
+                units = args.sequences.slots.shape[0] * args.v.shape[1];
   if (lanes == 0) return;
   const int64_t parts = ceil_div(lanes, kThreads);
   // Small states take fewer warps, so that more blocks fit on an SM; but those share the jobs on a token.
@@ -284,9 +294,10 @@ void run_columns(const LinearRecurrenceArgs& args, const Launch& launch) {
                      .items = units * parts,
                      .shared = Recurrence(args)};
   const bool is_wide = args.sequences.state.dtype == f32;
-  launch_overlapped(args.state_has_k_last ? (is_wide ? columns_kernel<true, f32> : columns_kernel<true, bf16>)
-                                      : (is_wide ? columns_kernel<false, f32> : columns_kernel<false, bf16>),
-                {blocks_for(c.items, launch), threads, sizeof(Token)}, launch, c);
+  launch_overlapped(args.state_has_k_last
+                        ? (is_wide ? columns_kernel<true, f32> : columns_kernel<true, bf16>)
+                        : (is_wide ? columns_kernel<false, f32> : columns_kernel<false, bf16>),
+                    {blocks_for(c.items, launch), threads, sizeof(Token)}, launch, c);
 }
 
 }  // namespace karat::kernels

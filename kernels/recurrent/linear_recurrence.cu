@@ -90,9 +90,9 @@ void run_portable(const LinearRecurrenceArgs& args, const Launch& launch) {
 }  // namespace
 
 // The rows of q, k, v and o are aligned; the gates and the tables may lie anywhere.
-#define KARAT_ALIGNED_ROWS                                                                  \
+#define KARAT_ALIGNED_ROWS                                                                 \
   "strides=padded align=16 empty=true alias=true g.align=1 beta.strides=any beta.align=1 " \
-  "cu_seqlens.strides=any "                                                                 \
+  "cu_seqlens.strides=any "                                                                \
   "cu_seqlens.align=1 slots.strides=any slots.align=1 "
 
 Kernels<LinearRecurrenceArgs> LinearRecurrenceArgs::kernels() {

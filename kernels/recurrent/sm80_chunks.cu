@@ -8,9 +8,10 @@
 //   S = D(-1, 15) S + K_out^T W                      K_out[j] = k[j] D(j, 15)
 //
 // All but S, V, X, W and O is the same for every column, and needs no state. A block has some columns of one
-// state. Its first warps take turns to prepare the chunks, each in a stage of shared memory that is its own. Each
-// of the others walks 16 columns through the stages in turn. It holds S transposed in its accumulators, which
-// are thereby operands too, so that walkers exchange nothing. Two named barriers hand a stage to and fro.
+// state. Its first warps take turns to prepare the chunks, each in a stage of shared memory that is its own.
+// Each of the others walks 16 columns through the stages in turn. It holds S transposed in its accumulators,
+// which are thereby operands too, so that walkers exchange nothing. Two named barriers hand a stage to and
+// fro.
 #include "common/in_place.h"
 #include "recurrent/sm80_prepare.cuh"
 
@@ -39,7 +40,9 @@ struct Handover {
   __device__ static Handover full(const Chunks& c, int stage) { return {2 * stage, c.handover_threads}; }
   __device__ static Handover free(const Chunks& c, int stage) { return {2 * stage + 1, c.handover_threads}; }
 
-  __device__ void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+  __device__ void arrive() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+  }
   __device__ void wait() const { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 };
 
@@ -56,8 +59,8 @@ class Walker {
  public:
   /// Calls `visit(element, its address)` for those that exist.
   template <class Visit>
-  __device__ __forceinline__ void for_each(const Strided<4>& state, unsigned slot, unsigned head, unsigned column,
-                                           int columns, const Visit& visit) {
+  __device__ __forceinline__ void for_each(const Strided<4>& state, unsigned slot, unsigned head,
+                                           unsigned column, int columns, const Visit& visit) {
     char* address = state.address(slot, head, column + own_lane() / 4, own_lane() % 4 * 2);
 #pragma unroll
     for (int n = 0; n < kDk / 8; ++n, address += 8 * state.stride_bytes[3]) {
@@ -198,7 +201,8 @@ __device__ __forceinline__ void walk(const Chunks& c, const Piece& all, const Se
 }
 
 template <DType kDType, int kDk>
-__global__ void __launch_bounds__(kMostWarps<kDk>* kWarpSize, 1) chunks_kernel(const __grid_constant__ Chunks c) {
+__global__ void __launch_bounds__(kMostWarps<kDk>* kWarpSize, 1)
+    chunks_kernel(const __grid_constant__ Chunks c) {
   const Recurrence& p = c.shared;
   // The shuffle tells the compiler that a value is the same across the warp, which saves its register.
   const auto uniform = [](int64_t value) { return __shfl_sync(kWholeWarp, static_cast<int>(value), 0); };
@@ -226,21 +230,20 @@ void launch_chunks(const LinearRecurrenceArgs& args, const Launch& launch) {
   if (states * warps == 0) return;
   const int sms = usable_sms(launch);
   const int64_t most_parts = std::max(ceil_div(warps, kMostWalkers<kDk>), std::min(sms / states, warps));
-  auto walkers = static_cast<int>(ceil_div(warps, most_parts));
-  if (getenv("WALKERS")) walkers = atoi(getenv("WALKERS"));  // KNOB
+  const auto walkers = static_cast<int>(ceil_div(warps, most_parts));
   const auto parts = static_cast<int>(ceil_div(warps, walkers));
   // Two small blocks share an SM if there are more blocks than SMs.
   const int in_sm = states * parts > sms && 4 * walkers <= kMostWarps<kDk> ? 2 : 1;
   const int fitting = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) / in_sm / sizeof(Stage<kDk>);
-  int stages = std::min({kMostWarps<kDk> / in_sm - walkers, fitting, kMostStages});
-  if (getenv("STAGES")) stages = atoi(getenv("STAGES"));  // KNOB
+  const int stages = std::min({kMostWarps<kDk> / in_sm - walkers, fitting, kMostStages});
   Grid grid = {.threads = static_cast<unsigned>(stages + walkers) * kWarpSize,
                .shared_bytes = stages * sizeof(Stage<kDk>)};
   // The kernel has no register to spare for a loop over states, so a cap on the SMs takes several launches.
   for (int64_t first = 0; first < states * parts; first += grid.blocks.x) {
     grid.blocks = blocks_for(states * parts - first, launch);
-    launch_kernel(p.k.dtype == DType::f16 ? chunks_kernel<DType::f16, kDk> : chunks_kernel<DType::bf16, kDk>, grid,
-                launch, Chunks{p, first, parts, stages, walkers * kWarpColumns, (walkers + 1) * kWarpSize});
+    launch_kernel(p.k.dtype == DType::f16 ? chunks_kernel<DType::f16, kDk> : chunks_kernel<DType::bf16, kDk>,
+                  grid, launch,
+                  Chunks{p, first, parts, stages, walkers * kWarpColumns, (walkers + 1) * kWarpSize});
   }
 }
 
@@ -252,7 +255,7 @@ const char* chunks_declines(const LinearRecurrenceArgs& args) {
   if (args.k.shape[2] < 16 || args.k.shape[2] > 256) return "it takes dk from 16 to 256";
   if (std::max(args.v.shape[1], args.v.shape[2]) > 1 << 30) return "it takes hv and dv up to 2^30";
   // Below that, mostly empty chunks cost more than going token by token.
-  if (args.k.shape[0] < 4 * args.sequences.slots.shape[0]) return "it takes an average length of 4 or more";
+  if (args.k.shape[0] < 2 * args.sequences.slots.shape[0]) return "it takes an average length of 2 or more";
   const auto tensors = {args.q, args.k, args.v, args.o};
   const bool is_aligned =
       std::ranges::all_of(tensors, has_whole_packs) && (args.g.rank == 2 || has_whole_packs(args.g));

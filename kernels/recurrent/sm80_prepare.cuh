@@ -1,4 +1,5 @@
-// What a chunk of 16 tokens needs before it meets the state, made by one warp. sm80_chunks.cu has the symbols.
+// What a chunk of 16 tokens needs before it meets the state, made by one warp. sm80_chunks.cu has the
+// symbols.
 //
 // Decays are only ever multiplied, so nothing overflows however small they are.
 #pragma once
@@ -20,7 +21,8 @@ inline constexpr int kWarpColumns = 16;
 template <int kDk>
 inline constexpr int kMostWalkers = kDk > 128 ? 4 : 8;
 
-/// log2(1 + e^x) in a few instructions. Where its error is absolute, the decay is far enough from 1 to hide that.
+/// log2(1 + e^x) in a few instructions. Where its error is absolute, the decay is far enough from 1 to hide
+/// that.
 __device__ __forceinline__ float quick_softplus(float x) {
   constexpr float kLog2e = std::numbers::log2e_v<float>;
   const float e = exp2_flushing(x * kLog2e);
@@ -85,7 +87,8 @@ __device__ __forceinline__ void multiply_by_transpose(float (&sums)[2][4], const
 }
 
 __device__ __forceinline__ int own_lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
-/// The same, but read here. The compiler would otherwise hold all that follows from it in registers throughout.
+/// The same, but read here. The compiler would otherwise hold all that follows from it in registers
+/// throughout.
 __device__ __forceinline__ int fresh_lane() {
   unsigned lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
@@ -249,7 +252,8 @@ class ChannelDecays {
         earlier = distance == 0 ? float2{1, 1} : times(earlier, decays_[j + 1]);
         word(stage.k_out, row) = scaled(keys[i], later);
         word(stage.k_out, row + kChunk / 2) = scaled(queries[row], later);
-        *reinterpret_cast<uint32_t*>(stage.small.at(row ^ (run - 1), byte_ - box_byte_)) = scaled(keys[j], earlier);
+        *reinterpret_cast<uint32_t*>(stage.small.at(row ^ (run - 1), byte_ - box_byte_)) =
+            scaled(keys[j], earlier);
       }
       __syncwarp();
       float sums[4] = {};
@@ -282,11 +286,13 @@ class ChannelDecays {
     }
     *reinterpret_cast<float2*>(&stage.decays[byte_ / 2]) = before;
 #pragma unroll
-    for (int j = kChunk - 1; j >= 0; since = times(since, decays_[j--])) word(stage.k_out, j) = scaled(keys[j], since);
+    for (int j = kChunk - 1; j >= 0; since = times(since, decays_[j--]))
+      word(stage.k_out, j) = scaled(keys[j], since);
   }
 
  private:
-  /// Of a level's sums, those count whose tokens are in one pair of runs. The first box replaces the products.
+  /// Of a level's sums, those count whose tokens are in one pair of runs. The first box replaces the
+  /// products.
   __device__ __forceinline__ void add_level(int run, const float (&sums)[4], Stage<kDk>& stage) const {
     const int lane = fresh_lane(), row = lane / 4;
     const int start = row / run * run;  // a row's token is so much further on, and a run more if it is later
@@ -348,13 +354,15 @@ __device__ __forceinline__ void start_copy_of_values(const Recurrence& p, const 
   for (int first = 0; first < kWarpColumns * kMostWalkers<kDk>; first += kWarpColumns) {
     const int column = first + lane % 2 * kPackSize;
     if (first < chunk.columns)
-      sm80::copy_whole_chunk(stage.v.at(row, 2 * column), source + 2 * column,
-                             row < chunk.length && column < static_cast<int>(p.v.length) - chunk.first_column);
+      sm80::copy_whole_chunk(
+          stage.v.at(row, 2 * column), source + 2 * column,
+          row < chunk.length && column < static_cast<int>(p.v.length) - chunk.first_column);
   }
   sm80::commit_copies();
 }
 
-/// Starts to bring what prepare() reads into L2, for the chunk so many tokens `ahead`. Two lanes share a token.
+/// Starts to bring what prepare() reads into L2, for the chunk so many tokens `ahead`. Two lanes share a
+/// token.
 template <int kDk>
 __device__ __forceinline__ void fetch(const Recurrence& p, const Piece& chunk, int ahead) {
   constexpr int kLine = 128;

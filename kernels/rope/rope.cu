@@ -63,7 +63,8 @@ struct Packs {
 template <int kBytes>
 struct alignas(16) Seat {
   Pack<kBytes> packs[kMostHeads<kBytes>];
-  float squares[kMostHeads<kBytes> + (kBytes == 2 ? 4 : 0)];  ///< of each pack; then a head's first has rsigma
+  float
+      squares[kMostHeads<kBytes> + (kBytes == 2 ? 4 : 0)];  ///< of each pack; then a head's first has rsigma
 };
 
 /// Of a token's channels. The first of a pair has -S.
@@ -75,7 +76,8 @@ __device__ __forceinline__ unsigned rank_in_token() { return threadIdx.y * block
 
 /// The token's threads share its pairs. `position` is that of this thread's first.
 template <bool kHasTable>
-__device__ __forceinline__ void find_turns(const Packs& p, int64_t token, int position, const TokenTurns& to) {
+__device__ __forceinline__ void find_turns(const Packs& p, int64_t token, int position,
+                                           const TokenTurns& to) {
   const Rotation& r = p.rotation;
   const unsigned team = blockDim.x * blockDim.y, rank = rank_in_token();
   const auto position_of = [&](unsigned pair) {
@@ -106,8 +108,8 @@ __device__ __forceinline__ void find_turns(const Packs& p, int64_t token, int po
   }
 }
 
-/// Reads the other channel of each pair in this thread's pack, from a head whose packs lie kPitch bytes apart.
-/// A channel past rotary_dim is its own partner.
+/// Reads the other channel of each pair in this thread's pack, from a head whose packs lie kPitch bytes
+/// apart. A channel past rotary_dim is its own partner.
 template <int kBytes, unsigned kPitch>
 class Partners {
  public:
@@ -131,7 +133,9 @@ class Partners {
 #pragma unroll
       for (int w = 0; w < 2 * kBytes; ++w) {
         const uint32_t word = whole.words[w];
-        pack.words[w] = kBytes == 2 ? __funnelshift_l(word, word, swaps_ ? 16 : 0) : swaps_ ? whole.words[w ^ 1] : word;
+        pack.words[w] = kBytes == 2 ? __funnelshift_l(word, word, swaps_ ? 16 : 0)
+                        : swaps_    ? whole.words[w ^ 1]
+                                    : word;
       }
     } else {
 #pragma unroll
@@ -165,7 +169,8 @@ __device__ __forceinline__ void rotate(const Packs& p, const Side& side, const S
   Floats cosines = widen_as<DType::f32>(reinterpret_cast<Pack<4>*>(turns.cosines)[threadIdx.x]);
   Floats sines = widen_as<DType::f32>(reinterpret_cast<Pack<4>*>(turns.sines)[threadIdx.x]);
   if (has_norm) {
-    const Floats gains = widen_as<kDType>(reinterpret_cast<const Pack<kBytes>*>(side.gamma.data)[threadIdx.x]);
+    const Floats gains =
+        widen_as<kDType>(reinterpret_cast<const Pack<kBytes>*>(side.gamma.data)[threadIdx.x]);
     const Floats others = widen_as<kDType>(Partners<kBytes, sizeof(Pack<kBytes>)>(p).in(side.gamma.data));
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) {
@@ -193,7 +198,8 @@ __device__ __forceinline__ void rotate(const Packs& p, const Side& side, const S
     for (int i = 0; i < kPackSize; ++i) x[i] = x[i] * cosines[i] + others[i] * sines[i];
     Pack<kBytes> result = narrow_as<kDType, kBytes>(x);
 #pragma unroll
-    for (int w = 0; w < 2 * kBytes; ++w) result.words[w] = has_norm || w < words ? result.words[w] : own.words[w];
+    for (int w = 0; w < 2 * kBytes; ++w)
+      result.words[w] = has_norm || w < words ? result.words[w] : own.words[w];
     whole_pack<kBytes>(y, 0) = result;
   }
 }
@@ -205,8 +211,8 @@ __global__ void __launch_bounds__(kItemThreads, 3) packs_kernel(const __grid_con
   const Rotation& r = p.rotation;
   const unsigned team = blockDim.x * blockDim.y, channels = blockDim.x * kPackSize;
   Seat<kBytes>* head = shared_memory<Seat<kBytes>>() + (threadIdx.z * team + threadIdx.y * blockDim.x);
-  float* cosines =
-      reinterpret_cast<float*>(shared_memory<Seat<kBytes>>() + size_t{team} * blockDim.z) + size_t{2} * threadIdx.z * channels;
+  float* cosines = reinterpret_cast<float*>(shared_memory<Seat<kBytes>>() + size_t{team} * blockDim.z) +
+                   size_t{2} * threadIdx.z * channels;
   const TokenTurns turns = {cosines, cosines + channels};
   for (int64_t tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
     const auto [first_token, part] = p.parts.into(tile);
@@ -217,7 +223,8 @@ __global__ void __launch_bounds__(kItemThreads, 3) packs_kernel(const __grid_con
     const int position = is_token ? r.turns.position_of(token, rank_in_token()) : 0;
     const Side& side = is_of_q ? r.q : r.k;
     const unsigned first_head = (is_of_q ? run : run - p.q_runs) * p.heads;
-    const int heads = is_token ? std::min(static_cast<int>((is_of_q ? p.q_heads : p.k_heads) - first_head), p.heads) : 0;
+    const int heads =
+        is_token ? std::min(static_cast<int>((is_of_q ? p.q_heads : p.k_heads) - first_head), p.heads) : 0;
     const unsigned own_byte = threadIdx.x * sizeof(Pack<kBytes>);
     Pack<kBytes> packs[kMostHeads<kBytes>] = {};
     char* x = side.x.address(token, first_head) + own_byte;
@@ -287,7 +294,8 @@ __global__ void __launch_bounds__(kItemThreads) pairs_kernel(const __grid_consta
 
 const char* packs_declines(const RopeArgs& args) {
   if (args.q.shape[2] > int64_t{kItemThreads} * kPackSize) return "it takes d up to 2048";
-  if (args.q.shape[1] + (args.k.present() ? args.k.shape[1] : 0) > 1 << 30) return "it takes up to 2^30 heads";
+  if (args.q.shape[1] + (args.k.present() ? args.k.shape[1] : 0) > 1 << 30)
+    return "it takes up to 2^30 heads";
   const auto tensors = {args.q, args.q_out, args.k, args.k_out, args.q_gamma, args.k_gamma};
   return std::ranges::all_of(tensors, has_whole_packs) ? nullptr
                                                        : "it takes heads that are made of aligned packs of 8";
@@ -301,9 +309,9 @@ void run_packs(const RopeArgs& args, const Launch& launch) {
   if (r.tokens * r.heads * packs == 0) return;
   const bool is_wide = args.q.dtype == DType::f32;
   // A call that does not fill the GPU takes as long as one thread does, so it gets shorter runs.
-  int64_t longest = std::min<int64_t>(ceil_div(r.tokens * r.heads * packs, int64_t{kItemThreads} * usable_sms(launch)),
-                                      is_wide ? kMostHeads<4> : kMostHeads<2>);
-  if (getenv("HEADS")) longest = atoi(getenv("HEADS"));  // KNOB
+  const int64_t longest =
+      std::min<int64_t>(ceil_div(r.tokens * r.heads * packs, int64_t{kItemThreads} * usable_sms(launch)),
+                        is_wide ? kMostHeads<4> : kMostHeads<2>);
   const int64_t k_heads = r.heads - r.q_heads, most = std::max(r.q_heads, k_heads);
   const int64_t heads = ceil_div(most, ceil_div(most, longest));
   const int64_t q_runs = ceil_div(r.q_heads, heads), runs = q_runs + ceil_div(k_heads, heads);
@@ -320,10 +328,13 @@ void run_packs(const RopeArgs& args, const Launch& launch) {
                    .parts = Divisor(parts),
                    .tiles = ceil_div(r.tokens, tokens) * parts,
                    .rotation = r};
-  const Grid grid = {blocks_for(p.tiles, launch), dim3(packs, in_block, tokens),
-                     tokens * (team * (is_wide ? sizeof(Seat<4>) : sizeof(Seat<2>)) + 2 * packs * sizeof(Floats))};
+  const Grid grid = {
+      blocks_for(p.tiles, launch), dim3(packs, in_block, tokens),
+      tokens * (team * (is_wide ? sizeof(Seat<4>) : sizeof(Seat<2>)) + 2 * packs * sizeof(Floats))};
   using enum DType;
-  launch_overlapped(is_wide ? packs_kernel<f32, 4> : args.q.dtype == f16 ? packs_kernel<f16, 2> : packs_kernel<bf16, 2>,
+  launch_overlapped(is_wide               ? packs_kernel<f32, 4>
+                    : args.q.dtype == f16 ? packs_kernel<f16, 2>
+                                          : packs_kernel<bf16, 2>,
                     grid, launch, p);
 }
 

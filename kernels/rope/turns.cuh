@@ -47,7 +47,9 @@ class Turns {
       turns[0] = from_table(positions[0], pairs[0], dtype);
       turns[1] = from_table(positions[1], pairs[1], dtype);
     };
-    table_.dtype == DType::f32 ? read(DType::f32) : table_.dtype == DType::f16 ? read(DType::f16) : read(DType::bf16);
+    table_.dtype == DType::f32   ? read(DType::f32)
+    : table_.dtype == DType::f16 ? read(DType::f16)
+                                 : read(DType::bf16);
   }
 
   [[nodiscard]] __device__ __forceinline__ float2 computed(int position, int64_t pair) const {
@@ -65,7 +67,8 @@ class Turns {
  private:
   [[nodiscard]] __device__ __forceinline__ float2 from_table(int position, int64_t pair, DType dtype) const {
     const char* cosine = table_.address(static_cast<unsigned>(position), pair);
-    return {load_float(cosine, 0, dtype), sign_ * load_float(cosine + pairs_ * table_.stride_bytes[1], 0, dtype)};
+    return {load_float(cosine, 0, dtype),
+            sign_ * load_float(cosine + pairs_ * table_.stride_bytes[1], 0, dtype)};
   }
 
   [[nodiscard]] __device__ int position_row(int64_t pair) const {

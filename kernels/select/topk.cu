@@ -1,7 +1,7 @@
 // topk. In `warp`, a warp takes a short row and chooses its few elements one by one.
 //
-// In `radix`, a block takes a row. Radix selection finds its k-th largest key. The block then collects the elements
-// above it and enough of those that equal it, in order of index, and sorts them if it is asked to.
+// In `radix`, a block takes a row. Radix selection finds its k-th largest key. The block then collects the
+// elements above it and enough of those that equal it, in order of index, and sorts them if it is asked to.
 //
 // That reads the row five times, so a long one is first cut down. A kernel on all SMs finds the maxima of
 // short groups of elements. At least k elements reach the k-th largest of those, and seldom many more. The
@@ -26,7 +26,8 @@ struct ListSizes {
     const int64_t n = args.x.shape[1], k = args.indices.shape[1], packs = n / kPackSize;
     if (n < kShortestRow || (n < 8 * kShortestRow ? 4 : 2) * k > packs) return;
     // With four groups for each result, the list is about 15% longer than k.
-    log2_packs = std::bit_width(std::clamp<uint64_t>(packs / std::max(4 * k, kFewestGroups), 1, kWarpSize)) - 1;
+    log2_packs =
+        std::bit_width(std::clamp<uint64_t>(packs / std::max(4 * k, kFewestGroups), 1, kWarpSize)) - 1;
     groups = ceil_div(((packs + 1) >> log2_packs) + 1, kPackSize) * kPackSize;
     capacity = ceil_div(2 * k + kFewestGroups, kPackSize) * kPackSize;
   }
@@ -106,8 +107,8 @@ __global__ void __launch_bounds__(kItemThreads) maxima_kernel(const __grid_const
 /// Calls `write(place, value, index)` for the elements of at least `least`, in order, in `count` packs of the
 /// row that start at `col_of(i)`. Returns how many they are, or else some number beyond `capacity`.
 template <class ColOf, class Write>
-__device__ int64_t list_from(const Row& row, int64_t count, const ColOf& col_of, float least, int64_t capacity,
-                             SelectionMemory& shared, const Write& write) {
+__device__ int64_t list_from(const Row& row, int64_t count, const ColOf& col_of, float least,
+                             int64_t capacity, SelectionMemory& shared, const Write& write) {
   int64_t listed = 0;
 #pragma unroll 1
   for (int64_t i = threadIdx.x; i - threadIdx.x < count && listed <= capacity; i += blockDim.x) {
@@ -140,8 +141,8 @@ __device__ Row shortened(const Topk& p, const Row& row, const List& list, unsign
   // The idle bits of a negative number's key are ones.
   const float least = value_of_key(key >> 31 != 0 ? key : key | ~(~0U << row.idle_bits()));
   const int64_t groups = list_from(
-      maxima, ceil_div(maxima.line.length, kPackSize), [](int64_t i) { return i * kPackSize; }, least, capacity,
-      shared, [&](int64_t place, float, uint32_t group) { list.groups()[place] = group; });
+      maxima, ceil_div(maxima.line.length, kPackSize), [](int64_t i) { return i * kPackSize; }, least,
+      capacity, shared, [&](int64_t place, float, uint32_t group) { list.groups()[place] = group; });
   if (groups > capacity) return {};
   const auto col_of = [&](int64_t i) {
     const int64_t group = i >> log2_packs;
@@ -157,7 +158,7 @@ __device__ Row shortened(const Topk& p, const Row& row, const List& list, unsign
 
 /// Writes the ranks of the `count` chosen elements.
 __device__ KARAT_NOINLINE void collect(Row row, unsigned count, bool prefers_highest, SelectionMemory& shared,
-                        uint64_t* ranks) {
+                                       uint64_t* ranks) {
   constexpr unsigned kOneTied = 1 << 16;  // one scan counts both kinds
   const Threshold last = find_kth_largest(row, count, shared);
   const auto above = static_cast<unsigned>(last.above);
@@ -225,7 +226,9 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize) warp_kernel(const _
       for (unsigned j = threadIdx.x; j < length; j += kWarpSize)
         keys[j] = key_of_score(load_float(row.line.start, index_at(j) * row.line.step, dtype));
     };
-    row.dtype == DType::f32 ? read(DType::f32) : row.dtype == DType::f16 ? read(DType::f16) : read(DType::bf16);
+    row.dtype == DType::f32   ? read(DType::f32)
+    : row.dtype == DType::f16 ? read(DType::f16)
+                              : read(DType::bf16);
     uint64_t rank = kAboveAll;
     unsigned own = 0;
     for (unsigned place = 0; place < count; ++place) {
@@ -254,7 +257,8 @@ __global__ void __launch_bounds__(kLargestTeam) topk_kernel(const __grid_constan
     __syncthreads();
     if (p.sorted) sort_descending(ranks, count, [] { __syncthreads(); });
     for (unsigned place = threadIdx.x; place < count; place += blockDim.x)
-      write_choice(p, r, row, place, is_listed ? list.indices()[index_of(ranks[place])] : index_of(ranks[place]));
+      write_choice(p, r, row, place,
+                   is_listed ? list.indices()[index_of(ranks[place])] : index_of(ranks[place]));
   }
 }
 
@@ -286,8 +290,9 @@ Topk topk_of(const TopkArgs& args) {
 
 const char* warp_declines(const TopkArgs& args) {
   const int64_t n = args.x.shape[1], k = args.indices.shape[1];
-  return n <= 2048 && k <= kWarpSize && n * k <= 1 << 14 ? nullptr
-                                                         : "it takes n up to 2048, k up to 32 and n * k up to 2^14";
+  return n <= 2048 && k <= kWarpSize && n * k <= 1 << 14
+             ? nullptr
+             : "it takes n up to 2048, k up to 32 and n * k up to 2^14";
 }
 
 void run_warp(const TopkArgs& args, const Launch& launch) {
@@ -313,7 +318,8 @@ void run_radix(const TopkArgs& args, const Launch& launch) {
       launch_overlapped(maxima_kernel<bytes>,
                         {blocks_for(rows * tiles_per_row<bytes>(list), launch), kItemThreads}, launch, p);
     });
-    length = std::max({list.groups, k * kPackSize << list.log2_packs, length / 32});  // the last if its list fails
+    length =
+        std::max({list.groups, k * kPackSize << list.log2_packs, length / 32});  // the last if its list fails
   }
   Grid grid = block_per_row(rows, rows <= usable_sms(launch) ? 2 * length : length, launch);
   grid.shared_bytes += shares_ranks ? rank_bytes(args) : 0;
@@ -324,7 +330,10 @@ void run_radix(const TopkArgs& args, const Launch& launch) {
 
 Kernels<TopkArgs> TopkArgs::kernels() {
   static constexpr Kernel<TopkArgs> kKernels[] = {
-      {.name = "warp", .run = run_warp, .declines = warp_declines, .where = "n<=2048 k<=32 strides=any align=1 empty=true"},
+      {.name = "warp",
+       .run = run_warp,
+       .declines = warp_declines,
+       .where = "n<=2048 k<=32 strides=any align=1 empty=true"},
       {.name = "radix", .run = run_radix, .workspace_bytes = list_and_rank_bytes}};
   return kKernels;
 }
