@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kLargestTeam) count_kernel(const __grid_consta
   const Permutation& p = pass.permutation;
   int* counts = shared_memory<int>();
   const unsigned own = threadIdx.x;
-  for (unsigned block = blockIdx.x; block * kLargestTeam < p.routes; block += gridDim.x) {
+  for (unsigned block = blockIdx.x; int64_t{block} * kLargestTeam < p.routes; block += gridDim.x) {
     const unsigned route = block * kLargestTeam + own;
     const int id = route < p.routes ? p.dense_ids()[route] : -1;
     counts[own] = 0;

@@ -262,7 +262,7 @@ __global__ void __launch_bounds__(kLargestTeam) topk_kernel(const __grid_constan
   }
 }
 
-constexpr size_t kMostSharedRankBytes = 32 * 1024;
+constexpr size_t kMostSharedRankBytes = size_t{32} * 1024;
 
 size_t rank_bytes(const TopkArgs& args) {
   return std::min(args.indices.shape[1], args.x.shape[1]) * sizeof(uint64_t);
