@@ -2,7 +2,6 @@
 // the largest (key, index) below the one before, so no expert comes twice, whatever the logits hold. For many
 // choices the warp sorts all experts in the workspace instead.
 #include "common/largest.cuh"
-#include "common/overlap.cuh"
 #include "common/sort.cuh"
 #include "common/strided.cuh"
 #include "karat/moe.h"
@@ -72,8 +71,6 @@ __device__ void drop_groups(const Routing& p, uint32_t* keys) {
 }
 
 __global__ void __launch_bounds__(kWarps* kWarpSize, 8) route_kernel(const __grid_constant__ Routing p) {
-  wait_for_previous_kernel();
-  let_next_kernel_start();
   const int64_t room = int64_t{p.experts} + p.groups, k = p.ids.length;
   for (int64_t token = int64_t{blockIdx.x} * kWarps + threadIdx.y; token < p.tokens;
        token += int64_t{gridDim.x} * kWarps) {
@@ -144,7 +141,7 @@ void run_portable(const MoeRouteArgs& args, const Launch& launch) {
   const Grid grid = {.blocks = blocks_for(ceil_div(p.tokens, kWarps), launch),
                      .threads = {kWarpSize, kWarps},
                      .shared_bytes = spills ? 0 : kWarps * keys_per_token(args) * sizeof(uint32_t)};
-  launch_overlapped(route_kernel, grid, launch, p);
+  launch_kernel(route_kernel, grid, launch, p);
 }
 
 }  // namespace

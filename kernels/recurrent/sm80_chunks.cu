@@ -255,7 +255,7 @@ const char* chunks_declines(const LinearRecurrenceArgs& args) {
   if (args.k.shape[2] < 16 || args.k.shape[2] > 256) return "it takes dk from 16 to 256";
   if (std::max(args.v.shape[1], args.v.shape[2]) > 1 << 30) return "it takes hv and dv up to 2^30";
   // Below that, mostly empty chunks cost more than going token by token.
-  if (args.k.shape[0] < 2 * args.sequences.slots.shape[0]) return "it takes an average length of 2 or more";
+  if (args.k.shape[0] < 4 * args.sequences.slots.shape[0]) return "it takes an average length of 4 or more";
   const auto tensors = {args.q, args.k, args.v, args.o};
   const bool is_aligned =
       std::ranges::all_of(tensors, has_whole_packs) && (args.g.rank == 2 || has_whole_packs(args.g));
