@@ -22,7 +22,7 @@ list(FILTER portable_sources EXCLUDE REGEX "/(sm90_[^/]*|emulator/[^/]*|common/v
 
 # One named sm80_* uses tensor cores, on every GPU. Only nvcc can read it, or what only such kernels call.
 file(GLOB mma_sources CONFIGURE_DEPENDS */sm80_*.cu attention/forward.cu attention/backward.cu attention/staging.cu
-     attention/merge.cu attention/per_query.cu)
+     attention/merge.cu attention/per_query.cu attention/dbias_blocks.cu)
 list(REMOVE_ITEM portable_sources ${mma_sources})
 
 if(NOT SKBUILD) # a wheel has no headers and no CMake package

@@ -1,7 +1,7 @@
 // A backward on tensor cores, with the small kernels before and after its passes.
 #include "attention/backward.cuh"
 
-#include "attention/staging.cuh"
+#include "attention/dbias_blocks.cuh"
 
 namespace karat::kernels::attention {
 namespace {
@@ -35,6 +35,7 @@ struct Plan {
   unsigned* counter = workspace.take<unsigned>(1);
   PerQuery per_query;
   TensorView dbias;
+  bool has_dbias_blocks = false;
 
   Plan(const Family& family, Backward kind, const AttentionBwdArgs& args, const Launch& launch)
       : problem(Problem::of(args.attention)),
@@ -54,8 +55,12 @@ struct Plan {
     if (passes.dq_channels > 0) per_query.dq_sums = workspace.take<float>(entries * passes.dq_channels);
     if (!problem.bias.present()) return;
     dbias = args.dbias;
-    if (shares_dbias(args) || !is_direct(dbias))
+    has_dbias_blocks = shares_dbias(args) && is_one_pass(kind);
+    if (has_dbias_blocks) {
+      dbias = DbiasBlocks::take(dbias, workspace);
+    } else if (shares_dbias(args) || !is_direct(dbias)) {
       dbias = workspace.take_like(dbias, shares_dbias(args) ? DType::f32 : dbias.dtype);
+    }
   }
 };
 
@@ -103,7 +108,7 @@ void run_backward(const Family& family, Backward kind, const AttentionBwdArgs& a
                "clearing dbias");
   }
   prepare_queries(problem, plan.per_query, canonical(args.o, format), plan.dout.used,
-                  canonical_lse(args.lse, format), has_extras(problem) ? 1 : problem.scale, launch);
+                  canonical_lse(args.lse, format), early_scale(problem), launch);
 
   find_dsinks(problem, canonical_lse(args.lse, format), plan.per_query.deltas, args.dsinks, launch);
 
@@ -124,8 +129,11 @@ void run_backward(const Family& family, Backward kind, const AttentionBwdArgs& a
 
   if (plan.passes.dq_channels > 0) deliver_dq(problem, plan.per_query, plan.dq.used, launch);
   for (const StagedOutput* output : {&plan.dq, &plan.dk, &plan.dv}) output->deliver(launch);
-  if (plan.dbias.present() && plan.dbias.data != args.dbias.data)
+  if (plan.has_dbias_blocks) {
+    DbiasBlocks::deliver(plan.dbias, args.dbias, launch);
+  } else if (plan.dbias.present() && plan.dbias.data != args.dbias.data) {
     convert(plan.dbias, {.values = args.dbias}, launch);
+  }
 }
 
 }  // namespace karat::kernels::attention

@@ -12,12 +12,23 @@ constexpr bool rows_are_keys(Pass pass) { return pass != Pass::dq; }
 constexpr bool needs_ds(Pass pass) { return pass != Pass::dv; }
 constexpr bool makes_dv(Pass pass) { return pass != Pass::dq && pass != Pass::dk; }
 
+/// What dP and D take on their way to dS: `scale`, unless dbias needs a dS without it.
+__host__ __device__ inline float early_scale(const Problem& problem) {
+  return problem.bias.present() ? problem.bias_scale : problem.scale;
+}
+
+/// What is left of `scale` after that.
+__device__ inline float late_scale(const Problem& problem) {
+  return early_scale(problem) == problem.scale ? 1 : problem.scale;
+}
+
 /// Canonical views with aligned rows. The gradients have the inputs' dtype, or are f32.
 struct BackwardTensors {
   TensorView q, k, v, dout, dq, dk, dv;
   Division division;  ///< of the passes over keys; dk and dv have a head for each part
   TensorView bias;    ///< for a family that loads it in tiles
-  Strided dbias;      ///< f32 zeros if it is shared; otherwise in the inputs' dtype, with aligned rows
+  Strided dbias;      ///< f32 zeros if shared, in one pass as DbiasBlocks; else in the inputs' dtype, with
+                      ///< aligned rows
   bool shares_dbias;
   PerQuery per_query;
   unsigned* counter;
@@ -57,49 +68,37 @@ struct QueryNumbers {
 };
 
 /// Gives a thread's dS to dbias: it is added if sequences or heads share that, and otherwise stored.
-template <DType kDType, int kColumns, bool kRowsAreKeys, bool kModifies>
+template <DType kDType, int kColumns, bool kModifies>
 __device__ __forceinline__ void add_to_dbias(
-    const Problem& problem, const BackwardResults& results, const Job& job,
-    const WarpScores<kDType, kColumns, true, kRowsAreKeys, kModifies>& scorer, int column,
+    const BackwardResults& results, const Job& job,
+    const WarpScores<kDType, kColumns, true, false, kModifies>& scorer, int column,
     const float (&p)[kColumns / 2], const float (&ds)[kColumns / 2], int head) {
   const Pair first = scorer.pair_of(0, column);
   const auto inside = scorer.extent_from(column);
-  const int64_t pitch = results.dbias.strides[2];
   const int64_t start = results.dbias.index(job.sequence, head, first.query) + first.key;
-  // A query past the end of its sequence may have any dS, unless its tile was cleaned as a stream.
-  const auto term = [&](int i) { return kRowsAreKeys || p[i] > 0 ? ds[i] * problem.bias_scale : 0; };
-  // Neighbouring keys go together if the thread has both. Rows are padded to whole pairs.
-  const auto each_place = [&](auto* place, const auto& give) {
+  // Neighbouring keys go together, as rows are padded to whole pairs. A query past the end of its sequence
+  // may have any dS.
+  const auto each_pair = [&](auto* place, const auto& give) {
 #pragma unroll
-    for (int i = 0; i < kColumns / 2; i += 4) {
-#pragma unroll
-      for (int e = 0; e < 4; e += kRowsAreKeys ? 1 : 2) {
-        if (inside.holds(i + e))
-          give(place + (kRowsAreKeys ? e % 2 * pitch + e / 2 * 8 : e / 2 * 8 * pitch), i + e);
+    for (int i = 0; i < kColumns / 2; i += 2) {
+      if (inside.holds(i)) {
+        give(place + i % 4 / 2 * 8 * results.dbias.strides[2] + i / 4 * 8,
+             float2{p[i] > 0 ? ds[i] : 0, p[i + 1] > 0 ? ds[i + 1] : 0});
       }
-      place += kRowsAreKeys ? 8 * pitch : 8;
     }
   };
   if (results.shares_dbias) {
-    each_place(static_cast<float*>(results.dbias.data) + start, [&](float* place, int i) {
-      if constexpr (kRowsAreKeys) {
-        atomicAdd(place, term(i));
-      } else {
+    each_pair(static_cast<float*>(results.dbias.data) + start, [](float* place, float2 terms) {
 #if __CUDA_ARCH__ >= 900
-        atomicAdd(reinterpret_cast<float2*>(place), {term(i), term(i + 1)});
+      atomicAdd(reinterpret_cast<float2*>(place), terms);
 #else
-        atomicAdd(place, term(i));
-        atomicAdd(place + 1, term(i + 1));
+      atomicAdd(place, terms.x);
+      atomicAdd(place + 1, terms.y);
 #endif
-      }
     });
   } else {
-    each_place(static_cast<uint16_t*>(results.dbias.data) + start, [&](uint16_t* place, int i) {
-      if constexpr (kRowsAreKeys) {
-        *place = static_cast<uint16_t>(narrow_pair(term(i), 0, kDType));
-      } else {
-        *reinterpret_cast<uint32_t*>(place) = narrow_pair(term(i), term(i + 1), kDType);
-      }
+    each_pair(static_cast<uint16_t*>(results.dbias.data) + start, [](uint16_t* place, float2 terms) {
+      *reinterpret_cast<uint32_t*>(place) = narrow_pair(terms.x, terms.y, kDType);
     });
   }
 }

@@ -12,7 +12,8 @@ constexpr double kKernelStart = 3;
 
 /// The most columns that a tile of rows sees.
 int count_columns(const Problem& problem, const Side& columns, int rows) {
-  const int64_t reach = problem.chunk > 0 ? problem.chunk : problem.reach_left + problem.reach_right;
+  const int64_t reach =
+      problem.chunk.value > 0 ? problem.chunk.value : problem.reach_left + problem.reach_right;
   return static_cast<int>(std::min<int64_t>(columns.longest, reach + rows));
 }
 
@@ -62,11 +63,15 @@ int choose_key_parts(const Problem& problem, int rows, int channels, int64_t job
 
 bool needs_counter(const Problem& problem, int jobs, int blocks) {
   constexpr int kMostWaves = 8;
-  return jobs > blocks * (problem.sees_all() ? kMostWaves : 1);
+  constexpr int kShort = 384;  // tokens, with which a job's start outweighs its length
+  if (problem.queries.ragged() || problem.keys.ragged()) return jobs > blocks;
+  const bool are_alike =
+      problem.sees_all() || std::max(problem.queries.longest, problem.keys.longest) <= kShort;
+  return jobs > blocks * (are_alike ? kMostWaves : 2);
 }
 
 bool prefers_short_tiles(const Problem& problem, int sms) {
-  constexpr double kSlowdown = 1.2;  // of two warpgroups against three, per row
+  const double slowdown = is_triangle(problem) ? 1.12 : 1.25;  // of two warpgroups against three, per row
   const auto time = [&](int rows) {
     const int tiles = ceil_div(problem.queries.longest, rows);
     const double waves = static_cast<double>(tiles) * problem.b * problem.h / sms;
@@ -74,7 +79,7 @@ bool prefers_short_tiles(const Problem& problem, int sms) {
     // The tiles see 1, 2, ... times their height in keys, and the long ones go first.
     return std::max(waves * (tiles + 1) / 2, static_cast<double>(tiles)) * rows * rows;
   };
-  return kSlowdown * time(128) < time(192);
+  return slowdown * time(128) < time(192);
 }
 
 Division divide_forward(const Problem& problem, int rows, int channels, bool may_pack, int sms) {

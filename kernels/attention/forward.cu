@@ -9,8 +9,8 @@ namespace {
 
 bool can_keep_fp8(const Family& family, const Problem& problem, const Unpacked<AttentionInput>& inputs) {
   return family.fp8_forward != nullptr && problem.q.dtype == DType::e4m3 && !has_extras(problem) &&
-         std::max(problem.d, problem.dvo) <= ValueTiles::kSide && is_addressable(inputs.q.values) &&
-         is_addressable(inputs.k.values) && is_addressable(inputs.v.values);
+         is_addressable(inputs.q.values) && is_addressable(inputs.k.values) &&
+         is_addressable(inputs.v.values);
 }
 
 /// A call's tensors and workspace.
@@ -22,7 +22,7 @@ struct Plan {
   Division division;
   Workspace workspace;
   StagedInput q{inputs.q, workspace, keeps_fp8}, k{inputs.k, workspace, keeps_fp8},
-      v{inputs.v, workspace, keeps_fp8}, bias;
+      v{inputs.v, workspace, instance.has_value_tiles}, bias;
   StagedOutput o;
   unsigned* counter = workspace.take<unsigned>(1);
   ValueTiles value_tiles = {Tiling::of(problem.keys, problem.b, ValueTiles::kSide)};
@@ -32,7 +32,7 @@ struct Plan {
       : problem(Problem::of(args.attention)),
         inputs(unpack(args.attention.inputs, args.attention)),
         keeps_fp8(can_keep_fp8(family, problem, inputs)),
-        instance(keeps_fp8 ? family.fp8_forward() : family.forward(problem, usable_sms(launch))),
+        instance(keeps_fp8 ? family.fp8_forward(problem) : family.forward(problem, usable_sms(launch))),
         division(divide_forward(problem, instance.rows, instance.channels, !instance.general,
                                 instance.blocks_per_sm * usable_sms(launch))),
         workspace(launch.workspace),
@@ -41,7 +41,7 @@ struct Plan {
           keeps_fp8 && args.o.values.dtype != DType::e5m2 ? args.o.values.dtype : q.used.dtype, workspace),
         whole{o.used, canonical_lse(args.lse, args.attention.format)},
         parts(whole) {
-    if (keeps_fp8)
+    if (instance.has_value_tiles)
       value_tiles.data = workspace.take<char>(value_tiles.tiling.count * problem.hk * ValueTiles::kBytes);
     if (division.parts == 1) return;
     parts = {workspace.take_like(whole.o, DType::f32, division.parts),

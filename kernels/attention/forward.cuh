@@ -21,7 +21,7 @@ struct ValueTiles {
 };
 
 /// Canonical views with aligned rows. q, k and v are 16-bit, and o has their dtype or is f32. For an instance
-/// that keeps FP8 they are e4m3, and o is anything but e5m2.
+/// that keeps FP8, q and k are e4m3, as is a v that becomes value tiles, and o is anything but e5m2.
 struct ForwardTensors {
   TensorView q, k, v;
   AttentionOutput o;
@@ -30,7 +30,7 @@ struct ForwardTensors {
   Division division;  ///< o and lse have a head for each part
   Amax p_amax;
   unsigned* counter;
-  ValueTiles value_tiles;  ///< for an instance that keeps FP8 to fill
+  ValueTiles value_tiles;  ///< for an instance that has them to fill
 };
 
 struct ForwardInstance {
@@ -39,6 +39,7 @@ struct ForwardInstance {
   bool general;
   void (*launch)(const Problem&, const ForwardTensors&, const Launch&);
   int blocks_per_sm = 1;
+  bool has_value_tiles = false;
 };
 
 /// The part of a kernel's argument that says where results go.
@@ -62,25 +63,39 @@ struct RunningSoftmax {
   float totals[2] = {0, 0};                 ///< of this thread's columns only
   float rescales[2];                        ///< what the last update() asks of earlier weights
 
-  /// Turns scores over `factor` into weights.
+  /// Turns scores over `factor`, less the thread's shift for each row, into weights. Adding -0 costs no
+  /// instruction.
   template <int kCount>
-  __device__ __forceinline__ void update(float (&scores)[kCount], float factor, float headroom) {
+  __device__ __forceinline__ void update(float (&scores)[kCount], float factor, float headroom,
+                                         const float (&shifts)[2] = {-0.0F, -0.0F}) {
+    const auto score = [&](float value, int h, float plus) { return fmaf(value, factor, shifts[h] + plus); };
+    // One chain for each of a thread's four kinds of element. With two, each step waits for the one before.
+    float highest[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+    for (int i = 4; i < kCount; ++i) highest[i % 4] = fmaxf(highest[i % 4], scores[i]);
+    float tops[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h)
+      tops[h] = highest_in_row(score(fmaxf(highest[2 * h], highest[2 * h + 1]), h, -headroom));
+    update_with(scores, tops, score);
+  }
+
+  /// The same for any `score(value, row, plus)`. `tops` are the rows' highest scores, less the headroom.
+  template <int kCount, class Score>
+  __device__ __forceinline__ void update_with(float (&values)[kCount], const float (&tops)[2],
+                                              const Score& score) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      float highest = fmaxf(scores[2 * h], scores[2 * h + 1]);
-#pragma unroll
-      for (int i = 4 + 2 * h; i < kCount; i += 4) highest = fmaxf(highest, fmaxf(scores[i], scores[i + 1]));
-      highest = fmaxf(highest, __shfl_xor_sync(kWholeWarp, highest, 1));
-      highest = fmaxf(highest, __shfl_xor_sync(kWholeWarp, highest, 2));
-      const float offset = fmaxf(offsets[h], fmaf(highest, factor, -headroom));
+      const float offset = fmaxf(offsets[h], tops[h]);
       rescales[h] = exp2_flushing(offsets[h] - offset);
       offsets[h] = offset;
       totals[h] *= rescales[h];
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = exp2_flushing(fmaf(scores[i], factor, -offsets[i % 4 / 2]));
-      totals[i % 4 / 2] += scores[i];
+      const int h = i % 4 / 2;
+      values[i] = exp2_flushing(score(values[i], h, -offsets[h]));
+      totals[h] += values[i];
     }
   }
 
@@ -110,36 +125,40 @@ __device__ __forceinline__ void finish_softmax(const Problem& problem, const Div
                                                const ForwardResults& results, const Job& job, int warp,
                                                const RunningSoftmax& softmax, float (&factors)[2],
                                                bool has_lse = true) {
-  const float unit = results.unit;
-  float highest = 0;
+  float totals[2], largest[2], largest_weights[2] = {1, 1};
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    float total = softmax.totals[h] * unit;
-    total += __shfl_xor_sync(kWholeWarp, total, 1);
-    total += __shfl_xor_sync(kWholeWarp, total, 2);
-    const int row_in_tile = warp * kWarpRows + row_of(2 * h);
-    float largest = softmax.offsets[h] + results.headroom;
-    float largest_weight = 1;
-    if (problem.modifiers.sinks.present() && job.result_head == job.head * division.parts) {
-      const float sink =
-          kLog2E * problem.modifiers.sinks.at<float>(job.head + division.packing.head_of(row_in_tile));
-      const float top = fmaxf(largest, sink);
-      largest_weight = total == 0 ? 0 : exp2_flushing(largest - top);
-      total = fmaf(total, largest_weight, exp2_flushing(sink - top));
-      largest = top;
-    }
-    const float inverse = reciprocal_flushing(total) * largest_weight;
-    const float peak = total == 0 ? 0 : inverse;  // a NaN has to stay, as dropout may have removed its weight
-    highest = fmaxf(highest, peak);
-    factors[h] = peak * unit * problem.dropout.kept_factor * problem.v.scale_inv.get();
-    const float lse = largest + log2f(total);
-    const auto row = ResultRow::of(job, division, row_in_tile);
-    if (has_lse && row.exists && lane_index() % 4 == 0) {
-      results.lse.at<float>(job.sequence, row.slot, row.head) =
-          problem.lse_in_base_2 ? lse : lse * (1 / kLog2E);
+    totals[h] = softmax.totals[h] * results.unit;
+    totals[h] += __shfl_xor_sync(kWholeWarp, totals[h], 1);
+    totals[h] += __shfl_xor_sync(kWholeWarp, totals[h], 2);
+    largest[h] = softmax.offsets[h] + results.headroom;
+  }
+  if (problem.modifiers.sinks.present() && job.result_head == job.head * division.parts) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int head = job.head + division.packing.head_of(warp * kWarpRows + row_of(2 * h));
+      const float sink = kLog2E * problem.modifiers.sinks.at<float>(head);
+      const float top = fmaxf(largest[h], sink);
+      largest_weights[h] = totals[h] == 0 ? 0 : exp2_flushing(largest[h] - top);
+      totals[h] = fmaf(totals[h], largest_weights[h], exp2_flushing(sink - top));
+      largest[h] = top;
     }
   }
-  results.p_amax.include(highest);
+  float peaks[2];
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    // A NaN has to stay, as dropout may have removed its weight.
+    peaks[h] = totals[h] == 0 ? 0 : reciprocal_flushing(totals[h]) * largest_weights[h];
+    factors[h] = peaks[h] * results.unit * problem.dropout.kept_factor * problem.v.scale_inv.get();
+  }
+  // Two of the four lanes that share the rows take one each.
+  const int own = lane_index() % 2;
+  const float lse = (own == 0 ? largest[0] : largest[1]) + log2f(own == 0 ? totals[0] : totals[1]);
+  const auto row = ResultRow::of(job, division, warp * kWarpRows + row_of(2 * own));
+  if (has_lse && row.exists && lane_index() % 4 < 2)
+    results.lse.at<float>(job.sequence, row.slot, row.head) =
+        problem.lse_in_base_2 ? lse : lse * (1 / kLog2E);
+  results.p_amax.include(row.exists ? fmaxf(own == 0 ? peaks[0] : peaks[1], 0) : 0);
 }
 
 /// Writes a warp's rows of o from `first_channel` on, with the factors from finish_softmax().

@@ -21,12 +21,12 @@ struct Family {
   bool needs_hopper;
   ForwardInstance (*forward)(const Problem& problem, int sms);
   Recipe (*backward)(const Problem& problem, bool in_one_pass);
-  /// For e4m3 as it is, without extras and with head sizes up to 128. If it is null, FP8 is widened.
-  ForwardInstance (*fp8_forward)() = nullptr;
+  /// For e4m3 as it is, without extras. If it is null, FP8 is widened.
+  ForwardInstance (*fp8_forward)(const Problem& problem) = nullptr;
 };
 
 ForwardInstance hopper_forward(const Problem& problem, int sms);
-ForwardInstance hopper_fp8_forward();
+ForwardInstance hopper_fp8_forward(const Problem& problem);
 Recipe hopper_backward(const Problem& problem, bool in_one_pass);
 ForwardInstance mma_forward(const Problem& problem, int sms);
 Recipe mma_backward(const Problem& problem, bool in_one_pass);

@@ -12,7 +12,7 @@ namespace karat::kernels::attention {
 struct PerQuery {
   Tiling tiling;
   float* minus_lse;  ///< in base 2; minus infinity where the query sees nothing, or does not exist
-  float* minus_d;    ///< -dout . o; times `scale`, except for a general instance
+  float* minus_d;    ///< -dout . o; times early_scale()
   float* dq_sums;    ///< `channels` per entry, as DqParts; null unless one pass makes every gradient
   /// A DqPart goes one register at a time, which keeps scalar atomics, all that sm_80 has, coalesced.
   bool adds_singly;

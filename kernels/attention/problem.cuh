@@ -6,6 +6,7 @@
 
 #include "attention/dropout.cuh"
 #include "attention/modifiers.cuh"
+#include "attention/small_divisor.cuh"
 
 namespace karat::kernels::attention {
 
@@ -47,7 +48,7 @@ struct Side {
 struct Sequence {
   Tokens q, kv;
   int least, most;
-  int chunk = 0;
+  SmallDivisor chunk = {};
   int first_query = 0, first_key = 0;  ///< their positions
 
   /// The keys that any of `queries` sees, segments and bias aside. A kernel that takes no chunks says so.
@@ -57,14 +58,16 @@ struct Sequence {
     if (queries.empty()) return {0, 0};
     const Range band = {std::max(queries.begin + least, 0),
                         std::min(queries.end - 1 + most, kv.length - 1) + 1};
-    if (!kTakesChunks || chunk == 0) return band;
-    const int last = first_query + queries.end - 1;
+    if (!kTakesChunks || chunk.value == 0) return band;
+    return within_chunks(band, std::max(first_query + queries.begin, 0), first_query + queries.end - 1);
+  }
+
+  /// The `keys` that lie in the chunks from that of position `first` to that of `last`.
+  [[nodiscard]] __device__ Range within_chunks(Range keys, int first, int last) const {
     if (last < 0) return {0, 0};
-    const auto start_of = [&](int position) {
-      return position - static_cast<int>(static_cast<unsigned>(position) % chunk);
-    };
-    return {std::max(band.begin, start_of(std::max(first_query + queries.begin, 0)) - first_key),
-            std::min(band.end + first_key, start_of(last) + chunk) - first_key};
+    const auto start_of = [&](int position) { return position - chunk.into(position).remainder; };
+    return {std::max(keys.begin, start_of(first) - first_key),
+            std::min(keys.end + first_key, start_of(last) + chunk.value) - first_key};
   }
 
   /// The queries that see any of `keys`, segments and bias aside.
@@ -72,7 +75,9 @@ struct Sequence {
 
   template <bool kTakesChunks = true>
   [[nodiscard]] __device__ Range keys_of(int query) const {
-    return keys_of<kTakesChunks>(Range{query, query + 1});
+    const Range band = keys_of<false>(Range{query, query + 1});
+    if (!kTakesChunks || chunk.value == 0) return band;
+    return within_chunks(band, first_query + query, first_query + query);
   }
   [[nodiscard]] __device__ Range queries_of(int key) const { return queries_of(Range{key, key + 1}); }
 
@@ -96,7 +101,7 @@ struct Problem {
   /// How far a query sees before and after its diagonal.
   int64_t reach_left, reach_right;
   bool bottom_right;
-  int chunk;
+  SmallDivisor chunk;
   Strided segment_ids_q, segment_ids_kv;
 
   /// score = cap(dot_scale() * (stored q . stored k)) + ALiBi + bias_scale * bias, and dbias = bias_scale *
@@ -108,7 +113,9 @@ struct Problem {
   Modifiers modifiers;
 
   /// No position reaches 2^30.
-  static int chunk_of(int64_t chunk) { return static_cast<int>(std::min<int64_t>(chunk, 1 << 30)); }
+  static SmallDivisor chunk_of(int64_t chunk) {
+    return SmallDivisor(static_cast<int>(std::min<int64_t>(chunk, 1 << 30)));
+  }
   static int64_t reach_of(int64_t window) {
     return window < 0 ? INT32_MAX : std::min<int64_t>(window, INT32_MAX);
   }
@@ -118,7 +125,7 @@ struct Problem {
   /// Whether every query sees every key, segments and bias aside.
   [[nodiscard]] bool sees_all() const {
     return !queries.ragged() && !keys.ragged() && std::min(reach_left, reach_right) == INT32_MAX &&
-           chunk == 0;
+           chunk.value == 0;
   }
 
   [[nodiscard]] __device__ Sequence sequence(int index) const {

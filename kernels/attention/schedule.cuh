@@ -89,18 +89,22 @@ struct Job {
   Sequence band;  ///< `q` stands for the rows and `kv` for the columns
 };
 
-/// Jobs go by sections of heads whose columns fit in L2 together. Within a section, the tiles that a causal
-/// mask makes longest go first, so that blocks finish together.
+/// Jobs go by sections of lanes, whose columns have to fit in L2 together. Within a section, the tiles that a
+/// causal mask makes longest go first. Narrow sections keep the traffic to memory even, and a wide last one
+/// lets blocks finish together.
 struct Schedule {
   Tiling tiling;
   Division division;
   bool rows_are_keys;
-  int columns;  ///< in a step
-  int heads;    ///< with a tile of their own, times the parts
-  int lanes;    ///< heads of all sequences; in thd a lane runs through every sequence
-  int tiles;    ///< in a lane
-  int section;
+  bool by_head;  ///< neighbouring lanes are one head's sequences, so that they find their shared bias in L2
   int jobs;
+  int tiles;             ///< in a lane
+  SmallDivisor columns;  ///< in a step
+  SmallDivisor heads;    ///< with a tile of their own, times the parts
+  SmallDivisor sequences, parts, group;
+  SmallDivisor section,
+      last_section;  ///< in lanes: heads of all sequences. In thd one runs through them all.
+  SmallDivisor section_jobs;
 
   /// Jobs are counted in 32 bits. No tile has fewer rows than 64.
   static bool can_count(const Problem& problem) {
@@ -126,17 +130,37 @@ struct Schedule {
                                          : problem.keys.longest;
     const int64_t fitting =
         std::max<int64_t>(kCacheBytes / (int64_t{2} * (problem.d + problem.dvo)) / (tokens + 1), 1);
-    const int64_t section = std::max<int64_t>(rows_are_keys ? fitting : fitting * (heads / problem.hk),
-                                              ceil_div(kLeastJobs, tiles));
-    return {.tiling = tiling,
-            .division = division,
-            .rows_are_keys = rows_are_keys,
-            .columns = columns,
-            .heads = heads,
-            .lanes = lanes,
-            .tiles = tiles,
-            .section = static_cast<int>(std::min<int64_t>(section, lanes)),
-            .jobs = lanes * tiles};
+    const Strided& bias = problem.bias;
+    const bool by_head = bias.present() && bias.strides[0] == 0 && bias.strides[1] != 0 && !side.thd;
+    int64_t wide = std::max<int64_t>(rows_are_keys || by_head ? fitting : fitting * (heads / problem.hk),
+                                     ceil_div(kLeastJobs, tiles));
+    if (by_head && problem.b <= 2 * wide) wide = std::max<int64_t>(wide / problem.b, 1) * problem.b;
+    Schedule schedule = {.tiling = tiling,
+                         .division = division,
+                         .rows_are_keys = rows_are_keys,
+                         .by_head = by_head,
+                         .jobs = lanes * tiles,
+                         .tiles = tiles,
+                         .columns = SmallDivisor(columns),
+                         .heads = SmallDivisor(heads),
+                         .sequences = SmallDivisor(problem.b),
+                         .parts = SmallDivisor(division.parts),
+                         .group = SmallDivisor(problem.group)};
+    // On an H100, narrow sections gain up to 10% on short sequences, but lose 4% where jobs over keys are
+    // uneven.
+    const bool shares_bias = bias.present() && (bias.strides[0] == 0 || bias.strides[1] == 0);
+    const bool is_wide = shares_bias || side.thd || (rows_are_keys && !problem.sees_all());
+    schedule.cut(is_wide ? wide : std::min<int64_t>(wide, 4), problem.sees_all() ? 0 : wide);
+    return schedule;
+  }
+
+  /// Makes sections of `width` lanes, and a last one of at least `last_width`.
+  void cut(int64_t width, int64_t last_width) {
+    const int lanes = jobs / tiles;
+    const auto last = static_cast<int>(std::min<int64_t>(last_width, lanes));
+    section = SmallDivisor(static_cast<int>(std::min<int64_t>(width, lanes)));
+    last_section = SmallDivisor(last + (lanes - last) % section.value);
+    section_jobs = SmallDivisor(section.value * tiles);
   }
 
   template <bool kTakesChunks = true>
@@ -146,19 +170,20 @@ struct Schedule {
 
   template <bool kTakesChunks, class SequenceOf>
   [[nodiscard]] __device__ Job job(const Problem& problem, int index, const SequenceOf& sequence_of) const {
-    // Counting backward puts the one narrow section first.
-    const auto from_end = static_cast<unsigned>(jobs - 1 - index);
-    const unsigned first_lane = from_end / (section * tiles) * section;
-    const unsigned width = std::min<unsigned>(section, lanes - first_lane);
-    const unsigned within = from_end - first_lane * tiles;
-    const unsigned lane = first_lane + within % width;
-    const unsigned tile = rows_are_keys ? tiles - 1 - within / width : within / width;
-    const TilePlace place = tiling.place(rows_are_keys ? problem.keys : problem.queries,
-                                         static_cast<int>(lane / heads * tiles + tile));
+    const int from_end = jobs - 1 - index;
+    const int from_last = from_end - last_section.value * tiles;
+    const auto [sections, within] = section_jobs.into(std::max(from_last, 0));
+    const auto [rank, column] = from_last < 0 ? last_section.into(from_end) : section.into(within);
+    const int lane = column + (from_last < 0 ? 0 : last_section.value + sections * section.value);
+    const int tile = rows_are_keys ? tiles - 1 - rank : rank;
+    const auto [outer, inner] = (by_head ? sequences : heads).into(lane);
+    const Side& side = rows_are_keys ? problem.keys : problem.queries;
+    const TilePlace place =
+        side.thd ? tiling.place(side, tile) : TilePlace{by_head ? inner : outer, tile * tiling.rows};
 
     const Sequence sequence = sequence_of(place.sequence);
-    const auto head = static_cast<int>(lane % heads / division.parts * division.packing.heads);
-    const auto part = static_cast<int>(lane % division.parts);
+    const auto [packed_head, part] = parts.into(by_head ? outer : inner);
+    const int head = packed_head * division.packing.heads;
     Job job = {.sequence = place.sequence,
                .head = head,
                .result_head = head * division.parts + part,
@@ -167,17 +192,17 @@ struct Schedule {
     if (job.first_row < 0 || job.first_row >= job.band.q.length) return job;
     // Rows that see nothing still have zeros to write. They take one step, all of it masked.
     const Range seen = job.band.keys_of<kTakesChunks>(Range{job.first_row, job.first_row + tiling.rows});
-    job.first_column = seen.empty() ? 0 : seen.begin - seen.begin % columns;
-    job.steps = seen.empty() ? 1 : ceil_div(seen.end - job.first_column, columns);
+    job.first_column = seen.empty() ? 0 : seen.begin - columns.into(seen.begin).remainder;
+    job.steps = seen.empty() ? 1 : columns.into(seen.end - job.first_column - 1).quotient + 1;
     if (!rows_are_keys && division.parts > 1) keep_part(job, part);
     return job;
   }
 
  private:
   __device__ void keep_part(Job& job, int part) const {
-    const int each = ceil_div(job.steps, division.parts);
+    const int each = parts.into(job.steps - 1).quotient + 1;
     if (part * each < job.steps) {
-      job.first_column += part * each * columns;
+      job.first_column += part * each * columns.value;
       job.steps = std::min(each, job.steps - part * each);
     } else {
       job.first_column = job.band.kv.length = 0;

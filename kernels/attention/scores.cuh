@@ -2,8 +2,9 @@
 // keeps.
 #pragma once
 
+#include "attention/alibi.cuh"
 #include "attention/schedule.cuh"
-#include "attention/warp_rows.cuh"
+#include "attention/soft_cap.cuh"
 #include "sm80/copies.cuh"
 
 namespace karat::kernels::attention {
@@ -13,14 +14,22 @@ struct Pair {
   int query, key;
 };
 
+/// In a form that ptxas turns into one instruction for seven bits.
+template <class Bits>
+__device__ __forceinline__ bool has_bit(Bits bits, int index) {
+  return (static_cast<uint32_t>(bits >> index / 32 * 32) & 1U << index % 32) != 0;
+}
+
+/// Shifts the carry of a + b into `bits`.
+__device__ inline void append_carry(uint32_t& bits, uint32_t a, uint32_t b) {
+  asm("{ .reg .b32 sum; add.cc.u32 sum, %1, %2; addc.u32 %0, %0, %0; }" : "+r"(bits) : "r"(a), "r"(b));
+}
+
 /// Replaces the values whose bit is not set.
 template <int kCount, class Bits>
 __device__ __forceinline__ void keep_only(float (&values)[kCount], Bits kept, float otherwise) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const auto word = static_cast<uint32_t>(kept >> i / 32 * 32);
-    values[i] = (word & 1U << i % 32) != 0 ? values[i] : otherwise;
-  }
+  for (int i = 0; i < kCount; ++i) values[i] = has_bit(kept, i) ? values[i] : otherwise;
 }
 
 template <int kCount, class Bits>
@@ -42,21 +51,28 @@ class WarpScores {
   __device__ WarpScores(const Problem& problem, const Job& job, int warp, float dot_factor,
                         const Packing& packing = {})
       : problem_(problem), job_(job), packing_(packing), warp_(warp), dot_factor_(dot_factor) {
-    const Range first = job.band.keys_of<kModifies>(token_of(0));
-    const Range last = job.band.keys_of<kModifies>(token_of(kWarpRows - 1));
-    seen_by_all_ = {last.begin, dot_factor > 0 ? std::min(first.end, last.end) : 0};
+    // Queries past the end spoil only their own results, unless they reach dbias or the cap's choice.
+    const int last_token = kRowsAreKeys || kGeneral || caps() ? INT32_MAX : job.band.q.length - 1;
+    const Range first = job.band.keys_of<kModifies>(min(token_of(0), last_token));
+    const Range last = job.band.keys_of<kModifies>(min(token_of(kWarpRows - 1), last_token));
+    factor_ = caps() ? problem.modifiers.soft_cap * kLog2E : keeps_factor() ? dot_factor : 1;
+    seen_by_all_ = {last.begin, keeps_factor() ? std::min(first.end, last.end) : 0};
   }
 
-  /// Frees three registers, for a kernel that holds on to the object through its main loop.
+  /// Frees registers, for a kernel that holds on to the object through its main loop.
   __device__ void make_uniform() {
     dot_factor_ = uniform(dot_factor_);
-    seen_by_all_ = {uniform(seen_by_all_.begin), uniform(seen_by_all_.end)};
+    factor_ = uniform(factor_);
+    // In the forward, ptxas would drop a shuffle of these. A reduction leaves its result in a uniform
+    // register.
+    const auto bound = [](int column) {
+      return kRowsAreKeys ? uniform(column) : __reduce_max_sync(kWholeWarp, column);
+    };
+    seen_by_all_ = {bound(seen_by_all_.begin), bound(seen_by_all_.end)};
   }
 
   /// What apply() leaves to be multiplied by. It is positive, so it keeps maxima and minus infinity.
-  [[nodiscard]] __device__ float factor() const {
-    return !makes_scores() && dot_factor_ > 0 ? dot_factor_ : 1;
-  }
+  [[nodiscard]] __device__ float factor() const { return factor_; }
 
   [[nodiscard]] __device__ Pair pair_of(int element, int first_column) const {
     return pair(first_row() + row_of(element), first_column + column_of(element));
@@ -64,49 +80,71 @@ class WarpScores {
 
   [[nodiscard]] __device__ bool caps() const { return kModifies && problem_.modifiers.caps(); }
 
-  /// If caps(), this comes before apply(). It turns dot products into capped scores.
-  __device__ __forceinline__ void cap(float (&dots)[kCount], int first_column) const {
-    // What lies in padding has no say in the choice below.
-    if (is_on_edge(first_column)) hide(dots, first_column, 0);
-    const float factor = unhoisted(dot_factor_);
-    const float to_argument = factor * (problem_.modifiers.inverse_cap / kLog2E);
-    float largest[2] = {};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) largest[i % 2] = fmaxf(largest[i % 2], fabsf(dots[i]));
-    const float size = fabsf(to_argument);
-    const bool is_small = fmaxf(largest[0], largest[1]) * size <= 0.5F && size > 0x1p-18F && size < 0x1p10F &&
-                          factor > 0x1p-16F;
-    if (__all_sync(kWholeWarp, is_small) != 0) return cap_small(dots, factor, to_argument * to_argument);
-    const float bound = unhoisted(problem_.modifiers.soft_cap) * kLog2E;
-#pragma unroll
-    for (float& dot : dots)
-      dot = fmaf(reciprocal_flushing(1 + exp2_flushing(dot * (2 * kLog2E * to_argument))), -2 * bound, bound);
+  [[nodiscard]] __device__ bool has_slopes() const {
+    return kModifies && problem_.modifiers.slopes.present();
   }
 
-  /// The cap's derivative where cap() gave `score`. Without a cap it is 1.
-  [[nodiscard]] __device__ float cap_slope(float score) const {
-    const float tanh = score * (problem_.modifiers.inverse_cap / kLog2E);
-    return fmaf(-tanh, tanh, 1);
+  /// Whether the tile has hidden pairs, segments and bias aside.
+  [[nodiscard]] __device__ bool is_on_edge(int first_column) const {
+    return first_column < seen_by_all_.begin || first_column + kColumns > seen_by_all_.end;
+  }
+
+  /// Takes dot products to capped scores over factor().
+  [[nodiscard]] __device__ Tanh tanh() const {
+    return {unhoisted(dot_factor_) * (problem_.modifiers.inverse_cap * (1 / kLog2E))};
+  }
+
+  /// It zeroes hidden dot products first, since what lies in padding must have no say.
+  __device__ __forceinline__ Extremes find_extremes(float (&dots)[kCount], int first_column) const {
+    if (is_on_edge(first_column)) hide(dots, first_column, 0);
+    return Extremes::of(dots);
+  }
+
+  /// If caps(), this comes before apply(). It tries the polynomials with at least kFewest terms.
+  template <int kFewest>
+  __device__ __forceinline__ void cap(float (&dots)[kCount], int first_column) const {
+    const Extremes extremes = find_extremes(dots, first_column);
+    tanh().template apply<kFewest>(dots, extremes);
+  }
+
+  /// If has_slopes().
+  [[nodiscard]] __device__ Alibi alibi(int head) const {
+    Alibi alibi;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int row = unhoisted(warp_) * kWarpRows + row_of(2 * h);
+      alibi.slopes[h] =
+          -over_factor(problem_.modifiers.slopes.at<float>(job_.sequence, head + packing_.head_of(row)));
+      alibi.distances[h] = job_.band.distance(job_.first_row + packing_.query_of(row), column_of(0));
+    }
+    return alibi;
   }
 
   /// Turns dot products into scores over factor(), and hidden ones into minus infinity.
   __device__ __forceinline__ void apply(float (&dots)[kCount], int head, int first_column) const {
-    apply(dots, head, first_column, [&] { add_bias(dots, head, first_column); });
+    apply_with(dots, first_column, [&] {
+      if (has_slopes()) alibi(head).add(dots, first_column);
+      if constexpr (kGeneral) {
+        if (has_bias()) add_bias(dots, head, first_column);
+      }
+    });
   }
 
-  /// The same with another source of the bias: `add_bias()` replaces each dot product by biased().
-  template <class AddBias>
-  __device__ __forceinline__ void apply(float (&dots)[kCount], int head, int first_column,
-                                        const AddBias& add_bias) const {
-    if (has_slopes()) add_alibi(dots, head, first_column);
-    if constexpr (kGeneral) {
-      if (has_bias()) add_bias();
+  /// The same, with `add_terms()` to add ALiBi and the bias.
+  template <class AddTerms>
+  __device__ __forceinline__ void apply_with(float (&dots)[kCount], int first_column,
+                                             const AddTerms& add_terms) const {
+    const auto scale = [&] {
+      if (caps() || keeps_factor()) return;
+#pragma unroll
+      for (float& dot : dots) dot *= dot_factor_;
+    };
+    if constexpr (kAddsTerms) {
+      scale();
+      add_terms();
     }
     if (is_on_edge(first_column)) {
-      if (!makes_scores() && !(dot_factor_ > 0)) {
-#pragma unroll
-        for (float& dot : dots) dot *= dot_factor_;
-      }
+      if constexpr (!kAddsTerms) scale();
       hide(dots, first_column, -INFINITY);
     }
     if constexpr (kGeneral) {
@@ -114,9 +152,9 @@ class WarpScores {
     }
   }
 
-  [[nodiscard]] __device__ float biased(float dot, float bias) const {
-    return fmaf(bias, problem_.bias_scale * kLog2E, dot * (caps() || has_slopes() ? 1 : dot_factor_));
-  }
+  [[nodiscard]] __device__ bool has_bias() const { return kGeneral && problem_.bias.present(); }
+  /// What takes the bias to the units of apply().
+  [[nodiscard]] __device__ float bias_factor() const { return over_factor(problem_.bias_scale); }
 
   /// Reads the bias from global memory.
   __device__ __forceinline__ void add_bias(float (&dots)[kCount], int head, int first_column) const {
@@ -138,9 +176,10 @@ class WarpScores {
     const char* sources[4] = {first, first + bytes_to(pair(0, 1)), first + bytes_to(pair(8, 0)),
                               first + bytes_to(pair(8, 1))};
     const Extent inside = extent_from(first_column);
+    const float factor = bias_factor();
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      dots[i] = biased(dots[i], inside.holds(i) ? load_float(sources[i % 4], 0, kBiasType) : 0);
+      dots[i] = fmaf(inside.holds(i) ? load_float(sources[i % 4], 0, kBiasType) : 0, factor, dots[i]);
       sources[i % 4] += bytes_to(pair(0, 8));
     }
     if (inside.rows > 0 && inside.columns > kColumns)
@@ -163,85 +202,82 @@ class WarpScores {
             (kRowsAreKeys ? problem_.queries : problem_.keys).longest - first_column - column_of(0)};
   }
 
-  /// Philox gives four keys of a query at once, which two or four lanes own. Each of those draws one such
-  /// quad for every 8 columns, and they exchange the bits.
+  /// Which elements dropout keeps.
   [[nodiscard]] __device__ Bits kept_bits(int head, int first_column) const {
-    if (!problem_.dropout.active) return ~Bits{0};
-    constexpr Bits kFirstOfFour = ~Bits{0} / 15;
-    const int role = kRowsAreKeys ? lane_index() / 4 % 4 : lane_index() % 2;
-    const Pair start = pair_of(kRowsAreKeys ? role : 2 * role, first_column);
-    Bits drawn = 0;
-    const auto draw = [&](int j, const auto& keeps) {
-      const Pair step = pair(0, 8 * j);
-      drawn = drawn << 4 | keeps(start.query + step.query, (start.key >> 2) + step.key / 4);
-    };
     const Dropout& dropout = problem_.dropout;
-    if (dropout.keep_mask.present()) {
-#pragma unroll 1
-      for (int j = kCount / 4 - 1; j >= 0; --j)
-        draw(j, [&](int query, int quad) { return dropout.given_keeps(job_.sequence, head, query, quad); });
-    } else {
-      const int sequence = job_.sequence;
-#pragma unroll 4
-      for (int j = kCount / 4 - 1; j >= 0; --j)
-        draw(j, [&](int query, int quad) { return dropout.random_keeps(sequence, head, query, quad); });
-    }
-    constexpr int kOwners = kRowsAreKeys ? 4 : 2;
-    constexpr int kOwnKeys = 4 / kOwners;
-    constexpr int kLanesApart = kRowsAreKeys ? 4 : 1;
+    if (!dropout.active) return ~Bits{0};
+    if (!dropout.keep_mask.present())
+      return dropout.threshold == 0 ? ~Bits{0} : draw_kept_bits(head, first_column);
     Bits kept = 0;
-#pragma unroll
-    for (int other = 0; other < kOwners; ++other) {
-      const Bits theirs = __shfl_sync(kWholeWarp, drawn, lane_index() + (other - role) * kLanesApart);
-      kept |= (theirs >> role * kOwnKeys & kFirstOfFour * (2 * kOwnKeys - 1)) << other * kOwnKeys;
+#pragma unroll 1
+    for (int i = kCount - 1; i >= 0; --i) {
+      const Pair own = pair_of(i, first_column);
+      kept = kept << 1 | Bits{dropout.mask_keeps(job_.sequence, head, own.query, own.key)};
     }
     return kept;
   }
 
  private:
+  static constexpr bool kAddsTerms = kGeneral || kModifies;
+
   /// Read from the job each time, since registers are scarcer than reads of shared memory.
   [[nodiscard]] __device__ int first_row() const { return job_.first_row + warp_ * kWarpRows; }
-  [[nodiscard]] __device__ bool has_bias() const { return kGeneral && problem_.bias.present(); }
-  [[nodiscard]] __device__ bool has_slopes() const {
-    return kModifies && problem_.modifiers.slopes.present();
-  }
-  /// Whether apply() leaves whole scores, with no factor to come.
-  [[nodiscard]] __device__ bool makes_scores() const { return has_bias() || caps() || has_slopes(); }
 
-  /// cap() where tanh's argument x is at most 1/2, as it mostly is in models. A minimax polynomial is
-  /// then within 2^-22 of tanh(x), and spares the special function unit, which the softmax keeps busy.
-  __device__ __forceinline__ void cap_small(float (&dots)[kCount], float factor, float square) const {
-    const float terms[4] = {factor, -0.333264602F * factor * square, 0.131858534F * factor * square * square,
-                            -0.0442290171F * factor * square * square * square};
-#pragma unroll
-    for (float& dot : dots) {
-      const float s = dot * dot;
-      dot *= fmaf(fmaf(fmaf(terms[3], s, terms[2]), s, terms[1]), s, terms[0]);
-    }
+  /// Whether dot products can wait for their factor. It has to be positive, and terms are divided by it.
+  [[nodiscard]] __device__ bool keeps_factor() const { return dot_factor_ > (kAddsTerms ? 0x1p-60F : 0); }
+
+  [[nodiscard]] __device__ float over_factor(float term) const {
+    return term * (kLog2E * reciprocal_flushing(unhoisted(factor())));
   }
 
-  __device__ __forceinline__ void add_alibi(float (&dots)[kCount], int head, int first_column) const {
-    const float factor = caps() ? 1 : dot_factor_;
+  /// Philox gives four keys of a query at once, which two or four lanes own. Each of those lanes draws a
+  /// share of the columns for them all. It draws for both its rows together, whose first rounds have much in
+  /// common.
+  [[nodiscard]] __device__ Bits draw_kept_bits(int head, int first_column) const {
+    constexpr int kOwners = kRowsAreKeys ? 4 : 2;
+    constexpr int kLanesApart = kRowsAreKeys ? 4 : 1;
+    constexpr int kShare = kCount / kOwners;
+    static_assert(kShare % 4 == 0);
+    const Pair start = pair_of(0, first_column + lane_index() / kLanesApart % kOwners * 2 * kShare);
+    const int sequence = job_.sequence;
+    const uint32_t minus_threshold = -problem_.dropout.threshold;
+    uint32_t shares[kOwners] = {};
+#pragma unroll(kRowsAreKeys ? 1 : 2)
+    for (int first = kShare - 4; first >= 0; first -= 4) {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const int row = unhoisted(warp_) * kWarpRows + row_of(2 * h);
-      const float slope =
-          -kLog2E * problem_.modifiers.slopes.at<float>(job_.sequence, head + packing_.head_of(row));
-      const auto first = static_cast<float>(
-          job_.band.distance(job_.first_row + packing_.query_of(row), first_column + column_of(0)));
+      for (int e = kOwners - 1; e >= 0; --e) {
+        const Pair step = kRowsAreKeys ? pair(e / 2 * 8, 2 * first + e % 2) : pair(e * 8, 2 * first);
+        const uint4 drawn = problem_.dropout.draw(sequence, head, start.query + step.query,
+                                                  (start.key >> 2) + (step.key >> 2));
+        const uint32_t words[4] = {drawn.x, drawn.y, drawn.z, drawn.w};
 #pragma unroll
-      for (int j = 0; j < kCount / 2; ++j) {
-        float& dot = dots[j / 2 * 4 + 2 * h + j % 2];
-        dot = fmaf(fabsf(first - static_cast<float>(j / 2 * 8 + j % 2)), slope, dot * factor);
+        for (int key = 3; key >= 0; --key)
+          append_carry(shares[key * kOwners / 4], words[key], minus_threshold);
       }
     }
+    transpose_among_lanes<kLanesApart>(shares);
+    Bits kept = 0;
+#pragma unroll
+    for (int owner = 0; owner < kOwners; ++owner) kept |= Bits{shares[owner]} << owner * kShare;
+    return kept;
   }
 
   /// Replaces what lies outside the band.
   __device__ __forceinline__ void hide(float (&dots)[kCount], int first_column, float hidden) const {
-    const Range seen[2] = {seen_from(0, first_column), seen_from(1, first_column)};
+    // A bit for each of the thread's elements of a row that lies before a column.
+    const auto bits_before = [](int column) {
+      return (uint64_t{1} << std::clamp((column >> 3) * 2 + std::min(column & 7, 2), 0, kCount / 2)) - 1;
+    };
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) dots[i] = seen[i % 4 / 2].holds(i / 4 * 8 + i % 2) ? dots[i] : hidden;
+    for (int h = 0; h < 2; ++h) {
+      const Range seen = seen_from(h, first_column);
+      const uint64_t bits = bits_before(seen.end) & ~bits_before(seen.begin);
+#pragma unroll
+      for (int j = 0; j < kCount / 2; ++j) {
+        float& dot = dots[j / 2 * 4 + 2 * h + j % 2];
+        dot = has_bit(bits, j) ? dot : hidden;
+      }
+    }
   }
 
   __device__ static Pair pair(int row, int column) {
@@ -255,13 +291,10 @@ class WarpScores {
 
   /// The columns that the thread's row h sees, counted from its first.
   [[nodiscard]] __device__ Range seen_from(int h, int first_column) const {
-    const Range seen = job_.band.keys_of<kModifies>(token_of(row_of(2 * h)));
-    const int origin = first_column + column_of(0);
+    const int lane = kRowsAreKeys ? lane_index() : static_cast<int>(unhoisted(threadIdx.x) % kWarpSize);
+    const Range seen = job_.band.keys_of<kModifies>(token_of(lane / 4 + 8 * h));
+    const int origin = first_column + lane % 4 * 2;
     return {seen.begin - origin, seen.end - origin};
-  }
-
-  [[nodiscard]] __device__ bool is_on_edge(int first_column) const {
-    return first_column < seen_by_all_.begin || first_column + kColumns > seen_by_all_.end;
   }
 
   [[nodiscard]] __device__ Bits same_segment_bits(int first_column) const {
@@ -287,7 +320,7 @@ class WarpScores {
   const Job& job_;
   Packing packing_;
   int warp_;
-  float dot_factor_;
+  float dot_factor_, factor_;
   Range seen_by_all_;  ///< the columns that need no more than factor()
 };
 

@@ -65,9 +65,11 @@ struct Loader {
   __device__ __forceinline__ void start_columns(Step step) const {
     const SharedJob& job = shared.job;
     const int head = kRowsAreKeys ? step.head : job.kv_head;
+    int channels = kIsFirst ? params.problem.d : params.problem.dvo;
+    // It never holds, but keeps ptxas from hoisting the copies' conditions, which would spill.
+    if (kShape.channels == 192 && job.sequence < 0) channels = 0;
     (kIsFirst ? shared.first : shared.second)
-        .template start_copy<kShape.threads()>(tokens_from(kIsFirst ? params.first : params.second,
-                                                           kIsFirst ? params.problem.d : params.problem.dvo,
+        .template start_copy<kShape.threads()>(tokens_from(kIsFirst ? params.first : params.second, channels,
                                                            job.sequence, head, job.band.kv, step.column));
   }
 
@@ -181,10 +183,10 @@ __device__ __forceinline__ void differentiate(const BackwardParams& params,
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         const auto own = scorer(slab);
-        if (own.caps()) own.cap(p[slab], step.column);
+        if (own.caps()) own.template cap<4>(p[slab], step.column);
 #pragma unroll
         for (int i = 0; i < kCount; ++i)
-          ds_factors[slab][i] = own.caps() ? problem.scale * own.cap_slope(p[slab][i]) : problem.scale;
+          ds_factors[slab][i] = late_scale(problem) * (own.caps() ? Tanh::slope(p[slab][i]) : 1);
       }
     }
     if (kShape.general || !(problem.scale > 0) || job.hides_any(step.column, kShape.columns)) {
@@ -196,17 +198,20 @@ __device__ __forceinline__ void differentiate(const BackwardParams& params,
     Weights<kDType, kSlabs, kShape.columns> p_weights, ds_weights;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      const uint32_t kept = kShape.general ? scorer(slab).kept_bits(step.head, step.column) : 0;
+      uint32_t kept = 0;
+      if constexpr (kShape.general) kept = scorer(slab).kept_bits(step.head, step.column);
       scores_to_p(p[slab], scorer(slab).factor(), minus_lse[slab], shared.minus_lse);
       if constexpr (kDs) {
         if constexpr (kShape.general) drop(ds[slab], kept);
         dp_to_ds(
             ds[slab], [&](int i) { return p[slab][i]; },
-            kShape.general ? problem.dropout.kept_factor : problem.scale, minus_d[slab], shared.minus_d);
+            kShape.general ? problem.dropout.kept_factor * early_scale(problem) : problem.scale,
+            minus_d[slab], shared.minus_d);
+        if constexpr (kShape.general && kPass == Pass::dq) {
+          if (params.results.dbias.present())
+            add_to_dbias(params.results, job, scorer(slab), step.column, p[slab], ds[slab], step.head);
+        }
         if constexpr (kShape.general) {
-          if (kPass == Pass::dq && params.results.dbias.present())
-            add_to_dbias(problem, params.results, job, scorer(slab), step.column, p[slab], ds[slab],
-                         step.head);
 #pragma unroll
           for (int i = 0; i < kCount; ++i) ds[slab][i] *= ds_factors[slab][i];
         }

@@ -81,7 +81,7 @@ __device__ __forceinline__ void attend(const ForwardParams& params, ForwardShare
     if (kShape.general || !(dot_factor > 0) || job.hides_any(column, kShape.columns)) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        if (scorer(slab).caps()) scorer(slab).cap(scores[slab], column);
+        if (scorer(slab).caps()) scorer(slab).template cap<4>(scores[slab], column);
         scorer(slab).apply(scores[slab], job.head, column);
       }
     }

@@ -63,7 +63,7 @@ __device__ __forceinline__ void for_each_job(const Problem& problem, const Sched
           schedule.division.packing.heads > 1;  // then the tile may end in rows of no query
       job = {next,
              next.head / problem.group,
-             next.first_column + next.steps * schedule.columns,
+             next.first_column + next.steps * schedule.columns.value,
              {last.begin, is_packed ? 0 : std::min(first.end, last.end)}};
     }
     __syncthreads();

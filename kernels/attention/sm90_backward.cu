@@ -46,11 +46,14 @@ constexpr PassShape kDq128 = {Pass::dq, {128, 128, 3, 2}};
 constexpr PassShape kDkDv128 = {Pass::dk_dv, {128, 64, 4, 4}};
 constexpr PassShape kDq192 = {Pass::dq, {192, 80, 2, 2, 128}};
 constexpr PassShape kDkDv192 = {Pass::dk_dv, {192, 32, 4, 4, 128}};
-constexpr PassShape kDq256 = {Pass::dq, {256, 48, 2, 2}};
-constexpr PassShape kDk256 = {Pass::dk, {256, 48, 2, 2}};
-constexpr PassShape kDv256 = {Pass::dv, {256, 80, 2, 2}};
 
-// Registers do not reach for both kinds of extras, nor for a cap.
+// At 256 channels, the tests for a cap, slopes and chunks cost too little to deserve instances without them.
+constexpr PassShape widest(Pass pass, int columns) {
+  return {pass,
+          {.channels = 256, .columns = columns, .first_stages = 2, .second_stages = 2, .modifies = true}};
+}
+
+// Registers do not reach for both kinds of extras.
 constexpr PassShape kModifyingAll64 = {
     Pass::all, {.channels = 64, .columns = 128, .first_stages = 3, .second_stages = 3, .modifies = true}};
 constexpr PassShape kPairsAll64 = {Pass::all,
@@ -80,9 +83,13 @@ bool prefers_two_passes(const Problem& problem, int channels) {
 template <DType kDType>
 Recipe recipe_for(const Problem& problem, bool in_one_pass) {
   const int channels = std::max(problem.d, problem.dvo);
+  if (channels > 128 && !has_pair_inputs(problem)) {
+    if (problem.d <= 192 && problem.dvo <= 128 && !has_modifiers(problem))
+      return recipe<kDType, kDq192, kDkDv192>();
+    return recipe<kDType, widest(Pass::dq, 48), widest(Pass::dk, 48), widest(Pass::dv, 80)>();
+  }
   if (has_extras(problem)) {
-    if (in_one_pass && channels <= 64 && !has_pair_inputs(problem) && !problem.modifiers.caps())
-      return recipe<kDType, kModifyingAll64>();
+    if (in_one_pass && channels <= 64 && !has_pair_inputs(problem)) return recipe<kDType, kModifyingAll64>();
     if (in_one_pass && channels <= 64 && !has_modifiers(problem)) return recipe<kDType, kPairsAll64>();
     if (in_one_pass) return recipe<kDType, general(Pass::all, 128, 64, 3)>();
     if (channels <= 128)
@@ -93,9 +100,7 @@ Recipe recipe_for(const Problem& problem, bool in_one_pass) {
   in_one_pass = in_one_pass && !prefers_two_passes(problem, channels);
   if (channels <= 64) return in_one_pass ? recipe<kDType, kAll64>() : recipe<kDType, kDq64, kDkDv64>();
   if (channels <= 96 && in_one_pass) return recipe<kDType, kAll96>();
-  if (channels <= 128) return in_one_pass ? recipe<kDType, kAll128>() : recipe<kDType, kDq128, kDkDv128>();
-  if (problem.d <= 192 && problem.dvo <= 128) return recipe<kDType, kDq192, kDkDv192>();
-  return recipe<kDType, kDq256, kDk256, kDv256>();
+  return in_one_pass ? recipe<kDType, kAll128>() : recipe<kDType, kDq128, kDkDv128>();
 }
 
 }  // namespace

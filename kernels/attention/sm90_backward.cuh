@@ -11,6 +11,7 @@
 #pragma once
 
 #include "attention/backward.cuh"
+#include "attention/dbias_blocks.cuh"
 #include "attention/sm90_bias.cuh"
 
 namespace karat::kernels::attention {
@@ -143,14 +144,30 @@ __device__ __forceinline__ void add_dq_part(float* target, float4* buffer, const
   }
 }
 
+/// Adds a warp's dS^T to DbiasBlocks.
+template <int kCount>
+__device__ __forceinline__ void add_to_blocks(const Problem& problem, const Strided& blocks, const Job& job,
+                                              int warp, int head, int column, const float (&ds)[kCount]) {
+  const int first_key = job.first_row + unhoisted(warp) * kWarpRows;
+  if (first_key >= problem.keys.longest) return;
+  float* first = &blocks.at<float>(job.sequence, head, first_key / DbiasBlocks::kKeys) +
+                 int64_t{column} * DbiasBlocks::kKeys;
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    if (2 * i >= problem.queries.longest - column) return;
+    atomicAdd(reinterpret_cast<float4*>(first) + i / 4 * kWarpSize + lane_index(),
+              {ds[i], ds[i + 1], ds[i + 2], ds[i + 3]});
+  }
+}
+
 template <DType kDType, Shape kShape, Pass kPass>
 __device__ __forceinline__ void compute_backward(const BackwardParams& params,
                                                  BackwardShared<kShape, kPass>& shared, int warp) {
   constexpr bool kRowsAreKeys = rows_are_keys(kPass);
   constexpr bool kDs = needs_ds(kPass);
   constexpr bool kDv = makes_dv(kPass);
-  constexpr bool kScalesLast = kShape.general || kShape.modifies;  // otherwise D has `scale` already
   constexpr int kCount = kShape.columns / 2;
+  constexpr int kFewestTerms = kShape.general && kPass != Pass::all ? 4 : 2;  // of a cap's polynomial
   const Problem& problem = params.work.problem;
   auto& control = shared.control;
   Reader residents(control.resident);
@@ -192,7 +209,8 @@ __device__ __forceinline__ void compute_backward(const BackwardParams& params,
       const int end = first_column + steps * kShape.columns;
 #pragma unroll 1
       for (int column = first_column; column < end; column += kShape.columns) {
-        const auto kept = kShape.general ? scorer.kept_bits(head, column) : 0;
+        typename decltype(scorer)::Bits kept = 0;
+        if constexpr (kShape.general) kept = scorer.kept_bits(head, column);
         float p[kCount], ds[kCount];
         const int stage = firsts.wait();
         const auto& first = shared.first[stage];
@@ -208,24 +226,25 @@ __device__ __forceinline__ void compute_backward(const BackwardParams& params,
           if constexpr (!kDv) seconds.release();
           if (kShape.general && problem.dropout.active) drop(ds, kept);
         };
-        if (kDs && kShape.general && scorer.caps()) {
+        const float dp_factor =
+            kShape.general ? problem.dropout.kept_factor * early_scale(problem) : problem.scale;
+        finish<kDs ? 1 : 0>(p);
+        if (kDs && scorer.caps()) {
           // No registers are left for the cap's derivative, so it joins dP before the scores become P.
+          scorer.template cap<kFewestTerms>(p, column);
+          sm90::pin(p);
           wait_for_dp();
-          sm90::pin(p);
-          scorer.cap(p, column);
-          dp_to_ds(
-              ds, [&](int i) { return scorer.cap_slope(p[i]); }, problem.dropout.kept_factor, minus_d,
-              queries.minus_d);
-          scorer.apply(p, head, column, [] {});  // with a cap there is no bias
-          scores_to_p(p, 1, minus_lse, queries.minus_lse);
-          sm90::pin(p);
+          dp_to_ds(ds, [&](int i) { return Tanh::slope(p[i]); }, dp_factor, minus_d, queries.minus_d);
+          scorer.apply_with(p, column, [&] {  // with a cap there is no bias
+            if (scorer.has_slopes()) scorer.alibi(head).add(p, column);
+          });
+          scores_to_p(p, scorer.factor(), minus_lse, queries.minus_lse);
 #pragma unroll
           for (int i = 0; i < kCount; ++i) ds[i] *= p[i];
         } else {
-          finish<kDs ? 1 : 0>(p);
-          if (!kDs && scorer.caps()) scorer.cap(p, column);
+          if (!kDs && scorer.caps()) scorer.template cap<kFewestTerms>(p, column);
           if constexpr (kShape.general) {
-            shared.bias[stage].apply(scorer, p, params.bias, warp, head, column);
+            shared.bias[stage].apply(scorer, p, params.bias, unhoisted(warp), head, column);
           } else {
             scorer.apply(p, head, column);
           }
@@ -234,25 +253,30 @@ __device__ __forceinline__ void compute_backward(const BackwardParams& params,
           if constexpr (kDs) {
             seconds.stop_hoisting();
             wait_for_dp();
-            dp_to_ds(
-                ds, [&](int i) { return p[i]; }, kScalesLast ? problem.dropout.kept_factor : problem.scale,
-                minus_d, queries.minus_d);
+            dp_to_ds(ds, [&](int i) { return p[i]; }, dp_factor, minus_d, queries.minus_d);
           }
         }
 
         Weights<kDType, kShape.columns> p_weights, ds_weights;
-        if constexpr (kDs && !kScalesLast) ds_weights.set(ds);
+        if constexpr (kDs && !kShape.general) ds_weights.set(ds);
         if constexpr (kDv) {
           if (kShape.general && problem.dropout.active) drop(p, kept);
           p_weights.set(p);
         }
-        if constexpr (kShape.general && (kPass == Pass::dq || kPass == Pass::all)) {
-          if (params.results.dbias.present())
-            add_to_dbias(problem, params.results, job, scorer, column, p, ds, head);
-        }
-        if constexpr (kDs && kScalesLast) {
+        if constexpr (kDs && kShape.general) {
+          if (scorer.has_bias()) {
+            if constexpr (kPass == Pass::dq) {
+              add_to_dbias(params.results, job, scorer, column, p, ds, head);
+            } else if constexpr (kPass == Pass::all) {
+              if (params.results.shares_dbias) {
+                add_to_blocks(problem, params.results.dbias, job, warp, head, column, ds);
+              } else {
+                shared.bias[stage].template keep_gradient<kDType>(ds, unhoisted(warp));
+              }
+            }
 #pragma unroll
-          for (float& value : ds) value *= problem.scale;
+            for (float& value : ds) value *= late_scale(problem);
+          }
           ds_weights.set(ds);
         }
 
@@ -269,6 +293,10 @@ __device__ __forceinline__ void compute_backward(const BackwardParams& params,
           start_dq_part<kDType>(part, shared.ds, resident[0], warp);
           start_sums(ds_sums, ds_weights, first);
           turns.pass();
+          if constexpr (kShape.general) {
+            if (scorer.has_bias() && !params.results.shares_dbias)
+              shared.bias[stage].store_gradient(problem, params.results.dbias, job, warp, head, column);
+          }
           finish<1>(part);
           seconds.release();
           float* target =

@@ -23,6 +23,21 @@ struct BiasMap {
   }
 };
 
+/// widen_pair, but with f16 halves that need not be moved first.
+template <DType kDType>
+__device__ __forceinline__ float2 widen_bias(uint32_t word) {
+  return kDType == DType::f16 ? __half22float2(reinterpret_cast<const __half2&>(word))
+                              : widen_pair(word, kDType);
+}
+
+/// sm90::store_four_matrices for their transposes.
+__device__ inline void store_four_transposed(void* row, const uint32_t (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   sm90::shared_address(row)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 template <Shape kShape, bool kRowsAreKeys>
 struct BiasTile {
   static constexpr int kQueries = kRowsAreKeys ? kShape.columns : kShape.rows();
@@ -47,30 +62,70 @@ struct BiasTile {
   template <DType kDType, int kColumns, bool kModifies>
   __device__ __forceinline__ void apply(
       const WarpScores<kDType, kColumns, true, kRowsAreKeys, kModifies>& scorer, float (&dots)[kColumns / 2],
-      const BiasMap& bias, int warp, int head, int column) const {
-    scorer.apply(dots, head, column, [&] {
+      const BiasMap& bias, int warp, int head, int column) {
+    scorer.apply_with(dots, column, [&] {
+      if (scorer.has_slopes()) scorer.alibi(head).add(dots, column);
+      if (!scorer.has_bias()) return;
       if constexpr (kDType == DType::f16 && !kRowsAreKeys) {
         if (!bias.is_loaded) return scorer.template add_bias_as<DType::f32>(dots, head, column);
       }
-      const int matrix = lane_index() / 8;
+      const float factor = scorer.bias_factor();
 #pragma unroll
       for (int slice = 0; slice < kColumns / 16; ++slice) {
-        const int row = warp * kWarpRows + matrix % 2 * 8;
-        const int first = slice * 16 + matrix / 2 * 8;
-        const int query = (kRowsAreKeys ? first : row) + lane_index() % 8;
-        const int key = kRowsAreKeys ? row : first;
         uint32_t words[4];
-        sm90::load_four_matrices<kRowsAreKeys>(
-            words, tile.boxes[key / kBoxChannels] + sm90::swizzled_offset(query, key % kBoxChannels * 2));
+        sm90::load_four_matrices<kRowsAreKeys>(words, matrix_row(warp, slice));
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const float2 terms = widen_pair(words[i], kDType);
+          const float2 terms = widen_bias<kDType>(words[i]);
           float* pair = dots + 8 * slice + 2 * i;
-          pair[0] = scorer.biased(pair[0], terms.x);
-          pair[1] = scorer.biased(pair[1], terms.y);
+          pair[0] = fmaf(terms.x, factor, pair[0]);
+          pair[1] = fmaf(terms.y, factor, pair[1]);
         }
       }
     });
+  }
+
+  /// Puts a warp's dS^T where its bias was. A fence has to come before the stage is released.
+  template <DType kDType, int kCount>
+  __device__ __forceinline__ void keep_gradient(const float (&ds)[kCount], int warp) {
+    static_assert(kRowsAreKeys);
+#pragma unroll
+    for (int slice = 0; slice < kCount / 8; ++slice) {
+      uint32_t words[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        words[i] = narrow_pair(ds[8 * slice + 2 * i], ds[8 * slice + 2 * i + 1], kDType);
+      store_four_transposed(matrix_row(warp, slice), words);
+    }
+  }
+
+  /// Once all warps have done that, each stores some whole rows of the tile.
+  __device__ __forceinline__ void store_gradient(const Problem& problem, const Strided& dbias, const Job& job,
+                                                 int warp, int head, int column) {
+    const int query = 2 * unhoisted(warp) + lane_index() / 16;
+    const int key = lane_index() % 16 * 8;
+    const int queries =
+        job.first_row + key < problem.keys.longest ? problem.queries.longest - column - query : 0;
+    auto* target = &dbias.at<uint16_t>(job.sequence, head, column + query) + job.first_row + key;
+    const char* source = place(query, key);
+#pragma unroll
+    for (int first = 0; first < kQueries; first += 16, target += 16 * dbias.strides[2]) {
+      const uint4 eight = *reinterpret_cast<const uint4*>(source + first * sm90::kSwizzleBytes);
+      if (first < queries) *reinterpret_cast<uint4*>(target) = eight;
+    }
+  }
+
+ private:
+  __device__ char* place(int query, int key) {
+    return tile.boxes[key / kBoxChannels] + sm90::swizzled_offset(query, key % kBoxChannels * 2);
+  }
+
+  /// The row that this lane names, among the four matrices of a warp's 16 columns.
+  __device__ char* matrix_row(int warp, int slice) {
+    const int matrix = lane_index() / 8;
+    const int row = warp * kWarpRows + matrix % 2 * 8;
+    const int first = slice * 16 + matrix / 2 * 8;
+    return place((kRowsAreKeys ? first : row) + lane_index() % 8, kRowsAreKeys ? row : first);
   }
 };
 

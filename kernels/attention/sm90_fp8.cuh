@@ -62,7 +62,7 @@ __device__ __forceinline__ void store_e4m3_o(const Problem& problem, const Divis
         }
         words[i] = narrow_to_e4m3(four[0] * scale, four[1] * scale, four[2] * scale, four[3] * scale);
       }
-      transpose_in_quad(words);
+      transpose_among_lanes(words);
       if (!row.exists || 8 * j + first >= problem.dvo) continue;
       *reinterpret_cast<uint4*>(target + 8 * j + first) = {
           __byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),

@@ -29,10 +29,14 @@ struct Shape {
   bool latent = false;
   bool takes_turns = true;
   bool rows_in_registers = false;  ///< forward only
+  bool widens_values = false;      ///< FP8 forward only: V and P are f16
   bool waits_after_softmax =
       true;  ///< forward only: for P V. Otherwise ptxas mixes the softmax with the rescaling.
 
   [[nodiscard]] constexpr int rows() const { return (latent ? 1 : consumers) * kGroupRows; }
+  /// Forward only: whether a job's first step goes with the last P V of the one before. Its rows have to be
+  /// there.
+  [[nodiscard]] constexpr bool chains_jobs() const { return resident_stages > 1 || rows_in_registers; }
   [[nodiscard]] constexpr int threads() const { return (consumers + 1) * sm90::kWarpgroupSize; }
 };
 
@@ -108,9 +112,10 @@ class Reader {
 
 template <Shape kShape>
 struct Control {
-  /// Consumers still read a job after releasing its tiles, so there are more of these than resident stages.
-  static constexpr int kJobs = 4;
-  static_assert(kJobs >= kShape.resident_stages + 2);
+  /// Consumers still read a job after releasing the next one's tiles, so there are more of these than
+  /// resident stages.
+  static constexpr int kJobs = 8;
+  static_assert(kJobs >= kShape.resident_stages + 3);
 
   Ring<kShape.resident_stages> resident;
   Ring<kShape.first_stages> first;
@@ -158,9 +163,10 @@ struct Work {
   unsigned* taken;  ///< counts the jobs after each block's first; null if they are dealt out in turn
 };
 
-/// Each round goes through the blocks the other way, which evens out jobs that come longest first.
-__device__ inline int index_in_next_round(int index) {
-  return static_cast<int>(2 * (index / gridDim.x + 1) * gridDim.x) - 1 - index;
+/// The job that a block takes in a round. Each round goes through the blocks the other way, which evens out
+/// jobs that come longest first.
+__device__ inline int index_in_round(int round) {
+  return static_cast<int>(round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x));
 }
 
 /// The loading warp. All its lanes make every call.
@@ -172,32 +178,32 @@ class Loader {
 
   /// For each job of this block, loads its rows from `maps` into a stage of `resident`, and calls
   /// `load_columns(job)`.
-  template <bool kClean, class RowTile, int kResidents, class LoadColumns>
+  template <bool kClean, int kPacked = 1, class RowTile, int kResidents, class LoadColumns>
   __device__ __forceinline__ void for_each_job(RowTile (&resident)[kShape.resident_stages][kResidents],
                                                const CUtensorMap* maps, const Side& side,
                                                const LoadColumns& load_columns) {
     int count = 0;
-    for (int index = static_cast<int>(blockIdx.x); index < work_.schedule.jobs; index = next_index(index)) {
+    for (int round = 0, index = index_in_round(0); index < work_.schedule.jobs; index = next_index(++round)) {
       // Every consumer has left the job that was in this place: it has released a later one.
       Job& job = control_.jobs[count % Control<kShape>::kJobs];
       if (lane_index() == 0) job = work_.schedule.template job<kShape.modifies>(work_.problem, index);
       __syncwarp();
       if (job.steps == 0) continue;
-      if (kShape.resident_stages == 1 && lane_index() == 0) {
+      if (kShape.resident_stages == 1 && count > 0 && lane_index() == 0) {
         // The load has to wait until the job before is all but over.
 #pragma unroll 1
         for (int box = 0; box < kResidents * RowTile::kBoxes; ++box) {
           sm90::prefetch_box(maps[box / RowTile::kBoxes],
                              {side.thd ? 0 : job.sequence, job.band.q.first_slot + job.first_row, job.head,
-                              box % RowTile::kBoxes * kBoxChannels});
+                              box % RowTile::kBoxes * kBoxChannels * kPacked});
         }
       }
       const int stage = resident_.acquire();
 #pragma unroll 1
       for (int i = 0; i < kResidents; ++i) {
-        load<kClean>(resident[stage][i], control_.resident.full[stage], maps[i], side, job.sequence, job.head,
-                     job.band.q, job.first_row,
-                     work_.schedule.tiling.rows * work_.schedule.division.packing.heads);
+        load<kClean, kPacked>(resident[stage][i], control_.resident.full[stage], maps[i], side, job.sequence,
+                              job.head, job.band.q, job.first_row,
+                              work_.schedule.tiling.rows * work_.schedule.division.packing.heads);
       }
       load_columns(job);
       ++count;
@@ -210,8 +216,8 @@ class Loader {
 
   /// Loads tokens from `first` on. TMA fills what lies outside the tensor with zeros, but past the end of a
   /// shorter sequence lies anything. With kClean that becomes zeros too, since 0 times NaN is NaN.
-  /// The map's boxes have `box_rows` rows.
-  template <bool kClean, int kRows, int kChannels>
+  /// The map's boxes have `box_rows` rows, and kPacked of its channels count as one in the tile.
+  template <bool kClean, int kPacked = 1, int kRows, int kChannels>
   __device__ __forceinline__ void load(Tile<kRows, kChannels>& tile, Barrier& full, const CUtensorMap& map,
                                        const Side& side, int sequence, int head, const Tokens& tokens,
                                        int first, int box_rows = kRows) {
@@ -222,9 +228,10 @@ class Loader {
       barrier.arrive_expecting(box_rows * (sizeof tile / kRows));
 #pragma unroll
       for (int box = 0; box < tile.kBoxes; ++box) {
-        sm90::load_box(tile.boxes[box], map,
-                       {side.thd ? 0 : sequence, tokens.first_slot + first, head, box * kBoxChannels},
-                       barrier);
+        sm90::load_box(
+            tile.boxes[box], map,
+            {side.thd ? 0 : sequence, tokens.first_slot + first, head, box * kBoxChannels * kPacked},
+            barrier);
       }
     }
     if (!cleans) return;
@@ -242,8 +249,8 @@ class Loader {
   }
 
  private:
-  __device__ int next_index(int index) const {
-    if (work_.taken == nullptr) return index_in_next_round(index);
+  __device__ int next_index(int round) const {
+    if (work_.taken == nullptr) return index_in_round(round);
     const unsigned taken = lane_index() == 0 ? atomicAdd(work_.taken, 1U) : 0;
     return static_cast<int>(gridDim.x + __shfl_sync(kWholeWarp, taken, 0));
   }

@@ -101,15 +101,18 @@ __device__ __forceinline__ void start_dots(float (&dots)[kColumns / 2],
   sm90::wgmma_commit();
 }
 
-/// Starts one group of wgmmas: sums[r] += the sum over c of weights[r, c] * columns[c].
+/// Starts one group of wgmmas: sums[r] += the sum over c of weights[r, c] * columns[c]. It is = without
+/// `accumulate`.
 template <DType kDType, int kColumns, int kChannels>
 __device__ __forceinline__ void start_sums(float (&sums)[kChannels / 2],
                                            const Weights<kDType, kColumns>& weights,
-                                           const Tile<kColumns, kChannels>& columns) {
+                                           const Tile<kColumns, kChannels>& columns, int accumulate = 1) {
   sm90::wgmma_fence();
 #pragma unroll
-  for (int slice = 0; slice < kColumns / 16; ++slice)
-    sm90::wgmma<kDType, Major::mn>(sums, weights.slices[slice], columns.over_rows(slice), 1);
+  for (int slice = 0; slice < kColumns / 16; ++slice) {
+    sm90::wgmma<kDType, Major::mn>(sums, weights.slices[slice], columns.over_rows(slice),
+                                   slice == 0 ? accumulate : 1);
+  }
   sm90::wgmma_commit();
 }
 

@@ -81,7 +81,7 @@ inline bool has_pair_inputs(const Problem& problem) {
 
 /// Sinks are none of these: every kernel takes them.
 inline bool has_modifiers(const Problem& problem) {
-  return problem.modifiers.change_scores() || problem.chunk > 0;
+  return problem.modifiers.change_scores() || problem.chunk.value > 0;
 }
 
 /// Whether no plain instance takes the problem.

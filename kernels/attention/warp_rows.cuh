@@ -32,20 +32,29 @@ __device__ __forceinline__ T unhoisted(T value) {
   return value;
 }
 
-/// Transposes a 4 x 4 matrix of which each of four neighbouring lanes holds a row.
-__device__ __forceinline__ void transpose_in_quad(uint32_t (&words)[4]) {
+/// Transposes a square matrix whose rows are held by lanes that lie kApart apart.
+template <int kApart = 1, int kSide>
+__device__ __forceinline__ void transpose_among_lanes(uint32_t (&words)[kSide]) {
 #pragma unroll
-  for (int distance = 1; distance <= 2; distance *= 2) {
-    const bool is_upper = (lane_index() & distance) != 0;
+  for (int distance = 1; distance < kSide; distance *= 2) {
+    const bool is_upper = (lane_index() & distance * kApart) != 0;
 #pragma unroll
-    for (int low = 0; low < 4; ++low) {
+    for (int low = 0; low < kSide; ++low) {
       if ((low & distance) != 0) continue;
       const int high = low + distance;
-      const uint32_t got = __shfl_xor_sync(kWholeWarp, is_upper ? words[low] : words[high], distance);
+      const uint32_t got =
+          __shfl_xor_sync(kWholeWarp, is_upper ? words[low] : words[high], distance * kApart);
       words[low] = is_upper ? got : words[low];
       words[high] = is_upper ? words[high] : got;
     }
   }
+}
+
+/// The largest value among the four lanes that share a row.
+template <class T>
+__device__ T highest_in_row(T value) {
+  value = max(value, __shfl_xor_sync(kWholeWarp, value, 1));
+  return max(value, __shfl_xor_sync(kWholeWarp, value, 2));
 }
 
 /// Where a row of a result goes. The tensor has aligned rows of the kernel's dtype, or of f32.
@@ -58,29 +67,32 @@ struct RowTarget {
 template <DType kDType, int kCount, class TargetOf>
 __device__ __forceinline__ void store_rows(const Strided& tensor, const TargetOf& target_of,
                                            const float (&sums)[kCount], const float (&factors)[2]) {
+  const RowTarget targets[2] = {target_of(row_of(0)), target_of(row_of(2))};
+  const auto pair = [&](int j, int h) {
+    return float2{sums[4 * j + 2 * h] * factors[h], sums[4 * j + 2 * h + 1] * factors[h]};
+  };
+  if (tensor.dtype == DType::f32) {
 #pragma unroll
-  for (int h = 0; h < 2; ++h) {
-    const auto [start, channels] = target_of(row_of(2 * h));
-    const auto pair = [&](int j) {
-      return float2{sums[4 * j + 2 * h] * factors[h], sums[4 * j + 2 * h + 1] * factors[h]};
-    };
-    if (tensor.dtype == DType::f32) {
-      float* row = static_cast<float*>(tensor.data) + start + column_of(0);
+    for (int h = 0; h < 2; ++h) {
+      float* row = static_cast<float*>(tensor.data) + targets[h].start + column_of(0);
 #pragma unroll
       for (int j = 0; j < kCount / 4; ++j) {
-        if (8 * j < channels - column_of(0)) *reinterpret_cast<float2*>(row + 8 * j) = pair(j);
+        if (8 * j < targets[h].channels - column_of(0)) *reinterpret_cast<float2*>(row + 8 * j) = pair(j, h);
       }
-      continue;
     }
-    const int first = lane_index() % 4 * 8;
-    uint16_t* row = static_cast<uint16_t*>(tensor.data) + start + first;
+    return;
+  }
+  const int first = lane_index() % 4 * 8;
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    uint16_t* row = static_cast<uint16_t*>(tensor.data) + targets[h].start + first;
 #pragma unroll
     for (int j = 0; j < kCount / 4; j += 4) {
       uint32_t words[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) words[i] = narrow_pair(pair(j + i).x, pair(j + i).y, kDType);
-      transpose_in_quad(words);
-      if (8 * j < channels - first)
+      for (int i = 0; i < 4; ++i) words[i] = narrow_pair(pair(j + i, h).x, pair(j + i, h).y, kDType);
+      transpose_among_lanes(words);
+      if (8 * j < targets[h].channels - first)
         *reinterpret_cast<uint4*>(row + 8 * j) = {words[0], words[1], words[2], words[3]};
     }
   }

@@ -2,8 +2,9 @@
 //
 // Pages may be as small as one token, which is too little for TMA. So the whole first warpgroup loads, by
 // cp.async: each warp takes a quarter of a tile's rows, a lane looks up one of those, and eight lanes copy
-// each of its boxes. Rows that do not exist become zeros. A stage's `full` barrier waits for the copies of
-// all 128 threads. The query heads of a group share every tile, so a decoding sequence reads its keys once.
+// each of its boxes. Rows that do not exist become zeros. Only where pages are whole runs of kBoxRows tokens
+// do full tiles of keys and values come by TMA. A stage's `full` barrier waits for all 128 threads. The query
+// heads of a group share every tile, so a decoding sequence reads its keys once.
 //
 // In MLA a tile is 64 rows, and its 512 sums do not fit one warpgroup. Both compute the same scores, and each
 // adds up half the values, which it finds in the tile of keys.
@@ -20,11 +21,14 @@ using decode::PagedCall;
 
 constexpr int kLoaders = sm90::kWarpgroupSize;
 constexpr int kLoadersBarrier = 4;  ///< after those of Turns
+constexpr int kBoxRows = 16;
 constexpr int kLatentChannels = 512;
 constexpr int kPositionalChannels = kBoxChannels;
 
 struct PagedParams {
-  Work work;  ///< its k and v are [kv_head, page, slot, channel]
+  CUtensorMap k, v;
+  bool has_boxes;  ///< whether those maps are there
+  Work work;       ///< its k and v are [kv_head, page, slot, channel]
   ForwardResults results;
   decode::PageTable table;
   Strided q_pe, kpe;
@@ -78,11 +82,11 @@ class PagedLoader {
         values_(shared.control.second) {}
 
   __device__ __forceinline__ void run() {
-    int index = static_cast<int>(blockIdx.x);
+    int round = 0;
     for (int count = 0;; ++count) {
       // Every consumer has left the job that was in this place, and every loader the one before.
       Job& job = shared_.control.jobs[count % Control<kShape>::kJobs];
-      if (threadIdx.x == 0) take_job(job, index, count == 0);
+      if (threadIdx.x == 0) take_job(job, round);
       sm90::sync_named(kLoadersBarrier, kLoaders);
       if (job.steps == 0) break;
       load(job);
@@ -94,15 +98,15 @@ class PagedLoader {
 
  private:
   /// The block's next job that has rows, or one without steps.
-  __device__ __forceinline__ void take_job(Job& job, int& index, bool is_first) const {
+  __device__ __forceinline__ void take_job(Job& job, int& round) const {
     const Work& work = params_.work;
     const auto sequence_of = [&](int sequence) {
       return problem_.sequence(problem_.queries.tokens(sequence), params_.table.tokens(sequence));
     };
-    for (job.steps = 0; job.steps == 0; is_first = false) {
-      if (!is_first)
-        index = work.taken != nullptr ? static_cast<int>(gridDim.x + atomicAdd(work.taken, 1U))
-                                      : index_in_next_round(index);
+    for (job.steps = 0; job.steps == 0; ++round) {
+      const int index = round > 0 && work.taken != nullptr
+                            ? static_cast<int>(gridDim.x + atomicAdd(work.taken, 1U))
+                            : index_in_round(round);
       if (index >= work.schedule.jobs) return;
       job = work.schedule.job<true>(problem_, index, sequence_of);
     }
@@ -149,39 +153,73 @@ class PagedLoader {
     return token.entry >= 0 ? vector_at(pages, kv_head, place.page, place.slot) : nullptr;
   }
 
-  __device__ __forceinline__ Token load_keys(const Job& job, unsigned kv_head, int step) {
+  /// Loads a full tile by TMA. The lanes that look up the first row of a box load it.
+  template <int kChannels>
+  __device__ __forceinline__ void load_boxes(Tile<kShape.columns, kChannels>& tile, Barrier& full,
+                                             const CUtensorMap& map, int kv_head, Token token) const {
     const int row = own_row<kShape.columns>();
-    const int key = job.first_column + step * kShape.columns + row;
-    const bool exists = row < kShape.columns && key < job.band.kv.length;
-    const auto [entry, within] = params_.table.look_up(job.sequence, job.band.kv.first_slot, key);
-    const Token token = {exists ? __ldg(entry) : -1, within};
+    if (row == kShape.columns || row % kBoxRows != 0) return full.arrive();
+    full.arrive_expecting(sizeof tile / (kShape.columns / kBoxRows));
+#pragma unroll
+    for (int box = 0; box < tile.kBoxes; ++box) {
+      sm90::load_box(tile.boxes[box] + row * sm90::kSwizzleBytes, map,
+                     {kv_head, token.entry, static_cast<int>(token.within), box * kBoxChannels}, full);
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Token look_up(const Job& job, int first_key) const {
+    const int row = own_row<kShape.columns>();
+    const auto [entry, within] = params_.table.look_up(job.sequence, job.band.kv.first_slot, first_key + row);
+    return {row < kShape.columns && first_key + row < job.band.kv.length ? __ldg(entry) : -1, within};
+  }
+
+  [[nodiscard]] __device__ bool comes_in_boxes(const Job& job, int first_key) const {
+    return !kShape.latent && params_.has_boxes && first_key + kShape.columns <= job.band.kv.length;
+  }
+
+  __device__ __forceinline__ void load_keys(const Job& job, int kv_head, int first_key, Token token) {
     const int stage = keys_.acquire();
+    Barrier& full = shared_.control.first.full[stage];
+    if (comes_in_boxes(job, first_key)) return load_boxes(shared_.k[stage], full, params_.k, kv_head, token);
     gather_vectors(shared_.k[stage], problem_.k, params_.kpe,
                    [&](const Strided& pages) { return locate(pages, kv_head, token); });
     if constexpr (kShape.latent) {
-      if (params_.is_sparse && row < kShape.columns)
-        sm80::copy_float(reinterpret_cast<float*>(shared_.entries[stage])[row], entry, exists);
+      if (const int row = own_row<kShape.columns>(); params_.is_sparse && row < kShape.columns) {
+        sm80::copy_float(reinterpret_cast<float*>(shared_.entries[stage])[row],
+                         params_.table.look_up(job.sequence, job.band.kv.first_slot, first_key + row).entry,
+                         first_key + row < job.band.kv.length);
+      }
     }
-    shared_.control.first.full[stage].arrive_after_copies();
-    return token;
+    full.arrive_after_copies();
   }
 
-  __device__ __forceinline__ void load_values(unsigned kv_head, Token token) {
+  __device__ __forceinline__ void load_values(const Job& job, int kv_head, int first_key, Token token) {
     if constexpr (!kShape.latent) {
       const int stage = values_.acquire();
+      Barrier& full = shared_.control.second.full[stage];
+      if (comes_in_boxes(job, first_key))
+        return load_boxes(shared_.v[stage], full, params_.v, kv_head, token);
       gather<0, kShape.value_channels / kBoxChannels>(shared_.v[stage], locate(problem_.v, kv_head, token),
                                                       problem_.dvo);
-      shared_.control.second.full[stage].arrive_after_copies();
+      full.arrive_after_copies();
     }
   }
 
+  /// In the order in which the consumers need the tiles, with the table read a step ahead.
   __device__ __forceinline__ void load(const Job& job) {
-    const unsigned kv_head = job.head / problem_.group;
+    const int kv_head = params_.work.schedule.group.into(job.head).quotient;
+    // Without chained jobs the queries' stage is the last to come free, so some keys go first.
+    const int queries_step = kShape.chains_jobs() ? 0 : std::min(job.steps, kShape.latent ? 2 : 1);
+    Token previous = {}, token = look_up(job, job.first_column);
 #pragma unroll 1
-    for (int step = 0; step < job.steps; ++step) {
-      load_values(kv_head, load_keys(job, kv_head, step));
-      // The queries' stage may be the last to come free, so some keys go first.
-      if (step == (kShape.latent ? std::min(job.steps - 1, 1) : 0)) load_queries(job);
+    for (int step = 0; step <= job.steps; ++step) {
+      const int first_key = job.first_column + step * kShape.columns;
+      if (step == queries_step) load_queries(job);
+      if (step < job.steps) load_keys(job, kv_head, first_key, token);
+      const Token next = look_up(job, first_key + kShape.columns);
+      if (step > 0) load_values(job, kv_head, first_key - kShape.columns, previous);
+      previous = token;
+      token = next;
     }
   }
 
@@ -359,6 +397,11 @@ void run_hopper_tiles(const PagedCall& call, const Launch& launch) {
     params.q_pe = Strided::of(by_sequence(call, call.q_pe));
     params.kpe = Strided::of(call.kpe);
     params.dr = static_cast<int>(call.kpe.shape[3]);
+  } else if (!call.is_sparse() && call.k.size() > 0 && call.k.shape[2] % kBoxRows == 0 &&
+             is_addressable(call.k) && is_addressable(call.v)) {
+    params.k = make_token_map(call.k, kBoxRows, kBoxRows);
+    params.v = make_token_map(call.v, kBoxRows, kBoxRows);
+    params.has_boxes = true;
   }
   plan.instance.launch(params, plan.problem, plan.division, plan.counter, launch);
   if (plan.division.parts > 1) merge_parts(plan.problem, plan.parts, plan.whole, launch);

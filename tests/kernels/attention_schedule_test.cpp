@@ -96,7 +96,7 @@ std::map<std::array<int, 4>, int> count_pairs(const Problem& problem, const Sche
     const Job job = schedule.job(problem, index);
     const int first_head = schedule.rows_are_keys ? job.result_head * members : job.head;
     for (int row = job.first_row; row < job.first_row + schedule.tiling.rows; ++row) {
-      for (int column = job.first_column; column < job.first_column + job.steps * schedule.columns;
+      for (int column = job.first_column; column < job.first_column + job.steps * schedule.columns.value;
            ++column) {
         if (!job.band.keys_of(row).holds(column)) continue;
         for (int head = first_head; head < first_head + members; ++head)
@@ -127,7 +127,8 @@ TEST(AttentionSchedule, MeetsEachVisiblePairOnceAndWritesEveryRow) {
     const Division division = {static_cast<int>(1 + seed / 2 % (rows_are_keys ? 2 : 3)),
                                Packing::of(seed % 8 == 1 ? 2 : 1)};
     Schedule schedule = Schedule::of(problem, rows_are_keys, 16, 12, division);
-    schedule.section = std::min<int>(1 + seed % 5, schedule.lanes);
+    schedule.cut(1 + seed % 5, seed % 7);
+    schedule.by_head = !problem.queries.thd && seed % 3 == 0;
 
     std::map<std::array<int, 4>, int> visible;
     for (int pair = 0; pair < made.b * kLongest * kLongest; ++pair) {
@@ -138,6 +139,16 @@ TEST(AttentionSchedule, MeetsEachVisiblePairOnceAndWritesEveryRow) {
     EXPECT_EQ(
         count_results(problem, schedule),
         (rows_are_keys ? made.kv.totals.back() * kKvHeads : made.q.totals.back() * kHeads) * division.parts);
+  }
+}
+
+TEST(AttentionSchedule, DividesExactly) {
+  for (const int divisor : {1, 2, 3, 7, 176, 65537, 1 << 30, INT32_MAX}) {
+    for (const int x : {0, 1, divisor - 1, divisor, INT32_MAX / divisor * divisor - 1, INT32_MAX}) {
+      const auto [quotient, remainder] = SmallDivisor(divisor).into(x);
+      ASSERT_EQ(quotient, x / divisor);
+      ASSERT_EQ(remainder, x % divisor);
+    }
   }
 }
 
@@ -161,7 +172,7 @@ TEST(AttentionSchedule, DividesOnlyWhatLeavesTheGpuIdle) {
 }
 
 TEST(AttentionProblem, PhiloxGivesThePublishedWords) {
-  const uint4 words = philox4x32_10({0, 0, 0, 0}, 0, 0);
+  const uint4 words = philox4x32_10({0, 0, 0, 0}, PhiloxKey::of(0));
   EXPECT_THAT((std::array{words.x, words.y, words.z, words.w}),
               ::testing::ElementsAre(0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8));
 }
