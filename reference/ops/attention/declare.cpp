@@ -234,12 +234,16 @@ Names attention_golden_cases() {
       "values=normal:16"};
 }
 
-Names attention_bench_cases() {
+Names attention_bench_cases(std::string_view op) {
   Names lines;
   for (const std::string shape :
        {"b=4 h=32 sq=4096 d=64", "b=4 h=16 sq=4096 d=128", "h=16 sq=16384 d=128", "b=4 h=8 sq=4096 d=256"}) {
     lines.push_back(shape + " dtype=bf16");
     lines.push_back(shape + " dtype=bf16 mask=causal");
+  }
+  for (const std::string option : {" soft_cap=50", " slopes.present=true"}) {
+    const std::string plain = "b=2 h=16 sq=2048 d=128 dtype=bf16 mask=causal";
+    lines.push_back(fmt::format("{}{} vs {} {}", plain, option, op, plain));
   }
   return lines;
 }
@@ -285,7 +289,7 @@ Op declare_attention_fwd() {
                        // Dropout removes the weight of a hidden NaN, and the sum of the weights keeps it.
                        "b=2 h=4 hk=1 sq=2 d=2 dvo=1 tq=3 tkv=2 format=thd bias_type=pre_scale bias_h=1 "
                        "dropout=0.9 values=special_runs:95799"},
-      .bench_cases = attention_bench_cases(),
+      .bench_cases = attention_bench_cases("attention_fwd"),
       .model_cases = attention_model_cases(),
       .signature = split_words(
           fmt::format("q k v {} o_scale qkv_scale_inv kv_scale_inv sinks slopes", kOptionalInputs)),
@@ -315,7 +319,7 @@ Op declare_attention_bwd() {
       .verify_cases = {"sq=256 skv=384 d=64 dtype=bf16 values=normal:2",
                        "h=2 hk=1 sq=3 skv=2051 d=128 mask=causal_bottom_right values=outliers:3",
                        "sq=4099 skv=5 d=64 dtype=bf16 mask=padding values=normal:5"},
-      .bench_cases = attention_bench_cases(),
+      .bench_cases = attention_bench_cases("attention_bwd"),
       .model_cases = attention_model_cases(),
       .forward = "attention_fwd",
       .signature =

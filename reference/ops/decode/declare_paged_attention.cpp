@@ -166,8 +166,8 @@ Op declare_paged_attention() {
            "values=special:64413"},
       .bench_cases = {llama + "batch=32 pages=16384 max_pages=512 lengths.values=full",
                       llama + "pages=8192 max_pages=8192 lengths.values=full",
-                      llama +
-                          "varlen=true batch=4 tq=16384 pages=1024 max_pages=256 kv_layout=nhd values=full"},
+                      llama + "varlen=true batch=2 tq=4096 pages=256 max_pages=128 kv_layout=nhd values=full "
+                              "vs attention_fwd b=2 h=32 hk=8 sq=2048 d=128 dtype=bf16 mask=causal"},
       .model_cases =
           {{"Llama 3 8B, 16 sequences of up to 8192 tokens", llama + "batch=16 pages=4096 max_pages=512"},
            {"Llama 3 70B with an FP8 cache",
