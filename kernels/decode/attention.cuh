@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cfloat>
+#include <numbers>
 
 #include "decode/operand.cuh"
 #include "decode/page_table.cuh"
@@ -19,10 +20,16 @@ struct alignas(8) Statistics {
   float sum;
 };
 
-/// Where one query's partial results are.
-struct Ranges {
-  int64_t first_slot;
-  int64_t count;  ///< 0 if its keys were not cut, and its result is already stored
+__device__ __forceinline__ float fast_exp(float x) { return exp2_flushing(x * std::numbers::log2e_v<float>); }
+
+__device__ __forceinline__ void add_scaled(float4& sums, float weight, const float4& four) {
+  sums = {fmaf(weight, four.x, sums.x), fmaf(weight, four.y, sums.y), fmaf(weight, four.z, sums.z),
+          fmaf(weight, four.w, sums.w)};
+}
+
+/// Where one query's partial results are. It has none if its keys were not cut, and its result is stored.
+struct alignas(16) Ranges {
+  int64_t first_slot, end_slot;
 };
 
 /// The tokens that a query sees: `count` of its sequence's, from `first` on.
@@ -36,13 +43,15 @@ struct PagedAttention {
   Operand q, q_pe, k_pages, kpe, v_pages, k_scale, v_scale, cu_seqlens_q, out, lse;
   PageTable table;
   int64_t rows, sequences, heads, kv_heads, group, head_dim, dr, dvo;
+  bool has_aligned_queries;  ///< to 16 bytes
+  bool stores_fours;         ///< whether `out` is 16-bit, in whole and aligned fours
   bool causal;
   int reach_left, chunk;
   float scale, lse_factor;
   attention::Modifiers modifiers;
   Ranges* ranges;          ///< [rows]
   Statistics* statistics;  ///< [slots, heads]
-  float* partials;         ///< [slots, heads, dvo]: sums of exp(score - largest) * V
+  float* partials;         ///< [slots, heads, dvo in whole fours]: sums of exp(score - largest) * V
 
   static PagedAttention of(const PagedCall& call, int64_t slots, const Launch& launch);
   static size_t workspace_bytes(const PagedCall& call, int64_t slots);
@@ -72,23 +81,40 @@ struct PagedAttention {
     return slot * heads + head;
   }
 
+  [[nodiscard]] __device__ int64_t partial_pitch() const { return (dvo + 3) & ~3; }
+  [[nodiscard]] __device__ float* partial(int64_t index) const { return partials + index * partial_pitch(); }
+
   /// `distance` is that from the query to the key.
   [[nodiscard]] __device__ __forceinline__ float score(float dot, float slope, float distance) const {
     return fmaf(-slope, distance, modifiers.capped(dot * scale));
   }
 
-  /// Gives what the weighted sums of all a query's keys are to be divided by. It stores the lse if
+  /// Gives what the weighted sums of all a query's keys are to be multiplied by. It stores the lse if
   /// `is_first`.
   [[nodiscard]] __device__ float finish(int64_t row, int64_t head, const Statistics& total,
                                         bool is_first) const {
-    if (lse.data == nullptr && !modifiers.sinks.present()) return total.sum == 0 ? INFINITY : total.sum;
+    if (lse.data == nullptr && !modifiers.sinks.present())
+      return total.sum == 0 ? 0 : reciprocal_flushing(total.sum);
     const auto result = attention::Normalizer::of(total.largest, total.sum, modifiers.sink(head));
     if (is_first && lse.data != nullptr) *lse.at<float>(row, head) = result.lse * lse_factor;
-    return result.denominator;
+    return 1 / result.denominator;
   }
 
-  __device__ void store(int64_t row, int64_t head, int64_t p, float value) const {
-    store_float(out.at(row, head, p), 0, out.dtype, value);
+  /// Stores those of channels p to p + 3 that exist, times `factor`.
+  __device__ __forceinline__ void store_four(int64_t row, int64_t head, int64_t p, float4 sums,
+                                             float factor) const {
+    sums = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
+    char* target = out.at(row, head, p);
+    if (stores_fours) {
+      *reinterpret_cast<uint2*>(target) = {narrow_pair(sums.x, sums.y, out.dtype),
+                                           narrow_pair(sums.z, sums.w, out.dtype)};
+      return;
+    }
+#pragma unroll 1
+    for (int i = 0; i < 4 && p + i < dvo; ++i, target += out.stride_bytes[2]) {
+      store_float(target, 0, out.dtype, sums.x);
+      sums = {sums.y, sums.z, sums.w, 0};
+    }
   }
 
  private:
@@ -104,7 +130,8 @@ struct PagedAttention {
   }
 };
 
-/// `usual_ranges` of a query sizes the blocks; any number gives the right result.
-void merge_partials(const PagedAttention& problem, int64_t usual_ranges, const Launch& launch);
+/// `most_ranges` of a query only shapes the work; any number gives the right result. `unit` takes
+/// the largest scores to base e.
+void merge_partials(const PagedAttention& problem, int64_t most_ranges, const Launch& launch, float unit = 1);
 
 }  // namespace karat::kernels::decode

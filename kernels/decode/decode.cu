@@ -10,6 +10,13 @@
 
 namespace karat::kernels {
 namespace decode {
+namespace {
+
+int64_t count_partials(const PagedCall& call, int64_t slots) {
+  return slots * call.heads() * ceil_div(call.out.shape[2], 4) * 4;
+}
+
+}  // namespace
 
 PagedAttention PagedAttention::of(const PagedCall& call, int64_t slots, const Launch& launch) {
   const auto if_present = [](const TensorView& view) {
@@ -17,7 +24,7 @@ PagedAttention PagedAttention::of(const PagedCall& call, int64_t slots, const La
   };
   const PagedOptions& options = call.options;
   auto* ranges = static_cast<Ranges*>(launch.workspace);
-  auto* statistics = reinterpret_cast<Statistics*>(ranges + call.rows());
+  auto* partials = reinterpret_cast<float*>(ranges + call.rows());
   return {.q = Operand::of(call.q),
           .q_pe = if_present(call.q_pe),
           .k_pages = Operand::of(call.k),
@@ -37,6 +44,10 @@ PagedAttention PagedAttention::of(const PagedCall& call, int64_t slots, const La
           .head_dim = call.q.shape[2],
           .dr = call.is_latent() ? call.kpe.shape[3] : 0,
           .dvo = call.out.shape[2],
+          .has_aligned_queries =
+              lines_are_aligned(call.q, 2) && (!call.is_latent() || lines_are_aligned(call.q_pe, 2)),
+          .stores_fours =
+              size_of(call.out.dtype) == 2 && call.out.shape[2] % 4 == 0 && lines_are_aligned(call.out, 2),
           .causal = options.causal,
           .reach_left = static_cast<int>(attention::Problem::reach_of(options.window_left)),
           .chunk = static_cast<int>(std::min<int64_t>(options.chunk, INT32_MAX)),
@@ -44,14 +55,14 @@ PagedAttention PagedAttention::of(const PagedCall& call, int64_t slots, const La
           .lse_factor = options.lse_base == LseBase::two ? std::numbers::log2e_v<float> : 1,
           .modifiers = attention::Modifiers::of(call.modifiers()),
           .ranges = ranges,
-          .statistics = statistics,
-          .partials = reinterpret_cast<float*>(statistics + slots * call.heads())};
+          .statistics = reinterpret_cast<Statistics*>(partials + count_partials(call, slots)),
+          .partials = partials};
 }
 
 size_t PagedAttention::workspace_bytes(const PagedCall& call, int64_t slots) {
   if (call.heads() == 0 || slots == 0) return 0;
-  return call.rows() * sizeof(Ranges) +
-         slots * call.heads() * (sizeof(Statistics) + call.out.shape[2] * sizeof(float));
+  return call.rows() * sizeof(Ranges) + count_partials(call, slots) * sizeof(float) +
+         slots * call.heads() * sizeof(Statistics);
 }
 
 Logits Logits::of(const MqaLogitsArgs& args) {

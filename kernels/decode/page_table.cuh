@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/problem.cuh"
-#include "common/divisor.cuh"
+#include "common/small_divisor.cuh"
 #include "decode/paged_call.h"
 
 namespace karat::kernels::decode {
@@ -15,7 +15,7 @@ struct PageTable {
   attention::Strided entries;  ///< [sequence, entry], where the sequences of a CSR table share one row
   attention::Strided lengths;  ///< of the last pages in a CSR table; absent in a sparse one
   attention::Strided indptr;
-  Divisor entry_tokens, page_entries;
+  SmallDivisor entry_tokens, page_entries;
   int capacity;
 
   static PageTable of(const PagedCall& call) {
@@ -27,18 +27,25 @@ struct PageTable {
       return {Strided::of(options.indices),
               {},
               {},
-              Divisor(options.index_block),
-              Divisor(page_size / options.index_block),
+              SmallDivisor(options.index_block),
+              SmallDivisor(page_size / options.index_block),
               capacity};
     }
     if (!options.kv_indptr.present())
-      return {
-          Strided::of(call.block_tables), Strided::of(call.lengths), {}, Divisor(page_size), {}, capacity};
+      return {Strided::of(call.block_tables),
+              Strided::of(call.lengths),
+              {},
+              SmallDivisor(page_size),
+              {},
+              capacity};
     Strided list = Strided::of(options.kv_indices);
     std::swap(list.strides[0], list.strides[1]);
-    return {
-        list,    Strided::of(options.last_page_len), Strided::of(options.kv_indptr), Divisor(page_size), {},
-        capacity};
+    return {list,
+            Strided::of(options.last_page_len),
+            Strided::of(options.kv_indptr),
+            SmallDivisor(page_size),
+            {},
+            capacity};
   }
 
   /// `first_slot` is the sequence's first entry. A length that breaks the op's rules is clamped.
@@ -63,15 +70,13 @@ struct PageTable {
 
   [[nodiscard]] __device__ __forceinline__ Lookup look_up(unsigned sequence, unsigned first_entry,
                                                           unsigned token) const {
-    const Quotient where = entry_tokens.into(token);
-    return {&entries.at<int>(sequence, first_entry + static_cast<unsigned>(where.quotient)),
-            static_cast<unsigned>(where.remainder)};
+    const auto [entry, within] = entry_tokens.into(token);
+    return {&entries.at<int>(sequence, first_entry + entry), within};
   }
 
   [[nodiscard]] __device__ __forceinline__ Place place(unsigned entry, unsigned within) const {
-    const Quotient where = page_entries.into(entry);
-    return {static_cast<unsigned>(where.quotient),
-            static_cast<unsigned>(where.remainder) * static_cast<unsigned>(entry_tokens.value()) + within};
+    const auto [page, index] = page_entries.into(entry);
+    return {page, index * entry_tokens.value() + within};
   }
 };
 

@@ -99,6 +99,26 @@ PagedOptions options_from(const Call& call) {
           .lse_base = call.choice<LseBase>("lse_base", {"e", "2"})};
 }
 
+#ifdef KARAT_HOPPER
+
+/// Whether MLA's heads, over the queries of a sequence, are too few for a tile of wgmma.
+bool has_few_heads(const PagedCall& call) { return call.rows() * call.heads() <= 16 * call.sequences(); }
+
+const char* hopper_latent_declines(const PagedCall& call) {
+  return has_few_heads(call) ? hopper_attention_declines(call) : hopper_tiles_decline(call);
+}
+
+size_t hopper_latent_workspace(const PagedCall& call, const Launch& launch) {
+  return has_few_heads(call) ? hopper_attention_workspace(call, launch)
+                             : hopper_tiles_workspace(call, launch);
+}
+
+void run_hopper_latent(const PagedCall& call, const Launch& launch) {
+  has_few_heads(call) ? run_hopper_attention(call, launch) : run_hopper_tiles(call, launch);
+}
+
+#endif
+
 template <class Args, auto kFunction, class... Rest>
 auto on_call(const Args& args, const Rest&... rest) {
   return kFunction(PagedCall::of(args), rest...);
@@ -123,6 +143,9 @@ constexpr Kernel<Args> kPortable = {
 #define KARAT_PAGES                                                                                          \
   "dtype=f16,bf16 head_dim<=256 dvo<=256 strides=any align=1 " KARAT_ALIGNED(k_pages) KARAT_ALIGNED(v_pages) \
       KARAT_ALIGNED(kv_pages)
+#define KARAT_LATENT                                                                          \
+  "dtype=f16,bf16 dc<=512 dr<=64 strides=any align=1 q.strides=padded q_nope.strides=padded " \
+  "q_pe.strides=padded " KARAT_ALIGNED(ckv) KARAT_ALIGNED(kpe) KARAT_ALIGNED(kv)
 
 }  // namespace
 
@@ -244,7 +267,7 @@ Kernels<PagedAttentionArgs> PagedAttentionArgs::kernels() {
           "hopper_prefill", KARAT_PAGES KARAT_ALIGNED(q)
                                 KARAT_ALIGNED(out) "table=dense,csr varlen=true "
                                                    "k_dtype=f16,bf16 v_dtype=f16,bf16 head_dim%8=0 dvo%8=0"),
-      tuned<Args, run_hopper_attention, hopper_attention_declines, mma_attention_workspace>(
+      tuned<Args, run_hopper_attention, hopper_attention_declines, hopper_attention_workspace>(
           "hopper", KARAT_PAGES "q.strides=padded"),
 #endif
 #ifndef KARAT_EMULATOR
@@ -294,10 +317,13 @@ Kernels<MlaAttentionArgs> MlaAttentionArgs::kernels() {
   using namespace decode;
   static constexpr Kernel<Args> kKernels[] = {
 #ifdef KARAT_HOPPER
-      tuned<Args, run_hopper_tiles, hopper_tiles_decline, hopper_tiles_workspace>(
+      tuned<Args, run_hopper_latent, hopper_latent_declines, hopper_latent_workspace>(
           "hopper", "dtype=f16,bf16 dc<=512 dr<=64 dc%8=0 dr%8=0 strides=any align=1 " KARAT_ALIGNED(q_nope)
                         KARAT_ALIGNED(q_pe) KARAT_ALIGNED(ckv) KARAT_ALIGNED(kpe) KARAT_ALIGNED(q)
                             KARAT_ALIGNED(kv) KARAT_ALIGNED(out)),
+#endif
+#ifndef KARAT_EMULATOR
+      tuned<Args, run_mma_attention, mma_attention_declines, mma_attention_workspace>("mma", KARAT_LATENT),
 #endif
       kPortable<Args>,
   };

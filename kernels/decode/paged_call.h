@@ -45,6 +45,7 @@ void run_mma_attention(const PagedCall& call, const Launch& launch);
 
 /// The same kernel with all the shared memory of a Hopper.
 const char* hopper_attention_declines(const PagedCall& call);
+size_t hopper_attention_workspace(const PagedCall& call, const Launch& launch);
 void run_hopper_attention(const PagedCall& call, const Launch& launch);
 
 /// The forward of attention_fwd, in tiles of queries.

@@ -1,5 +1,4 @@
 // The portable decode kernels, in f32 on the ordinary cores: any dtype, size and strides.
-#include "common/overlap.cuh"
 #include "common/team.cuh"
 #include "decode/attention.cuh"
 #include "decode/logits.cuh"
@@ -37,7 +36,7 @@ __device__ void attend(const PagedAttention& problem, int64_t row, int64_t head,
                        int64_t first, int64_t end, int64_t index) {
   auto& tile = *shared_memory<TokenTile>();
   const int64_t kv_head = head / problem.group;
-  float* partial = problem.partials + index * problem.dvo;
+  float* partial = problem.partial(index);
   for (int64_t p = threadIdx.x; p < problem.dvo; p += kThreads) partial[p] = 0;
   Statistics total = {kLowestScore, 0};
   for (; first < end; first += kThreads) {
@@ -93,86 +92,9 @@ __global__ void __launch_bounds__(kThreads, 1)
         ceil_div(std::max<int64_t>(divide(length + splits - 1, splits).quotient, 1), 64) * 64;
     const int64_t count = std::max<int64_t>(divide(length + tokens - 1, tokens).quotient, 1);
     if (split >= count) continue;
-    if (split == 0 && head == 0 && threadIdx.x == 0) problem.ranges[row] = {slot, count};
+    if (split == 0 && head == 0 && threadIdx.x == 0) problem.ranges[row] = {slot, slot + count};
     attend(problem, row, head, keys, split * tokens, std::min((split + 1) * tokens, length),
            problem.partial_index(slot, head));
-  }
-}
-
-constexpr int kMergeBatch = 4;  ///< ranges whose loads are in flight together
-constexpr int kMergeWarps = 32;
-constexpr int kLaneColumns = 4;
-constexpr int kMergeColumns = kLaneColumns * kWarpSize;
-
-/// One lane's columns of a partial result. The default is that of no tokens.
-struct Partial {
-  Statistics statistics = {kLowestScore, 0};
-  float sums[kLaneColumns] = {};
-
-  __device__ void add(const Partial& other) {
-    const float largest = fmaxf(statistics.largest, other.statistics.largest);
-    const float own = expf(statistics.largest - largest);
-    const float theirs = expf(other.statistics.largest - largest);
-    statistics = {largest, statistics.sum * own + other.statistics.sum * theirs};
-#pragma unroll
-    for (int i = 0; i < kLaneColumns; ++i) sums[i] = sums[i] * own + other.sums[i] * theirs;
-  }
-};
-
-/// Merges every blockDim.y-th range of a head, for columns `first`, `first` + 32, ...
-__device__ __forceinline__ Partial merge_ranges(const PagedAttention& problem, int64_t head,
-                                                const Ranges& of_sequence, int64_t first) {
-  const int64_t ranges = of_sequence.count;
-  Partial total;
-  for (int64_t start = threadIdx.y; start < ranges; start += int64_t{blockDim.y} * kMergeBatch) {
-    Partial batch[kMergeBatch];
-#pragma unroll
-    for (int k = 0; k < kMergeBatch; ++k) {
-      const int64_t range = start + int64_t{blockDim.y} * k;
-      const int64_t index = problem.partial_index(of_sequence.first_slot + range, head);
-      if (range < ranges) batch[k].statistics = problem.statistics[index];
-#pragma unroll
-      for (int64_t i = 0, p = first; i < kLaneColumns; ++i, p += kWarpSize) {
-        if (range < ranges && p < problem.dvo) batch[k].sums[i] = problem.partials[index * problem.dvo + p];
-      }
-    }
-#pragma unroll
-    for (const Partial& each : batch) total.add(each);
-  }
-  return total;
-}
-
-/// There is an lse even without columns.
-__host__ __device__ int64_t count_runs(const PagedAttention& problem) {
-  return std::max<int64_t>(ceil_div(problem.dvo, kMergeColumns), 1);
-}
-
-/// A block per head and run of columns. Its warps share out the ranges, and then merge in a tree.
-__global__ void __launch_bounds__(kMergeWarps* kWarpSize)
-    merge_kernel(const __grid_constant__ PagedAttention problem) {
-  Partial* own = shared_memory<Partial>() + size_t{threadIdx.y} * kWarpSize + threadIdx.x;
-  const int64_t runs = count_runs(problem);
-  for (int64_t job = blockIdx.x; job < problem.rows * problem.heads * runs; job += gridDim.x) {
-    const auto [row, run] = divide(job, runs);
-    const auto [b, head] = divide(row, problem.heads);
-    wait_for_previous_kernel();
-    const Ranges ranges = problem.ranges[b];
-    if (ranges.count == 0) continue;
-    const int64_t first = run * kMergeColumns + threadIdx.x;
-    Partial total = merge_ranges(problem, head, ranges, first);
-    for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
-      if (threadIdx.y / half == 1) *own = total;
-      __syncthreads();
-      if (threadIdx.y < half) total.add(own[size_t{half} * kWarpSize]);
-    }
-    if (threadIdx.y == 0) {
-      const float denominator = problem.finish(b, head, total.statistics, first == 0);
-#pragma unroll
-      for (int64_t i = 0, p = first; i < kLaneColumns; ++i, p += kWarpSize) {
-        if (p < problem.dvo) problem.store(b, head, p, total.sums[i] / denominator);
-      }
-    }
-    __syncthreads();  // the next job overwrites the tree
   }
 }
 
@@ -251,17 +173,6 @@ __global__ void __launch_bounds__(kThreads) logits_kernel(const __grid_constant_
 }
 
 }  // namespace
-
-void merge_partials(const PagedAttention& problem, int64_t usual_ranges, const Launch& launch) {
-  const unsigned warps = std::bit_ceil(
-      static_cast<unsigned>(std::min<int64_t>(ceil_div(usual_ranges, kMergeBatch), kMergeWarps)));
-  const int64_t jobs = problem.rows * problem.heads * count_runs(problem);
-  const int64_t resident = int64_t{usable_sms(launch)} * kMergeWarps / warps;
-  launch_overlapped(
-      merge_kernel,
-      {blocks_for(std::min(jobs, resident), launch), {kWarpSize, warps}, sizeof(Partial) * kWarpSize * warps},
-      launch, problem);
-}
 
 size_t portable_attention_workspace(const PagedCall& call, const Launch& /*launch*/) {
   return PagedAttention::workspace_bytes(call, call.rows() * portable_splits(call));
