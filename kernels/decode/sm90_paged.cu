@@ -7,11 +7,11 @@
 // heads of a group share every tile, so a decoding sequence reads its keys once.
 //
 // In MLA a tile is 64 rows, and its 512 sums do not fit one warpgroup. Both compute the same scores, and each
-// adds up half the values, which it finds in the tile of keys.
+// adds up half the values, which it finds in the tile of keys. Its decoding takes jobs from sm90_shares.cuh.
 #include "attention/merge.cuh"
 #include "attention/sm90_forward.cuh"
 #include "attention/staging.cuh"
-#include "decode/page_table.cuh"
+#include "decode/sm90_shares.cuh"
 #include "sm80/tile.cuh"
 
 namespace karat::kernels::attention {
@@ -35,6 +35,14 @@ struct PagedParams {
   int dr;
   bool is_sparse;
 };
+
+struct LatentParams : PagedParams {
+  SharedResults results;  ///< in place of the base's
+  Shares shares;
+};
+
+template <bool kLatent>
+using ParamsOf = std::conditional_t<kLatent, LatentParams, PagedParams>;
 
 __device__ const char* vector_at(const Strided& tensor, unsigned i0, unsigned i1, unsigned i2) {
   return reinterpret_cast<const char*>(&tensor.at<uint16_t>(i0, i1, i2));
@@ -73,7 +81,7 @@ __device__ __forceinline__ void gather(Tile<kRows, kChannels>& tile, const char*
 template <DType kDType, Shape kShape>
 class PagedLoader {
  public:
-  __device__ PagedLoader(const PagedParams& params, ForwardShared<kDType, kShape>& shared)
+  __device__ PagedLoader(const ParamsOf<kShape.latent>& params, ForwardShared<kDType, kShape>& shared)
       : params_(params),
         problem_(params.work.problem),
         shared_(shared),
@@ -81,14 +89,17 @@ class PagedLoader {
         keys_(shared.control.first),
         values_(shared.control.second) {}
 
-  __device__ __forceinline__ void run() {
+  __device__ __forceinline__ void run(JobList list) {
     int round = 0;
     for (int count = 0;; ++count) {
       // Every consumer has left the job that was in this place, and every loader the one before.
       Job& job = shared_.control.jobs[count % Control<kShape>::kJobs];
-      if (threadIdx.x == 0) take_job(job, round);
+      if (threadIdx.x == 0) take_job(job, round, list);
       sm90::sync_named(kLoadersBarrier, kLoaders);
       if (job.steps == 0) break;
+      if constexpr (kShape.latent) {
+        if (params_.shares.sharing.cuts) params_.shares.set_sums(job);
+      }
       load(job);
     }
     hand_over_job(queries_.acquire());
@@ -98,11 +109,14 @@ class PagedLoader {
 
  private:
   /// The block's next job that has rows, or one without steps.
-  __device__ __forceinline__ void take_job(Job& job, int& round) const {
+  __device__ __forceinline__ void take_job(Job& job, int& round, JobList& list) const {
     const Work& work = params_.work;
     const auto sequence_of = [&](int sequence) {
       return problem_.sequence(problem_.queries.tokens(sequence), params_.table.tokens(sequence));
     };
+    if constexpr (kShape.latent) {
+      if (params_.shares.sharing.cuts) return params_.shares.take_job(job, list, kShape.columns, sequence_of);
+    }
     for (job.steps = 0; job.steps == 0; ++round) {
       const int index = round > 0 && work.taken != nullptr
                             ? static_cast<int>(gridDim.x + atomicAdd(work.taken, 1U))
@@ -223,7 +237,7 @@ class PagedLoader {
     }
   }
 
-  const PagedParams& params_;
+  const ParamsOf<kShape.latent>& params_;
   const Problem& problem_;
   ForwardShared<kDType, kShape>& shared_;
   Writer<kShape.resident_stages> queries_;
@@ -231,28 +245,38 @@ class PagedLoader {
   Writer<kShape.second_stages> values_;
 };
 
-template <DType kDType, class Config>
-__global__ void __launch_bounds__(Config::kThreads, 1)
-    paged_kernel(const __grid_constant__ PagedParams params) {
+template <DType kDType, class Config, class Params>
+__global__ void __launch_bounds__(Config::kThreads, 1) paged_kernel(const __grid_constant__ Params params) {
   constexpr Shape kShape = Config::kShape;
   auto& shared = *shared_memory<ForwardShared<kDType, kShape>>();
   let_next_kernel_start();
+  JobList list;
+  if constexpr (kShape.latent) {
+    if (params.shares.sharing.cuts) list = params.shares.list_jobs(*shared_memory<decode::Share::Scratch>());
+  }
   shared.control.init(kLoaders + 1, kLoaders, kLoaders);
-  split_roles<kShape>([&] { PagedLoader<kDType, kShape>(params, shared).run(); },
+  split_roles<kShape>([&] { PagedLoader<kDType, kShape>(params, shared).run(list); },
                       [&](int warp) { compute_forward<kDType, kShape>(params, shared, warp); });
 }
 
 struct Instance {
   int rows;
   int channels;  ///< what a step costs, as a head size
-  void (*launch)(PagedParams, const Problem&, const Division&, unsigned* counter, const Launch&);
+  void (*launch)(const LatentParams&, const Problem&, const Division&, unsigned* counter, const Launch&);
 };
 
 template <DType kDType, Shape kShape>
-void launch_paged(PagedParams params, const Problem& problem, const Division& division, unsigned* counter,
-                  const Launch& launch) {
-  launch_jobs<kShape, ForwardShared<kDType, kShape>>(paged_kernel<kDType, ShapeType<kShape>>, params, problem,
-                                                     false, division, counter, launch);
+void launch_paged(const LatentParams& given, const Problem& problem, const Division& division,
+                  unsigned* counter, const Launch& launch) {
+  using Shared = ForwardShared<kDType, kShape>;
+  ParamsOf<kShape.latent> params = given;
+  const auto kernel = paged_kernel<kDType, ShapeType<kShape>, decltype(params)>;
+  const Shares& shares = given.shares;
+  if (!shares.sharing.cuts)
+    return launch_jobs<kShape, Shared>(kernel, params, problem, false, division, counter, launch);
+  params.work = {problem, Schedule::of(problem, false, kShape.rows(), kShape.columns, division), nullptr};
+  launch_kernel(kernel, {shares.tiles * shares.sharing.shares.value(), kShape.threads(), sizeof(Shared)},
+                launch, params);
 }
 
 template <DType kDType, Shape kShape>
@@ -335,6 +359,7 @@ struct Plan {
   Workspace workspace;
   unsigned* counter = workspace.take<unsigned>(1);
   Results whole, parts;
+  Shares shares = {};
 
   Plan(const PagedCall& call, const Launch& launch)
       : problem(problem_of(call)),
@@ -348,9 +373,31 @@ struct Plan {
                               {call.rows(), call.heads()});
     lse.shape[2] = lse.strides[2] = 1;
     whole = parts = {by_sequence(call, call.out), by_sequence(call, lse)};
+    if (call.is_latent() && !call.is_varlen()) share_out(call, usable_sms(launch));
     if (division.parts == 1) return;
     parts = {workspace.take_like(whole.o, DType::f32, division.parts),
              workspace.take_like(whole.lse, DType::f32, division.parts)};
+  }
+
+ private:
+  void share_out(const PagedCall& call, int sms) {
+    const int tiles = problem.h / division.packing.heads;
+    if (tiles > sms || call.most_keys() <= 512) return;
+    const decode::Sharing sharing = {.cuts = true,
+                                     .shares = decode::Sharing::count_shares(call.rows(), sms / tiles),
+                                     .gap = 8,
+                                     .shortest = 8};
+    if (!sharing.can_measure(call.rows(), call.most_keys())) return;
+    const int64_t slots = sharing.count_slots(call.rows());
+    auto* partials =
+        workspace.take<char>(static_cast<int64_t>(decode::PagedAttention::workspace_bytes(call, slots)));
+    shares = {sharing,
+              tiles,
+              division.packing.heads,
+              slots,
+              workspace.take<decode::Job>(tiles * slots),
+              decode::PagedAttention::of(call, slots, {.workspace = partials})};
+    division.parts = 1;
   }
 };
 
@@ -403,7 +450,12 @@ void run_hopper_tiles(const PagedCall& call, const Launch& launch) {
     params.v = make_token_map(call.v, kBoxRows, kBoxRows);
     params.has_boxes = true;
   }
-  plan.instance.launch(params, plan.problem, plan.division, plan.counter, launch);
+  const Shares& shares = plan.shares;
+  const ForwardResults partial = shares.sharing.cuts ? shares.partial_results() : ForwardResults{};
+  plan.instance.launch({params, {params.results, partial}, shares}, plan.problem, plan.division, plan.counter,
+                       launch);
+  if (shares.sharing.cuts)
+    merge_partials(shares.problem, shares.sharing.shares.value(), launch, 1 / shares.problem.lse_factor);
   if (plan.division.parts > 1) merge_parts(plan.problem, plan.parts, plan.whole, launch);
 }
 
