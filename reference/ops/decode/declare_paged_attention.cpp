@@ -230,8 +230,11 @@ Op declare_mla_attention() {
           {"h=16 pages=9 page_size=64 max_pages=9 scale=0.03125 lengths.data=550 values=sparse:1",
            "table=sparse tq=2 h=2 dc=64 dr=8 pages=4 page_size=16 topk=40 scale=0.125 packing=joined "
            "kv.strides=1073741840,72,1"},
-      .bench_cases = {deepseek + "batch=128 h=16 pages=8192 max_pages=64 lengths.values=full",
-                      deepseek + "batch=16 h=16 pages=4096 max_pages=256 packing=joined lengths.values=full"},
+      .bench_cases = {deepseek + "batch=64 h=16 pages=2048 max_pages=32 lengths.values=full vs copy",
+                      deepseek +
+                          "batch=8 h=16 pages=2048 max_pages=256 packing=joined lengths.values=full vs copy",
+                      deepseek +
+                          "batch=4 h=16 pages=960 max_pages=512 lengths.data=32768,4096,16384,8192 vs copy"},
       .model_cases =
           {{"DeepSeek-V3 decode, 16 heads", deepseek + "batch=16 h=16 pages=512 max_pages=64"},
            {"DeepSeek-V3 with two speculative tokens",
