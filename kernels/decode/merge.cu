@@ -126,10 +126,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksPerSm)
 void merge_partials(const PagedAttention& problem, int64_t most_ranges, const Launch& launch, float unit) {
   const int64_t resident = int64_t{usable_sms(launch)} * kBlocksPerSm;
   // There is an lse even without channels.
-  const auto runs = [&](int shift) { return std::max<int64_t>(ceil_div(problem.dvo, 4 << shift), 1); };
+  const auto runs = [&](int shift) {
+    return std::max<int64_t>(ceil_div(problem.dvo, int64_t{4} << shift), 1);
+  };
   const auto blocks = [&](int shift) { return ceil_div(problem.rows * problem.heads * runs(shift), kWarps); };
   int shift = 5;
-  while (shift > 2 && (kWarpSize >> shift) * kBatch < most_ranges && blocks(shift - 1) <= resident) --shift;
+  while (shift > 2 && int64_t{kWarpSize >> shift} * kBatch < most_ranges && blocks(shift - 1) <= resident)
+    --shift;
   launch_overlapped(merge_kernel,
                     {blocks_for(std::min(blocks(shift), resident), launch), {kWarpSize, kWarps}}, launch,
                     Merge{problem, shift, runs(shift), unit});

@@ -47,6 +47,18 @@ struct Outcome {
   }
 };
 
+TEST(DecodeShares, DivideExactlyUpTo31Bits) {
+  for (const int64_t value : {1L, 3L, 7L, 16L, 132L, 65537L, (1L << 30) + 1, (1L << 31) - 1, 1L << 40}) {
+    const int64_t last = INT32_MAX / value * value;
+    for (const int64_t x : {0L, value - 1, value, last - 1, last, int64_t{INT32_MAX}}) {
+      if (x < 0 || x > INT32_MAX) continue;
+      const auto [quotient, remainder] = SmallDivisor(value).into(static_cast<unsigned>(x));
+      EXPECT_EQ(quotient, x / value) << x << " / " << value;
+      EXPECT_EQ(remainder, x % value) << x << " % " << value;
+    }
+  }
+}
+
 TEST(DecodeShares, CoverEachTokenOnceInTheRecordedSlots) {
   for (unsigned trial = 1; trial <= 100; ++trial) {
     SCOPED_TRACE(trial);
