@@ -373,7 +373,7 @@ struct Plan {
                               {call.rows(), call.heads()});
     lse.shape[2] = lse.strides[2] = 1;
     whole = parts = {by_sequence(call, call.out), by_sequence(call, lse)};
-    if (call.is_latent() && !call.is_varlen()) share_out(call, usable_sms(launch));
+    if (call.is_latent() && !call.is_varlen() && !call.is_sparse()) share_out(call, usable_sms(launch));
     if (division.parts == 1) return;
     parts = {workspace.take_like(whole.o, DType::f32, division.parts),
              workspace.take_like(whole.lse, DType::f32, division.parts)};
