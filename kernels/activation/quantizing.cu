@@ -7,6 +7,7 @@ namespace karat::kernels {
 namespace {
 
 struct Results {
+  using Packs = HeldPacks<>;
   static constexpr int kMostThreads = 896;
 
   Matrix first, second;  ///< the activated and the linear columns, or twice all of an interleaved x
@@ -30,8 +31,8 @@ struct Results {
 
 const char* quantizing_declines(const ActivationFwdArgs& args) {
   if (!args.quantize) return "the result is not quantised";
-  if (!has_whole_packs(args.x)) return "the rows of x are not whole, aligned packs of 8";
-  return HeldQuantizer::declines(*args.quantize, Results::kMostThreads);
+  if (const char* reason = HeldPacks<>::declines(args.x)) return reason;
+  return HeldQuantizer::declines<HeldPacks<>>(*args.quantize, Results::kMostThreads);
 }
 
 void run_quantizing(const ActivationFwdArgs& args, const Launch& launch) {

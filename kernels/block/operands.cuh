@@ -23,15 +23,19 @@ __device__ __forceinline__ Floats product(Floats values, const Floats& factors) 
   return values;
 }
 
-/// x / y, correctly rounded, for a y up to 2^126 and a quotient in the normal range. These are the steps of
-/// div.rn without its branch and its call, and equal divisors share those up to the inverse.
+/// x / y, correctly rounded, from 1 / y; for a remainder and a quotient in the normal range.
+__device__ __forceinline__ float quotient(float x, float y, float inverse) {
+  const float first = __fmul_rn(x, inverse);
+  return fmaf(fmaf(-y, first, x), inverse, first);
+}
+
+/// The same for a y up to 2^126, with any remainder. These are the steps of div.rn without its branch and its
+/// call, and equal divisors share those up to the inverse.
 __device__ __forceinline__ float quotient(float x, float y) {
   const float lift = y < 0x1p-64F ? 0x1p64F : 1;  // keeps the remainder from underflowing
-  const float dividend = __fmul_rn(x, lift), divisor = __fmul_rn(y, lift);
+  const float divisor = __fmul_rn(y, lift);
   const float guess = reciprocal_flushing(divisor);
-  const float inverse = fmaf(fmaf(-divisor, guess, 1), guess, guess);
-  const float first = __fmul_rn(dividend, inverse);
-  return fmaf(fmaf(-divisor, first, dividend), inverse, first);
+  return quotient(__fmul_rn(x, lift), divisor, fmaf(fmaf(-divisor, guess, 1), guess, guess));
 }
 
 __device__ __forceinline__ Floats quotient(Floats values, const Floats& divisors) {
@@ -111,7 +115,12 @@ struct FloatMatrix {
   }
 };
 
-/// Eight e2m1 codes, the first in the lowest bits. Ties go to the even code, and overflow saturates.
+/// Eight e2m1 codes, the first in the lowest bits.
+struct Fp4Pack {
+  uint32_t words[1];
+};
+
+/// Ties go to the even code, and overflow saturates.
 __device__ __forceinline__ uint32_t narrow_to_e2m1(const Floats& values) {
   // The code rises by 4 up to a magnitude of 2, by 2 more up to 4, and by 1 up to 6. Only one of these terms
   // is no whole number, and next to 2^23 it is rounded to one, which lands in the low bits.
@@ -137,20 +146,26 @@ __device__ __forceinline__ Pack<1> narrow_to_i8(const Floats& values) {
   return codes;
 }
 
+/// Each code, plus 128, becomes the low byte of 2^23. That is twice as fast as the conversion instruction.
 __device__ __forceinline__ Floats widen_i8(const Pack<1>& codes) {
   Floats values;
 #pragma unroll
-  for (int i = 0; i < kPackSize; ++i) values[i] = static_cast<int8_t>(codes.words[i / 4] >> i % 4 * 8);
+  for (int i = 0; i < kPackSize; ++i) {
+    const uint32_t bits = __byte_perm(codes.words[i / 4] ^ 0x80808080, 0x4B000000, 0x7650 + i % 4);
+    values[i] = __uint_as_float(bits) - (0x1p23F + 128);
+  }
   return values;
 }
 
-/// The fields of an e2m1 code, placed in those of an f32, are its value times 2^-126.
+/// Looks up the magnitudes' e4m3 codes, four at a time.
 __device__ __forceinline__ Floats widen_e2m1(uint32_t codes) {
-  Floats values;
+  Pack<1> e4m3;
 #pragma unroll
-  for (int i = 0; i < kPackSize; ++i, codes >>= 4)
-    values[i] = __uint_as_float((codes & 7) << 22 | (codes & 8) << 28) * 0x1p126F;
-  return values;
+  for (int w = 0; w < 2; ++w) {
+    const uint32_t signs = __byte_perm(codes << 4, codes, w == 0 ? 0x5140 : 0x7362) & 0x80808080;
+    e4m3.words[w] = __byte_perm(0x3C383000, 0x4C484440, (codes & 0x77777777) >> 16 * w) | signs;
+  }
+  return widen_as<DType::e4m3>(e4m3);
 }
 
 /// Stores eight bytes at any address, in at most four aligned pieces.
@@ -224,19 +239,33 @@ class CodeMatrix {
     }
   }
 
-  /// The same for the HeldPacks of an aligned matrix, with one factor for each.
+  /// The same for a thread's HeldPacks, with one factor for each.
   template <class Packs, int kCount>
   __device__ __forceinline__ void store(const Packs& packs, Floats (&values)[kCount],
                                         const float (&factors)[kCount]) const {
     Pack<1> codes[kCount];
     encode(values, [&](int k) { return repeated(factors[k]); }, codes);
-    auto* fp4 = reinterpret_cast<uint32_t*>(bytes_.row(packs.row()).start + (packs.col(0) >> 1));
+    if (is_fp4()) return packs.store(bytes_, [&](int k) { return Fp4Pack{codes[k].words[0]}; });
+    packs.store(bytes_, [&](int k) { return codes[k]; });
+  }
+
+  /// The values of a thread's HeldPacks.
+  template <class Packs, int kCount>
+  __device__ __forceinline__ void read(const Packs& packs, Floats (&values)[kCount]) const {
+    const auto set_values = [&](const auto& values_of) {
 #pragma unroll
-    for (int k = 0; k < kCount; ++k) {
-      const unsigned index = k * blockDim.x;
-      if (is_fp4() && packs.inside(k) != 0) fp4[index] = codes[k].words[0];
-      if (!is_fp4()) packs.store(bytes_, k, codes[k]);
+      for (int k = 0; k < kCount; ++k) values[k] = values_of(k);
+    };
+    if (is_fp4()) {
+      Fp4Pack codes[kCount];
+      packs.load(bytes_, codes);
+      return set_values([&](int k) { return widen_e2m1(codes[k].words[0]); });
     }
+    Pack<1> codes[kCount];
+    packs.load(bytes_, codes);
+    if (is_i8()) return set_values([&](int k) { return widen_i8(codes[k]); });
+    if (bytes_.dtype == DType::e4m3) return set_values([&](int k) { return widen(codes[k], DType::e4m3); });
+    set_values([&](int k) { return widen(codes[k], DType::e5m2); });
   }
 
  private:
@@ -323,6 +352,25 @@ class ScaleMatrix {
     if (dtype_ == DType::f32) return __uint_as_float(code);
     if (dtype_ == DType::e8m0) return code == 0xFF ? NAN : e8m0_value(code);
     return dtype_ == DType::e4m3 ? e4m3_value(code) : widen_f16_pair(code).x;
+  }
+
+  /// Of a thread's HeldPacks, in blocks whose sides are powers of two. Each choice is made once for all.
+  template <class Packs, int kCount>
+  __device__ __forceinline__ void load(const Packs& packs, int log2_block_m, int log2_block_n,
+                                       uint32_t (&codes)[kCount]) const {
+    const unsigned row = packs.row() >> log2_block_m;
+    const auto load_as = [&](auto code, const auto& offset_of) {
+      const auto* first = reinterpret_cast<const decltype(code)*>(data_);
+#pragma unroll
+      for (int k = 0; k < kCount; ++k)
+        codes[k] = packs.inside(k) != 0 ? first[offset_of(packs.col(k) >> log2_block_n)] : 0;
+    };
+    const auto load_at = [&](const auto& offset_of) {
+      if (bytes_ == 4) return load_as(uint32_t{}, offset_of);
+      bytes_ == 1 ? load_as(uint8_t{}, offset_of) : load_as(uint16_t{}, offset_of);
+    };
+    if (is_swizzled_) return load_at([&](unsigned col) { return swizzled_offset(row, col, row_pitch_); });
+    load_at([&](unsigned col) { return row * row_pitch_ + col * col_pitch_; });
   }
 
   __device__ void store(int64_t row, int64_t col, float scale) const {

@@ -154,6 +154,11 @@ Kernels<BlockQuantizeArgs> BlockQuantizeArgs::kernels() {
        .declines = held_declines,
        .where = "block_m=1 block_n=0,16,32,128 n%8=0 strides=padded align=16 scale.strides=any scale.align=1 "
                 "empty=true alias=true"},
+      {.name = "realigned",
+       .run = quantize_realigned,
+       .declines = realigned_declines,
+       .where = "block_m=1 block_n=0,16,32,128 n>=128 strides=padded align=1 scale.strides=any empty=true "
+                "alias=true"},
       {.name = "rows",
        .run = run_rows,
        .declines = rows_declines,

@@ -20,23 +20,22 @@ class Scaler {
         rule_(args.scale_rule),
         is_i8_(args.q.dtype == DType::i8),
         floor_(args.amax_floor),
-        largest_code_(largest_of(args.q.dtype)) {}
+        largest_code_(largest_of(args.q.dtype)),
+        inverse_of_largest_(1 / largest_code_) {}
 
-  [[nodiscard]] __device__ float scale_for(float amax) const {
-    if (rule_ == ScaleRule::nvfp4) return e4m3_value(e4m3_code(amax * *global_scale_ * (1.0F / 6)));
-    if (rule_ == ScaleRule::mx) {
-      const int exponent = exponent_field(amax) - exponent_field(largest_code_) + 127;
-      return e8m0_value(exponent > 0 ? exponent : 0);
+  struct Scaling {
+    float scale;
+    float factor;  ///< what CodeMatrix::store takes
+  };
+
+  __device__ __forceinline__ Scaling operator()(float amax) const {
+    if (rule_ == ScaleRule::nvfp4) {
+      const float global = __ldg(global_scale_);
+      const float scale = e4m3_value(e4m3_code(amax * global * (1.0F / 6)));
+      return {scale, scale == 0 ? 0 : quotient(global, scale)};
     }
-    const float scale = quotient(fmaxf(amax, floor_), largest_code_);
-    return rule_ == ScaleRule::amax ? scale
-                                    : __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & 0x7F800000);
-  }
-
-  /// What CodeMatrix::store takes.
-  [[nodiscard]] __device__ float factor_for(float scale) const {
-    if (is_i8_ || scale == 0) return scale;
-    return quotient(rule_ == ScaleRule::nvfp4 ? *global_scale_ : 1, scale);
+    const float scale = scale_for(amax);
+    return {scale, is_i8_ ? scale : quotient(1, scale)};
   }
 
  private:
@@ -47,11 +46,21 @@ class Scaler {
   }
   __device__ static int exponent_field(float x) { return static_cast<int>(__float_as_uint(x) >> 23 & 0xFF); }
 
+  [[nodiscard]] __device__ float scale_for(float amax) const {
+    if (rule_ == ScaleRule::mx) {
+      const int exponent = exponent_field(amax) - exponent_field(largest_code_) + 127;
+      return e8m0_value(exponent > 0 ? exponent : 0);
+    }
+    const float scale = quotient(fmaxf(amax, floor_), largest_code_, inverse_of_largest_);
+    return rule_ == ScaleRule::amax ? scale
+                                    : __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & 0x7F800000);
+  }
+
   const float* global_scale_;
   ScaleRule rule_;
   bool is_i8_;
   float floor_;
-  float largest_code_;
+  float largest_code_, inverse_of_largest_;
 };
 
 inline bool is_power_of_two_in(int64_t size, int64_t lowest, int64_t highest) {
@@ -79,12 +88,14 @@ struct Quantizer {
   [[nodiscard]] __device__ unsigned lanes() const { return (1U << log2_block_n) / kPackSize; }
 
   /// Returns the factor for the block of element (row, col), and stores the scale if `leads` the block.
-  [[nodiscard]] __device__ __forceinline__ float settle_scale(int64_t row, int64_t col, float amax,
+  template <class Index>
+  [[nodiscard]] __device__ __forceinline__ float settle_scale(Index row, Index col, float amax,
                                                               bool leads) const {
-    const float scale = scaler.scale_for(amax);
-    const int64_t block = col >> log2_block_n;
-    if (leads && row < rows && block << log2_block_n < cols) scales.store(row >> log2_block_m, block, scale);
-    return scaler.factor_for(scale);
+    const auto [scale, factor] = scaler(amax);
+    const Index block = col >> log2_block_n;
+    if (leads && row < static_cast<Index>(rows) && block << log2_block_n < static_cast<Index>(cols))
+      scales.store(row >> log2_block_m, block, scale);
+    return factor;
   }
 
   /// The same for four packs of each lane, if has_lane_blocks. Pack u has its largest magnitude in maxima[u],
@@ -95,8 +106,8 @@ struct Quantizer {
                                                      const PlaceOf& place_of) const {
     const unsigned sharing = std::min(lanes(), 4U);
     const auto settle = [&](unsigned u, float amax) {
-      const Strip place = place_of(static_cast<int>(u));
-      return settle_scale(place.row, place.col, amax, (threadIdx.x & (lanes() - 1)) < sharing);
+      const auto [row, col] = place_of(static_cast<int>(u));
+      return settle_scale(row, col, amax, (threadIdx.x & (lanes() - 1)) < sharing);
     };
     float amax = split_maxima(maxima[0], maxima[1], 1);
     const float other_amax = split_maxima(maxima[2], maxima[3], 1);
@@ -134,6 +145,8 @@ void clear_scale_padding(const BlockQuantizeArgs& args, const Launch& launch);
 
 const char* held_declines(const BlockQuantizeArgs& args);
 void quantize_held(const BlockQuantizeArgs& args, const Launch& launch);
+const char* realigned_declines(const BlockQuantizeArgs& args);
+void quantize_realigned(const BlockQuantizeArgs& args, const Launch& launch);
 
 /// The kernel for blocks of any shape.
 void quantize_in_two_passes(const BlockQuantizeArgs& args, const Launch& launch);

@@ -17,9 +17,10 @@ class HeldQuantizer {
     return has_lane_blocks(args) && args.block.n < args.q.shape[1];
   }
 
+  template <class Packs>
   static const char* declines(const BlockQuantizeArgs& args, int most_threads) {
     const int64_t cols = args.q.shape[1];
-    if (!has_whole_packs(args.q)) return "the rows of q are not whole, aligned packs of 8";
+    if (const char* reason = Packs::declines(args.q)) return reason;
     if (has_lane_blocks(args)) return nullptr;
     if (args.block.m != 1 || (args.block.n > 0 && args.block.n < cols))
       return "a block must be one row, or a power of two from 16 to 256 of its elements";
@@ -27,11 +28,12 @@ class HeldQuantizer {
                                                                   : "a row does not fit in registers";
   }
 
+  template <class Packs>
   static int64_t fewest_threads(const BlockQuantizeArgs& args) {
-    return cuts_rows(args) ? args.block.n / kPackSize : 1;
+    return std::max<int64_t>(cuts_rows(args) ? args.block.n / kPackSize : 1, Packs::kFewestThreads);
   }
 
-  /// The whole block has to call it. `scratch` is for team_reduce.
+  /// The whole block has to call it. `scratch` is for team_reduce. A pack that the row ends in has zeros after it.
   template <class Packs>
   __device__ __forceinline__ void store(const Packs& packs, Floats (&values)[kHeldPacks],
                                         float* scratch) const {
@@ -44,11 +46,11 @@ class HeldQuantizer {
       maxima[k] = packs.inside(k) != 0 ? largest : 0;
     }
     if (has_lane_blocks_) {
-      quantizer_.settle_lane_blocks(maxima, factors, [&](int k) { return Strip{packs.row(), packs.col(k)}; });
+      quantizer_.settle_lane_blocks(maxima, factors, [&](int k) { return uint2{packs.row(), packs.col(k)}; });
     } else {
       const float own = fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3]));
       const float amax = team_reduce(own, Max{}, 0, scratch);
-      const float factor = quantizer_.settle_scale(packs.row(), 0, amax, threadIdx.x == 0);
+      const float factor = quantizer_.settle_scale(packs.row(), 0U, amax, threadIdx.x == 0);
 #pragma unroll
       for (float& each : factors) each = factor;
     }
@@ -60,7 +62,7 @@ class HeldQuantizer {
   bool has_lane_blocks_;
 };
 
-/// `source(packs, values)` gives a thread's values, within the registers that Source::kMostThreads leave it.
+/// `source(packs, values)` gives the values of a thread's Source::Packs, within the registers that Source::kMostThreads leave it.
 template <class Source>
 struct HeldQuantization {
   Source source;
@@ -73,7 +75,7 @@ __global__ void __launch_bounds__(Source::kMostThreads, 1)
     quantize_held_kernel(const __grid_constant__ HeldQuantization<Source> p) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  p.tiling.template for_each<kMixedDTypes, true>([&](const HeldPacks<>& packs) {
+  p.tiling.template for_each<typename Source::Packs, true>([&](const typename Source::Packs& packs) {
     Floats values[kHeldPacks];
     p.source(packs, values);
     p.quantizer.store(packs, values, shared_memory<float>());
@@ -84,9 +86,10 @@ __global__ void __launch_bounds__(Source::kMostThreads, 1)
 template <class Source>
 void launch_quantize_held(const Source& source, const BlockQuantizeArgs& args, const Launch& launch) {
   clear_scale_padding(args, launch);
-  const HeldTiling tiling(args.q.shape[0], args.q.shape[1], HeldQuantizer::fewest_threads(args),
+  using Packs = typename Source::Packs;
+  const HeldTiling tiling(args.q, HeldQuantizer::fewest_threads<Packs>(args),
                           HeldQuantizer::cuts_rows(args) ? kWarpSize : kLargestTeam);
-  launch_overlapped(quantize_held_kernel<Source>, tiling.grid(launch, kTeamScratchBytes), launch,
+  launch_overlapped(quantize_held_kernel<Source>, tiling.grid<Packs>(launch), launch,
                     HeldQuantization<Source>{source, HeldQuantizer(args), tiling});
 }
 

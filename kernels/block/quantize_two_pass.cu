@@ -53,10 +53,10 @@ __global__ void __launch_bounds__(kStripThreads)
 
 __global__ void scales_kernel(Table table, Scaler scaler, ScaleMatrix scales) {
   for (int64_t i = first_cell(); i < table.size; i += cell_step()) {
-    const float scale = scaler.scale_for(__uint_as_float(table.cells[i]));
+    const auto [scale, factor] = scaler(__uint_as_float(table.cells[i]));
     const Quotient place = divide(i, table.across);
     scales.store(place.quotient, place.remainder, scale);
-    table.cells[i] = __float_as_uint(scaler.factor_for(scale));
+    table.cells[i] = __float_as_uint(factor);
   }
 }
 

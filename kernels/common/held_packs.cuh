@@ -3,6 +3,8 @@
 // A team takes a row or a segment of one. blockIdx.x is the segment, and blocks walk down the rows.
 #pragma once
 
+#include <cstdlib>
+
 #include "common/convert.cuh"
 #include "common/team.cuh"
 
@@ -12,19 +14,78 @@ inline constexpr int kHeldPacks = 4;
 /// In place of a dtype that every matrix has: each has its own, f32, f16 or bf16.
 inline constexpr DType kMixedDTypes = DType::f64;
 
-/// Whether an absent or rank-2 tensor, or a vector, can be held.
-inline bool has_whole_packs(const TensorView& view) {
-  const int last = view.rank - 1;
-  return !view.present() || (view.shape[last] % kPackSize == 0 && view.strides[last] == 1 &&
-                             (last == 0 || view.strides[0] % kPackSize == 0) &&
-                             reinterpret_cast<uintptr_t>(view.data) % 16 == 0);
+inline int knob(const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }  // KNOB
+/// The shared memory that is left to a kernel's reductions.
+inline constexpr unsigned kReductionBytes = 512;
+
+__device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const char* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
 }
+
+/// A kernel argument.
+class HeldTiling {
+ public:
+  static const char* declines(const TensorView& view) {
+    return std::max(view.shape[0], view.shape[view.rank - 1]) < 1 << 30 ? nullptr : "a side is 2^30 or more";
+  }
+
+  /// Teams that cover a row, as far as `fewest_threads` and `most_threads` let them.
+  HeldTiling(const TensorView& view, int64_t fewest_threads, int64_t most_threads = kLargestTeam)
+      : rows_(static_cast<unsigned>(view.shape[0])),
+        cols_(static_cast<int>(view.shape[1])),
+        block_(team_block(std::clamp<int64_t>(ceil_div(cols_, kThreadElements), fewest_threads, most_threads))) {}
+
+  template <class Packs>
+  [[nodiscard]] Grid grid(const Launch& launch) const {
+    constexpr unsigned kMostBlocksDown = 65535;
+    const unsigned segments = rows_ > 0 ? ceil_div<unsigned>(cols_, block_.x * kThreadElements) : 0;
+    return {{segments, blocks_for(std::min(ceil_div(rows_, block_.y * knob("WALK", 1)), kMostBlocksDown), launch)},
+            block_,
+            kReductionBytes + block_.x * block_.y / kWarpSize * Packs::kWarpScratchBytes};
+  }
+
+  /// All threads of a block make the same number of calls. Without kHasSegments a team has to cover a row.
+  template <class Packs, bool kHasSegments, class Body>
+  __device__ __forceinline__ void for_each(const Body& body) const {
+    const auto width = static_cast<int>(blockDim.x * kThreadElements);
+    const int start = kHasSegments ? static_cast<int>(blockIdx.x) * width : 0;
+    const int length = std::min(cols_ - start, width);
+#pragma unroll 1
+    for (unsigned batch = blockIdx.y; batch * blockDim.y < rows_; batch += gridDim.y) {
+      if (batch >= gridDim.y) __syncthreads();  // the last call may still be reading shared memory
+      const unsigned row = batch * blockDim.y + threadIdx.y;
+      body(Packs(row, start, row < rows_ ? length : 0));
+    }
+  }
+
+ private:
+  static constexpr int kThreadElements = kHeldPacks * kPackSize;
+
+  unsigned rows_;
+  int cols_;
+  dim3 block_;
+};
 
 /// A thread's packs, which lie a team's width apart.
 template <DType kDType = kMixedDTypes>
 class HeldPacks {
  public:
   static constexpr int kCount = kHeldPacks;
+  static constexpr bool kAreWhole = true;
+  static constexpr int kFewestThreads = 1;
+  static constexpr size_t kWarpScratchBytes = 0;
+
+  /// For an absent or rank-2 tensor, or a vector.
+  static const char* declines(const TensorView& view) {
+    if (!view.present()) return nullptr;
+    const int last = view.rank - 1;
+    const bool has_whole_packs = view.shape[last] % kPackSize == 0 && view.strides[last] == 1 &&
+                                 (last == 0 || view.strides[0] % kPackSize == 0) &&
+                                 reinterpret_cast<uintptr_t>(view.data) % 16 == 0;
+    return has_whole_packs ? HeldTiling::declines(view) : "the rows are not whole, aligned packs of 8";
+  }
 
   __device__ static DType dtype_of(const Matrix& matrix) {
     return kDType == kMixedDTypes ? matrix.dtype : kDType;
@@ -35,16 +96,19 @@ class HeldPacks {
   class Operand {
    public:
     /// With a `spread` of 2, the packs `shift` elements after twice their own column.
-    __device__ __forceinline__ Operand(const HeldPacks& packs, const Matrix& matrix, int64_t row,
+    __device__ __forceinline__ Operand(const HeldPacks& packs, const Matrix& matrix, unsigned row,
                                        int spread = 1, int shift = 0)
         : dtype_(dtype_of(matrix)),
-          first_(matrix.row(row).start + (packs.col_ * spread + shift) * (dtype_ == DType::f32 ? 4 : 2)),
+          first_(matrix.row(row).start + uint64_t{packs.col_ * spread + shift} * (dtype_ == DType::f32 ? 4 : 2)),
           left_(packs.left_),
           spread_(spread) {
       if (dtype_ == DType::f32) return;  // as an absent matrix is too
 #pragma unroll
       for (int k = 0; k < kCount; ++k) bits_[k] = pack<2>(k);
     }
+
+    /// What to read the packs from.
+    [[nodiscard]] __device__ const Operand& arrived() const { return *this; }
 
     __device__ __forceinline__ Floats operator[](int k) const {
       return dtype_ == DType::f32 ? widen(pack<4>(k), DType::f32) : widen(bits_[k], dtype_);
@@ -63,77 +127,62 @@ class HeldPacks {
     Pack<2> bits_[kCount] = {};  // without a value, they would keep their registers for the whole kernel
   };
 
-  __device__ HeldPacks(int64_t row, int64_t col, int left) : row_(row), col_(col), left_(left) {}
+  /// In a team that holds `length` elements of the row from column `start` on.
+  __device__ HeldPacks(unsigned row, int start, int length)
+      : row_(row), col_(start + threadIdx.x * kPackSize), left_(length - static_cast<int>(threadIdx.x * kPackSize)) {}
 
-  [[nodiscard]] __device__ int64_t row() const { return row_; }
-  [[nodiscard]] __device__ int64_t col(int k) const { return col_ + offset(k); }
+  [[nodiscard]] __device__ unsigned row() const { return row_; }
+  [[nodiscard]] __device__ unsigned col(int k) const { return col_ + offset(k); }
   /// Bit i says whether element i of pack k lies in the matrix.
   [[nodiscard]] __device__ unsigned inside(int k) const { return offset(k) < left_ ? 0xFF : 0; }
 
   /// Starts moving the packs to L2, for a later Operand.
   __device__ __forceinline__ void prefetch(const Matrix& matrix) const {
-    [[maybe_unused]] const int bytes = dtype_of(matrix) == DType::f32 ? 4 : 2;
-#ifdef __CUDA_ARCH__
+    const int bytes = dtype_of(matrix) == DType::f32 ? 4 : 2;
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
-      if (inside(k) != 0)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.row(row_).start + col(k) * bytes));
+      if (inside(k) != 0) prefetch_to_l2(matrix.row(row_).start + uint64_t{col(k)} * bytes);
     }
-#endif
   }
 
-  template <int kBytes>
-  __device__ __forceinline__ void store(const Matrix& matrix, int k, const Pack<kBytes>& pack) const {
-    auto* first = reinterpret_cast<Pack<kBytes>*>(matrix.row(row_).start + col_ * kBytes);
-    const unsigned index = k * blockDim.x;
-    if (inside(k) != 0) first[index] = pack;
+  /// Bits holds a pack of the matrix. Those outside it read as zero.
+  template <class Bits>
+  __device__ __forceinline__ void load(const Matrix& matrix, Bits (&packs)[kCount]) const {
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) packs[k] = inside(k) != 0 ? at<Bits>(matrix, k) : Bits{};
+  }
+
+  /// Stores `pack_at(k)` as pack k.
+  template <class PackAt>
+  __device__ __forceinline__ void store(const Matrix& matrix, const PackAt& pack_at) const {
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      const auto pack = pack_at(k);
+      if (inside(k) != 0) at<decltype(pack_at(k))>(matrix, k) = pack;
+    }
   }
 
  private:
   __device__ static int offset(int k) { return static_cast<int>(k * blockDim.x * kPackSize); }
 
-  int64_t row_, col_;
-  int left_;  ///< of the row, from `col_` on; 0 past the last row
-};
-
-/// A kernel argument.
-class HeldTiling {
- public:
-  /// Teams that cover a row, as far as `fewest_threads` and `most_threads` let them.
-  HeldTiling(int64_t rows, int64_t cols, int64_t fewest_threads = 1, int64_t most_threads = kLargestTeam)
-      : rows_(rows),
-        cols_(cols),
-        block_(team_block(
-            std::clamp(ceil_div(cols, int64_t{kHeldPacks} * kPackSize), fewest_threads, most_threads))),
-        batches_(ceil_div(rows, block_.y)) {}
-
-  [[nodiscard]] Grid grid(const Launch& launch, size_t shared_bytes) const {
-    constexpr unsigned kMostBlocksDown = 65535;
-    const int64_t segments = rows_ > 0 ? ceil_div(cols_, int64_t{block_.x} * kHeldPacks * kPackSize) : 0;
-    return {{static_cast<unsigned>(segments), blocks_for(std::min(batches_, kMostBlocksDown), launch)},
-            block_,
-            shared_bytes};
+  template <class Bits>
+  [[nodiscard]] __device__ __forceinline__ Bits& at(const Matrix& matrix, int k) const {
+    Bits* first = reinterpret_cast<Bits*>(matrix.row(row_).start) + col_ / kPackSize;
+    const unsigned index = k * blockDim.x;
+    return first[index];
   }
 
-  /// All threads of a block make the same number of calls. Without kHasSegments a team has to cover a row.
-  template <DType kDType, bool kHasSegments, class Body>
-  __device__ __forceinline__ void for_each(const Body& body) const {
-    const unsigned width = blockDim.x * kHeldPacks * kPackSize;
-    const int64_t start = kHasSegments ? int64_t{blockIdx.x} * width : 0;
-    const unsigned own = threadIdx.x * kPackSize;
-    const int left = static_cast<int>(std::min<int64_t>(cols_ - start, width)) - static_cast<int>(own);
-#pragma unroll 1
-    for (unsigned batch = blockIdx.y; batch < batches_; batch += gridDim.y) {
-      if (batch >= gridDim.y) __syncthreads();  // the last call may still be reading shared memory
-      const int64_t row = int64_t{batch} * blockDim.y + threadIdx.y;
-      body(HeldPacks<kDType>(row, start + own, row < rows_ ? left : 0));
-    }
-  }
-
- private:
-  int64_t rows_, cols_;
-  dim3 block_;
-  unsigned batches_;  ///< of a block's rows; no memory holds 2^32 of them
+  unsigned row_, col_;
+  int left_;  ///< of the row, from `col_` on; at most 0 past the last row
 };
+
+/// In f32, f16 or bf16.
+template <class Packs>
+__device__ __forceinline__ void store_floats(const Packs& packs, const Matrix& matrix,
+                                             const Floats (&values)[Packs::kCount]) {
+  const DType dtype = Packs::dtype_of(matrix);
+  if (dtype == DType::f32) return packs.store(matrix, [&](int k) { return narrow<4>(values[k], DType::f32); });
+  packs.store(matrix, [&](int k) { return narrow<2>(values[k], dtype); });
+}
 
 }  // namespace karat::kernels

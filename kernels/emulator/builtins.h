@@ -101,6 +101,12 @@ inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, uint32_t shift) {
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
   return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> shift % 32);
 }
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i)
+    result |= static_cast<uint32_t>((uint64_t{high} << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
+}
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline long long __double_as_longlong(double value) { return std::bit_cast<long long>(value); }

@@ -167,7 +167,8 @@ void launch_forward(const NormFwdArgs& args, const Launch& launch, bool has_stat
       constexpr int kBytes = decltype(bytes)::value;
       constexpr int kOutBytes = decltype(out_bytes)::value;
       dispatch_plain<std::max(kBytes, kOutBytes)>(is_plain(args.x) && is_plain(args.y), [&](auto plain) {
-        Sums::launch(norm_forward_kernel<kBytes, kOutBytes, plain, Sums>, tiling, launch,
+        const auto kernel = norm_forward_kernel<kBytes, kOutBytes, plain, Sums>;
+        Sums::launch(kernel, Sums::grid(kernel, tiling), launch,
                      CastForward<kOutBytes>{problem, {args.fp8, args.y.dtype}});
       });
     });

@@ -1,6 +1,7 @@
-// The forward norms with any fusion, on aligned rows. A team holds its row in registers, so each tensor is
+// The forward norms with any fusion, on contiguous rows. A team holds its row in registers, so each tensor is
 // read or written once, a quantised result too.
 #include "block/quantize_held.cuh"
+#include "common/realigned_packs.cuh"
 #include "norm/fusion.cuh"
 #include "norm/kernels.h"
 
@@ -8,24 +9,27 @@ namespace karat::kernels::norm {
 namespace {
 
 constexpr int kMostThreads = kBlockThreads;
-/// On a multiprocessor, with 80 registers each.
-constexpr int kResidentThreads = 768;
+/// On a multiprocessor, with 80 or 96 registers each.
+template <class Packs>
+constexpr int kResidentThreads = std::is_same_v<Packs, HeldPacks<>> || !Packs::kAreWhole ? 640 : 768;
 
 struct Problem {
   Fused fused;
   HeldTiling tiling;
   HeldQuantizer quantizer;
   bool is_quantized;
-  int rows_ahead;  ///< a block of one team starts moving the row of x that far on to L2, unless it is 0
+  int rows_ahead;  ///< a block of one team starts moving the inputs' rows that far on to L2, unless it is 0
+  bool both;
 };
 
-/// Hopper moves a whole 16-bit row with one instruction.
+/// Hopper moves the aligned part of a row with one instruction.
 __device__ __forceinline__ void prefetch_row([[maybe_unused]] const Matrix& matrix,
-                                             [[maybe_unused]] int64_t row) {
+                                             [[maybe_unused]] unsigned row) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   if (row >= matrix.rows) return;
-  const unsigned bytes = static_cast<unsigned>(matrix.cols) * 2;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(matrix.row(row).start), "r"(bytes));
+  const auto start = reinterpret_cast<uintptr_t>(matrix.row(row).start);
+  const unsigned head = -start % 16, bytes = matrix.cols * (matrix.dtype == DType::f32 ? 4 : 2);
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + head), "r"((bytes - head) & ~15U));
 #endif
 }
 
@@ -51,17 +55,20 @@ __device__ __forceinline__ Statistics centre(const Fused& p, const Packs& packs,
 }
 
 /// Choosing each dtype at run time doubles the instructions, and takes more registers.
-template <DType kDType>
-__global__ void __launch_bounds__(kDType == kMixedDTypes ? 640 : kResidentThreads, 1)
+template <class Packs>
+__global__ void __launch_bounds__(kResidentThreads<Packs>, 1)
     fused_norm_kernel(const __grid_constant__ Problem problem) {
+  static_assert(TeamSums::kScratchBytes + kTeamScratchBytes <= kReductionBytes);
   const Fused& p = problem.fused;
   let_next_kernel_start();
   wait_for_previous_kernel();
-  if (kDType != kMixedDTypes && problem.rows_ahead > 0 && threadIdx.x == 0)
-    prefetch_row(p.x.matrix, blockIdx.y + problem.rows_ahead);
+  if (problem.rows_ahead > 0 && threadIdx.x == 0) {
+    prefetch_row(p.x.matrix, first_row() + problem.rows_ahead);
+    if (problem.both) prefetch_row(p.residual, first_row() + problem.rows_ahead);
+  }
   auto* scratch = reinterpret_cast<float*>(shared_memory<char>() + TeamSums::kScratchBytes);
   auto cast_state = p.start_cast();
-  problem.tiling.for_each<kDType, false>([&](const HeldPacks<kDType>& packs) {
+  problem.tiling.for_each<Packs, false>([&](const Packs& packs) {
     Floats values[kHeldPacks];
     load_input(p, packs, true, values);
     const Output output(p, packs);
@@ -69,6 +76,10 @@ __global__ void __launch_bounds__(kDType == kMixedDTypes ? 640 : kResidentThread
     if (threadIdx.x == 0 && packs.inside(0) != 0) statistics.save(p, packs.row());
     output.compute(statistics, values);
     if (problem.is_quantized) {
+#pragma unroll
+      for (int k = 0; k < kHeldPacks; ++k) {
+        if (!Packs::kAreWhole && packs.inside(k) != 0xFF) zero_outside(values[k], packs.inside(k));
+      }
       problem.quantizer.store(packs, values, scratch);
     } else {
       output.store(values, cast_state);
@@ -87,39 +98,50 @@ DType common_dtype(const NormFwdArgs& args) {
              : kMixedDTypes;
 }
 
-}  // namespace
-
-const char* fused_declines(const NormFwdArgs& args) {
+template <class Packs>
+const char* declines(const NormFwdArgs& args) {
   if (args.x.shape[1] > int64_t{kMostThreads} * kHeldPacks * kPackSize)
     return "a row has more than 16384 elements";
   const NormFusion& fusion = args.fusion;
   for (const TensorView* view :
        {&args.x, &args.y, &args.gamma, args.options.centered ? &args.beta : &args.gamma, &fusion.residual,
         &fusion.residual_out, &fusion.gate, &fusion.mod_scale, &fusion.mod_shift}) {
-    if (!has_whole_packs(*view)) return "the rows are not whole, aligned packs of 8";
+    if (const char* reason = Packs::declines(*view)) return reason;
   }
-  return args.quantize ? HeldQuantizer::declines(*args.quantize, kMostThreads) : nullptr;
+  return args.quantize ? HeldQuantizer::declines<Packs>(*args.quantize, kMostThreads) : nullptr;
 }
 
-void run_fused(const NormFwdArgs& args, const Launch& launch) {
+template <class Packs>
+void launch_fused(const NormFwdArgs& args, const Launch& launch) {
   begin_fp8_output(args.fp8, args.y.dtype, launch);
   const BlockQuantizeArgs quantize = args.quantize.value_or(BlockQuantizeArgs{});
   clear_scale_padding(quantize, launch);
   const Tiling whole(args.x, size_of(args.x.dtype), args.options, launch);
-  const HeldTiling tiling(args.x.shape[0], args.x.shape[1],
-                          args.quantize ? HeldQuantizer::fewest_threads(quantize) : 1);
-  Grid grid = tiling.grid(launch, TeamSums::kScratchBytes + kTeamScratchBytes);
+  const HeldTiling tiling(args.x,
+                          args.quantize ? HeldQuantizer::fewest_threads<Packs>(quantize) : Packs::kFewestThreads);
+  Grid grid = tiling.grid<Packs>(launch);
   if (args.options.sm_margin > 0) grid.blocks.y = std::min<unsigned>(grid.blocks.y, whole.sms);
   // With fewer than four rows on a multiprocessor, too few are being loaded at any time.
-  const auto resident_rows = static_cast<int>(kResidentThreads / grid.threads.x);
-  const int rows_ahead = resident_rows < 4 ? resident_rows * whole.sms : 0;
-  const DType dtype = common_dtype(args);
-  const auto kernel = dtype == DType::bf16  ? fused_norm_kernel<DType::bf16>
-                      : dtype == DType::f16 ? fused_norm_kernel<DType::f16>
-                                            : fused_norm_kernel<kMixedDTypes>;
-  launch_overlapped(kernel, grid, launch,
+  const auto resident_rows = static_cast<int>(kResidentThreads<Packs> / grid.threads.x);
+  const int rows_ahead = resident_rows * whole.sms * knob("AHEAD", resident_rows < 4 ? 4 : 0) / 4;
+  launch_overlapped(fused_norm_kernel<Packs>, grid, launch,
                     Problem{Fused::of(args, whole), tiling, HeldQuantizer(quantize),
-                            args.quantize.has_value(), rows_ahead});
+                            args.quantize.has_value(), rows_ahead, knob("BOTH", 0) != 0});
 }
+
+}  // namespace
+
+const char* fused_declines(const NormFwdArgs& args) { return declines<HeldPacks<>>(args); }
+
+void run_fused(const NormFwdArgs& args, const Launch& launch) {
+  const DType dtype = common_dtype(args);
+  if (dtype == DType::bf16) return launch_fused<HeldPacks<DType::bf16>>(args, launch);
+  if (dtype == DType::f16) return launch_fused<HeldPacks<DType::f16>>(args, launch);
+  launch_fused<HeldPacks<>>(args, launch);
+}
+
+const char* realigned_declines(const NormFwdArgs& args) { return declines<RealignedPacks<>>(args); }
+
+void run_realigned(const NormFwdArgs& args, const Launch& launch) { launch_fused<RealignedPacks<>>(args, launch); }
 
 }  // namespace karat::kernels::norm

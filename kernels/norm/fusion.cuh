@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/divisor.cuh"
+#include "common/held_packs.cuh"
 #include "norm/forward.cuh"
 
 namespace karat::kernels::norm {
@@ -43,9 +44,10 @@ struct Fused : CastForward<1> {
 template <class Operand, int kCount, class Combine>
 __device__ __forceinline__ void combine_with(const Operand& operand, Floats (&values)[kCount],
                                              const Combine& combine) {
+  const auto& packs = operand.arrived();
 #pragma unroll
   for (int k = 0; k < kCount; ++k) {
-    const Floats others = operand[k];
+    const Floats others = packs[k];
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) values[k][i] = combine(values[k][i], others[i]);
   }
@@ -57,21 +59,6 @@ __device__ __forceinline__ void apply_gate(const Fused& p, const Operand& gate, 
     const float sigmoid = reciprocal_flushing(1 + exp2_flushing(-1.4426950408889634F * z));
     return value * (p.gate_is_silu ? z * sigmoid : sigmoid);
   });
-}
-
-/// In f32, f16 or bf16.
-template <class Packs>
-__device__ __forceinline__ void store_floats(const Packs& packs, const Matrix& matrix,
-                                             const Floats (&values)[Packs::kCount]) {
-  const DType dtype = Packs::dtype_of(matrix);
-#pragma unroll
-  for (int k = 0; k < Packs::kCount; ++k) {
-    if (dtype == DType::f32) {
-      packs.store(matrix, k, narrow<4>(values[k], DType::f32));
-    } else {
-      packs.store(matrix, k, narrow<2>(values[k], dtype));
-    }
-  }
 }
 
 template <int kCount>
@@ -87,8 +74,9 @@ __device__ __forceinline__ void load_input(const Fused& p, const Packs& packs, b
   using Operand = typename Packs::Operand;
   const Operand x(packs, p.x.matrix, packs.row());
   const auto take_x = [&] {
+    const auto& arrived = x.arrived();
 #pragma unroll
-    for (int k = 0; k < Packs::kCount; ++k) t[k] = x[k];
+    for (int k = 0; k < Packs::kCount; ++k) t[k] = arrived[k];
   };
   if (p.gate.data != nullptr) packs.prefetch(p.gate);
   if (p.residual.data == nullptr) {
@@ -121,7 +109,7 @@ class Output {
       for (float& value : pack.values) value = value * statistics.rsigma + shift;
     }
     if (p_.rounds_before_gain) round_to_16_bits(values, Packs::dtype_of(p_.gamma));
-    combine_with(Gains{p_, gamma_}, values, [](float value, float gain) { return value * gain; });
+    combine_with(Gains{p_, gamma_.arrived()}, values, [](float value, float gain) { return value * gain; });
     if (p_.options.centered) combine_with(Operand(packs_, p_.beta, 0), values, Sum{});
     if (p_.gates_after) apply_gate(p_, Operand(packs_, p_.gate, packs_.row()), values);
     if (p_.mod_scale.data != nullptr) {
@@ -133,12 +121,11 @@ class Output {
 
   __device__ __forceinline__ void store(Floats (&y)[Packs::kCount], OutputCast<1>::State& cast_state) const {
     if (!p_.has_fp8_output) return store_floats(packs_, p_.y, y);
-#pragma unroll
-    for (int k = 0; k < Packs::kCount; ++k) {
-      if (packs_.inside(k) == 0) continue;
+    packs_.store(p_.y, [&](int k) {
+      if (packs_.inside(k) == 0) return Pack<1>{};
       zero_outside(y[k], packs_.inside(k));
-      packs_.store(p_.y, k, p_.cast.apply(y[k], cast_state));
-    }
+      return p_.cast.apply(y[k], cast_state);
+    });
   }
 
  private:
@@ -148,12 +135,16 @@ class Output {
     const Fused& p;
     const Operand& gamma;
 
+    [[nodiscard]] __device__ const Gains& arrived() const { return *this; }
+
     __device__ __forceinline__ Floats operator[](int k) const {
       return gains_of(gamma[k], Packs::dtype_of(p.gamma), p.options.gain);
     }
   };
 
-  [[nodiscard]] __device__ int64_t mod_row() const { return p_.rows_per_mod.into(packs_.row()).quotient; }
+  [[nodiscard]] __device__ auto mod_row() const {
+    return static_cast<decltype(packs_.row())>(p_.rows_per_mod.into(packs_.row()).quotient);
+  }
 
   const Fused& p_;
   const Packs& packs_;

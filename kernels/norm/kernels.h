@@ -23,6 +23,8 @@ void run_two_pass(const NormBwdArgs& args, const Launch& launch);
 
 const char* fused_declines(const NormFwdArgs& args);
 void run_fused(const NormFwdArgs& args, const Launch& launch);
+const char* realigned_declines(const NormFwdArgs& args);
+void run_realigned(const NormFwdArgs& args, const Launch& launch);
 void run_streamed(const NormFwdArgs& args, const Launch& launch);
 
 /// The partial sums of dgamma and dbeta.

@@ -53,14 +53,15 @@ class ClusterSums {
   __device__ static bool any_team(bool wanted) { return wanted; }
 
   template <class Problem>
-  static int64_t launch(void (*kernel)(Problem), const Tiling& tiling, const Launch& launch,
-                        const Problem& problem) {
-    if (tiling.rows == 0) return 0;
-    const auto size = static_cast<unsigned>(tiling.segments);
-    const Grid grid =
-        tiling.grid(kScratchBytes, sm90::resident_clusters(kernel, tiling.grid(kScratchBytes, 1), size));
-    sm90::launch_clusters(kernel, grid, size, launch, problem);
-    return grid.blocks.y;
+  static Grid grid(void (*kernel)(Problem), const Tiling& tiling) {
+    const Grid single = tiling.grid(kScratchBytes, 1);
+    if (tiling.rows == 0) return single;
+    return tiling.grid(kScratchBytes, sm90::resident_clusters(kernel, single, single.blocks.x));
+  }
+
+  template <class Problem>
+  static void launch(void (*kernel)(Problem), const Grid& grid, const Launch& launch, const Problem& problem) {
+    if (grid.blocks.y > 0) sm90::launch_clusters(kernel, grid, grid.blocks.x, launch, problem);
   }
 
  private:

@@ -45,10 +45,10 @@ __device__ __forceinline__ Pack<kBytes> read_unaligned(const char* source, unsig
 }
 
 /// One team's view of an input. A slot is its share of one stage.
-template <int kBytes, int kPacks, bool kPlain, bool kRagged = false>
+template <int kBytes, int kPacks, bool kPlain>
 class StagedRows {
  public:
-  __device__ StagedRows(const StagedInput& input, const Columns<kPacks, kPlain, kRagged>& columns)
+  __device__ StagedRows(const StagedInput& input, const Columns<kPacks, kPlain>& columns)
       : input_(input), columns_(columns) {}
 
   [[nodiscard]] __device__ int slot_bytes() const { return columns_.width() * kBytes + kChunkBytes; }
@@ -95,7 +95,7 @@ class StagedRows {
 
  private:
   [[nodiscard]] __device__ bool is_chunked(int64_t row) const {
-    return (kPlain && !kRagged) || (row >= input_.chunked_begin && row < input_.chunked_end);
+    return kPlain || (row >= input_.chunked_begin && row < input_.chunked_end);
   }
   [[nodiscard]] __device__ const char* segment(int64_t row) const {
     return input_.matrix.row(row).start + columns_.first() * kBytes;
@@ -105,7 +105,7 @@ class StagedRows {
   }
 
   const StagedInput& input_;
-  const Columns<kPacks, kPlain, kRagged>& columns_;
+  const Columns<kPacks, kPlain>& columns_;
 };
 
 /// The team's share of a stage, which follows `scratch_bytes` of shared memory.
@@ -155,11 +155,13 @@ class TeamSums {
   }
 
   template <class Problem>
-  static int64_t launch(void (*kernel)(Problem), const Tiling& tiling, const Launch& launch,
-                        const Problem& problem) {
-    const Grid grid = tiling.grid(kScratchBytes, tiling.most_groups());
+  static Grid grid(void (* /*kernel*/)(Problem), const Tiling& tiling) {
+    return tiling.grid(kScratchBytes, tiling.most_groups());
+  }
+
+  template <class Problem>
+  static void launch(void (*kernel)(Problem), const Grid& grid, const Launch& launch, const Problem& problem) {
     launch_kernel(kernel, grid, launch, problem);
-    return grid.blocks.y;
   }
 
  private:

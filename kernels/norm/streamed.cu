@@ -20,6 +20,7 @@ class AnyPack {
     __device__ Operand(const AnyPack& pack, const Matrix& matrix, int64_t row)
         : values_(load_at(matrix, row, pack.col_)) {}
 
+    [[nodiscard]] __device__ const Operand& arrived() const { return *this; }
     __device__ Floats operator[](int /*k*/) const { return values_; }
 
    private:
@@ -38,9 +39,9 @@ class AnyPack {
 
   __device__ void prefetch(const Matrix& /*matrix*/) const {}
 
-  template <int kBytes>
-  __device__ void store(const Matrix& matrix, int /*k*/, const Pack<kBytes>& pack) const {
-    store_pack(matrix.row(row_), col_, pack);
+  template <class PackAt>
+  __device__ void store(const Matrix& matrix, const PackAt& pack_at) const {
+    store_pack(matrix.row(row_), col_, pack_at(0));
   }
 
  private:

@@ -36,10 +36,15 @@ struct Tiling {
   bool rows_differ_in_alignment;
 
   Tiling(const TensorView& output, int input_bytes, const NormOptions& options, const Launch& launch)
-      : rows(output.shape[0]), segments(count_segments(output, input_bytes)) {
+      : Tiling(output, packs_per_line(output, 1, output.shape[1]), input_bytes, options, launch) {}
+
+  /// For teams that cover `packs` of a row.
+  Tiling(const TensorView& output, int64_t packs, int input_bytes, const NormOptions& options,
+         const Launch& launch)
+      : rows(output.shape[0]), segments(ceil_div(packs, int64_t{kBlockThreads} * packs_per_thread(input_bytes))) {
     const int thread_packs = packs_per_thread(input_bytes);
     const auto team = static_cast<int>(
-        team_block(ceil_div(packs_per_line(output, 1, output.shape[1]), segments * thread_packs)).x);
+        team_block(ceil_div(packs, segments * thread_packs)).x);
     team_bytes = team * thread_packs * kPackSize * input_bytes + 2 * kChunkBytes;
     sms = static_cast<int>(
         std::clamp<int64_t>(device_info().sm_count - options.sm_margin, 1, usable_sms(launch)));
@@ -49,11 +54,6 @@ struct Tiling {
     const int fitting = std::min(kBlockThreads / team, kRingBytes / (kStages * team_bytes)) / warp_teams;
     const int64_t wanted = std::clamp<int64_t>(ceil_div(rows, int64_t{sms} * warp_teams), 1, fitting);
     block = {static_cast<unsigned>(team), static_cast<unsigned>(wanted * warp_teams)};
-  }
-
-  static int64_t count_segments(const TensorView& output, int input_bytes) {
-    return ceil_div(packs_per_line(output, 1, output.shape[1]),
-                    int64_t{kBlockThreads} * packs_per_thread(input_bytes));
   }
 
   [[nodiscard]] int64_t most_groups() const {
@@ -71,6 +71,12 @@ struct Tiling {
             .shared_bytes = scratch_bytes + size_t{block.y} * kStages * team_bytes};
   }
 
+  /// Whether all the rows of a team are aligned alike.
+  [[nodiscard]] bool keeps_alignment(const Grid& grid) const {
+    const int64_t row_stride = int64_t{grid.blocks.y} * block.y;
+    return !rows_differ_in_alignment || row_stride % kPackSize == 0 || row_stride >= rows;
+  }
+
  private:
   /// With the scratch memory, this fits every supported architecture.
   static constexpr int kRingBytes = 98 * 1024;
@@ -78,6 +84,11 @@ struct Tiling {
 
 __device__ inline int first_row() { return static_cast<int>(blockIdx.y * blockDim.y + threadIdx.y); }
 __device__ inline int row_stride() { return static_cast<int>(gridDim.y * blockDim.y); }
+
+/// A team without rows still has to cover every column, which only the alignment of a real row ensures.
+__device__ inline Line first_row_of(const Matrix& matrix) {
+  return matrix.row(std::min<int64_t>(first_row(), matrix.rows - 1));
+}
 
 /// Starts `fetch(row, stage)` for the team's first rows.
 template <class Fetch>
@@ -135,23 +146,22 @@ __device__ __forceinline__ unsigned unhoisted(unsigned value) {
   return value;
 }
 
-/// The columns that a thread owns, in kPacks packs. kPlain says that is_plain holds for all the matrices.
-/// With kRagged its packs are still aligned in every matrix and row, but a row's first and last may be
-/// partial.
-template <int kPacks, bool kPlain, bool kRagged = false>
+/// The columns that a thread owns, in kPacks packs. kPlain says that these are whole, and aligned in every
+/// matrix and row.
+template <int kPacks, bool kPlain>
 class Columns {
  public:
   /// kBytes is the size of the output's elements, with which the packs are aligned.
   template <int kBytes>
   __device__ static Columns aligned_with(const Matrix& output) {
-    // A team without rows still has to cover every column, which only the alignment of a real row ensures.
-    const Line row = output.row(std::min<int64_t>(first_row(), output.rows - 1));
-    Columns columns;
-    columns.first_ = int64_t{blockIdx.x} * width() + (kPlain && !kRagged ? 0 : first_pack_start<kBytes>(row));
-    columns.end_ = static_cast<int>(std::min<int64_t>(output.cols - columns.first_, width()));
+    return {kPlain ? 0 : first_pack_start<kBytes>(first_row_of(output)), output.cols};
+  }
+
+  /// In packs that start at column `first`, and cover the row up to `end`.
+  __device__ Columns(int first, int64_t end)
+      : first_(int64_t{blockIdx.x} * width() + first), end_(static_cast<int>(std::min<int64_t>(end - first_, width()))) {
 #pragma unroll
-    for (int k = 0; k < kPacks; ++k) columns.masks_ |= bits_within(columns.start(k), 0, output.cols) << 8 * k;
-    return columns;
+    for (int k = 0; k < kPacks; ++k) masks_ |= bits_within(start(k), 0, end) << 8 * k;
   }
 
   /// Of a segment.
@@ -172,7 +182,6 @@ class Columns {
 
   /// Bit i says whether element i of pack k lies in the row.
   [[nodiscard]] __device__ unsigned inside(int k) const {
-    if (kRagged) return masks_ >> 8 * k & 0xFF;
     if (kPlain) return offset(k) < end_ ? 0xFF : 0;
     return unhoisted(masks_) >> 8 * k & 0xFF;
   }
@@ -198,8 +207,8 @@ class Columns {
   }
 
  private:
-  int64_t first_ = 0;
-  int end_ = 0;
+  int64_t first_;
+  int end_;
   unsigned masks_ = 0;
 };
 
