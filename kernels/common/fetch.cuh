@@ -16,10 +16,11 @@ class Fetched {
   /// Elements outside the row read as zero bits.
   __device__ __forceinline__ Fetched(const Matrix& matrix, Spot spot) {
     if constexpr (kBytes == 2) words_[kWords] = kInOrder;
+    if constexpr (kBytes == 1) words_[kWords] = words_[kWords + 1] = 0;
     const Line line = matrix.row(spot.row);
     const int64_t first = spot.col;
     const char* source = line.start + first * kBytes;
-    const bool is_whole = line.step == 1 && first >= 0 && first + kPackSize <= line.length;
+    const bool is_whole = spot.is_inside || (line.step == 1 && first >= 0 && first + kPackSize <= line.length);
     const auto address = static_cast<unsigned>(reinterpret_cast<uintptr_t>(source));
     if (spot.is_whole || (is_whole && address % kPackAlignment<kBytes> == 0)) {
       keep(*reinterpret_cast<const Pack<kBytes>*>(source));
@@ -27,6 +28,8 @@ class Fetched {
       read_words<kWords>(source);
     } else if (is_whole && kBytes == 2) {
       read_between_words(source);
+    } else if (is_whole && kBytes == 1 && first >= 4 && first + kPackSize + 4 <= line.length) {
+      read_covering_words(source, address % 4);
     } else if (first >= line.length) {
       keep({});
     } else {
@@ -39,6 +42,10 @@ class Fetched {
     Pack<kBytes> pack;
 #pragma unroll
     for (int w = 0; w < kWords; ++w) pack.words[w] = words_[w];
+    if constexpr (kBytes == 1) {
+#pragma unroll
+      for (int w = 0; w < kWords; ++w) pack.words[w] = __funnelshift_r(words_[w], words_[w + 1], words_[kWords + 1]);
+    }
     if constexpr (kBytes == 2) {
       if (words_[kWords] == kInOrder) return pack;
 #pragma unroll
@@ -73,7 +80,15 @@ class Fetched {
     }
   }
 
-  uint32_t words_[kWords + (kBytes == 2 ? 1 : 0)];
+  /// Bytes that start `skew` into a word, all of which lies in the row. The shift goes last.
+  __device__ __forceinline__ void read_covering_words(const char* source, unsigned skew) {
+    if constexpr (kBytes == 1) {
+      read_words<kWords + 1>(source - skew);
+      words_[kWords + 1] = 8 * skew;
+    }
+  }
+
+  uint32_t words_[kWords + (kBytes == 1 ? 2 : kBytes == 2 ? 1 : 0)];
 };
 
 }  // namespace karat::kernels

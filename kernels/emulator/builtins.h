@@ -114,7 +114,9 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __saturatef(float x) { return x > 0 ? std::min(x, 1.0F) : 0; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 
-// Only recent C libraries have sinpif.
+// Only recent C libraries have these.
+inline float gpu_rsqrtf(float x) { return 1 / std::sqrt(x); }
+#define rsqrtf gpu_rsqrtf
 inline float gpu_sinpif(float x) { return static_cast<float>(std::sin(std::remainder(double{x}, 2) * M_PI)); }
 #define sinpif gpu_sinpif
 

@@ -1,6 +1,7 @@
 // The forward norms on few rows, as in decoding, where the time is latency and not bytes.
 //
 // A team per row. Every thread starts all its loads, the weights' too, before it uses any.
+#include "common/held_packs.cuh"
 #include "common/overlap.cuh"
 #include "norm/forward.cuh"
 #include "norm/kernels.h"
@@ -14,9 +15,17 @@ constexpr int kMostRows = 2048;
 constexpr int64_t kMostElements = 1 << 22;
 constexpr int kLongestBytes = 32 * 1024;
 
-template <int kBytes, int kOutBytes>
+/// Code that is not in a cache costs as much as the data, and more so with branches. So with a kDType, which
+/// every tensor then has, the choices of is_usual are made at compile time.
+template <int kBytes, int kOutBytes, DType kDType = kMixedDTypes, bool kCentered = false>
 __global__ void __launch_bounds__(kLongestBytes / (kPacks * sizeof(Pack<kBytes>)), 1)
-    few_rows_kernel(const __grid_constant__ CastForward<kOutBytes> problem) {
+    few_rows_kernel(CastForward<kOutBytes> problem) {
+  if constexpr (kDType != kMixedDTypes) {
+    problem.x.matrix.dtype = problem.gamma.dtype = kDType;
+    problem.options.centered = kCentered;
+    __builtin_assume(blockDim.x > kWarpSize);
+    __builtin_assume(problem.options.gain != NormGain::rounded_one_plus_gamma);
+  }
   auto* scratch = shared_memory<float>();
   const auto team_sum = [&](float value) { return team_reduce(value, Sum{}, 0, scratch); };
   const bool is_centered = problem.options.centered;
@@ -64,10 +73,20 @@ __global__ void __launch_bounds__(kLongestBytes / (kPacks * sizeof(Pack<kBytes>)
           gains_of(widen(gamma[k], problem.gamma.dtype), problem.gamma.dtype, problem.options.gain);
       const Floats y = statistics.normalise(values[k], gains, widen(beta[k], problem.gamma.dtype));
       reinterpret_cast<Pack<kOutBytes>*>(problem.y.row(row).start)[pack_of(k)] =
-          problem.cast.apply(y, cast_state);
+          kDType == kMixedDTypes ? problem.cast.apply(y, cast_state) : narrow<kOutBytes>(y, kDType);
     }
   }
   problem.cast.finish(cast_state, scratch);
+}
+
+bool is_usual(const NormFwdArgs& args, dim3 block) {
+  return args.gamma.dtype == args.x.dtype && args.y.dtype == args.x.dtype && block.x > kWarpSize &&
+         args.options.gain != NormGain::rounded_one_plus_gamma && knob("LEAN", 1);
+}
+
+template <DType kDType>
+auto usual_kernel(bool centered) {
+  return centered ? few_rows_kernel<2, 2, kDType, true> : few_rows_kernel<2, 2, kDType, false>;
 }
 
 }  // namespace
@@ -94,8 +113,17 @@ void run_few_rows(const NormFwdArgs& args, const Launch& launch) {
       kTeamScratchBytes};
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
     dispatch_size<1, 2, 4>(args.y.dtype, [&](auto out_bytes) {
+      constexpr int kBytes = decltype(bytes)::value;
       constexpr int kOutBytes = decltype(out_bytes)::value;
-      launch_overlapped(few_rows_kernel<decltype(bytes)::value, kOutBytes>, grid, launch,
+      auto* kernel = few_rows_kernel<kBytes, kOutBytes>;
+      if constexpr (kBytes == 2 && kOutBytes == 2) {
+        if (is_usual(args, block)) {
+          kernel = args.x.dtype == DType::bf16 ? usual_kernel<DType::bf16>(args.options.centered)
+                                               : usual_kernel<DType::f16>(args.options.centered);
+        }
+      }
+      if (knob("PDL", 1) == 0) return launch_kernel(kernel, grid, launch, CastForward<kOutBytes>{Forward::of(args, tiling), {args.fp8, args.y.dtype}});
+      launch_overlapped(kernel, grid, launch,
                         CastForward<kOutBytes>{Forward::of(args, tiling), {args.fp8, args.y.dtype}});
     });
   });

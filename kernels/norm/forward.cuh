@@ -49,7 +49,7 @@ struct Statistics {
   __device__ static Statistics of(const Forward& problem, float estimate, float2 sums) {
     const float correction = problem.options.centered ? sums.x * problem.inverse_cols : 0;
     const float variance = fmaxf(sums.y * problem.inverse_cols - correction * correction, 0);
-    return {estimate, correction, 1 / sqrtf(variance + problem.epsilon)};
+    return {estimate, correction, rsqrtf(variance + problem.epsilon)};
   }
 
   __device__ static Statistics load(const Forward& problem, int64_t row) {

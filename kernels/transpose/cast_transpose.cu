@@ -47,8 +47,7 @@ void run_sized(const CastTransposeArgs& args, const Launch& launch) {
       .y = {Matrix::of(args.y)},
       .y_t = {Matrix::of(args.y_t)},
       .partial_sums = args.dbias.present() ? static_cast<float*>(launch.workspace) : nullptr,
-      .inputs_are_aligned =
-          lines_are_aligned(args.source(), 1) && (!args.has_activation() || lines_are_aligned(args.x, 1))};
+      .inputs_are_contiguous = args.source().strides[1] == 1 && (!args.has_activation() || args.x.strides[1] == 1)};
   if (args.has_activation()) {
     const PlainGradient<kBytes> op = {Matrix::of(args.dy), Matrix::of(args.x),
                                       ActivationFunction(args.activation)};
@@ -61,10 +60,14 @@ void run_sized(const CastTransposeArgs& args, const Launch& launch) {
 
 void run_portable(const CastTransposeArgs& args, const Launch& launch) {
   begin_fp8_output(args.fp8, args.y.dtype, launch);
+#ifdef QUICK
+  return run_sized<2, 1>(args, launch);
+#else
   dispatch_size<2, 4>(args.source().dtype, [&](auto in) {
     dispatch_size<1, 2, 4>(args.y.dtype,
                            [&](auto out) { run_sized<decltype(in)::value, out>(args, launch); });
   });
+#endif
 }
 
 }  // namespace

@@ -70,7 +70,7 @@ class Tile {
 
  private:
   using Element =
-      std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
+      std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, std::conditional_t<kBytes == 4, uint32_t, uint64_t>>>;
 
   __device__ static unsigned place(unsigned row, unsigned col) {
     return row * kPacksPerRow + (col / kPackSize ^ row / kPackSize);
@@ -113,40 +113,41 @@ class Tile {
     constexpr unsigned kPacks = (kTransposed ? kRows : kCols) / kPackSize;
     constexpr unsigned kLinesPerPass = kTileThreads / kPacks;
     const unsigned unshifted = threadIdx.x % kPacks * kPackSize;
-    char* start = part.row(threadIdx.x / kPacks).start;
-#pragma unroll(kPlain ? 4 : 2)
+    // A thread's lines are a multiple of 16 apart, and so are aligned alike.
+    const int shift = kPlain ? 0 : first_pack_start<kBytes>(part.row(threadIdx.x / kPacks));
+    const int first = static_cast<int>(unshifted) + shift;
+    const bool is_inside = first >= 0 && first + kPackSize <= static_cast<int>(part.cols);
+    const auto lines = is_inside ? static_cast<unsigned>(part.rows) : 0;
+    char* target = part.row(threadIdx.x / kPacks).start + ptrdiff_t{first} * kBytes;
+#pragma unroll 4
     for (unsigned pass = 0; pass < (kTransposed ? kCols : kRows) / kLinesPerPass; ++pass) {
       const unsigned line = pass * kLinesPerPass + threadIdx.x / kPacks;
-      const int shift = kPlain ? 0 : first_pack_start<kBytes>({start, 1, 0});
-      const int first = static_cast<int>(unshifted) + shift;
       Pack<kBytes> pack = pack_at<kTransposed>(line, unshifted);
       if constexpr (!kPlain) pack = reach_back(pack, -shift);
-      if (kPlain || (line < static_cast<unsigned>(part.rows) && first >= 0 &&
-                     first + kPackSize <= static_cast<int>(part.cols))) {
-        *reinterpret_cast<Pack<kBytes>*>(start + ptrdiff_t{first} * kBytes) = pack;
-      }
-      start += kLinesPerPass * part.row_bytes;
+      if (kPlain || line < lines) *reinterpret_cast<Pack<kBytes>*>(target) = pack;
+      target += kLinesPerPass * part.row_bytes;
     }
   }
 
   /// Writes the elements that store_packs leaves, with kPackSize threads to a line.
   template <bool kTransposed>
   __device__ __forceinline__ void store_ends(const Matrix& part) const {
+    constexpr unsigned kLinesPerPass = kTileThreads / kPackSize;
     const auto length = static_cast<int>(part.cols);
+    const Line first_line = part.row(threadIdx.x / kPackSize);
+    const int head =
+        part.step == 1 ? std::min(first_pack_start<kBytes>(first_line) & (kPackSize - 1), length) : length;
+    const int packed = (length - head) & -kPackSize;
 #pragma unroll 1
-    for (unsigned i = threadIdx.x / kPackSize; i < static_cast<unsigned>(part.rows);
-         i += kTileThreads / kPackSize) {
-      const Line line = part.row(i);
-      const int head =
-          part.step == 1 ? std::min(first_pack_start<kBytes>(line) & (kPackSize - 1), length) : length;
-      const int packed = (length - head) & -kPackSize;
-#pragma unroll 1
-      for (auto end = static_cast<int>(threadIdx.x % kPackSize); end < length - packed; end += kPackSize) {
-        const int at = end < head ? end : end + packed;
-        const auto* source = reinterpret_cast<const Element*>(element<kTransposed>(i, at));
-        auto* target = reinterpret_cast<Element*>(line.start + at * line.step * kBytes);
+    for (auto end = static_cast<int>(threadIdx.x % kPackSize); end < length - packed; end += kPackSize) {
+      const int at = end < head ? end : end + packed;
+      char* target = first_line.start + at * part.step * kBytes;
 #pragma unroll
-        for (size_t word = 0; word < kBytes / sizeof(Element); ++word) target[word] = source[word];
+      for (unsigned pass = 0; pass < (kTransposed ? kCols : kRows) / kLinesPerPass; ++pass) {
+        const unsigned line = pass * kLinesPerPass + threadIdx.x / kPackSize;
+        const auto bits = *reinterpret_cast<const Element*>(element<kTransposed>(line, at));
+        if (line < static_cast<unsigned>(part.rows)) *reinterpret_cast<Element*>(target) = bits;
+        target += kLinesPerPass * part.row_bytes;
       }
     }
   }

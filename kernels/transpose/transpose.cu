@@ -20,7 +20,7 @@ void run_portable(const TransposeArgs& args, const Launch& launch) {
   dispatch_size<1, 2, 4, 8>(args.x.dtype, [&](auto bytes) {
     launch_transposing<bytes>(
         Bits<bytes>{Matrix::of(args.x)},
-        {.y_t = {Matrix::of(args.y)}, .inputs_are_aligned = lines_are_aligned(args.x, 1)}, launch);
+        {.y_t = {Matrix::of(args.y)}, .inputs_are_contiguous = args.x.strides[1] == 1}, launch);
   });
 }
 

@@ -17,7 +17,7 @@ struct TransposingOutputs {
   Matrix y[2];  ///< may be absent
   Matrix y_t[2];
   float* partial_sums = nullptr;    ///< [row tiles, cols], if wanted
-  bool inputs_are_aligned = false;  ///< lines_are_aligned holds for the rows of every input
+  bool inputs_are_contiguous = false;  ///< along their rows
   int overlap = 0;  ///< the rows that a tile shares with the one above; launch_transposing sets it
 };
 
@@ -82,7 +82,7 @@ class TransposingBlock {
       return exists ? Spot{corner.row + row, corner.col + col} : Spot{0, cols()};
     };
     // A gated gradient has no registers to spare for a second way to load.
-    const bool is_whole = kTiles == 1 && out_.inputs_are_aligned && (!kMayOverlap || corner.row >= 0) &&
+    const bool is_inside = kTiles == 1 && out_.inputs_are_contiguous && (!kMayOverlap || corner.row >= 0) &&
                           corner.row + OwnTile::kRows <= rows() && corner.col + OwnTile::kCols <= cols();
     // A warp's rows lie kPackSize apart, and so are aligned alike. Lanes that load in different ways would
     // wait for each other's loads. A gated gradient has no registers for that order.
@@ -94,10 +94,10 @@ class TransposingBlock {
 #pragma unroll 1
     for (unsigned first = own_row; first < OwnTile::kRows; first += kUnroll * kRowsPerPass) {
       typename Op::Loaded loaded[kUnroll];
-      if (is_whole) {
+      if (is_inside) {
 #pragma unroll
         for (int u = 0; u < kUnroll; ++u)
-          loaded[u] = op_.load({corner.row + first + int64_t{u} * kRowsPerPass, corner.col + col, true});
+          loaded[u] = op_.load({.row = corner.row + first + int64_t{u} * kRowsPerPass, .col = corner.col + col, .is_inside = true});
       } else {
 #pragma unroll
         for (int u = 0; u < kUnroll; ++u) loaded[u] = op_.load(spot(first + u * kRowsPerPass));
