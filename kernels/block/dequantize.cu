@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(128, 8) dequantize_rows_kernel(const __grid_co
   wait_for_previous_kernel();
   const ScaleMatrix& scales = p.factors.scales;
   const float global_scale = p.factors.global_scale != nullptr ? *p.factors.global_scale : 1;
-  p.tiling.for_each<Packs, true>([&](const Packs& packs) {
+  p.tiling.for_each<Packs>([&](const Packs& packs) {
     uint32_t codes[kHeldPacks];
     scales.load(packs, p.log2_block_m, p.log2_block_n, codes);
     Floats values[kHeldPacks];
@@ -53,7 +53,7 @@ Factors factors_of(const BlockDequantizeArgs& args) {
 
 template <class Packs>
 void run_rows(const BlockDequantizeArgs& args, const Launch& launch) {
-  const HeldTiling tiling(args.x, Packs::kFewestThreads, knob("TEAM", kWarpSize));
+  const auto tiling = HeldTiling::in_segments(args.x, Packs::kFewestThreads);
   launch_overlapped(dequantize_rows_kernel<Packs>, tiling.grid<Packs>(launch), launch,
                     Problem{CodeMatrix(args.q), factors_of(args), Matrix::of(args.x), tiling,
                             log2_of_side(args.block.m, args.x.shape[0]),

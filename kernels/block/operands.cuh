@@ -4,6 +4,7 @@
 #pragma once
 
 #include "block/swizzle.cuh"
+#include "common/byte_run.cuh"
 #include "common/convert.cuh"
 #include "common/strips.cuh"
 #include "karat/block_scale.h"
@@ -220,12 +221,18 @@ class CodeMatrix {
 
   [[nodiscard]] __device__ static int first_col(int64_t /*row*/) { return 0; }
   /// Values beyond the row have to be +0, as one may share a byte with the last code.
-  __device__ __forceinline__ void store(int64_t row, int64_t col, const Floats& values,
-                                        const Floats& factors) const {
+  [[nodiscard]] __device__ __forceinline__ Pack<1> encode(const Floats& values, const Floats& factors) const {
     Floats scaled[1] = {values};
     Pack<1> encoded[1];
     encode(scaled, [&](int /*k*/) { return factors; }, encoded);
-    const Pack<1> codes = encoded[0];
+    return encoded[0];
+  }
+
+  __device__ __forceinline__ void store(int64_t row, int64_t col, const Floats& values,
+                                        const Floats& factors) const {
+    store(row, col, encode(values, factors));
+  }
+  __device__ __forceinline__ void store(int64_t row, int64_t col, const Pack<1> codes) const {
     const Line line = bytes_.row(row);
     if (is_fp4()) return store_fp4(line, col / 2, codes.words[0]);
     char* target = line.start + col;
@@ -239,7 +246,20 @@ class CodeMatrix {
     }
   }
 
-  /// The same for a thread's HeldPacks, with one factor for each.
+  /// Puts the codes in a line of shared memory.
+  __device__ __forceinline__ void stage(char* line, unsigned col, const Pack<1>& codes) const {
+    if (is_fp4()) *reinterpret_cast<uint32_t*>(line + col / 2) = codes.words[0];
+    if (!is_fp4()) *reinterpret_cast<Pack<1>*>(line + col) = codes;
+  }
+
+  /// Up to `length` elements of a contiguous row.
+  [[nodiscard]] __device__ ByteRun run(int64_t row, int64_t col, int length) const {
+    const int shift = is_fp4() ? 1 : 0;
+    return {bytes_.row(row).start + (col >> shift),
+            static_cast<int>(std::min<int64_t>(length >> shift, bytes_.cols - (col >> shift)))};
+  }
+
+  /// For a thread's HeldPacks, with one factor for each.
   template <class Packs, int kCount>
   __device__ __forceinline__ void store(const Packs& packs, Floats (&values)[kCount],
                                         const float (&factors)[kCount]) const {
@@ -337,11 +357,23 @@ class ScaleMatrix {
  public:
   explicit ScaleMatrix(const TensorView& view, bool swizzled = false)
       : data_(static_cast<char*>(view.data)),
-        row_pitch_(swizzled ? view.shape[1] : view.strides[0]),
-        col_pitch_(view.strides[1]),
         bytes_(size_of(view.dtype)),
-        dtype_(view.dtype),
-        is_swizzled_(swizzled) {}
+        row_bytes_((swizzled ? view.shape[1] : view.strides[0]) * bytes_),
+        col_bytes_((swizzled ? 1 : view.strides[1]) * bytes_),
+        tile_gap_(swizzled ? (kSwizzledRows - 1) * kSwizzledCols * bytes_ : 0),
+        dtype_(view.dtype) {}
+
+  /// With unsigned 32-bit indices, these two take half the instructions.
+  template <class Index>
+  [[nodiscard]] __device__ __forceinline__ char* row_start(Index row) const {
+    if (tile_gap_ == 0) return data_ + row * row_bytes_;
+    const auto in_tile = static_cast<unsigned>(row) % kSwizzledRows;
+    return data_ + (row - in_tile) * row_bytes_ + static_cast<unsigned>(swizzled_offset(in_tile, 0, 0)) * bytes_;
+  }
+  template <class Index>
+  [[nodiscard]] __device__ __forceinline__ int64_t col_offset(Index col) const {
+    return col * col_bytes_ + static_cast<int64_t>(static_cast<uint64_t>(col) / kSwizzledCols * tile_gap_);
+  }
 
   [[nodiscard]] __device__ uint32_t load(int64_t row, int64_t col) const {
     const char* place = at(row, col);
@@ -358,23 +390,21 @@ class ScaleMatrix {
   template <class Packs, int kCount>
   __device__ __forceinline__ void load(const Packs& packs, int log2_block_m, int log2_block_n,
                                        uint32_t (&codes)[kCount]) const {
-    const unsigned row = packs.row() >> log2_block_m;
-    const auto load_as = [&](auto code, const auto& offset_of) {
-      const auto* first = reinterpret_cast<const decltype(code)*>(data_);
+    const char* row = row_start(packs.row() >> log2_block_m);
+    const char* places[kCount];
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) places[k] = row + col_offset(packs.col(k) >> log2_block_n);
+    const auto load_as = [&](auto code) {
 #pragma unroll
       for (int k = 0; k < kCount; ++k)
-        codes[k] = packs.inside(k) != 0 ? first[offset_of(packs.col(k) >> log2_block_n)] : 0;
+        codes[k] = packs.inside(k) != 0 ? *reinterpret_cast<const decltype(code)*>(places[k]) : 0;
     };
-    const auto load_at = [&](const auto& offset_of) {
-      if (bytes_ == 4) return load_as(uint32_t{}, offset_of);
-      bytes_ == 1 ? load_as(uint8_t{}, offset_of) : load_as(uint16_t{}, offset_of);
-    };
-    if (is_swizzled_) return load_at([&](unsigned col) { return swizzled_offset(row, col, row_pitch_); });
-    load_at([&](unsigned col) { return row * row_pitch_ + col * col_pitch_; });
+    if (bytes_ == 4) return load_as(uint32_t{});
+    bytes_ == 1 ? load_as(uint8_t{}) : load_as(uint16_t{});
   }
 
-  __device__ void store(int64_t row, int64_t col, float scale) const {
-    char* place = at(row, col);
+  __device__ void store(int64_t row, int64_t col, float scale) const { store(at(row, col), scale); }
+  __device__ void store(char* place, float scale) const {
     if (bytes_ > 1) return store_float(place, 0, bytes_ == 4 ? DType::f32 : DType::f16, scale);
     *reinterpret_cast<uint8_t*>(place) =
         dtype_ == DType::e8m0 ? __float_as_uint(scale) >> 23 : e4m3_code(scale);
@@ -382,16 +412,14 @@ class ScaleMatrix {
 
  private:
   [[nodiscard]] __device__ char* at(int64_t row, int64_t col) const {
-    return data_ +
-           (is_swizzled_ ? swizzled_offset(row, col, row_pitch_) : row * row_pitch_ + col * col_pitch_) *
-               bytes_;
+    return tile_gap_ == 0 ? data_ + row * row_bytes_ + col * col_bytes_ : row_start(row) + col_offset(col);
   }
 
   char* data_;
-  int64_t row_pitch_, col_pitch_;
-  int bytes_;
+  unsigned bytes_;
+  int64_t row_bytes_, col_bytes_;
+  unsigned tile_gap_;  ///< the bytes from a row's end in one swizzled tile to its start in the next; else 0
   DType dtype_;
-  bool is_swizzled_;
 };
 
 }  // namespace karat::kernels

@@ -1,5 +1,6 @@
 // block_quantize for the common blocks. Both kernels hold their tile in registers, so they read x once.
 #include "block/quantize.cuh"
+#include "common/held_packs.cuh"  // KNOB
 
 namespace karat::kernels {
 namespace {
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(kStripThreads) quantize_rows_kernel(Problem p,
     float maxima[kRowDepth], factors[kRowDepth];
 #pragma unroll
     for (int u = 0; u < kRowDepth; ++u) maxima[u] = largest_magnitude(packs[u], p.x.dtype);
-    p.settle_lane_blocks(maxima, factors, [&](int u) { return Strip{strip.row_at(u), strip.col}; });
+    p.settle_lane_blocks(maxima, factors, [&](int u, float scale) { p.store_scale(strip.row_at(u), strip.col, scale); });
 #pragma unroll
     for (int u = 0; u < kRowDepth; ++u) {
       if (strip.row_at(u) < p.x.rows)
@@ -84,33 +85,60 @@ __device__ __forceinline__ void settle_tile_scales(const Problem& p, TileTable& 
   }
 }
 
+/// Sectors that two blocks each write a part of are slow. So where the rows of q are not aligned, a block gathers
+/// the codes of several tiles in shared memory, and writes longer runs.
+constexpr int kMostStagedCols = 512;
+
 /// Blocks of 8 to 128 rows, and of one column or whole packs.
 template <int kBytes>
 __global__ void __launch_bounds__(kStripThreads, kBytes == 2 ? 3 : 2)
-    quantize_tiles_kernel(Problem p, Strips<kTileDepth> strips) {
+    quantize_tiles_kernel(Problem p, Strips<kTileDepth> strips, int tiles_across) {
   TileTable& table = *shared_memory<TileTable>();
-  for (int64_t tile = blockIdx.x; tile < strips.tiles; tile += gridDim.x) {
-    const Strip strip = strips.in_tile(tile);
+  const auto staged_line = [&](unsigned row) {
+    return shared_memory<char>() + (static_cast<unsigned>(sizeof table) + row * tiles_across * kTileSize);
+  };
+  for (int64_t group = blockIdx.x; group < strips.tiles; group += gridDim.x) {
+    const Strip strip = strips.in_tile(group);
     const int64_t top = strip.row - threadIdx.y;
-    const int64_t row = top + int64_t{threadIdx.y} * kTileDepth;
-    Pack<kBytes> packs[kTileDepth];
-    load_strip(packs, p.x, row, 1, strip.col);
+    const int64_t first_col = (strip.col - int64_t{threadIdx.x} * kPackSize) * tiles_across;
+    const unsigned own_row = threadIdx.y * kTileDepth;
+#pragma unroll 1
+    for (int left = 0; left < tiles_across * kTileSize && first_col + left < p.x.cols; left += kTileSize) {
+      const unsigned own_col = left + threadIdx.x * kPackSize;
+      Pack<kBytes> packs[kTileDepth];
+      load_strip(packs, p.x, top + own_row, 1, first_col + own_col);
 
-    const Pack<kBytes> columns = column_maxima(packs);
-    const Floats maxima =
-        p.lanes() == 0 ? widen(columns, p.x.dtype)
-                       : repeated(warp_reduce(largest_magnitude(columns, p.x.dtype), Max{}, p.lanes()));
-    if (tile != blockIdx.x) __syncthreads();  // others may still be reading the last tile's factors
-    table[threadIdx.y][threadIdx.x] = narrow<4>(maxima, DType::f32);
-    __syncthreads();
-    settle_tile_scales(p, table, top, strip.col - int64_t{threadIdx.x} * kPackSize);
-    __syncthreads();
+      const Pack<kBytes> columns = column_maxima(packs);
+      const Floats maxima =
+          p.lanes() == 0 ? widen(columns, p.x.dtype)
+                         : repeated(warp_reduce(largest_magnitude(columns, p.x.dtype), Max{}, p.lanes()));
+      if (group != blockIdx.x || left > 0) __syncthreads();  // others may still be reading the last tile's factors
+      table[threadIdx.y][threadIdx.x] = narrow<4>(maxima, DType::f32);
+      __syncthreads();
+      settle_tile_scales(p, table, top, first_col + left);
+      __syncthreads();
 
-    const unsigned top_of_block = (threadIdx.y * kTileDepth >> p.log2_block_m << p.log2_block_m) / kTileDepth;
-    const Floats factors = widen(table[top_of_block][threadIdx.x], DType::f32);
+      const unsigned top_of_block = (own_row >> p.log2_block_m << p.log2_block_m) / kTileDepth;
+      const Floats factors = widen(table[top_of_block][threadIdx.x], DType::f32);
 #pragma unroll
-    for (int u = 0; u < kTileDepth; ++u) {
-      if (row + u < p.x.rows) p.q.store(row + u, strip.col, widen(packs[u], p.x.dtype), factors);
+      for (int u = 0; u < kTileDepth; ++u) {
+        if (top + own_row + u >= p.x.rows) break;
+        const Pack<1> codes = p.q.encode(widen(packs[u], p.x.dtype), factors);
+        if (tiles_across > 1) {
+          p.q.stage(staged_line(own_row + u), own_col, codes);
+        } else {
+          p.q.store(top + own_row + u, first_col + own_col, codes);
+        }
+      }
+    }
+    if (tiles_across == 1) continue;
+    __syncthreads();
+    constexpr unsigned kWarpRows = kWarpSize / kTileThreadsAcross * kTileDepth;
+#pragma unroll 2
+    for (unsigned i = 0; i < kWarpRows; ++i) {
+      const unsigned row = own_row / kWarpRows * kWarpRows + i;
+      if (top + row < p.x.rows)
+        p.q.run(top + row, first_col, tiles_across * kTileSize).store<kMostStagedCols>(staged_line(row));
     }
   }
 }
@@ -137,11 +165,14 @@ const char* tiles_declines(const BlockQuantizeArgs& args) {
 
 void run_tiles(const BlockQuantizeArgs& args, const Launch& launch) {
   clear_scale_padding(args, launch);
-  const Strips<kTileDepth> strips(args.x.shape[0], ceil_div(args.x.shape[1], kPackSize),
+  const bool is_aligned = (reinterpret_cast<intptr_t>(args.q.data) | args.q.strides[0]) % 16 == 0;
+  const int tiles_across = is_aligned || args.q.strides[1] != 1 ? 1 : knob("ACROSS", 2);
+  const Strips<kTileDepth> strips(args.x.shape[0], ceil_div(args.x.shape[1], int64_t{kPackSize} * tiles_across),
                                   {kTileThreadsAcross, kTileThreadsAcross});
+  const size_t staged_bytes = tiles_across > 1 ? tiles_across * kTileSize * kTileSize + 512 : 0;
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
-    launch_kernel(quantize_tiles_kernel<bytes>, strips.grid(launch, sizeof(TileTable)), launch, Problem(args),
-                  strips);
+    launch_kernel(quantize_tiles_kernel<bytes>, strips.grid(launch, sizeof(TileTable) + staged_bytes), launch,
+                  Problem(args), strips, tiles_across);
   });
 }
 

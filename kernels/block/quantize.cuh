@@ -88,34 +88,37 @@ struct Quantizer {
   [[nodiscard]] __device__ unsigned lanes() const { return (1U << log2_block_n) / kPackSize; }
 
   /// Returns the factor for the block of element (row, col), and stores the scale if `leads` the block.
-  template <class Index>
-  [[nodiscard]] __device__ __forceinline__ float settle_scale(Index row, Index col, float amax,
+  [[nodiscard]] __device__ __forceinline__ float settle_scale(int64_t row, int64_t col, float amax,
                                                               bool leads) const {
     const auto [scale, factor] = scaler(amax);
-    const Index block = col >> log2_block_n;
-    if (leads && row < static_cast<Index>(rows) && block << log2_block_n < static_cast<Index>(cols))
-      scales.store(row >> log2_block_m, block, scale);
+    if (leads) store_scale(row, col, scale);
     return factor;
   }
 
-  /// The same for four packs of each lane, if has_lane_blocks. Pack u has its largest magnitude in maxima[u],
-  /// and starts at `place_of(u)`. The lanes of a block share out its packs, which saves most of the
-  /// divisions.
-  template <class PlaceOf>
+  __device__ __forceinline__ void store_scale(int64_t row, int64_t col, float scale) const {
+    const int64_t block = col >> log2_block_n;
+    if (row < rows && block << log2_block_n < cols) scales.store(row >> log2_block_m, block, scale);
+  }
+
+  /// The factors for four packs of each lane, if has_lane_blocks. Pack u has its largest magnitude in maxima[u],
+  /// and one lane of its block calls `store(u, scale)`. The lanes of a block share out its packs, which saves most
+  /// of the divisions.
+  template <class Store>
   __device__ __forceinline__ void settle_lane_blocks(const float (&maxima)[4], float (&factors)[4],
-                                                     const PlaceOf& place_of) const {
+                                                     const Store& store) const {
     const unsigned sharing = std::min(lanes(), 4U);
     const auto settle = [&](unsigned u, float amax) {
-      const auto [row, col] = place_of(static_cast<int>(u));
-      return settle_scale(row, col, amax, (threadIdx.x & (lanes() - 1)) < sharing);
+      const auto [scale, factor] = scaler(amax);
+      if ((threadIdx.x & (lanes() - 1)) < sharing) store(static_cast<int>(u), scale);
+      return factor;
     };
     float amax = split_maxima(maxima[0], maxima[1], 1);
     const float other_amax = split_maxima(maxima[2], maxima[3], 1);
     if (sharing == 4) amax = split_maxima(amax, other_amax, 2);
 #pragma unroll
     for (unsigned distance = 4; distance < kWarpSize; distance *= 2) {
-      if (distance < lanes())
-        amax = fmaxf(amax, __shfl_xor_sync(kWholeWarp, amax, static_cast<int>(distance)));
+      if (distance >= lanes()) break;
+      amax = fmaxf(amax, __shfl_xor_sync(kWholeWarp, amax, static_cast<int>(distance)));
     }
     const unsigned own = threadIdx.x & (sharing - 1);
     const float factor = settle(own, amax);

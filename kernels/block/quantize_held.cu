@@ -30,7 +30,7 @@ struct Rows {
 
 }  // namespace
 
-const char* held_declines(const BlockQuantizeArgs& args) { return Rows<HeldPacks<>>::declines(args, knob("SHORT", 2048)); }
+const char* held_declines(const BlockQuantizeArgs& args) { return Rows<HeldPacks<>>::declines(args, knob("SHORT", 0)); }
 
 void quantize_held(const BlockQuantizeArgs& args, const Launch& launch) {
   launch_quantize_held(Rows<HeldPacks<>>{Matrix::of(args.x)}, args, launch);

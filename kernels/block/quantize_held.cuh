@@ -11,7 +11,8 @@ namespace karat::kernels {
 class HeldQuantizer {
  public:
   explicit HeldQuantizer(const BlockQuantizeArgs& args)
-      : quantizer_(args), has_lane_blocks_(cuts_rows(args)) {}
+      : quantizer_(args), has_lane_blocks_(cuts_rows(args)),
+        blocks_across_(static_cast<unsigned>(count_blocks(args.q, args.block)[1])) {}
 
   static bool cuts_rows(const BlockQuantizeArgs& args) {
     return has_lane_blocks(args) && args.block.n < args.q.shape[1];
@@ -46,11 +47,17 @@ class HeldQuantizer {
       maxima[k] = packs.inside(k) != 0 ? largest : 0;
     }
     if (has_lane_blocks_) {
-      quantizer_.settle_lane_blocks(maxima, factors, [&](int k) { return uint2{packs.row(), packs.col(k)}; });
+      const ScaleMatrix& scales = quantizer_.scales;
+      char* scale_row = scales.row_start(packs.row());
+      quantizer_.settle_lane_blocks(maxima, factors, [&](int k, float scale) {
+        const unsigned block = packs.col(k) >> quantizer_.log2_block_n;
+        if (packs.row() < static_cast<unsigned>(quantizer_.rows) && block < blocks_across_)
+          scales.store(scale_row + scales.col_offset(block), scale);
+      });
     } else {
       const float own = fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3]));
       const float amax = team_reduce(own, Max{}, 0, scratch);
-      const float factor = quantizer_.settle_scale(packs.row(), 0U, amax, threadIdx.x == 0);
+      const float factor = quantizer_.settle_scale(packs.row(), 0, amax, threadIdx.x == 0);
 #pragma unroll
       for (float& each : factors) each = factor;
     }
@@ -60,6 +67,7 @@ class HeldQuantizer {
  private:
   Quantizer quantizer_;
   bool has_lane_blocks_;
+  unsigned blocks_across_;
 };
 
 /// `source(packs, values)` gives the values of a thread's Source::Packs, within the registers that Source::kMostThreads leave it.
@@ -75,7 +83,7 @@ __global__ void __launch_bounds__(Source::kMostThreads, 1)
     quantize_held_kernel(const __grid_constant__ HeldQuantization<Source> p) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  p.tiling.template for_each<typename Source::Packs, true>([&](const typename Source::Packs& packs) {
+  p.tiling.template for_each<typename Source::Packs>([&](const typename Source::Packs& packs) {
     Floats values[kHeldPacks];
     p.source(packs, values);
     p.quantizer.store(packs, values, shared_memory<float>());
@@ -87,8 +95,9 @@ template <class Source>
 void launch_quantize_held(const Source& source, const BlockQuantizeArgs& args, const Launch& launch) {
   clear_scale_padding(args, launch);
   using Packs = typename Source::Packs;
-  const HeldTiling tiling(args.q, HeldQuantizer::fewest_threads<Packs>(args),
-                          HeldQuantizer::cuts_rows(args) ? kWarpSize : kLargestTeam);
+  const int64_t fewest = HeldQuantizer::fewest_threads<Packs>(args);
+  const HeldTiling tiling =
+      HeldQuantizer::cuts_rows(args) ? HeldTiling::in_segments(args.q, fewest) : HeldTiling(args.q, fewest);
   launch_overlapped(quantize_held_kernel<Source>, tiling.grid<Packs>(launch), launch,
                     HeldQuantization<Source>{source, HeldQuantizer(args), tiling});
 }

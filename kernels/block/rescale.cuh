@@ -1,7 +1,7 @@
 // out = in * (the scale of each element's block), for blocks of any shape.
 //
-// Packs are aligned to the output, so one may span several blocks. Where none of a warp's packs spans more
-// than two, a thread loads their scales together with its strip. Otherwise it loads one per element.
+// Packs are aligned to the output, so one may span several blocks. Where none of a warp's packs does, a thread
+// loads their scales together with its strip. Otherwise it loads one per element.
 #pragma once
 
 #include "block/operands.cuh"
@@ -58,14 +58,6 @@ __device__ __forceinline__ Floats gather_scales(const ScaleMatrix& scales, float
   return factors;
 }
 
-/// Gives `next` to the elements from a pack's only crossing on.
-__device__ __forceinline__ void take_next(Floats& factors, float next, const BlockSpan& span) {
-#pragma unroll
-  for (int i = 0; i < kPackSize; ++i) {
-    if (span.crossings >> i <= 1) factors[i] = next;
-  }
-}
-
 template <class In, class Out, int kDepth>
 __global__ void __launch_bounds__(kStripThreads, kDepth > 2 ? 3 : 2)
     rescale_kernel(In in, const __grid_constant__ Factors given, Out out, Strips<kDepth> strips,
@@ -78,8 +70,6 @@ __global__ void __launch_bounds__(kStripThreads, kDepth > 2 ? 3 : 2)
     const bool is_inside = strip.row < blocking.rows && strip.col < blocking.cols;
     const BlockSpan span(strip.col, blocking);
     const bool crosses = __ballot_sync(kWholeWarp, span.crossings != 0 ? 1 : 0) != 0;
-    const bool crosses_twice =
-        __ballot_sync(kWholeWarp, (span.crossings & (span.crossings - 1)) != 0 ? 1 : 0) != 0;
     if (!is_inside) continue;
     typename In::Loaded packs[kDepth];
     in.load(packs, strip);
@@ -92,7 +82,7 @@ __global__ void __launch_bounds__(kStripThreads, kDepth > 2 ? 3 : 2)
         out.store(strip.row_at(u), strip.col, in.decode(packs[u]), factors_for(u));
       }
     };
-    if (crosses_twice) {
+    if (crosses) {
       Floats factors = {};
       store_packs([&](int u) {
         if (u == 0 || block_row(u) != block_row(u - 1))
@@ -101,19 +91,11 @@ __global__ void __launch_bounds__(kStripThreads, kDepth > 2 ? 3 : 2)
       });
       continue;
     }
-    uint32_t codes[kDepth], next_codes[kDepth] = {};
-    const auto load_codes = [&](uint32_t (&target)[kDepth], int64_t block) {
+    uint32_t codes[kDepth];
 #pragma unroll
-      for (int u = 0; u < kDepth; ++u)
-        target[u] = strip.row_at(u) < blocking.rows ? scales.load(block_row(u), block) : 0;
-    };
-    load_codes(codes, span.first);
-    if (crosses) load_codes(next_codes, span.first + (span.crossings != 0 ? 1 : 0));
-    store_packs([&](int u) {
-      Floats factors = repeated(scales.decode(codes[u]) * common);
-      if (crosses) take_next(factors, scales.decode(next_codes[u]) * common, span);
-      return factors;
-    });
+    for (int u = 0; u < kDepth; ++u)
+      codes[u] = strip.row_at(u) < blocking.rows ? scales.load(block_row(u), span.first) : 0;
+    store_packs([&](int u) { return repeated(scales.decode(codes[u]) * common); });
   }
 }
 

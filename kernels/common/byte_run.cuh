@@ -98,17 +98,23 @@ class ByteRun {
 #pragma unroll
     for (int k = 0; k < kCount; ++k) reinterpret_cast<Bits*>(scratch)[k * kWarpSize + lane()] = packs[k];
     __syncwarp();
+    store<sizeof packs * kWarpSize>(scratch);
+  }
+
+  /// From aligned shared memory, of which kMostBytes and a further chunk may be read.
+  template <int kMostBytes>
+  __device__ __forceinline__ void store(const char* source) const {
 #pragma unroll
-    for (int j = 0; j < static_cast<int>(sizeof packs) / kChunk; ++j) {
-      const int chunk = j * kWarpSize + lane();
-      const auto bits = read_shifted<Chunk>(scratch + ptrdiff_t{chunk} * kChunk, head_);
+    for (int first = 0; first < kMostBytes / kChunk; first += kWarpSize) {
+      const int chunk = first + lane();
+      const auto bits = read_shifted<Chunk>(source + ptrdiff_t{chunk} * kChunk, head_);
       if (chunk < chunks_) reinterpret_cast<Chunk*>(start_ + head_)[chunk] = bits;
     }
-    if (has_end()) start_[end()] = scratch[end()];
+    if (has_end()) start_[end()] = source[end()];
   }
 
  private:
-  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+  __device__ static int lane() { return static_cast<int>((threadIdx.y * blockDim.x + threadIdx.x) % kWarpSize); }
 
   /// This lane's byte, of the 16 before the first chunk and the 16 after the last.
   [[nodiscard]] __device__ int end() const {

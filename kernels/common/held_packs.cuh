@@ -1,6 +1,6 @@
 // Rows of whole, aligned packs, of which each thread holds four in registers.
 //
-// A team takes a row or a segment of one. blockIdx.x is the segment, and blocks walk down the rows.
+// A team takes a row or a segment of one.
 #pragma once
 
 #include <cstdlib>
@@ -35,28 +35,47 @@ class HeldTiling {
   HeldTiling(const TensorView& view, int64_t fewest_threads, int64_t most_threads = kLargestTeam)
       : rows_(static_cast<unsigned>(view.shape[0])),
         cols_(static_cast<int>(view.shape[1])),
-        block_(team_block(std::clamp<int64_t>(ceil_div(cols_, kThreadElements), fewest_threads, most_threads))) {}
+        block_(team_block(std::clamp<int64_t>(ceil_div(cols_, kThreadElements), fewest_threads, most_threads))),
+        batches_(ceil_div(rows_, block_.y)) {}
 
+  /// Teams of up to a warp, for work that needs no whole row. A narrower one has to save a tenth of the threads.
+  static HeldTiling in_segments(const TensorView& view, int64_t fewest_threads) {
+    const auto threads_with = [&](int64_t team) { return ceil_div(view.shape[1], team * kThreadElements) * team; };
+    int64_t best = kWarpSize;
+    for (int64_t team = best / 2; team >= std::max<int64_t>(fewest_threads, knob("NARROW", 8)); team /= 2) {
+      if (10 * threads_with(team) < 9 * threads_with(best)) best = team;
+    }
+    return {view, fewest_threads, best};
+  }
+
+  /// Of a block's rows.
+  [[nodiscard]] __host__ __device__ unsigned batches() const { return batches_; }
+
+  /// blockIdx.x is the segment, and blocks walk down the rows.
   template <class Packs>
   [[nodiscard]] Grid grid(const Launch& launch) const {
     constexpr unsigned kMostBlocksDown = 65535;
     const unsigned segments = rows_ > 0 ? ceil_div<unsigned>(cols_, block_.x * kThreadElements) : 0;
-    return {{segments, blocks_for(std::min(ceil_div(rows_, block_.y * knob("WALK", 1)), kMostBlocksDown), launch)},
+    return {{segments, blocks_for(std::min(batches_, kMostBlocksDown), launch)},
             block_,
-            kReductionBytes + block_.x * block_.y / kWarpSize * Packs::kWarpScratchBytes};
+            kReductionBytes + size_t{block_.x} * block_.y / kWarpSize * Packs::kWarpScratchBytes};
   }
 
-  /// All threads of a block make the same number of calls. Without kHasSegments a team has to cover a row.
-  template <class Packs, bool kHasSegments, class Body>
-  __device__ __forceinline__ void for_each(const Body& body) const {
+  template <class Packs>
+  [[nodiscard]] __device__ __forceinline__ Packs packs(unsigned batch, unsigned segment) const {
     const auto width = static_cast<int>(blockDim.x * kThreadElements);
-    const int start = kHasSegments ? static_cast<int>(blockIdx.x) * width : 0;
-    const int length = std::min(cols_ - start, width);
+    const int start = static_cast<int>(segment) * width;
+    const unsigned row = batch * blockDim.y + threadIdx.y;
+    return {row, start, row < rows_ ? std::min(cols_ - start, width) : 0};
+  }
+
+  /// In that grid. All threads of a block make the same number of calls.
+  template <class Packs, class Body>
+  __device__ __forceinline__ void for_each(const Body& body) const {
 #pragma unroll 1
-    for (unsigned batch = blockIdx.y; batch * blockDim.y < rows_; batch += gridDim.y) {
+    for (unsigned batch = blockIdx.y; batch < batches_; batch += gridDim.y) {
       if (batch >= gridDim.y) __syncthreads();  // the last call may still be reading shared memory
-      const unsigned row = batch * blockDim.y + threadIdx.y;
-      body(Packs(row, start, row < rows_ ? length : 0));
+      body(packs<Packs>(batch, blockIdx.x));
     }
   }
 
@@ -66,6 +85,7 @@ class HeldTiling {
   unsigned rows_;
   int cols_;
   dim3 block_;
+  unsigned batches_;
 };
 
 /// A thread's packs, which lie a team's width apart.
@@ -137,11 +157,11 @@ class HeldPacks {
   [[nodiscard]] __device__ unsigned inside(int k) const { return offset(k) < left_ ? 0xFF : 0; }
 
   /// Starts moving the packs to L2, for a later Operand.
-  __device__ __forceinline__ void prefetch(const Matrix& matrix) const {
+  __device__ __forceinline__ void prefetch(const Matrix& matrix, unsigned row) const {
     const int bytes = dtype_of(matrix) == DType::f32 ? 4 : 2;
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
-      if (inside(k) != 0) prefetch_to_l2(matrix.row(row_).start + uint64_t{col(k)} * bytes);
+      if (inside(k) != 0) prefetch_to_l2(matrix.row(row).start + uint64_t{col(k)} * bytes);
     }
   }
 
@@ -149,27 +169,38 @@ class HeldPacks {
   template <class Bits>
   __device__ __forceinline__ void load(const Matrix& matrix, Bits (&packs)[kCount]) const {
 #pragma unroll
-    for (int k = 0; k < kCount; ++k) packs[k] = inside(k) != 0 ? at<Bits>(matrix, k) : Bits{};
+    for (int k = 0; k < kCount; ++k) packs[k] = inside(k) != 0 ? first_of<Bits>(matrix)[index(k)] : Bits{};
   }
 
   /// Stores `pack_at(k)` as pack k.
   template <class PackAt>
   __device__ __forceinline__ void store(const Matrix& matrix, const PackAt& pack_at) const {
+    using Bits = decltype(pack_at(0));
+    Bits* first = settled(first_of<Bits>(matrix));
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
-      const auto pack = pack_at(k);
-      if (inside(k) != 0) at<decltype(pack_at(k))>(matrix, k) = pack;
+      const Bits pack = pack_at(k);
+      if (inside(k) != 0) first[index(k)] = pack;
     }
   }
 
  private:
-  __device__ static int offset(int k) { return static_cast<int>(k * blockDim.x * kPackSize); }
+  __device__ static unsigned index(int k) { return k * blockDim.x; }
+  __device__ static int offset(int k) { return static_cast<int>(index(k) * kPackSize); }
 
   template <class Bits>
-  [[nodiscard]] __device__ __forceinline__ Bits& at(const Matrix& matrix, int k) const {
-    Bits* first = reinterpret_cast<Bits*>(matrix.row(row_).start) + col_ / kPackSize;
-    const unsigned index = k * blockDim.x;
-    return first[index];
+  [[nodiscard]] __device__ __forceinline__ Bits* first_of(const Matrix& matrix) const {
+    return reinterpret_cast<Bits*>(matrix.row(row_).start) + col_ / kPackSize;
+  }
+
+  /// Keeps the compiler from working out the address anew for each pack.
+  template <class Bits>
+  __device__ __forceinline__ static Bits* settled(Bits* address) {
+#ifdef __CUDA_ARCH__
+    asm("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+#endif
+    return address;
   }
 
   unsigned row_, col_;

@@ -68,11 +68,11 @@ class RealignedPacks {
     return (1U << std::clamp(length_ - offset(k), 0, +kPackSize)) - 1;
   }
 
-  __device__ __forceinline__ void prefetch(const Matrix& matrix) const {
+  __device__ __forceinline__ void prefetch(const Matrix& matrix, unsigned row) const {
     const int bytes = dtype_of(matrix) == DType::f32 ? 4 : 2;
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
-      if (inside(k) != 0) prefetch_to_l2(matrix.row(row_).start + uint64_t{col(k)} * bytes);
+      if (inside(k) != 0) prefetch_to_l2(matrix.row(row).start + uint64_t{col(k)} * bytes);
     }
   }
 

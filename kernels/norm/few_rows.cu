@@ -16,9 +16,9 @@ constexpr int64_t kMostElements = 1 << 22;
 constexpr int kLongestBytes = 32 * 1024;
 
 /// Code that is not in a cache costs as much as the data, and more so with branches. So with a kDType, which
-/// every tensor then has, the choices of is_usual are made at compile time.
+/// every tensor then has, the choices of is_usual are made at compile time, and a team has one row.
 template <int kBytes, int kOutBytes, DType kDType = kMixedDTypes, bool kCentered = false>
-__global__ void __launch_bounds__(kLongestBytes / (kPacks * sizeof(Pack<kBytes>)), 1)
+__global__ void __launch_bounds__(kLongestBytes / (kPacks * sizeof(Pack<kBytes>)), kDType != kMixedDTypes && !kCentered ? 2 : 1)
     few_rows_kernel(CastForward<kOutBytes> problem) {
   if constexpr (kDType != kMixedDTypes) {
     problem.x.matrix.dtype = problem.gamma.dtype = kDType;
@@ -75,6 +75,7 @@ __global__ void __launch_bounds__(kLongestBytes / (kPacks * sizeof(Pack<kBytes>)
       reinterpret_cast<Pack<kOutBytes>*>(problem.y.row(row).start)[pack_of(k)] =
           kDType == kMixedDTypes ? problem.cast.apply(y, cast_state) : narrow<kOutBytes>(y, kDType);
     }
+    if (kDType != kMixedDTypes) return;
   }
   problem.cast.finish(cast_state, scratch);
 }
@@ -117,7 +118,7 @@ void run_few_rows(const NormFwdArgs& args, const Launch& launch) {
       constexpr int kOutBytes = decltype(out_bytes)::value;
       auto* kernel = few_rows_kernel<kBytes, kOutBytes>;
       if constexpr (kBytes == 2 && kOutBytes == 2) {
-        if (is_usual(args, block)) {
+        if (is_usual(args, block) && !is_capped(args, launch)) {
           kernel = args.x.dtype == DType::bf16 ? usual_kernel<DType::bf16>(args.options.centered)
                                                : usual_kernel<DType::f16>(args.options.centered);
         }

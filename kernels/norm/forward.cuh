@@ -152,6 +152,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   problem.cast.finish(cast_state, reinterpret_cast<float*>(shared_memory<char>() + Sums::kScratchBytes));
 }
 
+/// Whether the call may not have every multiprocessor.
+inline bool is_capped(const NormFwdArgs& args, const Launch& launch) {
+  return args.options.sm_margin > 0 || launch.sm_cap > 0;
+}
+
 inline Tiling tiling_of(const NormFwdArgs& args, const Launch& launch) {
   return {args.y, size_of(args.x.dtype), args.options, launch};
 }

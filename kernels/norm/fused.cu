@@ -9,17 +9,21 @@ namespace karat::kernels::norm {
 namespace {
 
 constexpr int kMostThreads = kBlockThreads;
-/// On a multiprocessor, with 80 or 96 registers each.
+/// Choosing each dtype at run time doubles the instructions. It takes more registers, and so does a loop over
+/// rows: without kIsGeneral each team has only one.
 template <class Packs>
-constexpr int kResidentThreads = std::is_same_v<Packs, HeldPacks<>> || !Packs::kAreWhole ? 640 : 768;
+constexpr bool kIsGeneral = std::is_same_v<Packs, HeldPacks<>> || !Packs::kAreWhole;
+
+/// On a multiprocessor, with 96 or 64 registers each.
+template <class Packs>
+constexpr int kResidentThreads = kIsGeneral<Packs> ? 640 : 1024;
 
 struct Problem {
   Fused fused;
   HeldTiling tiling;
   HeldQuantizer quantizer;
   bool is_quantized;
-  int rows_ahead;  ///< a block of one team starts moving the inputs' rows that far on to L2, unless it is 0
-  bool both;
+  int rows_ahead;  ///< a block of one team starts moving the row of x that far on to L2, unless it is 0
 };
 
 /// Hopper moves the aligned part of a row with one instruction.
@@ -54,7 +58,6 @@ __device__ __forceinline__ Statistics centre(const Fused& p, const Packs& packs,
   return Statistics::of(p, estimate, row_sums.add<2>(moments()));
 }
 
-/// Choosing each dtype at run time doubles the instructions, and takes more registers.
 template <class Packs>
 __global__ void __launch_bounds__(kResidentThreads<Packs>, 1)
     fused_norm_kernel(const __grid_constant__ Problem problem) {
@@ -62,19 +65,24 @@ __global__ void __launch_bounds__(kResidentThreads<Packs>, 1)
   const Fused& p = problem.fused;
   let_next_kernel_start();
   wait_for_previous_kernel();
-  if (problem.rows_ahead > 0 && threadIdx.x == 0) {
-    prefetch_row(p.x.matrix, first_row() + problem.rows_ahead);
-    if (problem.both) prefetch_row(p.residual, first_row() + problem.rows_ahead);
+  if (threadIdx.x == 0) {
+    const unsigned row = blockIdx.x * blockDim.y + threadIdx.y;
+    if (problem.rows_ahead > 0) prefetch_row(p.x.matrix, row + problem.rows_ahead);
+    if (row == 0) {  // they are loaded only after the statistics
+      prefetch_row(p.gamma, 0);
+      if (p.options.centered) prefetch_row(p.beta, 0);
+    }
   }
   auto* scratch = reinterpret_cast<float*>(shared_memory<char>() + TeamSums::kScratchBytes);
   auto cast_state = p.start_cast();
-  problem.tiling.for_each<Packs, false>([&](const Packs& packs) {
+#pragma unroll 1
+  for (unsigned batch = blockIdx.x;;) {
+    const auto packs = problem.tiling.packs<Packs>(batch, 0);
     Floats values[kHeldPacks];
     load_input(p, packs, true, values);
-    const Output output(p, packs);
     const Statistics statistics = centre(p, packs, values);
     if (threadIdx.x == 0 && packs.inside(0) != 0) statistics.save(p, packs.row());
-    output.compute(statistics, values);
+    compute_output(p, packs, statistics, values);
     if (problem.is_quantized) {
 #pragma unroll
       for (int k = 0; k < kHeldPacks; ++k) {
@@ -82,9 +90,12 @@ __global__ void __launch_bounds__(kResidentThreads<Packs>, 1)
       }
       problem.quantizer.store(packs, values, scratch);
     } else {
-      output.store(values, cast_state);
+      store_output(p, packs, values, cast_state);
     }
-  });
+    batch += gridDim.x;
+    if (!kIsGeneral<Packs> || batch >= problem.tiling.batches()) break;
+    __syncthreads();  // this row's shared memory may still be being read
+  }
   p.finish_cast(cast_state, scratch);
 }
 
@@ -120,13 +131,13 @@ void launch_fused(const NormFwdArgs& args, const Launch& launch) {
   const HeldTiling tiling(args.x,
                           args.quantize ? HeldQuantizer::fewest_threads<Packs>(quantize) : Packs::kFewestThreads);
   Grid grid = tiling.grid<Packs>(launch);
-  if (args.options.sm_margin > 0) grid.blocks.y = std::min<unsigned>(grid.blocks.y, whole.sms);
+  grid.blocks = is_capped(args, launch) ? std::min<unsigned>(tiling.batches(), whole.sms) : tiling.batches();
   // With fewer than four rows on a multiprocessor, too few are being loaded at any time.
   const auto resident_rows = static_cast<int>(kResidentThreads<Packs> / grid.threads.x);
-  const int rows_ahead = resident_rows * whole.sms * knob("AHEAD", resident_rows < 4 ? 4 : 0) / 4;
+  const int rows_ahead = resident_rows * whole.sms * knob("AHEAD", 2) / 4;
   launch_overlapped(fused_norm_kernel<Packs>, grid, launch,
                     Problem{Fused::of(args, whole), tiling, HeldQuantizer(quantize),
-                            args.quantize.has_value(), rows_ahead, knob("BOTH", 0) != 0});
+                            args.quantize.has_value(), rows_ahead});
 }
 
 }  // namespace
@@ -134,9 +145,11 @@ void launch_fused(const NormFwdArgs& args, const Launch& launch) {
 const char* fused_declines(const NormFwdArgs& args) { return declines<HeldPacks<>>(args); }
 
 void run_fused(const NormFwdArgs& args, const Launch& launch) {
-  const DType dtype = common_dtype(args);
+  const DType dtype = is_capped(args, launch) ? kMixedDTypes : common_dtype(args);
   if (dtype == DType::bf16) return launch_fused<HeldPacks<DType::bf16>>(args, launch);
+#ifndef QUICK
   if (dtype == DType::f16) return launch_fused<HeldPacks<DType::f16>>(args, launch);
+#endif
   launch_fused<HeldPacks<>>(args, launch);
 }
 

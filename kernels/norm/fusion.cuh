@@ -13,7 +13,7 @@ namespace karat::kernels::norm {
 struct Fused : CastForward<1> {
   Matrix residual, residual_out, gate, mod_scale, mod_shift;
   Divisor rows_per_mod;
-  bool rounds_input, rounds_before_gain, gates_before, gates_after, gate_is_silu, has_fp8_output;
+  bool rounds_input, rounds_before_gain, gates_before, gates_after, gate_is_silu, modulates, has_fp8_output;
 
   static Fused of(const NormFwdArgs& args, const Tiling& tiling) {
     const NormFusion& fusion = args.fusion;
@@ -29,6 +29,7 @@ struct Fused : CastForward<1> {
             fusion.gate.present() && fusion.gate_at == GateAt::before,
             fusion.gate.present() && fusion.gate_at == GateAt::after,
             fusion.gate_kind == GateKind::silu,
+            fusion.mod_scale.present() || fusion.mod_shift.present(),
             size_of(args.y.dtype) == 1};
   }
 
@@ -78,7 +79,7 @@ __device__ __forceinline__ void load_input(const Fused& p, const Packs& packs, b
 #pragma unroll
     for (int k = 0; k < Packs::kCount; ++k) t[k] = arrived[k];
   };
-  if (p.gate.data != nullptr) packs.prefetch(p.gate);
+  if (p.gate.data != nullptr) packs.prefetch(p.gate, packs.row());
   if (p.residual.data == nullptr) {
     take_x();
   } else {
@@ -91,64 +92,50 @@ __device__ __forceinline__ void load_input(const Fused& p, const Packs& packs, b
   if (p.gates_before) apply_gate(p, Operand(packs, p.gate, packs.row()), t);
 }
 
-/// The steps after the statistics. The load of gamma starts when it is made, and arrives while the team finds
-/// those.
+/// The steps after the statistics: turns the deviations from their estimate into y.
 template <class Packs>
-class Output {
- public:
-  __device__ __forceinline__ Output(const Fused& p, const Packs& packs)
-      : p_(p), packs_(packs), gamma_(packs, p.gamma, 0) {}
-
-  /// Turns the deviations from the statistics' estimate into y.
-  __device__ __forceinline__ void compute(const Statistics& statistics,
-                                          Floats (&values)[Packs::kCount]) const {
-    const float shift = -statistics.correction * statistics.rsigma;
-#pragma unroll
-    for (Floats& pack : values) {
-#pragma unroll
-      for (float& value : pack.values) value = value * statistics.rsigma + shift;
-    }
-    if (p_.rounds_before_gain) round_to_16_bits(values, Packs::dtype_of(p_.gamma));
-    combine_with(Gains{p_, gamma_.arrived()}, values, [](float value, float gain) { return value * gain; });
-    if (p_.options.centered) combine_with(Operand(packs_, p_.beta, 0), values, Sum{});
-    if (p_.gates_after) apply_gate(p_, Operand(packs_, p_.gate, packs_.row()), values);
-    if (p_.mod_scale.data != nullptr) {
-      combine_with(Operand(packs_, p_.mod_scale, mod_row()), values,
-                   [](float value, float scale) { return value * (1 + scale); });
-    }
-    if (p_.mod_shift.data != nullptr) combine_with(Operand(packs_, p_.mod_shift, mod_row()), values, Sum{});
-  }
-
-  __device__ __forceinline__ void store(Floats (&y)[Packs::kCount], OutputCast<1>::State& cast_state) const {
-    if (!p_.has_fp8_output) return store_floats(packs_, p_.y, y);
-    packs_.store(p_.y, [&](int k) {
-      if (packs_.inside(k) == 0) return Pack<1>{};
-      zero_outside(y[k], packs_.inside(k));
-      return p_.cast.apply(y[k], cast_state);
-    });
-  }
-
- private:
+__device__ __forceinline__ void compute_output(const Fused& p, const Packs& packs, const Statistics& statistics,
+                                               Floats (&values)[Packs::kCount]) {
   using Operand = typename Packs::Operand;
-
-  struct Gains {
-    const Fused& p;
-    const Operand& gamma;
-
-    [[nodiscard]] __device__ const Gains& arrived() const { return *this; }
-
-    __device__ __forceinline__ Floats operator[](int k) const {
-      return gains_of(gamma[k], Packs::dtype_of(p.gamma), p.options.gain);
+  const float shift = -statistics.correction * statistics.rsigma;
+#pragma unroll
+  for (Floats& pack : values) {
+#pragma unroll
+    for (float& value : pack.values) value = value * statistics.rsigma + shift;
+  }
+  const DType weight_dtype = Packs::dtype_of(p.gamma);
+  if (p.rounds_before_gain) round_to_16_bits(values, weight_dtype);
+  const Operand gamma(packs, p.gamma, 0);
+  const auto& gammas = gamma.arrived();
+  const auto apply_gains = [&](NormGain gain) {
+#pragma unroll
+    for (int k = 0; k < Packs::kCount; ++k) {
+      const Floats gains = gains_of(gammas[k], weight_dtype, gain);
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) values[k][i] *= gains[i];
     }
   };
-
-  [[nodiscard]] __device__ auto mod_row() const {
-    return static_cast<decltype(packs_.row())>(p_.rows_per_mod.into(packs_.row()).quotient);
+  p.options.gain == NormGain::gamma ? apply_gains(NormGain::gamma) : apply_gains(p.options.gain);
+  if (p.options.centered) combine_with(Operand(packs, p.beta, 0), values, Sum{});
+  if (p.gates_after) apply_gate(p, Operand(packs, p.gate, packs.row()), values);
+  if (!p.modulates) return;
+  const auto mod_row = static_cast<decltype(packs.row())>(p.rows_per_mod.into(packs.row()).quotient);
+  if (p.mod_scale.data != nullptr) {
+    combine_with(Operand(packs, p.mod_scale, mod_row), values,
+                 [](float value, float scale) { return fmaf(value, scale, value); });
   }
+  if (p.mod_shift.data != nullptr) combine_with(Operand(packs, p.mod_shift, mod_row), values, Sum{});
+}
 
-  const Fused& p_;
-  const Packs& packs_;
-  const Operand gamma_;
-};
+template <class Packs>
+__device__ __forceinline__ void store_output(const Fused& p, const Packs& packs, Floats (&y)[Packs::kCount],
+                                             OutputCast<1>::State& cast_state) {
+  if (!p.has_fp8_output) return store_floats(packs, p.y, y);
+  packs.store(p.y, [&](int k) {
+    if (packs.inside(k) == 0) return Pack<1>{};
+    zero_outside(y[k], packs.inside(k));
+    return p.cast.apply(y[k], cast_state);
+  });
+}
 
 }  // namespace karat::kernels::norm

@@ -129,12 +129,12 @@ Kernels<NormFwdArgs> NormFwdArgs::kernels() {
        .run = norm::run_fused,
        .declines = norm::fused_declines,
        .where = "cols<=16384 cols%8=0 block_m=1 block_n=0,16,32,64,128,256 strides=padded align=16 "
-                "empty=true alias=true"},
+                "scale.strides=any scale.align=1 empty=true alias=true"},
       {.name = "realigned",
        .run = norm::run_realigned,
        .declines = norm::realigned_declines,
-       .where = "cols>=128 cols<=16384 block_m=1 block_n=0,16,32,64,128,256 strides=padded align=1 empty=true "
-                "alias=true"},
+       .where = "cols>=128 cols<=16384 block_m=1 block_n=0,16,32,64,128,256 strides=padded align=1 "
+                "scale.strides=any empty=true alias=true"},
       {.name = "streamed",
        .run = norm::run_streamed,
        .workspace_bytes = unfused_workspace_bytes<NormFwdArgs>},

@@ -37,7 +37,7 @@ class AnyPack {
   [[nodiscard]] __device__ int64_t row() const { return row_; }
   [[nodiscard]] __device__ unsigned inside(int /*k*/) const { return inside_; }
 
-  __device__ void prefetch(const Matrix& /*matrix*/) const {}
+  __device__ void prefetch(const Matrix& /*matrix*/, int64_t /*row*/) const {}
 
   template <class PackAt>
   __device__ void store(const Matrix& matrix, const PackAt& pack_at) const {
@@ -75,9 +75,8 @@ __global__ void __launch_bounds__(kMostThreads, 1) streamed_norm_kernel(const __
     }
     if (row < x.rows && threadIdx.x == 0) statistics.save(p, row);
     for_each_pack(statistics.estimate, true, [&](const AnyPack& pack, Floats(&t)[1]) {
-      const Output output(p, pack);
-      output.compute(statistics, t);
-      output.store(t, cast_state);
+      compute_output(p, pack, statistics, t);
+      store_output(p, pack, t, cast_state);
     });
   });
   p.finish_cast(cast_state, shared_memory<float>());

@@ -10,6 +10,7 @@
 
 #include "common/convert.cuh"
 #include "common/held_line.cuh"
+#include "common/unhoisted.cuh"
 #include "karat/norm.h"
 
 namespace karat::kernels::norm {
@@ -137,13 +138,6 @@ void dispatch_plain(bool plain, const Body& body) {
     if (plain) return body(std::true_type{});
   }
   body(std::false_type{});
-}
-
-/// Makes the compiler work out anew what follows from `value`, where it would keep that in registers for a
-/// whole loop.
-__device__ __forceinline__ unsigned unhoisted(unsigned value) {
-  asm volatile("" : "+r"(value));
-  return value;
 }
 
 /// The columns that a thread owns, in kPacks packs. kPlain says that these are whole, and aligned in every

@@ -18,15 +18,12 @@ struct Values {
   }
 };
 
-int64_t row_tiles(const CastTransposeArgs& args) {
-  int64_t tiles = 0;
-  dispatch_size<1, 2, 4>(args.y.dtype,
-                         [&](auto bytes) { tiles = ceil_div(args.y.shape[0], Tile<bytes>::kRows); });
-  return tiles;
-}
-
 size_t partial_sums_bytes(const CastTransposeArgs& args, const Launch& /*launch*/) {
-  return row_tiles(args) * args.dbias.size() * sizeof(float);
+  int64_t most_row_tiles = 0;
+  dispatch_size<1, 2, 4>(args.y.dtype, [&](auto bytes) {
+    most_row_tiles = TileAxis{Tile<bytes>::kRows, Tile<bytes>::kOverlap}.count(args.y.shape[0]);
+  });
+  return most_row_tiles * args.dbias.size() * sizeof(float);
 }
 
 template <int kBytes, int kOutBytes>
@@ -55,7 +52,8 @@ void run_sized(const CastTransposeArgs& args, const Launch& launch) {
   } else {
     launch_transposing<kOutBytes>(Values<kBytes>{Matrix::of(args.source())}, out, launch, args.fp8);
   }
-  if (args.dbias.present()) launch_column_sums(row_tiles(args), launch, {out.partial_sums, args.dbias});
+  if (args.dbias.present())
+    launch_column_sums(TransposingTiles<kOutBytes>(out).row_tiles, launch, {out.partial_sums, args.dbias});
 }
 
 void run_portable(const CastTransposeArgs& args, const Launch& launch) {

@@ -1,183 +1,159 @@
 // A tile of results in shared memory, from which a block writes rows or columns.
 #pragma once
 
-#include "common/pack.cuh"
+#include "common/byte_run.cuh"
+#include "common/unhoisted.cuh"
 
 namespace karat::kernels {
 
 inline constexpr int kTileThreads = 256;
+/// A sector that two tiles each write a part of takes several times as long as a whole one.
+inline constexpr int kSectorBytes = 32;
 
-/// Its rows and its columns are at least 128 bytes long. The packs of a row are permuted by the row's number,
-/// so that the lanes that walk down a column meet different banks.
+/// How the tiles cut one axis. Where its lines do not start on a sector, neighbours overlap by one, and part
+/// wherever a sector of the line ends.
+struct TileAxis {
+  int size;
+  int overlap;
+
+  [[nodiscard]] int64_t count(int64_t length) const { return ceil_div(length, size - overlap); }
+};
+
+/// Where a tile lies along an axis.
+struct TileSide : TileAxis {
+  int64_t start;
+
+  __device__ TileSide(const TileAxis& axis, int64_t index) : TileAxis(axis), start(index * (size - overlap)) {}
+
+  /// The lines that the tile before it takes.
+  [[nodiscard]] __device__ int shared() const { return start == 0 ? 0 : overlap; }
+  /// What lies inside a matrix of that length.
+  [[nodiscard]] __device__ int within(int64_t length) const {
+    return static_cast<int>(std::min<int64_t>(size, length - start));
+  }
+};
+
+/// Its rows and its columns are at least 128 bytes long. A spare pack follows every 8 rows, so that the lanes
+/// that walk down a column meet different banks.
 template <int kBytes>
 class Tile {
  public:
+  /// A tile may have a multiple of these rows.
   static constexpr int kRows = kBytes == 1 ? 128 : 64;
   static constexpr int kCols = kBytes <= 2 ? 128 : 64;
   static constexpr unsigned kPacksPerRow = kCols / kPackSize;
+  static constexpr int kOverlap = std::max(kSectorBytes / kBytes, kPackSize);
 
-  __device__ void put(unsigned row, unsigned col, const Pack<kBytes>& pack) {
-    packs_[place(row, col)] = pack;
+  /// With a spare pack at each end, into which shifted reads reach.
+  static constexpr size_t bytes(int rows) { return ceil_div(place(rows, 0) * size_t{kBytes}, 16) * 16; }
+
+  __device__ Tile(int index, int rows) : data_(shared_memory<char>() + static_cast<unsigned>(index * bytes(rows))) {}
+
+  __device__ void put(unsigned row, unsigned col, const Pack<kBytes>& pack) const {
+    *reinterpret_cast<Pack<kBytes>*>(element(row, col)) = pack;
   }
 
-  /// Writes the tile to `out` from (first_line, start) on, as far as `out` reaches. The whole block has to
-  /// call it.
+  /// Writes the tile's share of `out`, whose rows are the tile's columns if kTransposed.
   template <bool kTransposed>
-  __device__ __forceinline__ void store(const Matrix& out, int64_t first_line, int64_t start) const {
-    constexpr int kLines = kTransposed ? kCols : kRows;
-    constexpr int kLength = kTransposed ? kRows : kCols;
-    const Matrix part = {.data = out.row(first_line).start + start * out.step * kBytes,
+  __device__ __forceinline__ void store(const Matrix& out, const TileSide& across, const TileSide& along) const {
+    const Matrix part = {.data = out.row(across.start).start + along.start * out.step * kBytes,
                          .row_bytes = out.row_bytes,
                          .step = out.step,
-                         .rows = std::min<int64_t>(+kLines, out.rows - first_line),
-                         .cols = std::min<int64_t>(+kLength, out.cols - start)};
-    const auto address_bits = reinterpret_cast<intptr_t>(part.data) | part.row_bytes;
-    if (out.step == 1 && address_bits % kPackAlignment<kBytes> == 0 && part.rows == kLines &&
-        part.cols == kLength) {
-      return store_packs<kTransposed, true>(part);
-    }
-    if (out.step == 1) store_packs<kTransposed, false>(part);
-    store_ends<kTransposed>(part);
-  }
-
-  /// A sector of 32 bytes that two tiles each write a part of takes several times as long as a whole one.
-  /// Tiles whose first kOverlap rows are also in the tile above can part where a sector ends.
-  static constexpr int kOverlap = std::max(32 / kBytes, kPackSize);
-
-  /// store<true> for such a tile, and an `out` with contiguous lines. `start` may be negative.
-  __device__ __forceinline__ void store_whole_sectors(const Matrix& out, int64_t first_line,
-                                                      int64_t start) const {
-    constexpr unsigned kPacks = kRows / kPackSize, kLinesPerPass = kTileThreads / kPacks;
-    const unsigned own = threadIdx.x % kPacks * kPackSize;
-    if (own < kOverlap) return;
-    const auto lines = static_cast<unsigned>(std::min<int64_t>(+kCols, out.rows - first_line));
-    const auto first_inside = static_cast<int>(std::max<int64_t>(-start, 0));
-    const auto end_inside = static_cast<int>(std::min<int64_t>(+kRows, out.cols - start));
-    char* corner = out.row(first_line + threadIdx.x / kPacks).start + start * kBytes;
+                         .rows = across.within(out.rows),
+                         .cols = along.within(out.cols)};
+    const unsigned thread = unhoisted(threadIdx.x);
+    if (out.step == 1 && (along.overlap | across.overlap) == 0 && part.rows == across.size && part.cols == along.size)
+      return store_plain<kTransposed>(part, thread);
 #pragma unroll 1
-    for (unsigned line = threadIdx.x / kPacks; line < lines;
-         line += kLinesPerPass, corner += kLinesPerPass * out.row_bytes) {
-      const auto first = static_cast<int>(own - reinterpret_cast<uintptr_t>(corner) % 32 / kBytes);
-      const Pack<kBytes> pack = column_pack_at(line, first);
-      char* target = corner + ptrdiff_t{first} * kBytes;
-      if (first >= first_inside && first + kPackSize <= end_inside) {
-        *reinterpret_cast<Pack<kBytes>*>(target) = pack;
-      } else {
-        store_elements(target, 1, bits_within(first, first_inside, end_inside), pack);
-      }
+    for (unsigned line = thread / kLanes<kTransposed>; line < kSectorBytes; line += kLinesPerPass<kTransposed>) {
+      const unsigned first_line = static_cast<int>(line) < across.shared() ? line + kSectorBytes : line;
+      const auto address = reinterpret_cast<uintptr_t>(part.row(first_line).start);
+      const int shift = along.overlap > 0 ? static_cast<int>(address % kSectorBytes / kBytes) : 0;
+      const int begin = std::max(along.shared() - shift, 0);
+#pragma unroll 1
+      for (int at = thread % kLanes<kTransposed> * kPackSize; at < along.size; at += kLength<kTransposed>)
+        store_alike<kTransposed>(part, first_line, at - shift, begin);
     }
   }
 
  private:
-  using Element =
-      std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, std::conditional_t<kBytes == 4, uint32_t, uint64_t>>>;
-
-  __device__ static unsigned place(unsigned row, unsigned col) {
-    return row * kPacksPerRow + (col / kPackSize ^ row / kPackSize);
-  }
-
-  /// Element `at` of a row or column.
   template <bool kTransposed>
-  [[nodiscard]] __device__ __forceinline__ const char* element(unsigned line, unsigned at) const {
-    const unsigned row = kTransposed ? at : line;
-    const unsigned col = kTransposed ? line : at;
-    return reinterpret_cast<const char*>(&packs_[place(row, col)]) + size_t{col % kPackSize} * kBytes;
-  }
-
+  static constexpr int kLength = kTransposed ? kRows : kCols;
   template <bool kTransposed>
-  [[nodiscard]] __device__ __forceinline__ Pack<kBytes> pack_at(unsigned line, unsigned first) const {
-    if constexpr (!kTransposed) return packs_[place(line, first)];
-    Pack<kBytes> pack = {};
-    const char* source = element<true>(line, first);
+  static constexpr unsigned kLanes = kLength<kTransposed> / kPackSize;
+  template <bool kTransposed>
+  static constexpr unsigned kLinesPerPass = kTileThreads / kLanes<kTransposed>;
+
+  /// In elements.
+  static constexpr unsigned place(unsigned row, unsigned col) {
+    return row * kCols + (row / kPackSize + 1) * kPackSize + col;
+  }
+  [[nodiscard]] __device__ char* element(unsigned row, unsigned col) const { return data_ + place(row, col) * kBytes; }
+
+  /// For a `part` of kRows x kCols, with aligned lines.
+  template <bool kTransposed>
+  __device__ __forceinline__ void store_plain(const Matrix& part, unsigned thread) const {
+    const unsigned first = thread % kLanes<kTransposed> * kPackSize;
+    const unsigned line = thread / kLanes<kTransposed>;
+    char* target = part.row(line).start + size_t{first} * kBytes;
+    const char* source = kTransposed ? element(first, line) : element(line, first);
+    constexpr unsigned kStep = kTransposed ? kLinesPerPass<true> : place(kLinesPerPass<false>, 0) - place(0, 0);
+#pragma unroll 4
+    for (unsigned pass = 0; pass < kLength<!kTransposed> / kLinesPerPass<kTransposed>; ++pass) {
+      Pack<kBytes> pack = {};
+      if constexpr (kTransposed) {
 #pragma unroll
-    for (int i = 0; i < kPackSize; ++i, source += ptrdiff_t{kCols} * kBytes) read_element(pack, i, source);
-    return pack;
+        for (int i = 0; i < kPackSize; ++i) read_element(pack, i, source + ptrdiff_t{i} * kCols * kBytes);
+      } else {
+        pack = *reinterpret_cast<const Pack<kBytes>*>(source);
+      }
+      *reinterpret_cast<Pack<kBytes>*>(target) = pack;
+      source += size_t{kStep} * kBytes;
+      target += kLinesPerPass<kTransposed> * part.row_bytes;
+    }
   }
 
-  /// From any row on. The permutation changes where the pack enters the next group of kPackSize rows.
-  [[nodiscard]] __device__ __forceinline__ Pack<kBytes> column_pack_at(unsigned col, int first) const {
-    constexpr ptrdiff_t kPitch = ptrdiff_t{kCols} * kBytes;
-    const char* early = element<true>(col, first);
-    const char* late = element<true>(col, first + kPackSize - 1) - (kPackSize - 1) * kPitch;
-    Pack<kBytes> pack = {};
+  /// Writes the pack at `first` of every 32nd line from `line` on, as far as it lies after `begin`. Those lines
+  /// are aligned alike.
+  template <bool kTransposed>
+  __device__ __forceinline__ void store_alike(const Matrix& part, unsigned line, int first, int begin) const {
+    const auto end = static_cast<int>(part.cols);
+    if (first + kPackSize <= begin || first >= end) return;
+    unsigned offsets[kPackSize];
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i)
-      read_element(pack, i, ((first & (kPackSize - 1)) + i < kPackSize ? early : late) + i * kPitch);
-    return pack;
-  }
-
-  /// Writes the packs that lie wholly in a line when it is cut where its own address is aligned. kPlain says
-  /// that `part` is as large as the tile, and that each line starts aligned.
-  template <bool kTransposed, bool kPlain>
-  __device__ __forceinline__ void store_packs(const Matrix& part) const {
-    constexpr unsigned kPacks = (kTransposed ? kRows : kCols) / kPackSize;
-    constexpr unsigned kLinesPerPass = kTileThreads / kPacks;
-    const unsigned unshifted = threadIdx.x % kPacks * kPackSize;
-    // A thread's lines are a multiple of 16 apart, and so are aligned alike.
-    const int shift = kPlain ? 0 : first_pack_start<kBytes>(part.row(threadIdx.x / kPacks));
-    const int first = static_cast<int>(unshifted) + shift;
-    const bool is_inside = first >= 0 && first + kPackSize <= static_cast<int>(part.cols);
-    const auto lines = is_inside ? static_cast<unsigned>(part.rows) : 0;
-    char* target = part.row(threadIdx.x / kPacks).start + ptrdiff_t{first} * kBytes;
-#pragma unroll 4
-    for (unsigned pass = 0; pass < (kTransposed ? kCols : kRows) / kLinesPerPass; ++pass) {
-      const unsigned line = pass * kLinesPerPass + threadIdx.x / kPacks;
-      Pack<kBytes> pack = pack_at<kTransposed>(line, unshifted);
-      if constexpr (!kPlain) pack = reach_back(pack, -shift);
-      if (kPlain || line < lines) *reinterpret_cast<Pack<kBytes>*>(target) = pack;
-      target += kLinesPerPass * part.row_bytes;
-    }
-  }
-
-  /// Writes the elements that store_packs leaves, with kPackSize threads to a line.
-  template <bool kTransposed>
-  __device__ __forceinline__ void store_ends(const Matrix& part) const {
-    constexpr unsigned kLinesPerPass = kTileThreads / kPackSize;
-    const auto length = static_cast<int>(part.cols);
-    const Line first_line = part.row(threadIdx.x / kPackSize);
-    const int head =
-        part.step == 1 ? std::min(first_pack_start<kBytes>(first_line) & (kPackSize - 1), length) : length;
-    const int packed = (length - head) & -kPackSize;
+      offsets[i] = (kTransposed ? place(std::max(first + i, 0), line) : place(line, 0) + first) * kBytes;
+    const char* source = data_;
+    char* target = part.row(line).start + first * part.step * kBytes;
+    const bool is_whole = part.step == 1 && first >= begin && first + kPackSize <= end;
+    const auto store_next = [&](const auto& store) {
+      Pack<kBytes> pack = {};
+      if constexpr (kTransposed) {
+#pragma unroll
+        for (int i = 0; i < kPackSize; ++i) read_element(pack, i, source + offsets[i]);
+      } else {
+        pack = read_shifted<Pack<kBytes>>(source, offsets[0]);
+      }
+      store(pack);
+      source += size_t{kTransposed ? kSectorBytes : place(kSectorBytes, 0) - place(0, 0)} * kBytes;
+      target += kSectorBytes * part.row_bytes;
+    };
+    const auto lines = static_cast<unsigned>(part.rows);
+    if (is_whole) {
+#pragma unroll
+      for (unsigned pass = 0; pass < (kTransposed ? kCols : 2 * kRows); pass += kSectorBytes) {
+        if (line + pass >= lines) break;
+        store_next([&](const Pack<kBytes>& pack) { *reinterpret_cast<Pack<kBytes>*>(target) = pack; });
+      }
+    } else {
+      const unsigned inside = bits_within(first, begin, end);
 #pragma unroll 1
-    for (auto end = static_cast<int>(threadIdx.x % kPackSize); end < length - packed; end += kPackSize) {
-      const int at = end < head ? end : end + packed;
-      char* target = first_line.start + at * part.step * kBytes;
-#pragma unroll
-      for (unsigned pass = 0; pass < (kTransposed ? kCols : kRows) / kLinesPerPass; ++pass) {
-        const unsigned line = pass * kLinesPerPass + threadIdx.x / kPackSize;
-        const auto bits = *reinterpret_cast<const Element*>(element<kTransposed>(line, at));
-        if (line < static_cast<unsigned>(part.rows)) *reinterpret_cast<Element*>(target) = bits;
-        target += kLinesPerPass * part.row_bytes;
-      }
+      for (; line < lines; line += kSectorBytes)
+        store_next([&](const Pack<kBytes>& pack) { store_elements(target, part.step, inside, pack); });
     }
   }
 
-  /// The pack that starts `count` elements earlier, in the pack of the lane below. The whole warp has to call
-  /// it.
-  __device__ __forceinline__ static Pack<kBytes> reach_back(Pack<kBytes> pack, unsigned count) {
-    constexpr int kWords = 2 * kBytes;
-    constexpr int kBorrowed = kPackAlignment<kBytes> / 4;
-    uint32_t words[kBorrowed + kWords];
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) words[kBorrowed + w] = pack.words[w];
-#pragma unroll
-    for (int w = 0; w < kBorrowed; ++w) words[w] = __shfl_up_sync(kWholeWarp, words[kWords + w], 1);
-    const unsigned bytes = count * kBytes;
-#pragma unroll
-    for (int step = 1; step <= kBorrowed / 2; ++step) {
-#pragma unroll
-      for (int w = kBorrowed + kWords - 1; w > 0; --w) {
-        const uint32_t earlier = words[std::max(w - step, 0)];
-        if ((bytes / 4 & step) != 0) words[w] = earlier;
-      }
-    }
-#pragma unroll
-    for (int w = 0; w < kWords; ++w)
-      pack.words[w] = __funnelshift_l(words[kBorrowed + w - 1], words[kBorrowed + w], bytes % 4 * 8);
-    return pack;
-  }
-
-  Pack<kBytes> packs_[kRows * kPacksPerRow];
+  char* data_;
 };
 
 }  // namespace karat::kernels

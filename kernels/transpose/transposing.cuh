@@ -8,6 +8,7 @@
 
 #include "common/elementwise.cuh"
 #include "common/fetch.cuh"
+#include "common/held_packs.cuh"  // KNOB
 #include "transpose/tile.cuh"
 
 namespace karat::kernels {
@@ -18,7 +19,30 @@ struct TransposingOutputs {
   Matrix y_t[2];
   float* partial_sums = nullptr;    ///< [row tiles, cols], if wanted
   bool inputs_are_contiguous = false;  ///< along their rows
-  int overlap = 0;  ///< the rows that a tile shares with the one above; launch_transposing sets it
+};
+
+/// The tiles of outputs of kOutBytes each.
+template <int kOutBytes>
+struct TransposingTiles {
+  using OwnTile = Tile<kOutBytes>;
+
+  TileAxis down, across;
+  int64_t row_tiles, col_tiles;
+
+  explicit TransposingTiles(const TransposingOutputs& out)
+      : down{OwnTile::kRows, overlap_for(out.y_t)}, across{OwnTile::kCols, overlap_for(out.y)} {
+    // Taller tiles have less of their work done twice.
+    if (down.overlap > 0 && kOutBytes <= 2 && out.y_t[0].cols > down.size && knob("TALL", 1)) down.size *= 2;
+    row_tiles = down.count(out.y_t[0].cols);
+    col_tiles = across.count(out.y_t[0].rows);
+  }
+
+ private:
+  static int overlap_for(const Matrix (&outputs)[2]) {
+    intptr_t address_bits = 0;
+    for (const Matrix& each : outputs) address_bits |= reinterpret_cast<intptr_t>(each.data) | each.row_bytes;
+    return outputs[0].step == 1 && address_bits % knob("SECT", kSectorBytes) != 0 ? OwnTile::kOverlap : 0;
+  }
 };
 
 template <int kOutBytes, class Op>
@@ -29,32 +53,23 @@ class TransposingBlock {
   static constexpr int kTiles = std::is_same_v<Results, TwoResults> ? 2 : 1;
   static constexpr bool kHasSums = std::is_same_v<Results, Floats>;
   static constexpr bool kCasts = !std::is_same_v<Results, Pack<kOutBytes>>;
-  /// With a cast, or single bytes, the further rows cost more than whole sectors gain.
-  static constexpr bool kMayOverlap = !kCasts && kOutBytes > 1;
   /// The column sums and then amax reuse the tiles' memory.
-  static constexpr size_t kSharedBytes = kTiles * sizeof(OwnTile);
-  static_assert(kSharedBytes >= kTileThreads * sizeof(Floats));
+  static_assert(OwnTile::bytes(OwnTile::kRows) >= kTileThreads * sizeof(Floats));
 
   __device__ TransposingBlock(const Op& op, const TransposingOutputs& out, const OutputCast<kOutBytes>& cast)
       : op_(op), out_(out), cast_(cast), cast_state_(kCasts ? cast.start() : State{}) {}
 
-  __device__ __forceinline__ void run(int64_t row_tile, int64_t col_tile) {
-    const int overlap = kMayOverlap ? out_.overlap : 0;
-    const Spot corner = {row_tile * (OwnTile::kRows - overlap) - overlap, col_tile * OwnTile::kCols};
-    const Floats sums = fill_tiles(corner);
+  __device__ __forceinline__ void run(const TileSide& down, const TileSide& across, int64_t row_tile) {
+    const Floats sums = fill_tiles(down, across.start);
     __syncthreads();
 #pragma unroll 1
     for (int t = 0; t < kTiles; ++t) {
-      const OwnTile& tile = shared_memory<OwnTile>()[t];
-      if (out_.y[t].data != nullptr) tile.template store<false>(out_.y[t], corner.row, corner.col);
-      if (overlap > 0) {
-        tile.store_whole_sectors(out_.y_t[t], corner.col, corner.row);
-      } else {
-        tile.template store<true>(out_.y_t[t], corner.col, corner.row);
-      }
+      const OwnTile tile(t, down.size);
+      if (kCasts && out_.y[t].data != nullptr) tile.template store<false>(out_.y[t], down, across);
+      tile.template store<true>(out_.y_t[t], across, down);
     }
     __syncthreads();
-    if (kHasSums && out_.partial_sums != nullptr) store_sums(sums, row_tile, corner.col);
+    if (kHasSums && out_.partial_sums != nullptr) store_sums(sums, row_tile, across);
   }
 
   __device__ void finish() const {
@@ -72,27 +87,29 @@ class TransposingBlock {
   [[nodiscard]] __device__ int64_t rows() const { return out_.y_t[0].cols; }
   [[nodiscard]] __device__ int64_t cols() const { return out_.y_t[0].rows; }
 
-  /// Returns the sums of this thread's results.
-  __device__ __forceinline__ Floats fill_tiles(Spot corner) {
-    auto* tiles = shared_memory<OwnTile>();
+  /// Returns the sums of this thread's results, in the rows that the tile above does not take.
+  __device__ __forceinline__ Floats fill_tiles(const TileSide& down, int64_t first_col) {
+    const Spot corner = {down.start, first_col};
+    const OwnTile tiles[] = {{0, down.size}, {1, down.size}};
+    const auto height = static_cast<unsigned>(down.within(rows()));
     const unsigned col = threadIdx.x % OwnTile::kPacksPerRow * kPackSize;
     // A row outside the matrix is sent beyond the last column, where loads give zeros.
     const auto spot = [&](unsigned row) {
-      const bool exists = corner.row + row < rows() && (!kMayOverlap || corner.row + row >= 0);
-      return exists ? Spot{corner.row + row, corner.col + col} : Spot{0, cols()};
+      return row < height ? Spot{corner.row + row, corner.col + col} : Spot{0, cols()};
     };
     // A gated gradient has no registers to spare for a second way to load.
-    const bool is_inside = kTiles == 1 && out_.inputs_are_contiguous && (!kMayOverlap || corner.row >= 0) &&
-                          corner.row + OwnTile::kRows <= rows() && corner.col + OwnTile::kCols <= cols();
+    const bool is_inside = kTiles == 1 && out_.inputs_are_contiguous && height % OwnTile::kRows == 0 &&
+                           corner.col + OwnTile::kCols <= cols();
     // A warp's rows lie kPackSize apart, and so are aligned alike. Lanes that load in different ways would
     // wait for each other's loads. A gated gradient has no registers for that order.
     static_assert(kTileThreads / kWarpSize == kPackSize);
     const unsigned own_row =
         kTiles == 2 ? threadIdx.x / OwnTile::kPacksPerRow
                     : threadIdx.x / kWarpSize + threadIdx.x % kWarpSize / OwnTile::kPacksPerRow * kPackSize;
+    const unsigned first_summed = out_.partial_sums != nullptr ? down.shared() : height;
     Floats sums = {};
 #pragma unroll 1
-    for (unsigned first = own_row; first < OwnTile::kRows; first += kUnroll * kRowsPerPass) {
+    for (unsigned first = own_row; first < height; first += kUnroll * kRowsPerPass) {
       typename Op::Loaded loaded[kUnroll];
       if (is_inside) {
 #pragma unroll
@@ -111,6 +128,7 @@ class TransposingBlock {
           tiles[1].put(row, col, cast_.apply(results.second, cast_state_));
         } else if constexpr (kHasSums) {
           tiles[0].put(row, col, cast_.apply(results, cast_state_));
+          if (row < first_summed) continue;
 #pragma unroll
           for (int i = 0; i < kPackSize; ++i) sums[i] += results[i];
         } else {
@@ -121,15 +139,15 @@ class TransposingBlock {
     return sums;
   }
 
-  __device__ void store_sums(const Floats& sums, int64_t row_tile, int64_t first_col) const {
+  __device__ void store_sums(const Floats& sums, int64_t row_tile, const TileSide& across) const {
     shared_memory<Pack<4>>()[threadIdx.x] = narrow<4>(sums, DType::f32);
     __syncthreads();
-    if (threadIdx.x < OwnTile::kCols && first_col + threadIdx.x < cols()) {
+    if (const auto col = static_cast<int>(threadIdx.x); col >= across.shared() && col < across.within(cols())) {
       float sum = 0;
 #pragma unroll
       for (unsigned i = 0; i < kRowsPerPass; ++i)
         sum += shared_memory<float>()[i * OwnTile::kCols + threadIdx.x];
-      out_.partial_sums[row_tile * cols() + first_col + threadIdx.x] = sum;
+      out_.partial_sums[row_tile * cols() + across.start + col] = sum;
     }
     __syncthreads();  // the next tile overwrites the sums
   }
@@ -145,34 +163,31 @@ class TransposingBlock {
 inline constexpr int64_t kBandTiles = 16;
 
 template <int kOutBytes, class Op>
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(kTileThreads, sizeof(typename Op::Loaded) <= (std::is_same_v<decltype(std::declval<Op>().compute({}, {})), Pack<kOutBytes>> ? 32 : 20) ? 4 : 3)
     transposing_kernel(const __grid_constant__ Op op, const __grid_constant__ TransposingOutputs out,
-                       const __grid_constant__ OutputCast<kOutBytes> cast, int64_t row_tiles,
-                       int64_t col_tiles) {
+                       const __grid_constant__ OutputCast<kOutBytes> cast, const __grid_constant__ TransposingTiles<kOutBytes> tiles) {
+  const int64_t row_tiles = tiles.row_tiles, col_tiles = tiles.col_tiles;
   TransposingBlock<kOutBytes, Op> block(op, out, cast);
   for (int64_t tile = blockIdx.x; tile < row_tiles * col_tiles; tile += gridDim.x) {
     const Quotient band = divide(tile, kBandTiles * col_tiles);
     const int64_t first_row_tile = band.quotient * kBandTiles;
     const Quotient place = divide(band.remainder, std::min(+kBandTiles, row_tiles - first_row_tile));
-    block.run(first_row_tile + place.remainder, place.quotient);
+    const int64_t row_tile = first_row_tile + place.remainder;
+    block.run({tiles.down, row_tile}, {tiles.across, place.quotient}, row_tile);
   }
   block.finish();
 }
 
 template <int kOutBytes, class Op>
-void launch_transposing(const Op& op, TransposingOutputs out, const Launch& launch,
+void launch_transposing(const Op& op, const TransposingOutputs& out, const Launch& launch,
                         const Fp8Output& fp8 = {}) {
-  const Matrix& y_t = out.y_t[0];
-  const bool splits_sectors = y_t.step == 1 && y_t.cols > Tile<kOutBytes>::kRows &&
-                              (reinterpret_cast<intptr_t>(y_t.data) | y_t.row_bytes) % 32 != 0;
-  if (TransposingBlock<kOutBytes, Op>::kMayOverlap && splits_sectors) out.overlap = Tile<kOutBytes>::kOverlap;
-  const int64_t row_tiles = ceil_div(y_t.cols + out.overlap, Tile<kOutBytes>::kRows - out.overlap);
-  const int64_t col_tiles = ceil_div(out.y_t[0].rows, Tile<kOutBytes>::kCols);
-  const Grid grid = {.blocks = blocks_for(row_tiles * col_tiles, launch),
-                     .threads = kTileThreads,
-                     .shared_bytes = TransposingBlock<kOutBytes, Op>::kSharedBytes};
+  const TransposingTiles<kOutBytes> tiles(out);
+  const Grid grid = {
+      .blocks = blocks_for(tiles.row_tiles * tiles.col_tiles, launch),
+      .threads = kTileThreads,
+      .shared_bytes = TransposingBlock<kOutBytes, Op>::kTiles * Tile<kOutBytes>::bytes(tiles.down.size)};
   launch_kernel(transposing_kernel<kOutBytes, Op>, grid, launch, op, out,
-                OutputCast<kOutBytes>(fp8, out.y_t[0].dtype), row_tiles, col_tiles);
+                OutputCast<kOutBytes>(fp8, out.y_t[0].dtype), tiles);
 }
 
 }  // namespace karat::kernels
