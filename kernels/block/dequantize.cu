@@ -74,12 +74,12 @@ Kernels<BlockDequantizeArgs> BlockDequantizeArgs::kernels() {
       {.name = "held",
        .run = run_rows<HeldPacks<>>,
        .declines = rows_declines<HeldPacks<>>,
-       .where = "block_m=0,1,128 block_n=0,16,32,128 n%8=0 strides=padded align=16 scale.strides=any "
+       .where = "block_m=0,1,16,32,64,128 block_n=0,16,32,64,128,256 n%8=0 strides=padded align=16 scale.strides=any "
                 "scale.align=1 empty=true alias=true"},
       {.name = "realigned",
        .run = run_rows<RealignedPacks<>>,
        .declines = rows_declines<RealignedPacks<>>,
-       .where = "block_m=0,1,128 block_n=0,16,32,128 n>=128 strides=padded align=1 scale.strides=any empty=true "
+       .where = "block_m=0,1,16,32,64,128 block_n=0,16,32,64,128,256 n>=32 strides=padded align=1 scale.strides=any empty=true "
                 "alias=true"},
       {.name = "portable", .run = run_portable}};
   return kKernels;

@@ -123,19 +123,21 @@ struct Fp4Pack {
 
 /// Ties go to the even code, and overflow saturates.
 __device__ __forceinline__ uint32_t narrow_to_e2m1(const Floats& values) {
-  // The code rises by 4 up to a magnitude of 2, by 2 more up to 4, and by 1 up to 6. Only one of these terms
-  // is no whole number, and next to 2^23 it is rounded to one, which lands in the low bits.
-  uint32_t magnitudes = 0, signs = 0;
+  // The code is the least of three straight lines in the magnitude. Each is rounded to the last bit of an f32
+  // just below 1, so that saturating the flattest stops the code at 8.
+  constexpr float kUnit = 0x1p-24F;
+  uint32_t nibbles = 0, signs = 0;
 #pragma unroll
   for (int i = 0; i < kPackSize; ++i) {
-    const auto part = [size = fabsf(values[i])](float start) {
-      return __saturatef(fmaf(size, 0.5F, -start / 2));
+    const auto line = [size = fabsf(values[i])](float slope, float start) {
+      return fmaf(size, slope * kUnit, 1 + (start - 8) * kUnit);
     };
-    const float code = fmaf(part(2), 2, fmaf(part(0), 4, 0x1p23F)) + part(4);
-    magnitudes = __funnelshift_r(magnitudes, __float_as_uint(code), 4);
+    const uint32_t steep = std::min(__float_as_uint(line(2, 0)), __float_as_uint(line(1, 2)));
+    nibbles = __funnelshift_r(nibbles, std::min(steep, __float_as_uint(__saturatef(line(0.5F, 4)))), 4);
     signs = __funnelshift_l(__float_as_uint(values[kPackSize - 1 - i]), signs, 4);
   }
-  return magnitudes | (signs & 0x88888888);
+  const uint32_t eights = ~nibbles & 0x88888888;  // a nibble is its code less 8
+  return (nibbles & 0x77777777) | (eights - (eights >> 3)) | (signs & 0x88888888);
 }
 
 /// Ties go to even. The values have to lie in the range of i8.
@@ -228,6 +230,19 @@ class CodeMatrix {
     return encoded[0];
   }
 
+  /// For packs that share their factors. The usual format has a branch of its own, which keeps its code together.
+  template <int kCount, class ValuesOf>
+  __device__ __forceinline__ void encode_each(const ValuesOf& values_of, const Floats& factors,
+                                              Pack<1> (&codes)[kCount]) const {
+    if (bytes_.dtype == DType::e4m3 && tie_ == Tie::even) {
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) codes[k] = narrow<1>(product(values_of(k), factors), DType::e4m3);
+    } else {
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) codes[k] = encode(values_of(k), factors);
+    }
+  }
+
   __device__ __forceinline__ void store(int64_t row, int64_t col, const Floats& values,
                                         const Floats& factors) const {
     store(row, col, encode(values, factors));
@@ -253,11 +268,12 @@ class CodeMatrix {
   }
 
   /// Up to `length` elements of a contiguous row.
-  [[nodiscard]] __device__ ByteRun run(int64_t row, int64_t col, int length) const {
+  [[nodiscard]] __device__ ByteRun run(int64_t row, int64_t col, int length, RunLanes lanes) const {
     const int shift = is_fp4() ? 1 : 0;
     return {bytes_.row(row).start + (col >> shift),
-            static_cast<int>(std::min<int64_t>(length >> shift, bytes_.cols - (col >> shift)))};
+            static_cast<int>(std::min<int64_t>(length >> shift, bytes_.cols - (col >> shift))), lanes};
   }
+  [[nodiscard]] __device__ int64_t row_bytes() const { return bytes_.row_bytes; }
 
   /// For a thread's HeldPacks, with one factor for each.
   template <class Packs, int kCount>

@@ -1,6 +1,5 @@
 // block_quantize for the common blocks. Both kernels hold their tile in registers, so they read x once.
 #include "block/quantize.cuh"
-#include "common/held_packs.cuh"  // KNOB
 
 namespace karat::kernels {
 namespace {
@@ -86,8 +85,8 @@ __device__ __forceinline__ void settle_tile_scales(const Problem& p, TileTable& 
 }
 
 /// Sectors that two blocks each write a part of are slow. So where the rows of q are not aligned, a block gathers
-/// the codes of several tiles in shared memory, and writes longer runs.
-constexpr int kMostStagedCols = 512;
+/// the codes of two tiles in shared memory, and writes longer runs.
+constexpr int kStagedTiles = 2;
 
 /// Blocks of 8 to 128 rows, and of one column or whole packs.
 template <int kBytes>
@@ -95,7 +94,7 @@ __global__ void __launch_bounds__(kStripThreads, kBytes == 2 ? 3 : 2)
     quantize_tiles_kernel(Problem p, Strips<kTileDepth> strips, int tiles_across) {
   TileTable& table = *shared_memory<TileTable>();
   const auto staged_line = [&](unsigned row) {
-    return shared_memory<char>() + (static_cast<unsigned>(sizeof table) + row * tiles_across * kTileSize);
+    return shared_memory<char>() + (static_cast<unsigned>(sizeof table) + row * kStagedTiles * kTileSize);
   };
   for (int64_t group = blockIdx.x; group < strips.tiles; group += gridDim.x) {
     const Strip strip = strips.in_tile(group);
@@ -120,25 +119,26 @@ __global__ void __launch_bounds__(kStripThreads, kBytes == 2 ? 3 : 2)
 
       const unsigned top_of_block = (own_row >> p.log2_block_m << p.log2_block_m) / kTileDepth;
       const Floats factors = widen(table[top_of_block][threadIdx.x], DType::f32);
+      Pack<1> codes[kTileDepth];
+      p.q.encode_each([&](int u) { return widen(packs[u], p.x.dtype); }, factors, codes);
+      if (tiles_across > 1) {
 #pragma unroll
-      for (int u = 0; u < kTileDepth; ++u) {
-        if (top + own_row + u >= p.x.rows) break;
-        const Pack<1> codes = p.q.encode(widen(packs[u], p.x.dtype), factors);
-        if (tiles_across > 1) {
-          p.q.stage(staged_line(own_row + u), own_col, codes);
-        } else {
-          p.q.store(top + own_row + u, first_col + own_col, codes);
+        for (int u = 0; u < kTileDepth; ++u) p.q.stage(staged_line(own_row + u), own_col, codes[u]);
+      } else {
+#pragma unroll
+        for (int u = 0; u < kTileDepth; ++u) {
+          if (top + own_row + u < p.x.rows) p.q.store(top + own_row + u, first_col + own_col, codes[u]);
         }
       }
     }
     if (tiles_across == 1) continue;
     __syncthreads();
-    constexpr unsigned kWarpRows = kWarpSize / kTileThreadsAcross * kTileDepth;
+    // A row of threads takes rows that are 16 apart, and so aligned alike.
+    ByteRun run = p.q.run(top + threadIdx.y, first_col, kStagedTiles * kTileSize, {kTileThreadsAcross, static_cast<int>(threadIdx.x)});
 #pragma unroll 2
-    for (unsigned i = 0; i < kWarpRows; ++i) {
-      const unsigned row = own_row / kWarpRows * kWarpRows + i;
-      if (top + row < p.x.rows)
-        p.q.run(top + row, first_col, tiles_across * kTileSize).store<kMostStagedCols>(staged_line(row));
+    for (unsigned row = threadIdx.y; row < kTileSize && top + row < p.x.rows; row += kTileThreadsAcross) {
+      run.store<kStagedTiles * kPackSize>(staged_line(row));
+      run.advance(kTileThreadsAcross * p.q.row_bytes());
     }
   }
 }
@@ -166,10 +166,10 @@ const char* tiles_declines(const BlockQuantizeArgs& args) {
 void run_tiles(const BlockQuantizeArgs& args, const Launch& launch) {
   clear_scale_padding(args, launch);
   const bool is_aligned = (reinterpret_cast<intptr_t>(args.q.data) | args.q.strides[0]) % 16 == 0;
-  const int tiles_across = is_aligned || args.q.strides[1] != 1 ? 1 : knob("ACROSS", 2);
+  const int tiles_across = is_aligned || args.q.strides[1] != 1 ? 1 : kStagedTiles;
   const Strips<kTileDepth> strips(args.x.shape[0], ceil_div(args.x.shape[1], int64_t{kPackSize} * tiles_across),
                                   {kTileThreadsAcross, kTileThreadsAcross});
-  const size_t staged_bytes = tiles_across > 1 ? tiles_across * kTileSize * kTileSize + 512 : 0;
+  const size_t staged_bytes = tiles_across > 1 ? kStagedTiles * kTileSize * kTileSize + sizeof(Pack<2>) : 0;
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
     launch_kernel(quantize_tiles_kernel<bytes>, strips.grid(launch, sizeof(TileTable) + staged_bytes), launch,
                   Problem(args), strips, tiles_across);
@@ -183,12 +183,12 @@ Kernels<BlockQuantizeArgs> BlockQuantizeArgs::kernels() {
       {.name = "held",
        .run = quantize_held,
        .declines = held_declines,
-       .where = "block_m=1 block_n=0,16,32,128 n%8=0 strides=padded align=16 scale.strides=any scale.align=1 "
+       .where = "block_m=1 block_n=0,16,32,64,128,256 n%8=0 strides=padded align=16 scale.strides=any scale.align=1 "
                 "empty=true alias=true"},
       {.name = "realigned",
        .run = quantize_realigned,
        .declines = realigned_declines,
-       .where = "block_m=1 block_n=0,16,32,128 n>=128 strides=padded align=1 scale.strides=any empty=true "
+       .where = "block_m=1 block_n=0,16,32,64,128,256 n>=32 strides=padded align=1 scale.strides=any empty=true "
                 "alias=true"},
       {.name = "rows",
        .run = run_rows,

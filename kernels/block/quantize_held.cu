@@ -13,12 +13,13 @@ struct Rows {
 
   Matrix x;
 
-  /// The kernel `rows` is faster on rows of several blocks under `shortest` columns.
-  static const char* declines(const BlockQuantizeArgs& args, int64_t shortest) {
-    if (HeldQuantizer::cuts_rows(args) && args.x.shape[1] < shortest)
-      return "short rows of several blocks would leave lanes idle";
+  static const char* declines(const BlockQuantizeArgs& args) {
     const char* reason = Packs::declines(args.x);
-    return reason != nullptr ? reason : HeldQuantizer::declines<Packs>(args, kMostThreads);
+    if (reason == nullptr) reason = HeldQuantizer::declines<Packs>(args, kMostThreads);
+    if (reason != nullptr || !HeldQuantizer::cuts_rows(args) || args.block.n < 128) return reason;
+    // The kernel `rows` fits such rows more closely, but is slow where they are not aligned.
+    const double fill = HeldTiling::in_segments(args.x, HeldQuantizer::fewest_threads<Packs>(args)).fill();
+    return 100 * fill >= knob("FILL", Packs::kAreWhole ? 75 : 45) ? nullptr : "short rows of long blocks would leave lanes idle";
   }
 
   __device__ __forceinline__ void operator()(const Packs& packs, Floats (&values)[kHeldPacks]) const {
@@ -30,7 +31,7 @@ struct Rows {
 
 }  // namespace
 
-const char* held_declines(const BlockQuantizeArgs& args) { return Rows<HeldPacks<>>::declines(args, knob("SHORT", 0)); }
+const char* held_declines(const BlockQuantizeArgs& args) { return Rows<HeldPacks<>>::declines(args); }
 
 void quantize_held(const BlockQuantizeArgs& args, const Launch& launch) {
   launch_quantize_held(Rows<HeldPacks<>>{Matrix::of(args.x)}, args, launch);
@@ -39,7 +40,7 @@ void quantize_held(const BlockQuantizeArgs& args, const Launch& launch) {
 const char* realigned_declines(const BlockQuantizeArgs& args) {
   if (HeldPacks<>::declines(args.x) == nullptr && HeldPacks<>::declines(args.q) == nullptr)
     return "the rows are aligned";
-  return Rows<RealignedPacks<>>::declines(args, knob("SHORT", 384));
+  return Rows<RealignedPacks<>>::declines(args);
 }
 
 void quantize_realigned(const BlockQuantizeArgs& args, const Launch& launch) {

@@ -59,7 +59,7 @@ __device__ __forceinline__ Floats gather_scales(const ScaleMatrix& scales, float
 }
 
 template <class In, class Out, int kDepth>
-__global__ void __launch_bounds__(kStripThreads, kDepth > 2 ? 3 : 2)
+__global__ void __launch_bounds__(kStripThreads, kDepth > 2 && !std::is_same_v<Out, FloatMatrix<4>> ? 3 : 2)
     rescale_kernel(In in, const __grid_constant__ Factors given, Out out, Strips<kDepth> strips,
                    Blocking blocking) {
   const ScaleMatrix& scales = given.scales;

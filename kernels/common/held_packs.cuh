@@ -18,12 +18,6 @@ inline int knob(const char* name, int otherwise) { const char* v = getenv(name);
 /// The shared memory that is left to a kernel's reductions.
 inline constexpr unsigned kReductionBytes = 512;
 
-__device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const char* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
-}
-
 /// A kernel argument.
 class HeldTiling {
  public:
@@ -42,10 +36,16 @@ class HeldTiling {
   static HeldTiling in_segments(const TensorView& view, int64_t fewest_threads) {
     const auto threads_with = [&](int64_t team) { return ceil_div(view.shape[1], team * kThreadElements) * team; };
     int64_t best = kWarpSize;
-    for (int64_t team = best / 2; team >= std::max<int64_t>(fewest_threads, knob("NARROW", 8)); team /= 2) {
+    for (int64_t team = best / 2; team >= std::max<int64_t>(fewest_threads, 8); team /= 2) {
       if (10 * threads_with(team) < 9 * threads_with(best)) best = team;
     }
     return {view, fewest_threads, best};
+  }
+
+  /// The share of the threads' packs that lies in the rows.
+  [[nodiscard]] double fill() const {
+    const int64_t width = int64_t{block_.x} * kThreadElements;
+    return cols_ > 0 ? cols_ / static_cast<double>(ceil_div<int64_t>(cols_, width) * width) : 1;
   }
 
   /// Of a block's rows.
@@ -155,15 +155,6 @@ class HeldPacks {
   [[nodiscard]] __device__ unsigned col(int k) const { return col_ + offset(k); }
   /// Bit i says whether element i of pack k lies in the matrix.
   [[nodiscard]] __device__ unsigned inside(int k) const { return offset(k) < left_ ? 0xFF : 0; }
-
-  /// Starts moving the packs to L2, for a later Operand.
-  __device__ __forceinline__ void prefetch(const Matrix& matrix, unsigned row) const {
-    const int bytes = dtype_of(matrix) == DType::f32 ? 4 : 2;
-#pragma unroll
-    for (int k = 0; k < kCount; ++k) {
-      if (inside(k) != 0) prefetch_to_l2(matrix.row(row).start + uint64_t{col(k)} * bytes);
-    }
-  }
 
   /// Bits holds a pack of the matrix. Those outside it read as zero.
   template <class Bits>

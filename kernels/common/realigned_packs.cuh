@@ -6,42 +6,41 @@
 
 namespace karat::kernels {
 
-/// A thread's packs, with the members of HeldPacks. Each warp of a team holds a run of the row, which it moves
-/// as a ByteRun. So the whole warp has to load and store.
-template <DType kDType = kMixedDTypes>
+/// A thread's packs, with the members of HeldPacks and mixed dtypes. Each warp of a team, or a smaller team, holds
+/// a run of the row, which it moves as a ByteRun. So the whole warp has to load and store.
+template <int kSmallestTeam = RunLanes::kFewest>
 class RealignedPacks {
-  static constexpr int kRunLength = kWarpSize * kHeldPacks * kPackSize;
-
  public:
   static constexpr int kCount = kHeldPacks;
   static constexpr bool kAreWhole = false;
-  static constexpr int kFewestThreads = kWarpSize;
-  static constexpr size_t kWarpScratchBytes = ByteRun::kScratchBytes;
+  static constexpr int kFewestThreads = kSmallestTeam;
+  static constexpr size_t kWarpScratchBytes = kWarpSize / kSmallestTeam * ByteRun::scratch_bytes(kSmallestTeam);
 
   static const char* declines(const TensorView& view) {
     if (!view.present()) return nullptr;
-    if (view.shape[view.rank - 1] < kRunLength / 8) return "a row has fewer than 128 elements";
+    if (view.shape[view.rank - 1] < kSmallestTeam * kCount) return "short rows would leave lanes idle";
     return view.strides[view.rank - 1] == 1 ? HeldTiling::declines(view) : "the rows are not contiguous";
   }
 
-  __device__ static DType dtype_of(const Matrix& matrix) { return HeldPacks<kDType>::dtype_of(matrix); }
+  __device__ static DType dtype_of(const Matrix& matrix) { return matrix.dtype; }
 
   class Operand {
    public:
     __device__ __forceinline__ Operand(const RealignedPacks& packs, const Matrix& matrix, unsigned row)
         : packs_(packs), matrix_(matrix), row_(row) {
-      if (dtype_of(matrix) != DType::f32) run().start_load(loads_);
+      if (matrix.dtype != DType::f32) run().start_load(loads_);
     }
 
     [[nodiscard]] __device__ __forceinline__ Operand arrived() const {
       Operand result = *this;
-      if (dtype_of(matrix_) != DType::f32) run().finish_load(loads_, result.loads_.chunks, scratch());
+      const bool is_in_order = kSmallestTeam == kWarpSize && run().is_whole_chunks();
+      if (matrix_.dtype != DType::f32 && !is_in_order) run().finish_load(loads_, result.loads_.chunks, scratch());
       return result;
     }
 
     __device__ __forceinline__ Floats operator[](int k) const {
-      if (dtype_of(matrix_) != DType::f32) return widen(loads_.chunks[k], dtype_of(matrix_));
-      const auto* source = packs_.floats(matrix_, row_) + offset(k);
+      if (matrix_.dtype != DType::f32) return widen(loads_.chunks[k], matrix_.dtype);
+      const float* source = reinterpret_cast<const float*>(matrix_.row(row_).start) + packs_.col(k);
       Floats values;
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) values[i] = offset(k) + i < packs_.length_ ? source[i] : 0;
@@ -58,22 +57,12 @@ class RealignedPacks {
   };
 
   __device__ RealignedPacks(unsigned row, int start, int length)
-      : row_(row),
-        start_(start + warp_start()),
-        length_(std::clamp(length - warp_start(), 0, +kRunLength)) {}
+      : row_(row), start_(start + warp_start()), length_(std::clamp(length - warp_start(), 0, +kWarpElements)) {}
 
   [[nodiscard]] __device__ unsigned row() const { return row_; }
   [[nodiscard]] __device__ unsigned col(int k) const { return start_ + offset(k); }
   [[nodiscard]] __device__ unsigned inside(int k) const {
     return (1U << std::clamp(length_ - offset(k), 0, +kPackSize)) - 1;
-  }
-
-  __device__ __forceinline__ void prefetch(const Matrix& matrix, unsigned row) const {
-    const int bytes = dtype_of(matrix) == DType::f32 ? 4 : 2;
-#pragma unroll
-    for (int k = 0; k < kCount; ++k) {
-      if (inside(k) != 0) prefetch_to_l2(matrix.row(row).start + uint64_t{col(k)} * bytes);
-    }
   }
 
   template <class Bits>
@@ -87,7 +76,7 @@ class RealignedPacks {
   template <class PackAt>
   __device__ __forceinline__ void store(const Matrix& matrix, const PackAt& pack_at) const {
     using Bits = decltype(pack_at(0));
-    constexpr int kAtOnce = std::min<int>(+kCount, ByteRun::kLongest / kWarpSize / sizeof(Bits));
+    constexpr int kAtOnce = std::min<int>(+kCount, ByteRun::kMostLaneBytes / sizeof(Bits));
 #pragma unroll
     for (int first = 0; first < kCount; first += kAtOnce) {
       Bits packs[kAtOnce];
@@ -98,31 +87,31 @@ class RealignedPacks {
   }
 
  private:
-  __device__ static int warp_start() { return static_cast<int>(threadIdx.x / kWarpSize) * kRunLength; }
-  __device__ static int offset(int k) {
-    return (k * kWarpSize + static_cast<int>(threadIdx.x % kWarpSize)) * kPackSize;
-  }
-  __device__ static char* scratch() {
-    const unsigned warp = (threadIdx.y * blockDim.x + threadIdx.x) / kWarpSize;
-    return shared_memory<char>() + (kReductionBytes + warp * static_cast<unsigned>(kWarpScratchBytes));
-  }
+  static constexpr int kWarpElements = kWarpSize * kCount * kPackSize;
 
-  [[nodiscard]] __device__ const float* floats(const Matrix& matrix, unsigned row) const {
-    return reinterpret_cast<const float*>(matrix.row(row).start) + start_;
+  __device__ static RunLanes lanes() {
+    const int count = kSmallestTeam == kWarpSize ? kWarpSize : std::min(static_cast<int>(blockDim.x), +kWarpSize);
+    return {count, static_cast<int>(threadIdx.x % kWarpSize)};
+  }
+  __device__ static int warp_start() { return static_cast<int>(threadIdx.x / kWarpSize) * kWarpElements; }
+  __device__ static int offset(int k) { return (k * lanes().count + lanes().own) * kPackSize; }
+  __device__ static char* scratch() {
+    const unsigned run = threadIdx.y * ceil_div<unsigned>(blockDim.x, kWarpSize) + threadIdx.x / kWarpSize;
+    return shared_memory<char>() + (kReductionBytes + run * ByteRun::scratch_bytes(lanes().count));
   }
 
   /// What `count` packs of each lane cover, from pack `first` on.
   template <class Bits>
   [[nodiscard]] __device__ __forceinline__ ByteRun run(const Matrix& matrix, unsigned row, int first = 0,
                                                        int count = kCount) const {
-    constexpr int kStep = kWarpSize * kPackSize;
-    const unsigned length = count == kCount ? length_ : std::clamp(length_ - first * kStep, 0, count * kStep);
-    return {matrix.row(row).start + uint64_t{(start_ + first * kStep) / kPackSize} * sizeof(Bits),
-            static_cast<int>(ceil_div<unsigned>(length * sizeof(Bits), kPackSize))};
+    const int step = lanes().count * kPackSize;
+    const unsigned length = count == kCount ? length_ : std::clamp(length_ - first * step, 0, count * step);
+    return {matrix.row(row).start + uint64_t{(start_ + first * step) / kPackSize} * sizeof(Bits),
+            static_cast<int>(ceil_div<unsigned>(length * sizeof(Bits), kPackSize)), lanes()};
   }
 
   unsigned row_, start_;
-  int length_;  ///< of the warp's run; 0 past the last row
+  int length_;  ///< of the run; 0 past the last row
 };
 
 }  // namespace karat::kernels

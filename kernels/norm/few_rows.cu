@@ -14,11 +14,14 @@ constexpr int kMostRows = 2048;
 /// Beyond this, on an H100, `row` gains more by keeping its weights and loading ahead.
 constexpr int64_t kMostElements = 1 << 22;
 constexpr int kLongestBytes = 32 * 1024;
+/// Two such blocks leave RMSNorm 40 registers.
+constexpr int kMostUsualThreads = 768;
 
 /// Code that is not in a cache costs as much as the data, and more so with branches. So with a kDType, which
 /// every tensor then has, the choices of is_usual are made at compile time, and a team has one row.
 template <int kBytes, int kOutBytes, DType kDType = kMixedDTypes, bool kCentered = false>
-__global__ void __launch_bounds__(kLongestBytes / (kPacks * sizeof(Pack<kBytes>)), kDType != kMixedDTypes && !kCentered ? 2 : 1)
+__global__ void __launch_bounds__(kDType == kMixedDTypes ? kLongestBytes / (kPacks * sizeof(Pack<kBytes>)) : kMostUsualThreads,
+                                  kDType != kMixedDTypes && !kCentered ? 2 : 1)
     few_rows_kernel(CastForward<kOutBytes> problem) {
   if constexpr (kDType != kMixedDTypes) {
     problem.x.matrix.dtype = problem.gamma.dtype = kDType;
@@ -81,8 +84,8 @@ __global__ void __launch_bounds__(kLongestBytes / (kPacks * sizeof(Pack<kBytes>)
 }
 
 bool is_usual(const NormFwdArgs& args, dim3 block) {
-  return args.gamma.dtype == args.x.dtype && args.y.dtype == args.x.dtype && block.x > kWarpSize &&
-         args.options.gain != NormGain::rounded_one_plus_gamma && knob("LEAN", 1);
+  return args.gamma.dtype == args.x.dtype && args.y.dtype == args.x.dtype && block.x > kWarpSize && block.x <= kMostUsualThreads &&
+         args.options.gain != NormGain::rounded_one_plus_gamma;
 }
 
 template <DType kDType>
@@ -123,7 +126,6 @@ void run_few_rows(const NormFwdArgs& args, const Launch& launch) {
                                                : usual_kernel<DType::f16>(args.options.centered);
         }
       }
-      if (knob("PDL", 1) == 0) return launch_kernel(kernel, grid, launch, CastForward<kOutBytes>{Forward::of(args, tiling), {args.fp8, args.y.dtype}});
       launch_overlapped(kernel, grid, launch,
                         CastForward<kOutBytes>{Forward::of(args, tiling), {args.fp8, args.y.dtype}});
     });

@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kResidentThreads<Packs>, 1)
     }
   }
   auto* scratch = reinterpret_cast<float*>(shared_memory<char>() + TeamSums::kScratchBytes);
-  auto cast_state = p.start_cast();
+  OutputCast<1>::State cast_state = {};
 #pragma unroll 1
   for (unsigned batch = blockIdx.x;;) {
     const auto packs = problem.tiling.packs<Packs>(batch, 0);
@@ -134,7 +134,7 @@ void launch_fused(const NormFwdArgs& args, const Launch& launch) {
   grid.blocks = is_capped(args, launch) ? std::min<unsigned>(tiling.batches(), whole.sms) : tiling.batches();
   // With fewer than four rows on a multiprocessor, too few are being loaded at any time.
   const auto resident_rows = static_cast<int>(kResidentThreads<Packs> / grid.threads.x);
-  const int rows_ahead = resident_rows * whole.sms * knob("AHEAD", 2) / 4;
+  const int rows_ahead = resident_rows * whole.sms * knob("AHEAD", resident_rows <= 4 ? 1 : 0) / 4;
   launch_overlapped(fused_norm_kernel<Packs>, grid, launch,
                     Problem{Fused::of(args, whole), tiling, HeldQuantizer(quantize),
                             args.quantize.has_value(), rows_ahead});
@@ -153,8 +153,8 @@ void run_fused(const NormFwdArgs& args, const Launch& launch) {
   launch_fused<HeldPacks<>>(args, launch);
 }
 
-const char* realigned_declines(const NormFwdArgs& args) { return declines<RealignedPacks<>>(args); }
+const char* realigned_declines(const NormFwdArgs& args) { return declines<RealignedPacks<kWarpSize>>(args); }
 
-void run_realigned(const NormFwdArgs& args, const Launch& launch) { launch_fused<RealignedPacks<>>(args, launch); }
+void run_realigned(const NormFwdArgs& args, const Launch& launch) { launch_fused<RealignedPacks<kWarpSize>>(args, launch); }
 
 }  // namespace karat::kernels::norm

@@ -4,6 +4,7 @@
 // has read itself, so an output may share its input's buffer.
 #pragma once
 
+#include "common/byte_run.cuh"
 #include "common/divisor.cuh"
 #include "common/held_packs.cuh"
 #include "norm/forward.cuh"
@@ -33,9 +34,6 @@ struct Fused : CastForward<1> {
             size_of(args.y.dtype) == 1};
   }
 
-  [[nodiscard]] __device__ OutputCast<1>::State start_cast() const {
-    return has_fp8_output ? cast.start() : OutputCast<1>::State{};
-  }
   __device__ void finish_cast(const OutputCast<1>::State& state, float* scratch) const {
     if (has_fp8_output) cast.finish(state, scratch);
   }
@@ -79,7 +77,13 @@ __device__ __forceinline__ void load_input(const Fused& p, const Packs& packs, b
 #pragma unroll
     for (int k = 0; k < Packs::kCount; ++k) t[k] = arrived[k];
   };
-  if (p.gate.data != nullptr) packs.prefetch(p.gate, packs.row());
+  if (Packs::kCount > 1 && p.gate.data != nullptr) {
+    const int bytes = Packs::dtype_of(p.gate) == DType::f32 ? 4 : 2;
+#pragma unroll
+    for (int k = 0; k < Packs::kCount; ++k) {
+      if (packs.inside(k) != 0) prefetch_to_l2(p.gate.row(packs.row()).start + int64_t{packs.col(k)} * bytes);
+    }
+  }
   if (p.residual.data == nullptr) {
     take_x();
   } else {
@@ -131,6 +135,7 @@ template <class Packs>
 __device__ __forceinline__ void store_output(const Fused& p, const Packs& packs, Floats (&y)[Packs::kCount],
                                              OutputCast<1>::State& cast_state) {
   if (!p.has_fp8_output) return store_floats(packs, p.y, y);
+  cast_state.scale = p.cast.start().scale;  // loaded this late, it takes no register until now
   packs.store(p.y, [&](int k) {
     if (packs.inside(k) == 0) return Pack<1>{};
     zero_outside(y[k], packs.inside(k));

@@ -35,9 +35,8 @@ class AnyPack {
       : row_(row), col_(col), inside_(bits_within(col, 0, cols)) {}
 
   [[nodiscard]] __device__ int64_t row() const { return row_; }
+  [[nodiscard]] __device__ int64_t col(int /*k*/) const { return col_; }
   [[nodiscard]] __device__ unsigned inside(int /*k*/) const { return inside_; }
-
-  __device__ void prefetch(const Matrix& /*matrix*/, int64_t /*row*/) const {}
 
   template <class PackAt>
   __device__ void store(const Matrix& matrix, const PackAt& pack_at) const {
@@ -53,7 +52,7 @@ constexpr int kMostThreads = 512;
 
 __global__ void __launch_bounds__(kMostThreads, 1) streamed_norm_kernel(const __grid_constant__ Fused p) {
   const Matrix& x = p.x.matrix;
-  auto cast_state = p.start_cast();
+  OutputCast<1>::State cast_state = {};
   for_each_streamed_row(x, [&](int64_t row) {
     const auto for_each_pack = [&](float centre, bool stores_residual, const auto& body) {
       for_each_streamed_pack(x, row, [&](int64_t first) {

@@ -44,7 +44,8 @@ void run_sized(const CastTransposeArgs& args, const Launch& launch) {
       .y = {Matrix::of(args.y)},
       .y_t = {Matrix::of(args.y_t)},
       .partial_sums = args.dbias.present() ? static_cast<float*>(launch.workspace) : nullptr,
-      .inputs_are_contiguous = args.source().strides[1] == 1 && (!args.has_activation() || args.x.strides[1] == 1)};
+      .inputs_are_aligned =
+          lines_are_aligned(args.source(), 1) && (!args.has_activation() || lines_are_aligned(args.x, 1))};
   if (args.has_activation()) {
     const PlainGradient<kBytes> op = {Matrix::of(args.dy), Matrix::of(args.x),
                                       ActivationFunction(args.activation)};

@@ -44,8 +44,8 @@ class Tile {
   static constexpr unsigned kPacksPerRow = kCols / kPackSize;
   static constexpr int kOverlap = std::max(kSectorBytes / kBytes, kPackSize);
 
-  /// With a spare pack at each end, into which shifted reads reach.
-  static constexpr size_t bytes(int rows) { return ceil_div(place(rows, 0) * size_t{kBytes}, 16) * 16; }
+  /// With spare rows before it and a spare pack after it, into which shifted reads reach.
+  static constexpr size_t bytes(int rows) { return ceil_div(static_cast<size_t>(place(rows, 0) + kPackSize) * kBytes, 16) * 16; }
 
   __device__ Tile(int index, int rows) : data_(shared_memory<char>() + static_cast<unsigned>(index * bytes(rows))) {}
 
@@ -64,15 +64,17 @@ class Tile {
     const unsigned thread = unhoisted(threadIdx.x);
     if (out.step == 1 && (along.overlap | across.overlap) == 0 && part.rows == across.size && part.cols == along.size)
       return store_plain<kTransposed>(part, thread);
+    // The columns of a warp lie in different words, and so in different banks however each is shifted.
+    constexpr unsigned kPerWarp = kWarpSize / kLanes<kTransposed>, kPerWord = kTransposed ? ceil_div(4, kBytes) : 1;
+    const unsigned group = thread / kLanes<kTransposed>, in_words = group % (kPerWarp * kPerWord);
 #pragma unroll 1
-    for (unsigned line = thread / kLanes<kTransposed>; line < kSectorBytes; line += kLinesPerPass<kTransposed>) {
+    for (unsigned line = group - in_words + in_words % kPerWarp * kPerWord + in_words / kPerWarp; line < kSectorBytes;
+         line += kLinesPerPass<kTransposed>) {
       const unsigned first_line = static_cast<int>(line) < across.shared() ? line + kSectorBytes : line;
       const auto address = reinterpret_cast<uintptr_t>(part.row(first_line).start);
       const int shift = along.overlap > 0 ? static_cast<int>(address % kSectorBytes / kBytes) : 0;
-      const int begin = std::max(along.shared() - shift, 0);
-#pragma unroll 1
-      for (int at = thread % kLanes<kTransposed> * kPackSize; at < along.size; at += kLength<kTransposed>)
-        store_alike<kTransposed>(part, first_line, at - shift, begin);
+      const int first = static_cast<int>(thread % kLanes<kTransposed> * kPackSize) - shift;
+      store_alike<kTransposed>(part, first_line, first, std::max(along.shared() - shift, 0), along.size - shift);
     }
   }
 
@@ -85,10 +87,12 @@ class Tile {
   static constexpr unsigned kLinesPerPass = kTileThreads / kLanes<kTransposed>;
 
   /// In elements.
-  static constexpr unsigned place(unsigned row, unsigned col) {
-    return row * kCols + (row / kPackSize + 1) * kPackSize + col;
+  static constexpr int place(int row, int col) {
+    return (row + kPackSize) * kCols + ((row + kPackSize) >> 3) * kPackSize + col;
   }
-  [[nodiscard]] __device__ char* element(unsigned row, unsigned col) const { return data_ + place(row, col) * kBytes; }
+  [[nodiscard]] __device__ char* element(unsigned row, unsigned col) const {
+    return data_ + static_cast<ptrdiff_t>(place(static_cast<int>(row), static_cast<int>(col)) * kBytes);
+  }
 
   /// For a `part` of kRows x kCols, with aligned lines.
   template <bool kTransposed>
@@ -113,43 +117,41 @@ class Tile {
     }
   }
 
-  /// Writes the pack at `first` of every 32nd line from `line` on, as far as it lies after `begin`. Those lines
-  /// are aligned alike.
+  /// Writes elements [begin, end) of every 32nd line from `line` on, which are aligned alike. This thread takes the
+  /// pack at `first`, and in a tall tile the one kRows below it.
   template <bool kTransposed>
-  __device__ __forceinline__ void store_alike(const Matrix& part, unsigned line, int first, int begin) const {
-    const auto end = static_cast<int>(part.cols);
-    if (first + kPackSize <= begin || first >= end) return;
-    unsigned offsets[kPackSize];
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i)
-      offsets[i] = (kTransposed ? place(std::max(first + i, 0), line) : place(line, 0) + first) * kBytes;
-    const char* source = data_;
-    char* target = part.row(line).start + first * part.step * kBytes;
-    const bool is_whole = part.step == 1 && first >= begin && first + kPackSize <= end;
-    const auto store_next = [&](const auto& store) {
-      Pack<kBytes> pack = {};
-      if constexpr (kTransposed) {
-#pragma unroll
-        for (int i = 0; i < kPackSize; ++i) read_element(pack, i, source + offsets[i]);
-      } else {
-        pack = read_shifted<Pack<kBytes>>(source, offsets[0]);
-      }
-      store(pack);
-      source += size_t{kTransposed ? kSectorBytes : place(kSectorBytes, 0) - place(0, 0)} * kBytes;
-      target += kSectorBytes * part.row_bytes;
-    };
+  __device__ __forceinline__ void store_alike(const Matrix& part, unsigned line, int first, int begin, int end) const {
+    constexpr int kLineStep = (kTransposed ? kSectorBytes : place(kSectorBytes, 0) - place(0, 0)) * kBytes;
+    end = std::min(end, static_cast<int>(part.cols));
     const auto lines = static_cast<unsigned>(part.rows);
-    if (is_whole) {
+    const int in_group = first & (kPackSize - 1);
+    int offset = (kTransposed ? place(first, static_cast<int>(line)) : place(static_cast<int>(line), first)) * kBytes;
+    const auto read = [&](int further) {
+      if constexpr (!kTransposed) return read_shifted<Pack<kBytes>>(data_ + further, offset);
+      Pack<kBytes> pack = {};
 #pragma unroll
-      for (unsigned pass = 0; pass < (kTransposed ? kCols : 2 * kRows); pass += kSectorBytes) {
-        if (line + pass >= lines) break;
-        store_next([&](const Pack<kBytes>& pack) { *reinterpret_cast<Pack<kBytes>*>(target) = pack; });
-      }
-    } else {
-      const unsigned inside = bits_within(first, begin, end);
+      for (int i = 0; i < kPackSize; ++i)
+        read_element(pack, i, data_ + (offset + ((in_group + i) & kPackSize) * kBytes) + (further + i * kCols * kBytes));
+      return pack;
+    };
+    char* corner = part.row(line).start;
+    const int64_t pitch = kSectorBytes * part.row_bytes;
 #pragma unroll 1
-      for (; line < lines; line += kSectorBytes)
-        store_next([&](const Pack<kBytes>& pack) { store_elements(target, part.step, inside, pack); });
+    for (; first < end; first += kLength<kTransposed>, offset += (place(kRows, 0) - place(0, 0)) * kBytes) {
+      if (part.step == 1 && first >= begin && first + kPackSize <= end) {
+        char* target = corner + ptrdiff_t{first} * kBytes;
+#pragma unroll
+        for (int pass = 0; pass < (kTransposed ? kCols : 2 * kRows) / kSectorBytes; ++pass, target += pitch) {
+          if (line + pass * kSectorBytes >= lines) break;
+          *reinterpret_cast<Pack<kBytes>*>(target) = read(pass * kLineStep);
+        }
+      } else if (first + kPackSize > begin) {
+        char* target = corner + first * part.step * kBytes;
+#pragma unroll 1
+        for (int pass = 0; line + pass * kSectorBytes < lines; ++pass, target += pitch)
+          store_elements(target, part.step, bits_within(first, begin, end), read(pass * kLineStep));
+      }
+      if (!kTransposed) break;
     }
   }
 

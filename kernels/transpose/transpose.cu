@@ -8,9 +8,9 @@ template <int kBytes>
 struct Bits {
   using Loaded = Fetched<kBytes>;
 
-  Matrix x;
+  Matrix source;
 
-  [[nodiscard]] __device__ __forceinline__ Loaded load(Spot spot) const { return {x, spot}; }
+  [[nodiscard]] __device__ __forceinline__ Loaded load(Spot spot) const { return {source, spot}; }
   [[nodiscard]] __device__ __forceinline__ Pack<kBytes> compute(const Loaded& in, Spot /*spot*/) const {
     return in.pack();
   }
@@ -20,7 +20,7 @@ void run_portable(const TransposeArgs& args, const Launch& launch) {
   dispatch_size<1, 2, 4, 8>(args.x.dtype, [&](auto bytes) {
     launch_transposing<bytes>(
         Bits<bytes>{Matrix::of(args.x)},
-        {.y_t = {Matrix::of(args.y)}, .inputs_are_contiguous = args.x.strides[1] == 1}, launch);
+        {.y_t = {Matrix::of(args.y)}, .inputs_are_aligned = lines_are_aligned(args.x, 1)}, launch);
   });
 }
 

@@ -18,7 +18,8 @@ struct TransposingOutputs {
   Matrix y[2];  ///< may be absent
   Matrix y_t[2];
   float* partial_sums = nullptr;    ///< [row tiles, cols], if wanted
-  bool inputs_are_contiguous = false;  ///< along their rows
+  bool inputs_are_aligned = false;  ///< lines_are_aligned holds for the rows of every input
+  bool pf = knob("PF", 1);
 };
 
 /// The tiles of outputs of kOutBytes each.
@@ -31,17 +32,19 @@ struct TransposingTiles {
 
   explicit TransposingTiles(const TransposingOutputs& out)
       : down{OwnTile::kRows, overlap_for(out.y_t)}, across{OwnTile::kCols, overlap_for(out.y)} {
-    // Taller tiles have less of their work done twice.
-    if (down.overlap > 0 && kOutBytes <= 2 && out.y_t[0].cols > down.size && knob("TALL", 1)) down.size *= 2;
     row_tiles = down.count(out.y_t[0].cols);
     col_tiles = across.count(out.y_t[0].rows);
+    // Taller tiles have less of their work done twice, but there have to be enough of them.
+    if (down.overlap == 0 || kOutBytes > 4 || row_tiles * col_tiles < knob("TALL", 1500)) return;
+    down.size *= 2;
+    row_tiles = down.count(out.y_t[0].cols);
   }
 
  private:
   static int overlap_for(const Matrix (&outputs)[2]) {
     intptr_t address_bits = 0;
     for (const Matrix& each : outputs) address_bits |= reinterpret_cast<intptr_t>(each.data) | each.row_bytes;
-    return outputs[0].step == 1 && address_bits % knob("SECT", kSectorBytes) != 0 ? OwnTile::kOverlap : 0;
+    return outputs[0].step == 1 && address_bits % kSectorBytes != 0 ? OwnTile::kOverlap : 0;
   }
 };
 
@@ -53,15 +56,24 @@ class TransposingBlock {
   static constexpr int kTiles = std::is_same_v<Results, TwoResults> ? 2 : 1;
   static constexpr bool kHasSums = std::is_same_v<Results, Floats>;
   static constexpr bool kCasts = !std::is_same_v<Results, Pack<kOutBytes>>;
-  /// The column sums and then amax reuse the tiles' memory.
-  static_assert(OwnTile::bytes(OwnTile::kRows) >= kTileThreads * sizeof(Floats));
+  /// The op only reads its `source`.
+  static constexpr bool kHasSource = requires(Op op) { op.source; };
+
+  /// The threads' sums follow the tiles, whose memory amax reuses.
+  static constexpr size_t shared_bytes(int rows, bool has_sums) {
+    return kTiles * OwnTile::bytes(rows) + (has_sums ? kTileThreads * sizeof(Floats) : 0);
+  }
 
   __device__ TransposingBlock(const Op& op, const TransposingOutputs& out, const OutputCast<kOutBytes>& cast)
       : op_(op), out_(out), cast_(cast), cast_state_(kCasts ? cast.start() : State{}) {}
 
   __device__ __forceinline__ void run(const TileSide& down, const TileSide& across, int64_t row_tile) {
     const Floats sums = fill_tiles(down, across.start);
+    const bool has_sums = kHasSums && out_.partial_sums != nullptr;
+    char* table = shared_memory<char>() + shared_bytes(down.size, false);
+    if (has_sums) reinterpret_cast<Pack<4>*>(table)[threadIdx.x] = narrow<4>(sums, DType::f32);
     __syncthreads();
+    if (has_sums) store_sums(reinterpret_cast<const float*>(table), row_tile, across);
 #pragma unroll 1
     for (int t = 0; t < kTiles; ++t) {
       const OwnTile tile(t, down.size);
@@ -69,7 +81,6 @@ class TransposingBlock {
       tile.template store<true>(out_.y_t[t], across, down);
     }
     __syncthreads();
-    if (kHasSums && out_.partial_sums != nullptr) store_sums(sums, row_tile, across);
   }
 
   __device__ void finish() const {
@@ -87,6 +98,22 @@ class TransposingBlock {
   [[nodiscard]] __device__ int64_t rows() const { return out_.y_t[0].cols; }
   [[nodiscard]] __device__ int64_t cols() const { return out_.y_t[0].rows; }
 
+  [[nodiscard]] __device__ bool has_contiguous_source() const {
+    if constexpr (kHasSource) return op_.source.step == 1;
+    return false;
+  }
+
+  /// Starts moving the rows that a later round of loads takes to L2.
+  __device__ __forceinline__ void prefetch(Spot corner, unsigned height) const {
+    if constexpr (kHasSource) {
+      constexpr int kBytes = sizeof(op_.load({}).pack()) / kPackSize, kRowBytes = OwnTile::kCols * kBytes;
+      if (threadIdx.x < kUnroll * kRowsPerPass || threadIdx.x >= height) return;
+      const char* start = op_.source.row(corner.row + threadIdx.x).start + corner.col * kBytes;
+#pragma unroll
+      for (int offset = 0; offset <= kRowBytes; offset += 64) prefetch_to_l2(start + std::min(offset, kRowBytes - 1));
+    }
+  }
+
   /// Returns the sums of this thread's results, in the rows that the tile above does not take.
   __device__ __forceinline__ Floats fill_tiles(const TileSide& down, int64_t first_col) {
     const Spot corner = {down.start, first_col};
@@ -98,23 +125,28 @@ class TransposingBlock {
       return row < height ? Spot{corner.row + row, corner.col + col} : Spot{0, cols()};
     };
     // A gated gradient has no registers to spare for a second way to load.
-    const bool is_inside = kTiles == 1 && out_.inputs_are_contiguous && height % OwnTile::kRows == 0 &&
-                           corner.col + OwnTile::kCols <= cols();
+    const bool is_inside = kTiles == 1 && height % OwnTile::kRows == 0 && corner.col + OwnTile::kCols <= cols();
     // A warp's rows lie kPackSize apart, and so are aligned alike. Lanes that load in different ways would
     // wait for each other's loads. A gated gradient has no registers for that order.
     static_assert(kTileThreads / kWarpSize == kPackSize);
     const unsigned own_row =
         kTiles == 2 ? threadIdx.x / OwnTile::kPacksPerRow
                     : threadIdx.x / kWarpSize + threadIdx.x % kWarpSize / OwnTile::kPacksPerRow * kPackSize;
+    if (is_inside && has_contiguous_source() && out_.pf) prefetch(corner, height);
     const unsigned first_summed = out_.partial_sums != nullptr ? down.shared() : height;
     Floats sums = {};
 #pragma unroll 1
     for (unsigned first = own_row; first < height; first += kUnroll * kRowsPerPass) {
       typename Op::Loaded loaded[kUnroll];
-      if (is_inside) {
+      const auto load_inside = [&](bool is_aligned) {
 #pragma unroll
         for (int u = 0; u < kUnroll; ++u)
-          loaded[u] = op_.load({.row = corner.row + first + int64_t{u} * kRowsPerPass, .col = corner.col + col, .is_inside = true});
+          loaded[u] = op_.load({corner.row + first + int64_t{u} * kRowsPerPass, corner.col + col, is_aligned, true});
+      };
+      if (is_inside && out_.inputs_are_aligned && !(kCasts && kHasSource)) {
+        load_inside(true);
+      } else if (is_inside && has_contiguous_source()) {
+        load_inside(false);
       } else {
 #pragma unroll
         for (int u = 0; u < kUnroll; ++u) loaded[u] = op_.load(spot(first + u * kRowsPerPass));
@@ -139,17 +171,14 @@ class TransposingBlock {
     return sums;
   }
 
-  __device__ void store_sums(const Floats& sums, int64_t row_tile, const TileSide& across) const {
-    shared_memory<Pack<4>>()[threadIdx.x] = narrow<4>(sums, DType::f32);
-    __syncthreads();
+  __device__ void store_sums(const float* table, int64_t row_tile, const TileSide& across) const {
     if (const auto col = static_cast<int>(threadIdx.x); col >= across.shared() && col < across.within(cols())) {
       float sum = 0;
 #pragma unroll
       for (unsigned i = 0; i < kRowsPerPass; ++i)
-        sum += shared_memory<float>()[i * OwnTile::kCols + threadIdx.x];
+        sum += table[i * OwnTile::kCols + threadIdx.x];
       out_.partial_sums[row_tile * cols() + across.start + col] = sum;
     }
-    __syncthreads();  // the next tile overwrites the sums
   }
 
   const Op& op_;
@@ -163,7 +192,7 @@ class TransposingBlock {
 inline constexpr int64_t kBandTiles = 16;
 
 template <int kOutBytes, class Op>
-__global__ void __launch_bounds__(kTileThreads, sizeof(typename Op::Loaded) <= (std::is_same_v<decltype(std::declval<Op>().compute({}, {})), Pack<kOutBytes>> ? 32 : 20) ? 4 : 3)
+__global__ void __launch_bounds__(kTileThreads, sizeof(typename Op::Loaded) <= 20 && kOutBytes <= 2 ? 4 : 0)
     transposing_kernel(const __grid_constant__ Op op, const __grid_constant__ TransposingOutputs out,
                        const __grid_constant__ OutputCast<kOutBytes> cast, const __grid_constant__ TransposingTiles<kOutBytes> tiles) {
   const int64_t row_tiles = tiles.row_tiles, col_tiles = tiles.col_tiles;
@@ -185,7 +214,7 @@ void launch_transposing(const Op& op, const TransposingOutputs& out, const Launc
   const Grid grid = {
       .blocks = blocks_for(tiles.row_tiles * tiles.col_tiles, launch),
       .threads = kTileThreads,
-      .shared_bytes = TransposingBlock<kOutBytes, Op>::kTiles * Tile<kOutBytes>::bytes(tiles.down.size)};
+      .shared_bytes = TransposingBlock<kOutBytes, Op>::shared_bytes(tiles.down.size, out.partial_sums != nullptr)};
   launch_kernel(transposing_kernel<kOutBytes, Op>, grid, launch, op, out,
                 OutputCast<kOutBytes>(fp8, out.y_t[0].dtype), tiles);
 }
