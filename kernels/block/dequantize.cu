@@ -1,4 +1,5 @@
-// block_dequantize. Where every pack lies in one block, warps take runs of a row; the rest is block/rescale.cuh.
+// block_dequantize. Where every pack lies in one block, warps take runs of a row; the rest is
+// block/rescale.cuh.
 #include "block/rescale.cuh"
 #include "common/overlap.cuh"
 #include "common/realigned_packs.cuh"
@@ -36,7 +37,8 @@ __global__ void __launch_bounds__(128, 8) dequantize_rows_kernel(const __grid_co
 /// Of a block's side that is a power of two, or covers the matrix; else -1.
 int log2_of_side(int64_t block, int64_t whole) {
   if (block == 0 || block >= whole) return 31;
-  return std::has_single_bit(static_cast<uint64_t>(block)) ? std::countr_zero(static_cast<uint64_t>(block)) : -1;
+  return std::has_single_bit(static_cast<uint64_t>(block)) ? std::countr_zero(static_cast<uint64_t>(block))
+                                                           : -1;
 }
 
 template <class Packs>
@@ -54,16 +56,16 @@ Factors factors_of(const BlockDequantizeArgs& args) {
 template <class Packs>
 void run_rows(const BlockDequantizeArgs& args, const Launch& launch) {
   const auto tiling = HeldTiling::in_segments(args.x, Packs::kFewestThreads);
-  launch_overlapped(dequantize_rows_kernel<Packs>, tiling.grid<Packs>(launch), launch,
-                    Problem{CodeMatrix(args.q), factors_of(args), Matrix::of(args.x), tiling,
-                            log2_of_side(args.block.m, args.x.shape[0]),
-                            log2_of_side(args.block.n, args.x.shape[1])});
+  launch_overlapped(
+      dequantize_rows_kernel<Packs>, tiling.grid<Packs>(launch), launch,
+      Problem{CodeMatrix(args.q), factors_of(args), Matrix::of(args.x), tiling,
+              log2_of_side(args.block.m, args.x.shape[0]), log2_of_side(args.block.n, args.x.shape[1])});
 }
 
 void run_portable(const BlockDequantizeArgs& args, const Launch& launch) {
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
-    launch_rescale(CodeMatrix(args.q), factors_of(args), FloatMatrix<bytes>{Matrix::of(args.x)}, args.x, args.block,
-                   launch);
+    launch_rescale(CodeMatrix(args.q), factors_of(args), FloatMatrix<bytes>{Matrix::of(args.x)}, args.x,
+                   args.block, launch);
   });
 }
 
@@ -74,12 +76,14 @@ Kernels<BlockDequantizeArgs> BlockDequantizeArgs::kernels() {
       {.name = "held",
        .run = run_rows<HeldPacks<>>,
        .declines = rows_declines<HeldPacks<>>,
-       .where = "block_m=0,1,16,32,64,128 block_n=0,16,32,64,128,256 n%8=0 strides=padded align=16 scale.strides=any "
+       .where = "block_m=0,1,16,32,64,128 block_n=0,16,32,64,128,256 n%8=0 strides=padded align=16 "
+                "scale.strides=any "
                 "scale.align=1 empty=true alias=true"},
       {.name = "realigned",
        .run = run_rows<RealignedPacks<>>,
        .declines = rows_declines<RealignedPacks<>>,
-       .where = "block_m=0,1,16,32,64,128 block_n=0,16,32,64,128,256 n>=32 strides=padded align=1 scale.strides=any empty=true "
+       .where = "block_m=0,1,16,32,64,128 block_n=0,16,32,64,128,256 n>=32 strides=padded align=1 "
+                "scale.strides=any empty=true "
                 "alias=true"},
       {.name = "portable", .run = run_portable}};
   return kKernels;

@@ -230,7 +230,8 @@ class CodeMatrix {
     return encoded[0];
   }
 
-  /// For packs that share their factors. The usual format has a branch of its own, which keeps its code together.
+  /// For packs that share their factors. The usual format has a branch of its own, which keeps its code
+  /// together.
   template <int kCount, class ValuesOf>
   __device__ __forceinline__ void encode_each(const ValuesOf& values_of, const Floats& factors,
                                               Pack<1> (&codes)[kCount]) const {
@@ -384,7 +385,8 @@ class ScaleMatrix {
   [[nodiscard]] __device__ __forceinline__ char* row_start(Index row) const {
     if (tile_gap_ == 0) return data_ + row * row_bytes_;
     const auto in_tile = static_cast<unsigned>(row) % kSwizzledRows;
-    return data_ + (row - in_tile) * row_bytes_ + static_cast<unsigned>(swizzled_offset(in_tile, 0, 0)) * bytes_;
+    return data_ + (row - in_tile) * row_bytes_ +
+           static_cast<unsigned>(swizzled_offset(in_tile, 0, 0)) * bytes_;
   }
   template <class Index>
   [[nodiscard]] __device__ __forceinline__ int64_t col_offset(Index col) const {

@@ -39,7 +39,8 @@ __global__ void __launch_bounds__(kStripThreads) quantize_rows_kernel(Problem p,
     float maxima[kRowDepth], factors[kRowDepth];
 #pragma unroll
     for (int u = 0; u < kRowDepth; ++u) maxima[u] = largest_magnitude(packs[u], p.x.dtype);
-    p.settle_lane_blocks(maxima, factors, [&](int u, float scale) { p.store_scale(strip.row_at(u), strip.col, scale); });
+    p.settle_lane_blocks(maxima, factors,
+                         [&](int u, float scale) { p.store_scale(strip.row_at(u), strip.col, scale); });
 #pragma unroll
     for (int u = 0; u < kRowDepth; ++u) {
       if (strip.row_at(u) < p.x.rows)
@@ -84,8 +85,8 @@ __device__ __forceinline__ void settle_tile_scales(const Problem& p, TileTable& 
   }
 }
 
-/// Sectors that two blocks each write a part of are slow. So where the rows of q are not aligned, a block gathers
-/// the codes of two tiles in shared memory, and writes longer runs.
+/// Sectors that two blocks each write a part of are slow. So where the rows of q are not aligned, a block
+/// gathers the codes of two tiles in shared memory, and writes longer runs.
 constexpr int kStagedTiles = 2;
 
 /// Blocks of 8 to 128 rows, and of one column or whole packs.
@@ -111,7 +112,8 @@ __global__ void __launch_bounds__(kStripThreads, kBytes == 2 ? 3 : 2)
       const Floats maxima =
           p.lanes() == 0 ? widen(columns, p.x.dtype)
                          : repeated(warp_reduce(largest_magnitude(columns, p.x.dtype), Max{}, p.lanes()));
-      if (group != blockIdx.x || left > 0) __syncthreads();  // others may still be reading the last tile's factors
+      if (group != blockIdx.x || left > 0)
+        __syncthreads();  // others may still be reading the last tile's factors
       table[threadIdx.y][threadIdx.x] = narrow<4>(maxima, DType::f32);
       __syncthreads();
       settle_tile_scales(p, table, top, first_col + left);
@@ -134,7 +136,8 @@ __global__ void __launch_bounds__(kStripThreads, kBytes == 2 ? 3 : 2)
     if (tiles_across == 1) continue;
     __syncthreads();
     // A row of threads takes rows that are 16 apart, and so aligned alike.
-    ByteRun run = p.q.run(top + threadIdx.y, first_col, kStagedTiles * kTileSize, {kTileThreadsAcross, static_cast<int>(threadIdx.x)});
+    ByteRun run = p.q.run(top + threadIdx.y, first_col, kStagedTiles * kTileSize,
+                          {kTileThreadsAcross, static_cast<int>(threadIdx.x)});
 #pragma unroll 2
     for (unsigned row = threadIdx.y; row < kTileSize && top + row < p.x.rows; row += kTileThreadsAcross) {
       run.store<kStagedTiles * kPackSize>(staged_line(row));
@@ -167,7 +170,8 @@ void run_tiles(const BlockQuantizeArgs& args, const Launch& launch) {
   clear_scale_padding(args, launch);
   const bool is_aligned = (reinterpret_cast<intptr_t>(args.q.data) | args.q.strides[0]) % 16 == 0;
   const int tiles_across = is_aligned || args.q.strides[1] != 1 ? 1 : kStagedTiles;
-  const Strips<kTileDepth> strips(args.x.shape[0], ceil_div(args.x.shape[1], int64_t{kPackSize} * tiles_across),
+  const Strips<kTileDepth> strips(args.x.shape[0],
+                                  ceil_div(args.x.shape[1], int64_t{kPackSize} * tiles_across),
                                   {kTileThreadsAcross, kTileThreadsAcross});
   const size_t staged_bytes = tiles_across > 1 ? kStagedTiles * kTileSize * kTileSize + sizeof(Pack<2>) : 0;
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
@@ -183,13 +187,15 @@ Kernels<BlockQuantizeArgs> BlockQuantizeArgs::kernels() {
       {.name = "held",
        .run = quantize_held,
        .declines = held_declines,
-       .where = "block_m=1 block_n=0,16,32,64,128,256 n%8=0 strides=padded align=16 scale.strides=any scale.align=1 "
+       .where = "block_m=1 block_n=0,16,32,64,128,256 n%8=0 strides=padded align=16 scale.strides=any "
+                "scale.align=1 "
                 "empty=true alias=true"},
       {.name = "realigned",
        .run = quantize_realigned,
        .declines = realigned_declines,
-       .where = "block_m=1 block_n=0,16,32,64,128,256 n>=32 strides=padded align=1 scale.strides=any empty=true "
-                "alias=true"},
+       .where =
+           "block_m=1 block_n=0,16,32,64,128,256 n>=32 strides=padded align=1 scale.strides=any empty=true "
+           "alias=true"},
       {.name = "rows",
        .run = run_rows,
        .declines = rows_declines,

@@ -103,9 +103,9 @@ struct Quantizer {
     if (row < rows && block << log2_block_n < cols) scales.store(row >> log2_block_m, block, scale);
   }
 
-  /// The factors for four packs of each lane, if has_lane_blocks. Pack u has its largest magnitude in maxima[u],
-  /// and one lane of its block calls `store(u, scale)`. The lanes of a block share out its packs, which saves most
-  /// of the divisions.
+  /// The factors for four packs of each lane, if has_lane_blocks. Pack u has its largest magnitude in
+  /// maxima[u], and one lane of its block calls `store(u, scale)`. The lanes of a block share out its packs,
+  /// which saves most of the divisions.
   template <class Store>
   __device__ __forceinline__ void settle_lane_blocks(const float (&maxima)[4], float (&factors)[4],
                                                      const Store& store) const {

@@ -15,11 +15,7 @@ struct Rows {
 
   static const char* declines(const BlockQuantizeArgs& args) {
     const char* reason = Packs::declines(args.x);
-    if (reason == nullptr) reason = HeldQuantizer::declines<Packs>(args, kMostThreads);
-    if (reason != nullptr || !HeldQuantizer::cuts_rows(args) || args.block.n < 128) return reason;
-    // The kernel `rows` fits such rows more closely, but is slow where they are not aligned.
-    const double fill = HeldTiling::in_segments(args.x, HeldQuantizer::fewest_threads<Packs>(args)).fill();
-    return 100 * fill >= knob("FILL", Packs::kAreWhole ? 75 : 45) ? nullptr : "short rows of long blocks would leave lanes idle";
+    return reason != nullptr ? reason : HeldQuantizer::declines<Packs>(args, kMostThreads);
   }
 
   __device__ __forceinline__ void operator()(const Packs& packs, Floats (&values)[kHeldPacks]) const {
@@ -31,7 +27,13 @@ struct Rows {
 
 }  // namespace
 
-const char* held_declines(const BlockQuantizeArgs& args) { return Rows<HeldPacks<>>::declines(args); }
+const char* held_declines(const BlockQuantizeArgs& args) {
+  if (const char* reason = Rows<HeldPacks<>>::declines(args)) return reason;
+  // A team is at least a block wide, so the kernel `rows` fits such rows more closely.
+  const bool wastes_lanes = HeldQuantizer::cuts_rows(args) && args.block.n >= 128 &&
+                            HeldTiling::in_segments(args.x, args.block.n / kPackSize).fill() < 0.6;
+  return wastes_lanes ? "short rows of long blocks would leave lanes idle" : nullptr;
+}
 
 void quantize_held(const BlockQuantizeArgs& args, const Launch& launch) {
   launch_quantize_held(Rows<HeldPacks<>>{Matrix::of(args.x)}, args, launch);

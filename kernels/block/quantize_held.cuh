@@ -11,7 +11,8 @@ namespace karat::kernels {
 class HeldQuantizer {
  public:
   explicit HeldQuantizer(const BlockQuantizeArgs& args)
-      : quantizer_(args), has_lane_blocks_(cuts_rows(args)),
+      : quantizer_(args),
+        has_lane_blocks_(cuts_rows(args)),
         blocks_across_(static_cast<unsigned>(count_blocks(args.q, args.block)[1])) {}
 
   static bool cuts_rows(const BlockQuantizeArgs& args) {
@@ -34,7 +35,8 @@ class HeldQuantizer {
     return std::max<int64_t>(cuts_rows(args) ? args.block.n / kPackSize : 1, Packs::kFewestThreads);
   }
 
-  /// The whole block has to call it. `scratch` is for team_reduce. A pack that the row ends in has zeros after it.
+  /// The whole block has to call it. `scratch` is for team_reduce. A pack that the row ends in has zeros
+  /// after it.
   template <class Packs>
   __device__ __forceinline__ void store(const Packs& packs, Floats (&values)[kHeldPacks],
                                         float* scratch) const {
@@ -70,7 +72,8 @@ class HeldQuantizer {
   unsigned blocks_across_;
 };
 
-/// `source(packs, values)` gives the values of a thread's Source::Packs, within the registers that Source::kMostThreads leave it.
+/// `source(packs, values)` gives the values of a thread's Source::Packs, within the registers that
+/// Source::kMostThreads leave it.
 template <class Source>
 struct HeldQuantization {
   Source source;

@@ -1,7 +1,7 @@
 // out = in * (the scale of each element's block), for blocks of any shape.
 //
-// Packs are aligned to the output, so one may span several blocks. Where none of a warp's packs does, a thread
-// loads their scales together with its strip. Otherwise it loads one per element.
+// Packs are aligned to the output, so one may span several blocks. Where none of a warp's packs does, a
+// thread loads their scales together with its strip. Otherwise it loads one per element.
 #pragma once
 
 #include "block/operands.cuh"

@@ -1,19 +1,13 @@
 // A run of bytes at any address, which lanes of a warp move between global memory and their registers.
 //
-// Memory sees aligned chunks of 16 bytes, and the up to 15 bytes at each end one by one, so nothing outside the
-// run is touched. Registers see the run cut into packs from its first byte on, dealt to the lanes in turn.
-// Shared memory lies between the two.
+// Memory sees aligned chunks of 16 bytes, and the up to 15 bytes at each end one by one, so nothing outside
+// the run is touched. Registers see the run cut into packs from its first byte on, dealt to the lanes in
+// turn. Shared memory lies between the two.
 #pragma once
 
 #include "common/pack.cuh"
 
 namespace karat::kernels {
-
-__device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const char* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
-}
 
 /// The pack at any offset in shared memory. Reads up to 8 bytes beyond it.
 template <class Bits>
@@ -23,13 +17,15 @@ __device__ __forceinline__ Bits read_shifted(const char* aligned, unsigned offse
   if constexpr (kWords % 4 == 0) {  // single words that are 16 bytes apart would meet four to a bank
     Pack<1> pairs[kWords / 2 + 1];
 #pragma unroll
-    for (int i = 0; i <= kWords / 2; ++i) pairs[i] = reinterpret_cast<const Pack<1>*>(aligned + (offset & ~7U))[i];
+    for (int i = 0; i <= kWords / 2; ++i)
+      pairs[i] = reinterpret_cast<const Pack<1>*>(aligned + (offset & ~7U))[i];
 #pragma unroll
     for (int w = 0; w <= kWords; ++w)
       words[w] = (offset & 4) != 0 ? pairs[(w + 1) / 2].words[(w + 1) % 2] : pairs[w / 2].words[w % 2];
   } else {
 #pragma unroll
-    for (int w = 0; w <= kWords; ++w) words[w] = reinterpret_cast<const uint32_t*>(aligned + (offset & ~3U))[w];
+    for (int w = 0; w <= kWords; ++w)
+      words[w] = reinterpret_cast<const uint32_t*>(aligned + (offset & ~3U))[w];
   }
   Bits bits;
 #pragma unroll
@@ -138,7 +134,8 @@ class ByteRun {
     return static_cast<unsigned>(byte) < static_cast<unsigned>(bytes_);
   }
 
-  /// Calls `body(i, byte)` for this lane's share of the 16 bytes before the first chunk and the 16 after the last.
+  /// Calls `body(i, byte)` for this lane's share of the 16 bytes before the first chunk and the 16 after the
+  /// last.
   template <class Body>
   __device__ __forceinline__ void for_each_end(const Body& body) const {
 #pragma unroll

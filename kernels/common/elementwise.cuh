@@ -18,8 +18,8 @@ namespace karat::kernels {
 
 struct Spot {
   int64_t row;
-  int64_t col;            ///< of the pack's first element; may lie before the row
-  bool is_whole = false;  ///< known to be inside every tensor, dense and aligned
+  int64_t col;             ///< of the pack's first element; may lie before the row
+  bool is_whole = false;   ///< known to be inside every tensor, dense and aligned
   bool is_inside = false;  ///< the same, at any alignment
 };
 

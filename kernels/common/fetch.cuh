@@ -20,7 +20,8 @@ class Fetched {
     const Line line = matrix.row(spot.row);
     const int64_t first = spot.col;
     const char* source = line.start + first * kBytes;
-    const bool is_whole = spot.is_inside || (line.step == 1 && first >= 0 && first + kPackSize <= line.length);
+    const bool is_whole =
+        spot.is_inside || (line.step == 1 && first >= 0 && first + kPackSize <= line.length);
     const auto address = static_cast<unsigned>(reinterpret_cast<uintptr_t>(source));
     if (spot.is_whole || (is_whole && address % kPackAlignment<kBytes> == 0)) {
       keep(*reinterpret_cast<const Pack<kBytes>*>(source));
@@ -44,7 +45,8 @@ class Fetched {
     for (int w = 0; w < kWords; ++w) pack.words[w] = words_[w];
     if constexpr (kBytes == 1) {
 #pragma unroll
-      for (int w = 0; w < kWords; ++w) pack.words[w] = __funnelshift_r(words_[w], words_[w + 1], words_[kWords + 1]);
+      for (int w = 0; w < kWords; ++w)
+        pack.words[w] = __funnelshift_r(words_[w], words_[w + 1], words_[kWords + 1]);
     }
     if constexpr (kBytes == 2) {
       if (words_[kWords] == kInOrder) return pack;

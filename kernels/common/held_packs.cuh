@@ -3,8 +3,6 @@
 // A team takes a row or a segment of one.
 #pragma once
 
-#include <cstdlib>
-
 #include "common/convert.cuh"
 #include "common/team.cuh"
 
@@ -14,7 +12,6 @@ inline constexpr int kHeldPacks = 4;
 /// In place of a dtype that every matrix has: each has its own, f32, f16 or bf16.
 inline constexpr DType kMixedDTypes = DType::f64;
 
-inline int knob(const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }  // KNOB
 /// The shared memory that is left to a kernel's reductions.
 inline constexpr unsigned kReductionBytes = 512;
 
@@ -29,12 +26,16 @@ class HeldTiling {
   HeldTiling(const TensorView& view, int64_t fewest_threads, int64_t most_threads = kLargestTeam)
       : rows_(static_cast<unsigned>(view.shape[0])),
         cols_(static_cast<int>(view.shape[1])),
-        block_(team_block(std::clamp<int64_t>(ceil_div(cols_, kThreadElements), fewest_threads, most_threads))),
+        block_(
+            team_block(std::clamp<int64_t>(ceil_div(cols_, kThreadElements), fewest_threads, most_threads))),
         batches_(ceil_div(rows_, block_.y)) {}
 
-  /// Teams of up to a warp, for work that needs no whole row. A narrower one has to save a tenth of the threads.
+  /// Teams of up to a warp, for work that needs no whole row. A narrower one has to save a tenth of the
+  /// threads.
   static HeldTiling in_segments(const TensorView& view, int64_t fewest_threads) {
-    const auto threads_with = [&](int64_t team) { return ceil_div(view.shape[1], team * kThreadElements) * team; };
+    const auto threads_with = [&](int64_t team) {
+      return ceil_div(view.shape[1], team * kThreadElements) * team;
+    };
     int64_t best = kWarpSize;
     for (int64_t team = best / 2; team >= std::max<int64_t>(fewest_threads, 8); team /= 2) {
       if (10 * threads_with(team) < 9 * threads_with(best)) best = team;
@@ -119,7 +120,8 @@ class HeldPacks {
     __device__ __forceinline__ Operand(const HeldPacks& packs, const Matrix& matrix, unsigned row,
                                        int spread = 1, int shift = 0)
         : dtype_(dtype_of(matrix)),
-          first_(matrix.row(row).start + uint64_t{packs.col_ * spread + shift} * (dtype_ == DType::f32 ? 4 : 2)),
+          first_(matrix.row(row).start +
+                 uint64_t{packs.col_ * spread + shift} * (dtype_ == DType::f32 ? 4 : 2)),
           left_(packs.left_),
           spread_(spread) {
       if (dtype_ == DType::f32) return;  // as an absent matrix is too
@@ -149,7 +151,9 @@ class HeldPacks {
 
   /// In a team that holds `length` elements of the row from column `start` on.
   __device__ HeldPacks(unsigned row, int start, int length)
-      : row_(row), col_(start + threadIdx.x * kPackSize), left_(length - static_cast<int>(threadIdx.x * kPackSize)) {}
+      : row_(row),
+        col_(start + threadIdx.x * kPackSize),
+        left_(length - static_cast<int>(threadIdx.x * kPackSize)) {}
 
   [[nodiscard]] __device__ unsigned row() const { return row_; }
   [[nodiscard]] __device__ unsigned col(int k) const { return col_ + offset(k); }
@@ -203,7 +207,8 @@ template <class Packs>
 __device__ __forceinline__ void store_floats(const Packs& packs, const Matrix& matrix,
                                              const Floats (&values)[Packs::kCount]) {
   const DType dtype = Packs::dtype_of(matrix);
-  if (dtype == DType::f32) return packs.store(matrix, [&](int k) { return narrow<4>(values[k], DType::f32); });
+  if (dtype == DType::f32)
+    return packs.store(matrix, [&](int k) { return narrow<4>(values[k], DType::f32); });
   packs.store(matrix, [&](int k) { return narrow<2>(values[k], dtype); });
 }
 

@@ -6,15 +6,16 @@
 
 namespace karat::kernels {
 
-/// A thread's packs, with the members of HeldPacks and mixed dtypes. Each warp of a team, or a smaller team, holds
-/// a run of the row, which it moves as a ByteRun. So the whole warp has to load and store.
+/// A thread's packs, with the members of HeldPacks and mixed dtypes. Each warp of a team, or a smaller team,
+/// holds a run of the row, which it moves as a ByteRun. So the whole warp has to load and store.
 template <int kSmallestTeam = RunLanes::kFewest>
 class RealignedPacks {
  public:
   static constexpr int kCount = kHeldPacks;
   static constexpr bool kAreWhole = false;
   static constexpr int kFewestThreads = kSmallestTeam;
-  static constexpr size_t kWarpScratchBytes = kWarpSize / kSmallestTeam * ByteRun::scratch_bytes(kSmallestTeam);
+  static constexpr size_t kWarpScratchBytes =
+      kWarpSize / kSmallestTeam * ByteRun::scratch_bytes(kSmallestTeam);
 
   static const char* declines(const TensorView& view) {
     if (!view.present()) return nullptr;
@@ -34,7 +35,8 @@ class RealignedPacks {
     [[nodiscard]] __device__ __forceinline__ Operand arrived() const {
       Operand result = *this;
       const bool is_in_order = kSmallestTeam == kWarpSize && run().is_whole_chunks();
-      if (matrix_.dtype != DType::f32 && !is_in_order) run().finish_load(loads_, result.loads_.chunks, scratch());
+      if (matrix_.dtype != DType::f32 && !is_in_order)
+        run().finish_load(loads_, result.loads_.chunks, scratch());
       return result;
     }
 
@@ -57,7 +59,9 @@ class RealignedPacks {
   };
 
   __device__ RealignedPacks(unsigned row, int start, int length)
-      : row_(row), start_(start + warp_start()), length_(std::clamp(length - warp_start(), 0, +kWarpElements)) {}
+      : row_(row),
+        start_(start + warp_start()),
+        length_(std::clamp(length - warp_start(), 0, +kWarpElements)) {}
 
   [[nodiscard]] __device__ unsigned row() const { return row_; }
   [[nodiscard]] __device__ unsigned col(int k) const { return start_ + offset(k); }
@@ -90,7 +94,8 @@ class RealignedPacks {
   static constexpr int kWarpElements = kWarpSize * kCount * kPackSize;
 
   __device__ static RunLanes lanes() {
-    const int count = kSmallestTeam == kWarpSize ? kWarpSize : std::min(static_cast<int>(blockDim.x), +kWarpSize);
+    const int count =
+        kSmallestTeam == kWarpSize ? kWarpSize : std::min(static_cast<int>(blockDim.x), +kWarpSize);
     return {count, static_cast<int>(threadIdx.x % kWarpSize)};
   }
   __device__ static int warp_start() { return static_cast<int>(threadIdx.x / kWarpSize) * kWarpElements; }

@@ -104,7 +104,8 @@ inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
   uint32_t result = 0;
   for (int i = 0; i < 4; ++i)
-    result |= static_cast<uint32_t>((uint64_t{high} << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 0xFF) << 8 * i;
+    result |= static_cast<uint32_t>((uint64_t{high} << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 0xFF)
+              << 8 * i;
   return result;
 }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }

@@ -35,7 +35,8 @@ const char* row_declines(const NormBwdArgs& args) {
 }
 
 size_t partials_bytes(const NormBwdArgs& args, const Launch& launch) {
-  const int64_t ragged_groups = args.x.shape[1] >= kPackSize ? ragged_tiling_of(args, launch).most_groups() : 0;
+  const int64_t ragged_groups =
+      args.x.shape[1] >= kPackSize ? ragged_tiling_of(args, launch).most_groups() : 0;
   return 2 * sizeof(float) * std::max(tiling_of(args, launch).most_groups(), ragged_groups) * args.x.shape[1];
 }
 

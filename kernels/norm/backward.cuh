@@ -55,9 +55,9 @@ struct Saved {
   [[nodiscard]] __device__ float normalise(float x) const { return (x - mu) * rsigma; }
 };
 
-/// Ragged rows are 16-bit ones that are not plain, but aligned alike in every matrix, and in all the rows of a
-/// team. Their aligned packs are taken as plain. That leaves up to 7 elements at each end, of which the first 16
-/// threads of a team own one each.
+/// Ragged rows are 16-bit ones that are not plain, but aligned alike in every matrix, and in all the rows of
+/// a team. Their aligned packs are taken as plain. That leaves up to 7 elements at each end, of which the
+/// first 16 threads of a team own one each.
 class RaggedEnd {
  public:
   RaggedEnd() = default;
@@ -77,7 +77,8 @@ class RaggedEnd {
   [[nodiscard]] __device__ float2 gradients() const { return gradients_; }
 
   /// Adds the element to the sums of its row and column, and starts loading that of the team's next row.
-  __device__ __forceinline__ void add(const Backward& problem, int64_t row, const Saved& saved, float2& sums) {
+  __device__ __forceinline__ void add(const Backward& problem, int64_t row, const Saved& saved,
+                                      float2& sums) {
     if (!exists()) return;
     const float dy = widen_pair(dy_, problem.dy.matrix.dtype).x;
     n_ = saved.normalise(widen_pair(x_, problem.dx.dtype).x);
@@ -116,9 +117,10 @@ class RaggedEnd {
 
 /// Adds up the sums of the block's teams, which all cover the same columns, and writes the group's partials.
 template <int kPacks, bool kPlain>
-__device__ __forceinline__ void write_partials(const Backward& problem, const Columns<kPacks, kPlain>& columns,
-                                               float2* table, const Floats (&dgamma)[kPacks],
-                                               const Floats (&dbeta)[kPacks], const RaggedEnd& ragged_end) {
+__device__ __forceinline__ void write_partials(const Backward& problem,
+                                               const Columns<kPacks, kPlain>& columns, float2* table,
+                                               const Floats (&dgamma)[kPacks], const Floats (&dbeta)[kPacks],
+                                               const RaggedEnd& ragged_end) {
   const int64_t begin = blockIdx.x == 0 ? 0 : columns.first();
   const int64_t end = blockIdx.x + 1 == gridDim.x ? problem.dx.cols : columns.first() + columns.end();
   const auto count = static_cast<int>(std::min(end, problem.dx.cols) - begin);
@@ -217,8 +219,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) dx[i] = saved.rsigma * (t[k][i] - means.x - n[k][i] * means.y);
       if (has_addends) {
-        const Floats more =
-            widen(kLoadsEarly ? early_addends[k] : load_addend(k), problem.dx.dtype);
+        const Floats more = widen(kLoadsEarly ? early_addends[k] : load_addend(k), problem.dx.dtype);
 #pragma unroll
         for (int i = 0; i < kPackSize; ++i) dx[i] += more[i];
       }
@@ -248,8 +249,8 @@ inline bool is_ragged(const NormBwdArgs& args) {
   };
   constexpr int64_t kShortest = int64_t{17} * kPackSize;  // for a team of 16
   return !is_plain(args.dx) && is_like_dx(args.dx) && is_like_dx(args.x) && is_like_dx(args.dy) &&
-         (!args.dresidual_out.present() || is_like_dx(args.dresidual_out)) &&
-         args.dx.shape[1] >= kShortest && args.dx.shape[1] < 1 << 20;
+         (!args.dresidual_out.present() || is_like_dx(args.dresidual_out)) && args.dx.shape[1] >= kShortest &&
+         args.dx.shape[1] < 1 << 20;
 }
 
 inline Tiling ragged_tiling_of(const NormBwdArgs& args, const Launch& launch) {

@@ -20,7 +20,8 @@ constexpr int kMostUsualThreads = 768;
 /// Code that is not in a cache costs as much as the data, and more so with branches. So with a kDType, which
 /// every tensor then has, the choices of is_usual are made at compile time, and a team has one row.
 template <int kBytes, int kOutBytes, DType kDType = kMixedDTypes, bool kCentered = false>
-__global__ void __launch_bounds__(kDType == kMixedDTypes ? kLongestBytes / (kPacks * sizeof(Pack<kBytes>)) : kMostUsualThreads,
+__global__ void __launch_bounds__(kDType == kMixedDTypes ? kLongestBytes / (kPacks * sizeof(Pack<kBytes>))
+                                                         : kMostUsualThreads,
                                   kDType != kMixedDTypes && !kCentered ? 2 : 1)
     few_rows_kernel(CastForward<kOutBytes> problem) {
   if constexpr (kDType != kMixedDTypes) {
@@ -84,8 +85,8 @@ __global__ void __launch_bounds__(kDType == kMixedDTypes ? kLongestBytes / (kPac
 }
 
 bool is_usual(const NormFwdArgs& args, dim3 block) {
-  return args.gamma.dtype == args.x.dtype && args.y.dtype == args.x.dtype && block.x > kWarpSize && block.x <= kMostUsualThreads &&
-         args.options.gain != NormGain::rounded_one_plus_gamma;
+  return args.gamma.dtype == args.x.dtype && args.y.dtype == args.x.dtype && block.x > kWarpSize &&
+         block.x <= kMostUsualThreads && args.options.gain != NormGain::rounded_one_plus_gamma;
 }
 
 template <DType kDType>

@@ -128,13 +128,14 @@ void launch_fused(const NormFwdArgs& args, const Launch& launch) {
   const BlockQuantizeArgs quantize = args.quantize.value_or(BlockQuantizeArgs{});
   clear_scale_padding(quantize, launch);
   const Tiling whole(args.x, size_of(args.x.dtype), args.options, launch);
-  const HeldTiling tiling(args.x,
-                          args.quantize ? HeldQuantizer::fewest_threads<Packs>(quantize) : Packs::kFewestThreads);
+  const HeldTiling tiling(
+      args.x, args.quantize ? HeldQuantizer::fewest_threads<Packs>(quantize) : Packs::kFewestThreads);
   Grid grid = tiling.grid<Packs>(launch);
   grid.blocks = is_capped(args, launch) ? std::min<unsigned>(tiling.batches(), whole.sms) : tiling.batches();
-  // With fewer than four rows on a multiprocessor, too few are being loaded at any time.
+  // With few rows on a multiprocessor, too few are being loaded at any time. A gate is such a load itself.
   const auto resident_rows = static_cast<int>(kResidentThreads<Packs> / grid.threads.x);
-  const int rows_ahead = resident_rows * whole.sms * knob("AHEAD", resident_rows <= 4 ? 1 : 0) / 4;
+  const int rows_ahead =
+      resident_rows <= 4 && !args.fusion.gate.present() ? resident_rows * whole.sms / 3 : 0;
   launch_overlapped(fused_norm_kernel<Packs>, grid, launch,
                     Problem{Fused::of(args, whole), tiling, HeldQuantizer(quantize),
                             args.quantize.has_value(), rows_ahead});
@@ -147,14 +148,14 @@ const char* fused_declines(const NormFwdArgs& args) { return declines<HeldPacks<
 void run_fused(const NormFwdArgs& args, const Launch& launch) {
   const DType dtype = is_capped(args, launch) ? kMixedDTypes : common_dtype(args);
   if (dtype == DType::bf16) return launch_fused<HeldPacks<DType::bf16>>(args, launch);
-#ifndef QUICK
   if (dtype == DType::f16) return launch_fused<HeldPacks<DType::f16>>(args, launch);
-#endif
   launch_fused<HeldPacks<>>(args, launch);
 }
 
 const char* realigned_declines(const NormFwdArgs& args) { return declines<RealignedPacks<kWarpSize>>(args); }
 
-void run_realigned(const NormFwdArgs& args, const Launch& launch) { launch_fused<RealignedPacks<kWarpSize>>(args, launch); }
+void run_realigned(const NormFwdArgs& args, const Launch& launch) {
+  launch_fused<RealignedPacks<kWarpSize>>(args, launch);
+}
 
 }  // namespace karat::kernels::norm

@@ -4,7 +4,6 @@
 // has read itself, so an output may share its input's buffer.
 #pragma once
 
-#include "common/byte_run.cuh"
 #include "common/divisor.cuh"
 #include "common/held_packs.cuh"
 #include "norm/forward.cuh"
@@ -66,6 +65,19 @@ __device__ __forceinline__ void round_to_16_bits(Floats (&values)[kCount], DType
   for (Floats& pack : values) pack = widen(narrow<2>(pack, dtype), dtype);
 }
 
+/// Starts moving a thread's packs to L2, for a later Operand.
+template <class Packs>
+__device__ __forceinline__ void prefetch(const Packs& packs, const Matrix& matrix) {
+  const int bytes = Packs::dtype_of(matrix) == DType::f32 ? 4 : 2;
+#pragma unroll
+  for (int k = 0; k < Packs::kCount; ++k) {
+    [[maybe_unused]] const char* address = matrix.row(packs.row()).start + int64_t{packs.col(k)} * bytes;
+#ifdef __CUDA_ARCH__
+    if (packs.inside(k) != 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+  }
+}
+
 /// What is normalised, with zeros outside the matrix.
 template <class Packs>
 __device__ __forceinline__ void load_input(const Fused& p, const Packs& packs, bool stores_residual,
@@ -77,13 +89,7 @@ __device__ __forceinline__ void load_input(const Fused& p, const Packs& packs, b
 #pragma unroll
     for (int k = 0; k < Packs::kCount; ++k) t[k] = arrived[k];
   };
-  if (Packs::kCount > 1 && p.gate.data != nullptr) {
-    const int bytes = Packs::dtype_of(p.gate) == DType::f32 ? 4 : 2;
-#pragma unroll
-    for (int k = 0; k < Packs::kCount; ++k) {
-      if (packs.inside(k) != 0) prefetch_to_l2(p.gate.row(packs.row()).start + int64_t{packs.col(k)} * bytes);
-    }
-  }
+  if (Packs::kCount > 1 && p.gate.data != nullptr) prefetch(packs, p.gate);
   if (p.residual.data == nullptr) {
     take_x();
   } else {
@@ -98,7 +104,8 @@ __device__ __forceinline__ void load_input(const Fused& p, const Packs& packs, b
 
 /// The steps after the statistics: turns the deviations from their estimate into y.
 template <class Packs>
-__device__ __forceinline__ void compute_output(const Fused& p, const Packs& packs, const Statistics& statistics,
+__device__ __forceinline__ void compute_output(const Fused& p, const Packs& packs,
+                                               const Statistics& statistics,
                                                Floats (&values)[Packs::kCount]) {
   using Operand = typename Packs::Operand;
   const float shift = -statistics.correction * statistics.rsigma;

@@ -60,7 +60,8 @@ class ClusterSums {
   }
 
   template <class Problem>
-  static void launch(void (*kernel)(Problem), const Grid& grid, const Launch& launch, const Problem& problem) {
+  static void launch(void (*kernel)(Problem), const Grid& grid, const Launch& launch,
+                     const Problem& problem) {
     if (grid.blocks.y > 0) sm90::launch_clusters(kernel, grid, grid.blocks.x, launch, problem);
   }
 

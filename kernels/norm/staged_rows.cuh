@@ -160,7 +160,8 @@ class TeamSums {
   }
 
   template <class Problem>
-  static void launch(void (*kernel)(Problem), const Grid& grid, const Launch& launch, const Problem& problem) {
+  static void launch(void (*kernel)(Problem), const Grid& grid, const Launch& launch,
+                     const Problem& problem) {
     launch_kernel(kernel, grid, launch, problem);
   }
 

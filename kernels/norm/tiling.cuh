@@ -42,10 +42,10 @@ struct Tiling {
   /// For teams that cover `packs` of a row.
   Tiling(const TensorView& output, int64_t packs, int input_bytes, const NormOptions& options,
          const Launch& launch)
-      : rows(output.shape[0]), segments(ceil_div(packs, int64_t{kBlockThreads} * packs_per_thread(input_bytes))) {
+      : rows(output.shape[0]),
+        segments(ceil_div(packs, int64_t{kBlockThreads} * packs_per_thread(input_bytes))) {
     const int thread_packs = packs_per_thread(input_bytes);
-    const auto team = static_cast<int>(
-        team_block(ceil_div(packs, segments * thread_packs)).x);
+    const auto team = static_cast<int>(team_block(ceil_div(packs, segments * thread_packs)).x);
     team_bytes = team * thread_packs * kPackSize * input_bytes + 2 * kChunkBytes;
     sms = static_cast<int>(
         std::clamp<int64_t>(device_info().sm_count - options.sm_margin, 1, usable_sms(launch)));
@@ -153,7 +153,8 @@ class Columns {
 
   /// In packs that start at column `first`, and cover the row up to `end`.
   __device__ Columns(int first, int64_t end)
-      : first_(int64_t{blockIdx.x} * width() + first), end_(static_cast<int>(std::min<int64_t>(end - first_, width()))) {
+      : first_(int64_t{blockIdx.x} * width() + first),
+        end_(static_cast<int>(std::min<int64_t>(end - first_, width()))) {
 #pragma unroll
     for (int k = 0; k < kPacks; ++k) masks_ |= bits_within(start(k), 0, end) << 8 * k;
   }

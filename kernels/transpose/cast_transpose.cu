@@ -54,19 +54,16 @@ void run_sized(const CastTransposeArgs& args, const Launch& launch) {
     launch_transposing<kOutBytes>(Values<kBytes>{Matrix::of(args.source())}, out, launch, args.fp8);
   }
   if (args.dbias.present())
-    launch_column_sums(TransposingTiles<kOutBytes>(out).row_tiles, launch, {out.partial_sums, args.dbias});
+    launch_column_sums(TransposingTiles<kOutBytes>(out, launch).row_tiles, launch,
+                       {out.partial_sums, args.dbias});
 }
 
 void run_portable(const CastTransposeArgs& args, const Launch& launch) {
   begin_fp8_output(args.fp8, args.y.dtype, launch);
-#ifdef QUICK
-  return run_sized<2, 1>(args, launch);
-#else
   dispatch_size<2, 4>(args.source().dtype, [&](auto in) {
     dispatch_size<1, 2, 4>(args.y.dtype,
                            [&](auto out) { run_sized<decltype(in)::value, out>(args, launch); });
   });
-#endif
 }
 
 }  // namespace

@@ -23,7 +23,8 @@ struct TileAxis {
 struct TileSide : TileAxis {
   int64_t start;
 
-  __device__ TileSide(const TileAxis& axis, int64_t index) : TileAxis(axis), start(index * (size - overlap)) {}
+  __device__ TileSide(const TileAxis& axis, int64_t index)
+      : TileAxis(axis), start(index * (size - overlap)) {}
 
   /// The lines that the tile before it takes.
   [[nodiscard]] __device__ int shared() const { return start == 0 ? 0 : overlap; }
@@ -45,9 +46,12 @@ class Tile {
   static constexpr int kOverlap = std::max(kSectorBytes / kBytes, kPackSize);
 
   /// With spare rows before it and a spare pack after it, into which shifted reads reach.
-  static constexpr size_t bytes(int rows) { return ceil_div(static_cast<size_t>(place(rows, 0) + kPackSize) * kBytes, 16) * 16; }
+  static constexpr size_t bytes(int rows) {
+    return ceil_div(static_cast<size_t>(place(rows, 0) + kPackSize) * kBytes, 16) * 16;
+  }
 
-  __device__ Tile(int index, int rows) : data_(shared_memory<char>() + static_cast<unsigned>(index * bytes(rows))) {}
+  __device__ Tile(int index, int rows)
+      : data_(shared_memory<char>() + static_cast<unsigned>(index * bytes(rows))) {}
 
   __device__ void put(unsigned row, unsigned col, const Pack<kBytes>& pack) const {
     *reinterpret_cast<Pack<kBytes>*>(element(row, col)) = pack;
@@ -55,26 +59,30 @@ class Tile {
 
   /// Writes the tile's share of `out`, whose rows are the tile's columns if kTransposed.
   template <bool kTransposed>
-  __device__ __forceinline__ void store(const Matrix& out, const TileSide& across, const TileSide& along) const {
+  __device__ __forceinline__ void store(const Matrix& out, const TileSide& across,
+                                        const TileSide& along) const {
     const Matrix part = {.data = out.row(across.start).start + along.start * out.step * kBytes,
                          .row_bytes = out.row_bytes,
                          .step = out.step,
                          .rows = across.within(out.rows),
                          .cols = along.within(out.cols)};
     const unsigned thread = unhoisted(threadIdx.x);
-    if (out.step == 1 && (along.overlap | across.overlap) == 0 && part.rows == across.size && part.cols == along.size)
+    if (out.step == 1 && (along.overlap | across.overlap) == 0 && part.rows == across.size &&
+        part.cols == along.size)
       return store_plain<kTransposed>(part, thread);
     // The columns of a warp lie in different words, and so in different banks however each is shifted.
-    constexpr unsigned kPerWarp = kWarpSize / kLanes<kTransposed>, kPerWord = kTransposed ? ceil_div(4, kBytes) : 1;
+    constexpr unsigned kPerWarp = kWarpSize / kLanes<kTransposed>,
+                       kPerWord = kTransposed ? ceil_div(4, kBytes) : 1;
     const unsigned group = thread / kLanes<kTransposed>, in_words = group % (kPerWarp * kPerWord);
 #pragma unroll 1
-    for (unsigned line = group - in_words + in_words % kPerWarp * kPerWord + in_words / kPerWarp; line < kSectorBytes;
-         line += kLinesPerPass<kTransposed>) {
+    for (unsigned line = group - in_words + in_words % kPerWarp * kPerWord + in_words / kPerWarp;
+         line < kSectorBytes; line += kLinesPerPass<kTransposed>) {
       const unsigned first_line = static_cast<int>(line) < across.shared() ? line + kSectorBytes : line;
       const auto address = reinterpret_cast<uintptr_t>(part.row(first_line).start);
       const int shift = along.overlap > 0 ? static_cast<int>(address % kSectorBytes / kBytes) : 0;
       const int first = static_cast<int>(thread % kLanes<kTransposed> * kPackSize) - shift;
-      store_alike<kTransposed>(part, first_line, first, std::max(along.shared() - shift, 0), along.size - shift);
+      store_alike<kTransposed>(part, first_line, first, std::max(along.shared() - shift, 0),
+                               along.size - shift);
     }
   }
 
@@ -101,7 +109,8 @@ class Tile {
     const unsigned line = thread / kLanes<kTransposed>;
     char* target = part.row(line).start + size_t{first} * kBytes;
     const char* source = kTransposed ? element(first, line) : element(line, first);
-    constexpr unsigned kStep = kTransposed ? kLinesPerPass<true> : place(kLinesPerPass<false>, 0) - place(0, 0);
+    constexpr unsigned kStep =
+        kTransposed ? kLinesPerPass<true> : place(kLinesPerPass<false>, 0) - place(0, 0);
 #pragma unroll 4
     for (unsigned pass = 0; pass < kLength<!kTransposed> / kLinesPerPass<kTransposed>; ++pass) {
       Pack<kBytes> pack = {};
@@ -117,21 +126,25 @@ class Tile {
     }
   }
 
-  /// Writes elements [begin, end) of every 32nd line from `line` on, which are aligned alike. This thread takes the
-  /// pack at `first`, and in a tall tile the one kRows below it.
+  /// Writes elements [begin, end) of every 32nd line from `line` on, which are aligned alike. This thread
+  /// takes the pack at `first`, and in a tall tile the one kRows below it.
   template <bool kTransposed>
-  __device__ __forceinline__ void store_alike(const Matrix& part, unsigned line, int first, int begin, int end) const {
+  __device__ __forceinline__ void store_alike(const Matrix& part, unsigned line, int first, int begin,
+                                              int end) const {
     constexpr int kLineStep = (kTransposed ? kSectorBytes : place(kSectorBytes, 0) - place(0, 0)) * kBytes;
     end = std::min(end, static_cast<int>(part.cols));
     const auto lines = static_cast<unsigned>(part.rows);
     const int in_group = first & (kPackSize - 1);
-    int offset = (kTransposed ? place(first, static_cast<int>(line)) : place(static_cast<int>(line), first)) * kBytes;
+    int offset =
+        (kTransposed ? place(first, static_cast<int>(line)) : place(static_cast<int>(line), first)) * kBytes;
     const auto read = [&](int further) {
       if constexpr (!kTransposed) return read_shifted<Pack<kBytes>>(data_ + further, offset);
       Pack<kBytes> pack = {};
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i)
-        read_element(pack, i, data_ + (offset + ((in_group + i) & kPackSize) * kBytes) + (further + i * kCols * kBytes));
+        read_element(
+            pack, i,
+            data_ + (offset + ((in_group + i) & kPackSize) * kBytes) + (further + i * kCols * kBytes));
       return pack;
     };
     char* corner = part.row(line).start;

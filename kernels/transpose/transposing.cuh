@@ -8,7 +8,6 @@
 
 #include "common/elementwise.cuh"
 #include "common/fetch.cuh"
-#include "common/held_packs.cuh"  // KNOB
 #include "transpose/tile.cuh"
 
 namespace karat::kernels {
@@ -19,7 +18,6 @@ struct TransposingOutputs {
   Matrix y_t[2];
   float* partial_sums = nullptr;    ///< [row tiles, cols], if wanted
   bool inputs_are_aligned = false;  ///< lines_are_aligned holds for the rows of every input
-  bool pf = knob("PF", 1);
 };
 
 /// The tiles of outputs of kOutBytes each.
@@ -30,12 +28,13 @@ struct TransposingTiles {
   TileAxis down, across;
   int64_t row_tiles, col_tiles;
 
-  explicit TransposingTiles(const TransposingOutputs& out)
+  TransposingTiles(const TransposingOutputs& out, const Launch& launch)
       : down{OwnTile::kRows, overlap_for(out.y_t)}, across{OwnTile::kCols, overlap_for(out.y)} {
     row_tiles = down.count(out.y_t[0].cols);
     col_tiles = across.count(out.y_t[0].rows);
     // Taller tiles have less of their work done twice, but there have to be enough of them.
-    if (down.overlap == 0 || kOutBytes > 4 || row_tiles * col_tiles < knob("TALL", 1500)) return;
+    if (down.overlap == 0 || kOutBytes > 2 || row_tiles * col_tiles < int64_t{16} * usable_sms(launch))
+      return;
     down.size *= 2;
     row_tiles = down.count(out.y_t[0].cols);
   }
@@ -103,17 +102,6 @@ class TransposingBlock {
     return false;
   }
 
-  /// Starts moving the rows that a later round of loads takes to L2.
-  __device__ __forceinline__ void prefetch(Spot corner, unsigned height) const {
-    if constexpr (kHasSource) {
-      constexpr int kBytes = sizeof(op_.load({}).pack()) / kPackSize, kRowBytes = OwnTile::kCols * kBytes;
-      if (threadIdx.x < kUnroll * kRowsPerPass || threadIdx.x >= height) return;
-      const char* start = op_.source.row(corner.row + threadIdx.x).start + corner.col * kBytes;
-#pragma unroll
-      for (int offset = 0; offset <= kRowBytes; offset += 64) prefetch_to_l2(start + std::min(offset, kRowBytes - 1));
-    }
-  }
-
   /// Returns the sums of this thread's results, in the rows that the tile above does not take.
   __device__ __forceinline__ Floats fill_tiles(const TileSide& down, int64_t first_col) {
     const Spot corner = {down.start, first_col};
@@ -125,14 +113,14 @@ class TransposingBlock {
       return row < height ? Spot{corner.row + row, corner.col + col} : Spot{0, cols()};
     };
     // A gated gradient has no registers to spare for a second way to load.
-    const bool is_inside = kTiles == 1 && height % OwnTile::kRows == 0 && corner.col + OwnTile::kCols <= cols();
+    const bool is_inside =
+        kTiles == 1 && height % OwnTile::kRows == 0 && corner.col + OwnTile::kCols <= cols();
     // A warp's rows lie kPackSize apart, and so are aligned alike. Lanes that load in different ways would
     // wait for each other's loads. A gated gradient has no registers for that order.
     static_assert(kTileThreads / kWarpSize == kPackSize);
     const unsigned own_row =
         kTiles == 2 ? threadIdx.x / OwnTile::kPacksPerRow
                     : threadIdx.x / kWarpSize + threadIdx.x % kWarpSize / OwnTile::kPacksPerRow * kPackSize;
-    if (is_inside && has_contiguous_source() && out_.pf) prefetch(corner, height);
     const unsigned first_summed = out_.partial_sums != nullptr ? down.shared() : height;
     Floats sums = {};
 #pragma unroll 1
@@ -141,8 +129,10 @@ class TransposingBlock {
       const auto load_inside = [&](bool is_aligned) {
 #pragma unroll
         for (int u = 0; u < kUnroll; ++u)
-          loaded[u] = op_.load({corner.row + first + int64_t{u} * kRowsPerPass, corner.col + col, is_aligned, true});
+          loaded[u] =
+              op_.load({corner.row + first + int64_t{u} * kRowsPerPass, corner.col + col, is_aligned, true});
       };
+      // A plain cast has no registers to spare for a third way.
       if (is_inside && out_.inputs_are_aligned && !(kCasts && kHasSource)) {
         load_inside(true);
       } else if (is_inside && has_contiguous_source()) {
@@ -172,11 +162,11 @@ class TransposingBlock {
   }
 
   __device__ void store_sums(const float* table, int64_t row_tile, const TileSide& across) const {
-    if (const auto col = static_cast<int>(threadIdx.x); col >= across.shared() && col < across.within(cols())) {
+    if (const auto col = static_cast<int>(threadIdx.x);
+        col >= across.shared() && col < across.within(cols())) {
       float sum = 0;
 #pragma unroll
-      for (unsigned i = 0; i < kRowsPerPass; ++i)
-        sum += table[i * OwnTile::kCols + threadIdx.x];
+      for (unsigned i = 0; i < kRowsPerPass; ++i) sum += table[i * OwnTile::kCols + threadIdx.x];
       out_.partial_sums[row_tile * cols() + across.start + col] = sum;
     }
   }
@@ -194,7 +184,8 @@ inline constexpr int64_t kBandTiles = 16;
 template <int kOutBytes, class Op>
 __global__ void __launch_bounds__(kTileThreads, sizeof(typename Op::Loaded) <= 20 && kOutBytes <= 2 ? 4 : 0)
     transposing_kernel(const __grid_constant__ Op op, const __grid_constant__ TransposingOutputs out,
-                       const __grid_constant__ OutputCast<kOutBytes> cast, const __grid_constant__ TransposingTiles<kOutBytes> tiles) {
+                       const __grid_constant__ OutputCast<kOutBytes> cast,
+                       const __grid_constant__ TransposingTiles<kOutBytes> tiles) {
   const int64_t row_tiles = tiles.row_tiles, col_tiles = tiles.col_tiles;
   TransposingBlock<kOutBytes, Op> block(op, out, cast);
   for (int64_t tile = blockIdx.x; tile < row_tiles * col_tiles; tile += gridDim.x) {
@@ -210,11 +201,11 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(typename Op::Loaded) <= 2
 template <int kOutBytes, class Op>
 void launch_transposing(const Op& op, const TransposingOutputs& out, const Launch& launch,
                         const Fp8Output& fp8 = {}) {
-  const TransposingTiles<kOutBytes> tiles(out);
-  const Grid grid = {
-      .blocks = blocks_for(tiles.row_tiles * tiles.col_tiles, launch),
-      .threads = kTileThreads,
-      .shared_bytes = TransposingBlock<kOutBytes, Op>::shared_bytes(tiles.down.size, out.partial_sums != nullptr)};
+  const TransposingTiles<kOutBytes> tiles(out, launch);
+  const Grid grid = {.blocks = blocks_for(tiles.row_tiles * tiles.col_tiles, launch),
+                     .threads = kTileThreads,
+                     .shared_bytes = TransposingBlock<kOutBytes, Op>::shared_bytes(
+                         tiles.down.size, out.partial_sums != nullptr)};
   launch_kernel(transposing_kernel<kOutBytes, Op>, grid, launch, op, out,
                 OutputCast<kOutBytes>(fp8, out.y_t[0].dtype), tiles);
 }
