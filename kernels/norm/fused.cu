@@ -14,9 +14,11 @@ constexpr int kMostThreads = kBlockThreads;
 template <class Packs>
 constexpr bool kIsGeneral = std::is_same_v<Packs, HeldPacks<>> || !Packs::kAreWhole;
 
-/// On a multiprocessor, with 96 or 64 registers each.
+/// On a multiprocessor, with 96 or 64 registers each; f16 needs 80.
 template <class Packs>
 constexpr int kResidentThreads = kIsGeneral<Packs> ? 640 : 1024;
+template <>
+constexpr int kResidentThreads<HeldPacks<DType::f16>> = 768;
 
 struct Problem {
   Fused fused;

@@ -89,7 +89,10 @@ __device__ __forceinline__ void load_input(const Fused& p, const Packs& packs, b
 #pragma unroll
     for (int k = 0; k < Packs::kCount; ++k) t[k] = arrived[k];
   };
-  if (Packs::kCount > 1 && p.gate.data != nullptr) prefetch(packs, p.gate);
+  if constexpr (Packs::kCount > 1) {  // f32 packs are loaded one at a time
+    if (p.gate.data != nullptr) prefetch(packs, p.gate);
+    if (p.residual.data != nullptr && Packs::dtype_of(p.residual) == DType::f32) prefetch(packs, p.residual);
+  }
   if (p.residual.data == nullptr) {
     take_x();
   } else {

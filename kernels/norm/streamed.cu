@@ -35,7 +35,6 @@ class AnyPack {
       : row_(row), col_(col), inside_(bits_within(col, 0, cols)) {}
 
   [[nodiscard]] __device__ int64_t row() const { return row_; }
-  [[nodiscard]] __device__ int64_t col(int /*k*/) const { return col_; }
   [[nodiscard]] __device__ unsigned inside(int /*k*/) const { return inside_; }
 
   template <class PackAt>

@@ -181,8 +181,14 @@ class TransposingBlock {
 /// touch runs of kilobytes in both orientations.
 inline constexpr int64_t kBandTiles = 16;
 
+/// On a multiprocessor. Ops that load and write few bytes need the occupancy; the compiler decides for the
+/// others.
 template <int kOutBytes, class Op>
-__global__ void __launch_bounds__(kTileThreads, sizeof(typename Op::Loaded) <= 20 && kOutBytes <= 2 ? 4 : 0)
+inline constexpr int kResidentTiles =
+    sizeof(typename Op::Loaded) <= sizeof(Fetched<2>) && kOutBytes <= 2 ? 4 : 0;
+
+template <int kOutBytes, class Op>
+__global__ void __launch_bounds__(kTileThreads, kResidentTiles<kOutBytes, Op>)
     transposing_kernel(const __grid_constant__ Op op, const __grid_constant__ TransposingOutputs out,
                        const __grid_constant__ OutputCast<kOutBytes> cast,
                        const __grid_constant__ TransposingTiles<kOutBytes> tiles) {
