@@ -55,7 +55,7 @@ Factors factors_of(const BlockDequantizeArgs& args) {
 
 template <class Packs>
 void run_rows(const BlockDequantizeArgs& args, const Launch& launch) {
-  const auto tiling = HeldTiling::in_segments(args.x, Packs::kFewestThreads);
+  const HeldTiling tiling = HeldTiling::in_segments(args.x, Packs::kFewestThreads);
   launch_overlapped(
       dequantize_rows_kernel<Packs>, tiling.grid<Packs>(launch), launch,
       Problem{CodeMatrix(args.q), factors_of(args), Matrix::of(args.x), tiling,

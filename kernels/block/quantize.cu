@@ -173,7 +173,8 @@ void run_tiles(const BlockQuantizeArgs& args, const Launch& launch) {
   const Strips<kTileDepth> strips(args.x.shape[0],
                                   ceil_div(args.x.shape[1], int64_t{kPackSize} * tiles_across),
                                   {kTileThreadsAcross, kTileThreadsAcross});
-  const size_t staged_bytes = tiles_across > 1 ? kStagedTiles * kTileSize * kTileSize + sizeof(Pack<2>) : 0;
+  const size_t staged_bytes =
+      tiles_across > 1 ? size_t{kStagedTiles} * kTileSize * kTileSize + sizeof(Pack<2>) : 0;
   dispatch_size<2, 4>(args.x.dtype, [&](auto bytes) {
     launch_kernel(quantize_tiles_kernel<bytes>, strips.grid(launch, sizeof(TileTable) + staged_bytes), launch,
                   Problem(args), strips, tiles_across);

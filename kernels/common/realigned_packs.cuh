@@ -15,11 +15,12 @@ class RealignedPacks {
   static constexpr bool kAreWhole = false;
   static constexpr int kFewestThreads = kSmallestTeam;
   static constexpr size_t kWarpScratchBytes =
-      kWarpSize / kSmallestTeam * ByteRun::scratch_bytes(kSmallestTeam);
+      size_t{kWarpSize} / kSmallestTeam * ByteRun::scratch_bytes(kSmallestTeam);
 
   static const char* declines(const TensorView& view) {
     if (!view.present()) return nullptr;
-    if (view.shape[view.rank - 1] < kSmallestTeam * kCount) return "short rows would leave lanes idle";
+    if (view.shape[view.rank - 1] < int64_t{kSmallestTeam} * kCount)
+      return "short rows would leave lanes idle";
     return view.strides[view.rank - 1] == 1 ? HeldTiling::declines(view) : "the rows are not contiguous";
   }
 
