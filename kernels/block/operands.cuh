@@ -123,21 +123,19 @@ struct Fp4Pack {
 
 /// Ties go to the even code, and overflow saturates.
 __device__ __forceinline__ uint32_t narrow_to_e2m1(const Floats& values) {
-  // The code is the least of three straight lines in the magnitude. Each is rounded to the last bit of an f32
-  // just below 1, so that saturating the flattest stops the code at 8.
-  constexpr float kUnit = 0x1p-24F;
-  uint32_t nibbles = 0, signs = 0;
+  // The code rises by 4 up to a magnitude of 2, by 2 more up to 4, and by 1 up to 6. Only one of these terms
+  // is no whole number, and next to 2^23 it is rounded to one, which lands in the low bits.
+  uint32_t magnitudes = 0, signs = 0;
 #pragma unroll
   for (int i = 0; i < kPackSize; ++i) {
-    const auto line = [size = fabsf(values[i])](float slope, float start) {
-      return fmaf(size, slope * kUnit, 1 + (start - 8) * kUnit);
+    const auto part = [size = fabsf(values[i])](float start) {
+      return __saturatef(fmaf(size, 0.5F, -start / 2));
     };
-    const uint32_t steep = std::min(__float_as_uint(line(2, 0)), __float_as_uint(line(1, 2)));
-    nibbles = __funnelshift_r(nibbles, std::min(steep, __float_as_uint(__saturatef(line(0.5F, 4)))), 4);
+    const float code = fmaf(part(2), 2, fmaf(part(0), 4, 0x1p23F)) + part(4);
+    magnitudes = __funnelshift_r(magnitudes, __float_as_uint(code), 4);
     signs = __funnelshift_l(__float_as_uint(values[kPackSize - 1 - i]), signs, 4);
   }
-  const uint32_t eights = ~nibbles & 0x88888888;  // a nibble is its code less 8
-  return (nibbles & 0x77777777) | (eights - (eights >> 3)) | (signs & 0x88888888);
+  return magnitudes | (signs & 0x88888888);
 }
 
 /// Ties go to even. The values have to lie in the range of i8.

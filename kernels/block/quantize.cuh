@@ -1,8 +1,6 @@
 // What the kernels of block_quantize share.
 #pragma once
 
-#include <cfloat>
-
 #include "block/operands.cuh"
 #include "common/team.cuh"
 
@@ -53,8 +51,7 @@ class Scaler {
       const int exponent = exponent_field(amax) - exponent_field(largest_code_) + 127;
       return e8m0_value(exponent > 0 ? exponent : 0);
     }
-    // An infinity would give a NaN factor, and so a code in the padding of an e2m1 row.
-    const float scale = quotient(fminf(fmaxf(amax, floor_), FLT_MAX), largest_code_, inverse_of_largest_);
+    const float scale = quotient(fmaxf(amax, floor_), largest_code_, inverse_of_largest_);
     return rule_ == ScaleRule::amax ? scale
                                     : __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & 0x7F800000);
   }
