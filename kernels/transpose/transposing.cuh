@@ -40,10 +40,12 @@ struct TransposingTiles {
   }
 
  private:
+  /// The order of the column sums follows the tiles. So that it repeats, an address counts only modulo 16.
   static int overlap_for(const Matrix (&outputs)[2]) {
-    intptr_t address_bits = 0;
-    for (const Matrix& each : outputs) address_bits |= reinterpret_cast<intptr_t>(each.data) | each.row_bytes;
-    return outputs[0].step == 1 && address_bits % kSectorBytes != 0 ? OwnTile::kOverlap : 0;
+    intptr_t skew = 0;
+    for (const Matrix& each : outputs)
+      skew |= reinterpret_cast<intptr_t>(each.data) % 16 | each.row_bytes % kSectorBytes;
+    return outputs[0].step == 1 && skew != 0 ? OwnTile::kOverlap : 0;
   }
 };
 
