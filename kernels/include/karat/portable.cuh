@@ -11,7 +11,6 @@
 using std::max;
 using std::min;
 inline constexpr int warpSize = karat::kernels::kWarpSize;
-#define rsqrtf(x) (1 / sqrtf(x))
 #define __expf(x) expf(x)
 #define __logf(x) logf(x)
 #define __fdividef(x, y) __fdiv_rn(x, y)
