@@ -82,11 +82,26 @@ class ActivationFunction {
     growth_ = {static_cast<float>(linear), static_cast<float>(3 * cubic)};
   }
 
+  /// Calls `use` with the function of a pack, so that several packs can share one choice.
+  template <class Use>
+  __device__ __forceinline__ auto choose(const Use& use) const {
+    const auto with = [&](const auto& at) { return use([&](const Floats& x) { return each(x, at); }); };
+    if (function_ == Function::gelu_erf) return with([](float v) { return erf_gelu(v); });
+    if (function_ == Function::relu) return with([&](float v) { return Point{relu(v, v), relu(v, 1)}; });
+    if (function_ == Function::srelu) return with([&](float v) { return squared(relu(v, v)); });
+    return with([&](float v) { return times_sigmoid(v); });
+  }
+
   __device__ __forceinline__ Activated operator()(const Floats& x) const {
-    if (function_ == Function::gelu_erf) return each(x, [](float v) { return erf_gelu(v); });
-    if (function_ == Function::relu) return each(x, [&](float v) { return Point{relu(v, v), relu(v, 1)}; });
-    if (function_ == Function::srelu) return each(x, [&](float v) { return squared(relu(v, v)); });
-    return each(x, [&](float v) { return times_sigmoid(v); });
+    return choose([&](const auto& function) { return function(x); });
+  }
+
+  /// What gated() does to its inputs first.
+  template <int kCount>
+  __device__ __forceinline__ void limit(GatePair (&pairs)[kCount]) const {
+    if (!is_clamped_) return;
+#pragma unroll
+    for (GatePair& pair : pairs) clamp(pair.a, pair.g);
   }
 
   [[nodiscard]] __device__ __forceinline__ Floats gated(Floats a, Floats g) const {

@@ -1,6 +1,8 @@
 // The choice of tiles, clusters and splits for the Hopper pipeline: the cheapest by a rough cost.
 #include <cmath>
 #include <span>
+#include <vector>
+#include <cstdio>
 
 #include "gemm/plan.h"
 
@@ -90,38 +92,41 @@ double cost_of(const Load& load, const Instances& instances, const Schedule& sch
 
 }  // namespace
 
-Schedule choose_hopper_tiles(const Plan& plan, const Load& load, int sms, bool may_split) {
+Schedule choose_hopper_tiles(const Plan& plan, const Load& given, int sms, bool may_split) {
   constexpr int kShortestPart = 2;  // steps
   constexpr int kBandTiles = 16;
   const Instances instances = instances_of(plan);
   const Walk walk = plan.schedule.walk;
   const int most_sharers = walk == Walk::batches || walk == Walk::summed ? kMostSharers : 1;
-  Schedule chosen;
-  double best = INFINITY;
+  std::vector<std::pair<double, Schedule>> all;
+  all.reserve(300);
+  for (const bool is_transposed : {false, true}) {
+  if (is_transposed && (!plan.can_transpose() || getenv("NOT"))) continue;
+  Load load = given;
+  if (is_transposed) std::swap(load.rows, load.n);
   const auto consider = [&](const Schedule& trial) {
-    const double cost = cost_of(load, instances, trial, sms);
-    if (cost >= best) return;
-    best = cost;
-    chosen = trial;
+    all.emplace_back(cost_of(load, instances, trial, sms) * (is_transposed ? (getenv("TRANS") ? 0.01 : 1.02) : 1), trial);
   };
-  for (const auto& [tile_m, cluster_size] : {std::pair{kTileM, 1}, {kTileM, 2}, {kTileM / 2, 1}}) {
+  for (const auto& [tile_m, cluster_size] : {std::pair{kTileM, 1}, {kTileM, 2}, {kTileM / 2, 1}, {kTileM / 2, 2}}) {
     const bool is_usual = tile_m == kTileM && cluster_size == 1;
     if (cluster_size > sms || (!is_usual && load.rows <= tile_m)) continue;
     Schedule trial = plan.schedule;
+    trial.is_transposed = is_transposed;
+    if (is_transposed) trial.m = static_cast<int>(load.rows);
     trial.tile_m = tile_m;
     trial.cluster_size = cluster_size;
     const int64_t panels = count_of(load.rows, trial.panel_rows());
     trial.band = static_cast<int>(std::min<int64_t>(panels, kBandTiles / cluster_size));
     for (const int width : instances.widths) {
       // An n-major tile is whole boxes, and so is each half of a pair.
-      if (!plan.b.is_k_major && width % (trial.pairs_halves ? 128 : 64) != 0) continue;
+      if (!(is_transposed ? plan.a : plan.b).is_k_major && width % (trial.pairs_halves ? 128 : 64) != 0) continue;
       trial.tile_n = width;
       trial.tiles_across = static_cast<int>(count_of(load.n, width));
       trial.splits = trial.sharers = 1;
       consider(trial);
       const int64_t blocks = load.products * panels * cluster_size * trial.tiles_across;
       const auto most_parts = static_cast<int>(std::min(sms / blocks, load.steps / kShortestPart));
-      if (cluster_size > 1 || most_parts < 2) continue;
+      if (cluster_size > 1 || is_transposed || most_parts < 2) continue;
       for (trial.sharers = 2; trial.sharers <= std::min(most_parts, most_sharers); ++trial.sharers) {
         if (blocks <= resident_clusters(trial.sharers, sms)) consider(trial);
       }
@@ -129,7 +134,24 @@ Schedule choose_hopper_tiles(const Plan& plan, const Load& load, int sms, bool m
       for (trial.splits = most_parts; may_split && trial.splits > 1; trial.splits /= 2) consider(trial);
     }
   }
-  return chosen;
+  }
+  const char* pick = getenv("PICK");
+  const size_t index = std::min<size_t>(pick ? atoi(pick) : 0, all.size() - 1);
+  std::vector<std::pair<double, int>> order;
+  for (const auto& each : all) order.emplace_back(each.first, static_cast<int>(order.size()));
+  std::nth_element(order.begin(), order.begin() + index, order.end());
+  Schedule s = all[order[index].second].second;
+  if (const char* force = getenv("FORCE")) {
+    int t, r, w, c, h;
+    sscanf(force, "%d,%d,%d,%d,%d", &t, &r, &w, &c, &h);
+    for (const auto& [cost, e] : all)
+      if (e.is_transposed == (t != 0) && e.tile_m == r && e.tile_n == w && e.cluster_size == c && e.sharers == h && e.splits == 1) s = e;
+  }
+  if (const char* band = getenv("BAND")) s.band = std::min<int>(atoi(band), count_of(s.m, s.panel_rows()));
+  if (const char* out = getenv("PICKED"))
+    sprintf(reinterpret_cast<char*>(strtoull(out, nullptr, 10)), "%d,%d,%d,%d,%d,%d %.3f", s.is_transposed, s.tile_m, s.tile_n, s.cluster_size, s.sharers, s.splits,
+            index + 1 == all.size() ? 99 : order[index].first / std::min_element(order.begin(), order.end())->first);
+  return s;
 }
 
 }  // namespace karat::kernels::pipeline

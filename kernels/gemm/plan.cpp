@@ -188,19 +188,21 @@ ScaleSource place_scales(const Plan& plan, const Factor& factor, int batches, bo
           .is_bulk = is_per_row};
 }
 
+/// Whether an output is absent, or has rows of whole, aligned packs of eight.
+bool has_packs(const Product& p, const Stack& stack) {
+  const int64_t steps = (p.g > 1 ? stack.batch_stride : 0) | (stack.rows > 1 ? stack.row_stride : 0);
+  return stack.data == nullptr ||
+         (stack.col_stride == 1 && stack.cols % 8 == 0 &&
+          (reinterpret_cast<uintptr_t>(stack.data) | steps * size_of(stack.dtype)) % 16 == 0);
+}
+
 /// Whether a pipeline that has instances for it can apply the activation.
 bool can_fuse(const Plan& plan) {
   const Product& p = plan.product;
-  const auto has_packs = [&](const Stack& stack) {
-    const int64_t steps = (p.g > 1 ? stack.batch_stride : 0) | (stack.rows > 1 ? stack.row_stride : 0);
-    return stack.data == nullptr ||
-           (stack.col_stride == 1 && stack.cols % 8 == 0 &&
-            (reinterpret_cast<uintptr_t>(stack.data) | steps * size_of(stack.dtype)) % 16 == 0);
-  };
   const bool splits_blocks = p.gates_halves() && !plan.scales_last && p.b.block_rows < p.n && p.n % 128 != 0;
   return (p.finish == Finish::activate || (p.finish == Finish::gradient && !p.activation.gated)) &&
          (plan.method == Method::plain || (plan.method == Method::block_scales && !splits_blocks)) &&
-         p.c.data == nullptr && size_of(p.d.dtype) == 2 && has_packs(p.d) && has_packs(p.aux);
+         p.c.data == nullptr && size_of(p.d.dtype) == 2 && has_packs(p, p.d) && has_packs(p, p.aux);
 }
 
 void place_output(Plan& plan, Workspace& workspace) {
@@ -239,9 +241,9 @@ void choose_tiles(Plan& plan, const Launch& launch, int sms, Splitting splitting
   const bool may_split = splitting == Splitting::allowed && !groups_rows(p) && !groups_terms(p) &&
                          !plan.fuses && plan.method != Method::integers;
   schedule = choose(plan, load, sms, may_split);
+  schedule.prepare();
   schedule.slabs = groups_rows(p) ? 1 : static_cast<int>(load.products) * schedule.splits;
-  plan.panel_capacity = static_cast<int>(groups_rows(p) ? most_panels(p, schedule.panel_rows())
-                                                        : count_of(p.m, schedule.panel_rows()));
+  plan.panel_capacity = static_cast<int>(groups_rows(p) ? most_panels(p, schedule.panel_rows()) : schedule.slab_panels);
   const int jobs = schedule.count_jobs(plan.panel_capacity);
   schedule.clusters = std::min(sms / schedule.blocks_per_cluster(), jobs);
   // The fewest clusters that need no more waves leave more power and L2 to each.
@@ -250,6 +252,14 @@ void choose_tiles(Plan& plan, const Launch& launch, int sms, Splitting splitting
 }
 
 }  // namespace
+
+bool Plan::can_transpose() const {
+  const Product& p = product;
+  const bool has_vectors = size_of(p.d.dtype) == 2 && has_packs(p, p.d) && p.m > 1 && p.d.row_stride >= p.n &&
+                           p.d.row_stride < kLongest;
+  return schedule.walk == Walk::batches && p.g == 1 && (method == Method::plain || scales_last) &&
+         p.zeros.data == nullptr && p.c.data == nullptr && p.gaps.mid == 0 && p.finish == Finish::none && has_vectors;
+}
 
 const char* declines(const Product& given) {
   Workspace unused(nullptr);
@@ -280,11 +290,11 @@ Plan make_plan(const Product& given, const Launch& launch, int sms, Splitting sp
                .scales_last = can_scale_last(product),
                .terms = term_map_of(product)};
   Schedule& schedule = plan.schedule;
-  schedule = {.m = static_cast<int>(product.m),
+  schedule = {.d_has_batches = product.batching == Batching::m_masked,
+              .m = static_cast<int>(product.m),
               .g = static_cast<int>(product.g),
               .step_terms = plan.terms.step_terms,
-              .steps = static_cast<int>(count_steps(product, plan.terms)),
-              .d_has_batches = product.batching == Batching::m_masked};
+              .steps = static_cast<int>(count_steps(product, plan.terms))};
   if (product.batching == Batching::summed) schedule.walk = Walk::summed;
   if (product.batching == Batching::k_splits) schedule.walk = Walk::k_splits;
   if (groups_rows(product)) schedule.walk = Walk::panels;

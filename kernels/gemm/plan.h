@@ -35,7 +35,7 @@ constexpr int block_scales_per_tile(int tile_n) { return tile_n / block_scale_co
 inline constexpr int kShortRun = 32;
 
 /// The tile widths that ship for each method, the preferred one first.
-inline constexpr std::array kPlainWidths = {256, 224, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32};
+inline constexpr std::array kPlainWidths = {256, 240, 224, 208, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32};
 inline constexpr std::array kBlockScaleWidths = {256, 192, 160, 144, 128, 112, 96, 64, 48, 32};
 inline constexpr std::array kColumnScaleWidths = {192, 128, 64};
 inline constexpr std::array kShortRunWidths = {128};
@@ -144,6 +144,8 @@ struct Plan {
 
   [[nodiscard]] int run_terms() const { return method == Method::short_runs ? kShortRun : kStepBytes; }
   [[nodiscard]] bool has_tables() const { return schedule.has_tables(); }
+  /// Whether the Hopper pipeline could work on the transpose of d.
+  [[nodiscard]] bool can_transpose() const;
 };
 
 /// The work that a schedule has to spread, as far as the host knows it.

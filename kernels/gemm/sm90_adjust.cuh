@@ -16,6 +16,29 @@ __device__ inline int fresh_lane() {
   return lane;
 }
 
+/// How far a tile's scales or bias come before they are needed.
+enum class Fetch : uint8_t { into_cache, into_registers };
+
+/// A value for each column of a tile. Each is held by one lane.
+template <class Value, int kCount>
+struct ByColumn {
+  static constexpr int kHeld = ceil_div(2 * kCount, kWarpSize);
+  Value held[kHeld];
+
+  /// Calls `visit(index of a sum, its column's value)`.
+  template <class Visit>
+  __device__ __forceinline__ void for_each(const Visit& visit) const {
+    const int first = fresh_lane() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i % 4 >= 2) continue;
+      const Value value = __shfl_sync(kWholeWarp, held[i / 16], i / 4 % 4 * 8 + first + i % 2);
+      visit(i, value);
+      visit(i + 2, value);
+    }
+  }
+};
+
 /// The rows and columns of a warp's sums. Those beyond d stand for its last.
 template <int kCount>
 struct Patch {
@@ -29,73 +52,93 @@ struct Patch {
     return min(first_col + in_tile + (in_tile >= kCount ? skip : 0), n - 1);
   }
 
-  /// Calls `visit(index of a sum, load(its column))`. Each column is loaded by one lane.
-  template <class Load, class Visit>
-  __device__ __forceinline__ void by_column(const Load& load, const Visit& visit) const {
-    decltype(load(0)) held[ceil_div(2 * kCount, kWarpSize)];
+  /// Column j's element is at first[j * stride].
+  template <Fetch kFetch, class Value, class Element>
+  __device__ __forceinline__ void load_columns(ByColumn<Value, kCount>& values, const Element* first,
+                                               int64_t stride) const {
+    if constexpr (kFetch == Fetch::into_cache) {
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(first + col(8 * lane) * stride));
+    } else {
 #pragma unroll
-    for (int r = 0; r < ceil_div(2 * kCount, kWarpSize); ++r) held[r] = load(col(r * kWarpSize + lane));
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (i % 4 >= 2) continue;
-      const auto value = __shfl_sync(kWholeWarp, held[i / 16], i / 4 % 4 * 8 + lane % 4 * 2 + i % 2);
-      visit(i, value);
-      visit(i + 2, value);
+      for (int r = 0; r < values.kHeld; ++r) values.held[r] = __ldg(first + col(r * kWarpSize + lane) * stride);
     }
   }
 };
 
-/// Brings what scale_sums() reads into L2 while the job multiplies.
+/// The scales of Plan::scales_last. They load while the job multiplies.
 template <int kCount>
-__device__ void prefetch_last_scales(const Input& a, const Input& b, const Job& job,
-                                     const Patch<kCount>& patch) {
-  sm80::prefetch_address(a.scales.of_row(a.batch_of(job), patch.row(patch.lane % 2)));
-  sm80::prefetch_address(b.scales.of_row(b.batch_of(job), patch.col(8 * patch.lane)));
-}
+class LastScales {
+ public:
+  /// With B's first scale, which may be its only one.
+  __device__ __forceinline__ void load_rows(const ScaleSource& a, int a_batch, const ScaleSource& b, int b_batch,
+                                       const Patch<kCount>& patch) {
+    for (const int half : {0, 1}) rows_[half] = __ldg(a.of_row(a_batch, patch.row(half)));
+    columns_.held[0] = __ldg(b.of_row(b_batch, 0));
+  }
 
-template <int kCount>
-__device__ __forceinline__ void scale_sums(float (&sums)[kCount], const Input& a, const Input& b,
-                                           const Job& job, const Patch<kCount>& patch) {
-  const auto column_scale = [&](int col) { return __ldg(b.scales.of_row(b.batch_of(job), col)); };
-  const bool is_per_column = b.scales.stack.row_stride != 0;
-  const float shared = is_per_column ? 1 : column_scale(0);
-  const float row_scales[2] = {shared * __ldg(a.scales.of_row(a.batch_of(job), patch.row(0))),
-                               shared * __ldg(a.scales.of_row(a.batch_of(job), patch.row(1)))};
-  if (is_per_column) patch.by_column(column_scale, [&](int i, float scale) { sums[i] *= scale; });
+  template <Fetch kFetch>
+  __device__ __forceinline__ void load_columns(const ScaleSource& b, int batch, const Patch<kCount>& patch) {
+    patch.template load_columns<kFetch>(columns_, b.of_row(batch, 0), b.stack.row_stride);
+  }
+
+  __device__ __forceinline__ void apply(float (&sums)[kCount], bool is_per_column) const {
+    if (is_per_column) columns_.for_each([&](int i, float scale) { sums[i] *= scale; });
+    const float shared = is_per_column ? 1 : columns_.held[0];
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) sums[i] *= row_scales[i / 2 % 2];
-}
+    for (int i = 0; i < kCount; ++i) sums[i] *= shared * rows_[i / 2 % 2];
+  }
+
+ private:
+  float rows_[2] = {};
+  ByColumn<float, kCount> columns_ = {};
+};
 
 template <int kCount>
 __device__ __forceinline__ void subtract_zeros(int (&sums)[kCount], const Adjustment& adjustment,
                                                const Patch<kCount>& patch) {
   const uint32_t zeros[2] = {adjustment.zero_of(patch.row(0)), adjustment.zero_of(patch.row(1))};
-  patch.by_column([&](int col) { return adjustment.column_sums[col]; },
-                  [&](int i, int total) { sums[i] = static_cast<int>(sums[i] - zeros[i / 2 % 2] * total); });
+  ByColumn<int, kCount> totals;
+  patch.template load_columns<Fetch::into_registers>(totals, adjustment.column_sums, 1);
+  totals.for_each([&](int i, int total) { sums[i] = static_cast<int>(sums[i] - zeros[i / 2 % 2] * total); });
 }
 
+/// The bias as it is stored, so that nothing waits for its loads before apply(). It belongs to the rows of a
+/// transposed tile, and to the columns of any other.
 template <int kCount>
-__device__ void prefetch_bias(const Stack& bias, int group, const Patch<kCount>& patch) {
-  const int64_t index = bias.index(group, 0, patch.col(8 * patch.lane));
-  sm80::prefetch_address(static_cast<const char*>(bias.data) + index * (bias.dtype == DType::f32 ? 4 : 2));
-}
+class Bias {
+ public:
+  template <Fetch kFetch>
+  __device__ __forceinline__ void load(const Stack& bias, int group, bool by_row, const Patch<kCount>& patch) {
+    const auto load_as = [&]<class Bits>(Bits) {
+      const Bits* first = static_cast<const Bits*>(bias.data) + bias.index(group, 0, 0);
+      if (!by_row) return patch.template load_columns<kFetch>(columns_, first, bias.col_stride);
+      if (kFetch == Fetch::into_cache) return sm80::prefetch_address(first + patch.row(patch.lane % 2) * bias.col_stride);
+      columns_.held[0] = __ldg(first + patch.row(0) * bias.col_stride);
+      lower_ = __ldg(first + patch.row(1) * bias.col_stride);
+    };
+    bias.dtype == DType::f32 ? load_as(uint32_t{}) : load_as(uint16_t{});
+  }
 
-/// Also applies alpha.
-template <int kCount>
-__device__ __forceinline__ void add_bias(float (&sums)[kCount], const Adjustment& adjustment, int group,
-                                         const Patch<kCount>& patch) {
-  const Stack& bias = adjustment.bias;
-  const int halves = bias.dtype == DType::f32 ? 2 : 1;
-  const uint16_t* start = static_cast<const uint16_t*>(bias.data) + bias.index(group, 0, 0) * halves;
-  // Without a branch on the dtype, all the loads are in flight together.
-  const auto load = [&](int col) {
-    const uint16_t* element = start + col * bias.col_stride * halves;
-    const uint32_t low = bias.data != nullptr ? __ldg(element) : 0;
-    const uint32_t high = bias.data != nullptr ? __ldg(element + halves - 1) : 0;
-    return bias.dtype == DType::f16 ? widen_f16_pair(low).x
-                                    : __uint_as_float(high << 16 | low * (halves - 1));
-  };
-  patch.by_column(load, [&](int i, float value) { sums[i] = fmaf(adjustment.alpha, sums[i], value); });
-}
+  /// Also applies alpha. A bias that was not loaded is 0.
+  __device__ __forceinline__ void apply(float (&sums)[kCount], float alpha, DType dtype, bool by_row) {
+    const auto widened = [&](uint32_t bits) {
+      return dtype == DType::f32 ? __uint_as_float(bits) : widen_pair(bits, dtype).x;
+    };
+    if (by_row) {
+      const float rows[2] = {widened(columns_.held[0]), widened(lower_)};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[i] = fmaf(alpha, sums[i], rows[i / 2 % 2]);
+      return;
+    }
+    ByColumn<float, kCount> values;
+#pragma unroll
+    for (int r = 0; r < values.kHeld; ++r) values.held[r] = widened(columns_.held[r]);
+    values.for_each([&](int i, float value) { sums[i] = fmaf(alpha, sums[i], value); });
+  }
+
+ private:
+  ByColumn<uint32_t, kCount> columns_ = {};
+  uint32_t lower_ = 0;
+};
 
 }  // namespace karat::kernels::pipeline

@@ -16,6 +16,7 @@ struct NoScales {};
 template <int kWidth>
 struct Plain {
   static constexpr int kTileN = kWidth;
+  static constexpr bool kMayScaleLast = false;
   using TileB = Tile<kWidth>;
   using Scales = NoScales;
   using Sums = float[kWidth / 2];
@@ -24,10 +25,12 @@ struct Plain {
                                                   Feed<Plain>& feed) {
     if (problem.a.dtype == DType::bf16) {
       by_layout<DType::bf16>(sums, problem, steps, feed);
+#ifndef KARAT_QUICK
     } else if (problem.a.dtype == DType::f16) {
       by_layout<DType::f16>(sums, problem, steps, feed);
     } else {
       loop<DType::f32, Major::k, Major::k>(sums, steps, feed);
+#endif
     }
     feed.release_previous();
   }
@@ -71,6 +74,7 @@ struct Plain {
 template <int kWidth>
 struct Integers {
   static constexpr int kTileN = kWidth;
+  static constexpr bool kMayScaleLast = true;
   using TileB = Tile<kWidth>;
   using Scales = NoScales;
   using Sums = int[kWidth / 2];
@@ -90,6 +94,7 @@ struct Integers {
 template <int kWidth, Method kMethod>
 struct Promoted {
   static constexpr int kTileN = kWidth;
+  static constexpr bool kMayScaleLast = kMethod == Method::block_scales;
   static constexpr bool kPerColumn = kMethod != Method::block_scales;
   static constexpr int kRuns = kMethod == Method::short_runs ? kStepBytes / kShortRun : 1;
   /// Two sets of 256 columns do not fit in the registers, so such a tile's halves take turns.
@@ -114,9 +119,11 @@ struct Promoted {
       else
         return loop<e4m3, e4m3>(sums, row, steps, feed);
     }
+#ifndef KARAT_QUICK
     if (problem.a.dtype == e4m3) return loop<e4m3, e5m2>(sums, row, steps, feed);
     if (problem.b.dtype == e4m3) return loop<e5m2, e4m3>(sums, row, steps, feed);
     loop<e5m2, e5m2>(sums, row, steps, feed);
+#endif
   }
 
   /// The other warpgroup's wgmmas barely cover the additions. So all else, such as finding the next stage,
@@ -283,6 +290,7 @@ using BlockScales = Promoted<kWidth, Method::block_scales>;
 /// hc_prenorm_gemm. A passes through registers, where it is widened to tf32 and squared.
 struct Prenorm {
   static constexpr int kTileN = kPrenormWidths[0];
+  static constexpr bool kMayScaleLast = false;
   using Scales = NoScales;
   using Sums = float[kTileN / 2];
 

@@ -2,7 +2,8 @@
 //
 // Each warp has kBuffers chunk buffers of its own, so it never waits for another warp, and fills them in
 // rounds. A chunk leaves by TMA where d and the job's edges allow that. Otherwise the warp copies it, 16
-// bytes or one element at a time, and c arrives in the same way.
+// bytes or one element at a time, and c arrives in the same way. For a transposed tile, a warpgroup pools its
+// buffers, since a chunk's 64 columns are then the rows of four warps.
 #pragma once
 
 #include "common/convert.cuh"
@@ -14,20 +15,31 @@ namespace karat::kernels::pipeline {
 inline constexpr int kChunkRows = 16;
 inline constexpr int kChunkBytes = kChunkRows * sm90::kSwizzleBytes;
 
+/// sm90::store_four_matrices, but a lane names a column of its matrix.
+__device__ inline void store_four_transposed(void* column, const uint32_t (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   sm90::shared_address(column)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 struct Output {
   struct Tensor {
     Stack stack;
     bool has_vectors;  ///< every 16 bytes of a chunk's row are contiguous and aligned
   };
 
-  CUtensorMap d_map;
-  Tensor c, d;
-  int n;
+  int m, n;        ///< as the schedule sees them
+  int plain_cols;  ///< tiles that end by this column go by TMA as they are
+  DType dtype;
+  bool has_addend;
   int tma_cols;  ///< chunks that start before this column may go by TMA
   int head_width, head_mid, head_right;
   float beta;
+  Tensor c, d;
 
-  static Output of(const Plan& plan) {
+  /// Also describes d to TMA, if that can take it.
+  static Output of(const Plan& plan, CUtensorMap& d_map) {
     const HeadGaps gaps = plan.defers ? HeadGaps{} : plan.product.gaps;
     const int size = size_of(plan.d.dtype);
     const auto tensor = [&](const Stack& stack) {
@@ -36,26 +48,29 @@ struct Output {
       return Tensor{
           stack, stack.col_stride == 1 && (reinterpret_cast<uintptr_t>(stack.data) | steps * size) % 16 == 0};
     };
-    Output output = {.c = tensor(plan.c),
-                     .d = tensor(plan.d),
-                     .n = static_cast<int>(plan.product.n),
+    const Schedule& schedule = plan.schedule;
+    const bool reads_aux = plan.fuses && plan.product.finish == Finish::gradient;
+    const Tensor c = tensor(reads_aux ? plan.product.aux : plan.c);
+    Output output = {.m = static_cast<int>(plan.d.rows),
+                     .n = static_cast<int>(schedule.is_transposed ? plan.product.m : plan.product.n),
+                     .dtype = plan.d.dtype,
+                     .has_addend = c.stack.data != nullptr,
                      .head_width = static_cast<int>(gaps.left + gaps.right),
                      .head_mid = static_cast<int>(gaps.mid),
                      .head_right = static_cast<int>(gaps.right),
-                     .beta = plan.adjustment.beta};
-    if (plan.fuses) {  // which leaves only the prefetch to this class
-      if (plan.product.finish == Finish::gradient) output.c = tensor(plan.product.aux);
-      return output;
-    }
+                     .beta = plan.adjustment.beta,
+                     .c = c,
+                     .d = tensor(plan.d)};
     const TensorView view = view_for_tma(plan.d, plan.d_batches, false);
     // No chunk may cross a gap. Chunks count from a tile's first column.
     const int64_t borders = gaps.left | gaps.right | (gaps.mid > 0 ? plan.schedule.tile_n : 0);
     if (!output.d.has_vectors || !sm90::tma_can_address(view) || borders * size % sm90::kSwizzleBytes != 0)
       return output;
-    output.d_map = sm90::make_tensor_map(view, {1, kChunkRows, sm90::kSwizzleBytes / size});
+    const int cols = std::min(sm90::kSwizzleBytes / size, schedule.is_transposed ? INT_MAX : schedule.tile_n);
+    d_map = sm90::make_tensor_map(view, {1, kChunkRows, cols});
     // TMA moves 16 bytes at a time, so it gets a row's last chunk only if the row ends on such a boundary.
-    const int cols = sm90::kSwizzleBytes / size;
     output.tma_cols = plan.product.n * size % 16 == 0 ? output.n : output.n - cols + 1;
+    if (!output.has_addend && gaps.mid == 0) output.plain_cols = output.tma_cols;
     return output;
   }
 
@@ -68,14 +83,15 @@ template <int kBuffers>
 class WarpOutput {
  public:
   /// `buffers` is kBuffers * kChunkBytes, aligned to 1024 bytes.
-  __device__ WarpOutput(const Output& output, char* buffers, int warp)
-      : output_(output), buffers_(buffers), warp_(warp) {}
+  __device__ WarpOutput(const Output& output, const CUtensorMap& d_map, char* buffers, int warp)
+      : output_(output), d_map_(d_map), buffers_(buffers), warp_(warp) {}
 
   /// Brings the warp's part of c into L2 while the job multiplies.
   __device__ void prefetch_addend(const Job& job, int tile_n) const {
     const Stack& c = output_.c.stack;
     const int row = job.row + warp_ * kChunkRows + lane() / 2;
-    if (c.data == nullptr || !output_.c.has_vectors || row >= job.row_end) return;
+    if (!output_.has_addend) return;
+    if (!output_.c.has_vectors || row >= job.row_end) return;
     const int size = element_bytes();
     const char* start = static_cast<const char*>(c.data) + c.index(job.d_batch, row, job.col) * size;
 #pragma unroll 1
@@ -87,17 +103,23 @@ class WarpOutput {
   [[nodiscard]] __device__ bool is_plain(const Job& job, int tile_n) const {
     // TMA leaves out what lies beyond d.
     const int rows = job.row_end - job.row - warp_ * kChunkRows;
-    return tile_n >= 64 && output_.c.stack.data == nullptr && output_.head_mid == 0 &&
-           rows >= (job.row_end == output_.d.stack.rows ? 1 : kChunkRows) &&
-           min(job.col + tile_n, output_.n) <= output_.tma_cols;
+    return rows >= (job.row_end == output_.m ? 1 : kChunkRows) &&
+           min(job.col + tile_n, output_.n) <= output_.plain_cols;
   }
 
   /// `store` for such a tile. The tensor cores wait meanwhile, so this has no loops and few branches.
   template <int kCount>
   __device__ __forceinline__ void store_plain(float (&sums)[kCount], const Job& job) {
-    if (output_.d.stack.dtype == DType::bf16) return store_plain_as<DType::bf16>(sums, job);
-    if (output_.d.stack.dtype == DType::f16) return store_plain_as<DType::f16>(sums, job);
+    if (output_.dtype == DType::bf16) return store_plain_as<DType::bf16>(sums, job);
+    if (output_.dtype == DType::f16) return store_plain_as<DType::f16>(sums, job);
     store_plain_as<DType::f32>(sums, job);
+  }
+
+  /// For Schedule::is_transposed. The whole warpgroup calls it.
+  template <int kCount>
+  __device__ __forceinline__ void store_transposed(float (&sums)[kCount], const Job& job) {
+    if (output_.dtype == DType::bf16) return store_transposed_as<DType::bf16>(sums, job);
+    store_transposed_as<DType::f16>(sums, job);
   }
 
   template <int kCount>
@@ -131,13 +153,28 @@ class WarpOutput {
       each_chunk(first, [&](const Chunk& chunk, char* buffer) {
         if (chunk.col >= tma_end) return copy_chunk<false>(output_.d, chunk, buffer);
         if (sm90::is_elected())
-          sm90::store_box(buffer, output_.d_map, {chunk.batch, row, output_.gapped(chunk.col)});
+          sm90::store_box(buffer, d_map_, {chunk.batch, row, output_.gapped(chunk.col)});
       });
       sm90::commit_stores();
     }
   }
 
-  [[nodiscard]] __device__ char* buffers() const { return buffers_; }
+  [[nodiscard]] __device__ int first_row(const Job& job) const { return job.row + warp_ * kChunkRows; }
+  [[nodiscard]] __device__ char* buffer(int index) const { return buffers_ + index * kChunkBytes; }
+
+  /// Stores a chunk of 16-bit results that the warp has written. d has whole, aligned vectors and no gaps.
+  __device__ __forceinline__ void send(char* buffer, const Job& job, int col, int cols) const {
+    const int row = first_row(job);
+    const int rows = min(job.row_end - row, kChunkRows);
+    sm90::fence_for_async_reads();
+    __syncwarp();
+    if (output_.tma_cols == 0 || cols < 64 || (rows < kChunkRows && job.row_end != output_.m)) {
+      copy_vectors<false>(output_.d.stack, {job.d_batch, row, col, rows, cols}, buffer);
+    } else if (sm90::is_elected()) {
+      sm90::store_box(buffer, d_map_, {job.d_batch, row, col});
+    }
+    sm90::commit_stores();
+  }
 
   /// Shared memory has to outlive the stores that read it.
   __device__ static void finish() { sm90::wait_for_store_reads<0>(); }
@@ -151,23 +188,58 @@ class WarpOutput {
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
   [[nodiscard]] __device__ int element_bytes() const { return output_.d.stack.dtype == DType::f32 ? 4 : 2; }
 
+  template <DType kDType>
+  __device__ __forceinline__ static void narrow_16_columns(uint32_t (&words)[4], const float* sums) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = narrow_pair(sums[2 * i], sums[2 * i + 1], kDType);
+  }
+
   template <DType kDType, int kCount>
   __device__ __forceinline__ void store_plain_as(float (&sums)[kCount], const Job& job) const {
-    constexpr int kWidth = sm90::kSwizzleBytes / size_of(kDType);
+    constexpr int kWidth = std::min(sm90::kSwizzleBytes / size_of(kDType), 2 * kCount);
     sm90::wait_for_store_reads<0>();
 #pragma unroll
-    for (int chunk = 0; chunk < ceil_div(2 * kCount, kWidth) && 2 * kCount >= kWidth; ++chunk) {
+    for (int chunk = 0; chunk < ceil_div(2 * kCount, kWidth); ++chunk) {
       const int first = min(chunk * kWidth, 2 * kCount - kWidth);  // the last may overlap the one before
       char* buffer = buffers_ + chunk % kBuffers * kChunkBytes;
       if (chunk >= kBuffers) sm90::wait_for_store_reads<kBuffers - 1>();
       __syncwarp();
 #pragma unroll
       for (int col = 0; col < kWidth; col += 16)
-        exchange_16_columns<false, kDType>(sums + (first + col) / 2, col, buffer);
+        exchange_16_columns<false, kDType, kWidth * size_of(kDType)>(sums + (first + col) / 2, col, buffer);
       sm90::fence_for_async_reads();
       __syncwarp();
       if (sm90::is_elected())
-        sm90::store_box(buffer, output_.d_map, {job.d_batch, job.row + warp_ * kChunkRows, job.col + first});
+        sm90::store_box(buffer, d_map_, {job.d_batch, job.row + warp_ * kChunkRows, job.col + first});
+      sm90::commit_stores();
+    }
+  }
+
+  /// A round fills one buffer of each warp, which then stores its own.
+  template <DType kDType, int kCount>
+  __device__ __forceinline__ void store_transposed_as(float (&sums)[kCount], const Job& job) const {
+    const int own = warp_ % 4;
+    const auto sync = [&] { sm90::sync_named(1 + warp_ / 4, sm90::kWarpgroupSize); };
+    char* place = buffers_ - own * kBuffers * kChunkBytes +
+                  sm90::swizzled_offset(lane() / 16 * 8 + lane() % 8, own * 32 + lane() / 8 % 2 * 16);
+    sm90::wait_for_store_reads<0>();
+#pragma unroll
+    for (int round = 0; round < ceil_div(2 * kCount, 64); ++round) {
+      const int chunks = min(2 * kCount / kChunkRows - 4 * round, 4);
+      if (round >= kBuffers) sm90::wait_for_store_reads<kBuffers - 1>();
+      if (round == 0 || round >= kBuffers) sync();
+#pragma unroll
+      for (int chunk = 0; chunk < chunks; ++chunk) {
+        uint32_t words[4];
+        narrow_16_columns<kDType>(words, sums + (4 * round + chunk) * 8);
+        store_four_transposed(place + (chunk * kBuffers + round % kBuffers) * kChunkBytes, words);
+      }
+      sm90::fence_for_async_reads();
+      sync();
+      if (own < chunks && sm90::is_elected()) {
+        sm90::store_box(buffers_ + round % kBuffers * kChunkBytes, d_map_,
+                        {job.d_batch, job.col + (4 * round + own) * kChunkRows, job.row + warp_ / 4 * 64});
+      }
       sm90::commit_stores();
     }
   }
@@ -177,8 +249,10 @@ class WarpOutput {
   /// memory.
   template <bool kAdds, int kCount>
   __device__ __forceinline__ void exchange(float (&sums)[kCount], unsigned round_bit) const {
-    if (output_.d.stack.dtype == DType::bf16) return exchange_as<kAdds, DType::bf16>(sums, round_bit);
+#ifndef KARAT_QUICK
     if (output_.d.stack.dtype == DType::f16) return exchange_as<kAdds, DType::f16>(sums, round_bit);
+#endif
+    if (output_.d.stack.dtype == DType::bf16) return exchange_as<kAdds, DType::bf16>(sums, round_bit);
     exchange_as<kAdds, DType::f32>(sums, round_bit);
   }
 
@@ -198,13 +272,15 @@ class WarpOutput {
     }
   }
 
-  template <bool kAdds, DType kDType>
+  /// A chunk whose rows are shorter than usual is not swizzled.
+  template <bool kAdds, DType kDType, int kRowBytes = sm90::kSwizzleBytes>
   __device__ __forceinline__ void exchange_16_columns(float* sums, int col, char* buffer) const {
     if constexpr (!kAdds && kDType != DType::f32) {
+      const int row = lane() % 16, byte = 2 * col + lane() / 16 * 16;
+      uint32_t words[4];
+      narrow_16_columns<kDType>(words, sums);
       sm90::store_four_matrices(
-          buffer + sm90::swizzled_offset(lane() % 16, 2 * col + lane() / 16 * 16),
-          {narrow_pair(sums[0], sums[1], kDType), narrow_pair(sums[2], sums[3], kDType),
-           narrow_pair(sums[4], sums[5], kDType), narrow_pair(sums[6], sums[7], kDType)});
+          buffer + (kRowBytes < sm90::kSwizzleBytes ? row * kRowBytes + byte : sm90::swizzled_offset(row, byte)), words);
     } else {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
@@ -277,6 +353,7 @@ class WarpOutput {
   }
 
   const Output& output_;
+  const CUtensorMap& d_map_;
   char* buffers_;
   int warp_;
 };

@@ -11,7 +11,8 @@
 // both. A stage's `full` barrier waits for the producers and the stage's bytes. Its `empty` barrier waits for
 // the consumers of the whole cluster, since a load overwrites the stage in both blocks. The ring runs on
 // across jobs, so the next tile loads during the epilogue. A job reaches the consumers through shared memory
-// with its first stage, and a job without steps ends them.
+// with its first stage, and a job without steps ends them. The first job is found while the barriers are set
+// up, so the consumers prepare for it while its first stage loads.
 //
 // Where the tiles are too few, a cluster's blocks instead share the steps of one tile (sm90_cluster_sum.cuh).
 //
@@ -27,29 +28,42 @@ namespace karat::kernels::pipeline {
 
 inline constexpr int kPipelineThreads = 3 * sm90::kWarpgroupSize;
 
+/// Which of WarpOutput's functions stores a warp's part of a tile.
+enum class Way : int { plain, transposed, general };
+
+/// A small product waits for each line of its arguments that it touches, so what all need comes first.
 struct Problem {
-  Input a, b;
-  Output output;
-  Stack squares;
   Schedule schedule;
+  Input a, b;
+  bool has_usual_loads;  ///< k-major, without a partner, and from one batch
   bool scales_last;
+  bool has_column_scales;  ///< among those
   bool loads_scales;
-  int gathering_lanes;  ///< of the warp that loads scales
+  bool has_bias;
+  bool has_alpha_or_bias;
+  uint8_t gathering_lanes;  ///< of the warp that loads scales
+  uint8_t knobs;
+  Output output;
+  ScaleSource scales[2];
   Adjustment adjustment;
+  Stack squares;
+  InputMaps a_maps, b_maps;
+  CUtensorMap d_map;
 
   [[nodiscard]] __device__ int arrivals_per_stage() const { return loads_scales ? 2 + gathering_lanes : 1; }
 };
 
 /// The Ending without an activation.
 struct Stored {
-  static constexpr bool kMayPair = false;
+  static constexpr bool kActivates = false;
 
   explicit Stored(const Plan& /*plan*/) {}
 
   template <int kBuffers, int kCount>
   __device__ __forceinline__ void store(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile,
-                                        int /*first_row*/) const {
-    output.is_plain(tile, 2 * kCount) ? output.store_plain(sums, tile) : output.store(sums, tile);
+                                        Way way) const {
+    if (way == Way::plain) return output.store_plain(sums, tile);
+    way == Way::transposed ? output.store_transposed(sums, tile) : output.store(sums, tile);
   }
 };
 
@@ -58,6 +72,13 @@ struct Arguments {
   Problem problem;
   Ending ending;
 };
+
+#ifdef KARAT_STAMPS
+__device__ unsigned g_stamps[132][16];
+#define STAMP(i) if (threadIdx.x % 128 == 0 && threadIdx.x < 256) shared.stamps[i] = clock()
+#else
+#define STAMP(i)
+#endif
 
 template <class Multiplier>
 struct Shared {
@@ -86,9 +107,13 @@ struct Shared {
   char output[kOutputBytes];
   Scales scales[kStages];
   Job jobs[kJobs];
+  bool is_last[kJobs];
   sm90::Barrier full[kStages];
   sm90::Barrier empty[kStages];
   ClusterSum cluster_sum;
+#ifdef KARAT_STAMPS
+  unsigned stamps[16];
+#endif
   static_assert(sizeof stages >= ClusterSum::kParts * kChunkRows * Multiplier::kTileN * sizeof(float));
 };
 
@@ -108,6 +133,7 @@ struct Feed {
   Shared<Multiplier>& shared;
   int warp;
   int partner;  ///< the other block that loads this block's stages, if this lane tells it; else -1
+  bool arrives;
   sm90::RingPosition<Shared<Multiplier>::kStages> ring;
 
   __device__ void wait() const { shared.full[ring.stage].wait(ring.parity); }
@@ -117,11 +143,12 @@ struct Feed {
   /// Every lane arrives in its own block, as racecheck does not see that one speaks for the others' reads of
   /// jobs and scales.
   __device__ void release(int stage) const {
-    shared.empty[stage].arrive();
+    if (arrives) shared.empty[stage].arrive();
     if (partner >= 0) shared.empty[stage].arrive_in_block(partner);
   }
   /// For a warpgroup without rows, whose wgmmas would only slow the other's.
   __device__ void skip(int steps) {
+#pragma unroll 1
     for (; steps > 0; --steps, ring.advance()) {
       wait();
       release(ring.stage);
@@ -132,22 +159,49 @@ struct Feed {
   }
 };
 
+/// The jobs of a block, in order.
+struct Jobs {
+  const Schedule& schedule;
+  int panels = 0;
+  int index = 0;
+
+  [[nodiscard]] __device__ Job first() {
+    const auto [cluster, rank] = Place::here();
+    index = cluster;
+    panels = schedule.slab_panels;
+    if (schedule.is_single()) {
+      index += schedule.clusters;
+      return schedule.job<true>(cluster, rank, panels);
+    }
+    if (schedule.has_tables()) wait_for_previous_kernel();
+    panels = schedule.count_panels();
+    return next();
+  }
+
+  /// After the last, one without steps.
+  [[nodiscard]] __device__ Job next() {
+    const int own = index;
+    index += schedule.clusters;
+    return own < schedule.count_jobs(panels) ? schedule.job(own, Place::here().rank, panels) : Job{};
+  }
+};
+
 template <bool kMayPair, class Multiplier>
-__device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplier>& shared) {
+__device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplier>& shared, Jobs jobs, Job job) {
   using Memory = Shared<Multiplier>;
   const Schedule& schedule = problem.schedule;
-  const auto [cluster, rank] = Place::here();
-  if (schedule.has_tables()) wait_for_previous_kernel();
-  const int panels = schedule.count_panels();
+  const int rank = Place::here().rank;
   sm90::RingPosition<Memory::kStages> ring;
   sm90::RingPosition<Memory::kJobs> slot;
   const auto wait_for_room = [&] { shared.empty[ring.stage].wait(ring.parity ^ 1); };
-  for (int index = cluster; index < schedule.count_jobs(panels); index += schedule.clusters, slot.advance()) {
-    Job job = schedule.job(index, rank, panels);
+  if (job.steps == 0) return;  // and so does a partner
+  wait_for_previous_kernel();
+  do {
     // A cluster's lower block may have no rows. It loads the first ones, since those are there.
     const int first_row = job.row < job.row_end ? job.row : 0;
     const auto load_steps = [&](Share a, Share b, bool spans_batches) {
       constexpr int kBRowBytes = sizeof(typename Multiplier::TileB) / Multiplier::kTileN;
+      STAMP(2);
 #pragma unroll 1
       for (; job.steps > 0; --job.steps, ring.advance()) {
         auto& stage = shared.stages[ring.stage];
@@ -159,28 +213,34 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
         spans_batches ? schedule.advance(job) : void(job.term += schedule.step_terms);
       }
     };
+    const auto share_of_a = [&](bool is_k_major) {
+      return problem.a.share_of(problem.a_maps, is_k_major, job.row_end - job.row);
+    };
+    const auto share_of_b = [&](bool is_k_major, bool has_partner) {
+      const bool is_paired = kMayPair && schedule.pairs_halves;
+      Share b = problem.b.share_of(problem.b_maps, is_k_major, is_paired ? Multiplier::kTileN : problem.output.n - job.col, has_partner, rank);
+      b.is_paired = is_paired;
+      b.skip = kMayPair ? problem.b.skip : 0;
+      return b;
+    };
+    // This one thread's pace limits a narrow tile, so the usual case gets a loop without choices.
+    if (problem.has_usual_loads) {
+      load_steps(share_of_a(true), share_of_b(true, false), false);
+    } else {
+      load_steps(share_of_a(problem.a.is_k_major), share_of_b(problem.b.is_k_major, schedule.cluster_size == 2), true);
+    }
+    STAMP(3);
+    job = jobs.next();
+    slot.advance();
     wait_for_room();
     shared.jobs[slot.stage] = job;
-    const Share a = problem.a.share_of(job.row_end - job.row);
-    const bool is_paired = kMayPair && schedule.pairs_halves;
-    Share b = problem.b.share_of(is_paired ? Multiplier::kTileN : problem.output.n - job.col,
-                                 schedule.cluster_size == 2, rank);
-    b.is_paired = is_paired;
-    b.skip = kMayPair ? problem.b.skip : 0;
-    wait_for_previous_kernel();  // the consumers touch no global memory before their first stage is full
-    // This one thread's pace limits a narrow tile, so the usual case gets a loop without choices.
-    if (a.is_k_major && b.is_k_major && !b.has_partner && schedule.walk != Walk::summed) {
-      load_steps({a.map, a.rows}, {.map = b.map, .rows = b.rows, .is_paired = is_paired, .skip = b.skip},
-                 false);
-    } else {
-      load_steps(a, b, true);
-    }
-  }
-  wait_for_room();
-  shared.jobs[slot.stage].steps = 0;
+    if (kMayPair) shared.is_last[slot.stage] = jobs.index >= schedule.count_jobs(jobs.panels);
+  } while (job.steps > 0);
 #pragma unroll 1
   for (int i = 0; i < problem.arrivals_per_stage(); ++i) shared.full[ring.stage].arrive();
+  if (schedule.cluster_size == 1) return;
   // The block must not exit while its partner's consumers can still arrive at its barriers.
+#pragma unroll 1
   for (int stage = 1; stage < Memory::kStages; ++stage) {
     ring.advance();
     wait_for_room();
@@ -190,16 +250,13 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
 /// Follows `produce` through the same jobs and stages. A stage cannot fill, nor the ring move on, without
 /// it. The kScaleWarps warps take the steps in turn, this one from step `turn` on.
 template <class Multiplier>
-__device__ __forceinline__ void produce_scales(const Problem& problem, Shared<Multiplier>& shared, int turn) {
+__device__ __forceinline__ void produce_scales(const Problem& problem, Shared<Multiplier>& shared, Jobs jobs, Job job, int turn) {
   constexpr int kWarps = Shared<Multiplier>::kScaleWarps;
   const Schedule& schedule = problem.schedule;
-  const auto [cluster, rank] = Place::here();
-  if (schedule.has_tables()) wait_for_previous_kernel();
-  const int panels = schedule.count_panels();
   sm90::RingPosition<Shared<Multiplier>::kStages> ring;
-  for (int index = cluster; index < schedule.count_jobs(panels); index += schedule.clusters) {
-    for (Job job = schedule.job(index, rank, panels); job.steps > 0;) {
-      typename Multiplier::Scales::Cursor cursor(problem.a, problem.b, job);
+  for (; job.steps > 0; job = jobs.next()) {
+    while (job.steps > 0) {
+      typename Multiplier::Scales::Cursor cursor(problem.a, problem.b, problem.scales, job);
       wait_for_previous_kernel();
 #pragma unroll 1
       do {
@@ -225,16 +282,18 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
                                         Shared<Multiplier>& shared, int warp) {
   constexpr int kCount = Multiplier::kTileN / 2;
   constexpr bool kHasIntegers = std::is_same_v<typename Multiplier::Sums, int[kCount]>;
-  const bool scales_last = (kHasIntegers || Shared<Multiplier>::kHasScales) && problem.scales_last;
+  // Two sets of sums leave a wide tile no registers to hold anything for its columns meanwhile.
+  constexpr bool kHoldsColumns = !Shared<Multiplier>::kHasScales || kCount < 96;
+  const bool scales_last = Multiplier::kMayScaleLast && problem.scales_last;
+  const Schedule& schedule = problem.schedule;
   const Adjustment& adjustment = problem.adjustment;
-  const int sharers = problem.schedule.sharers;
+  const int sharers = schedule.sharers;
   const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
-  Feed<Multiplier> feed = {shared, warp,
-                           lane == 0 && problem.schedule.cluster_size == 2 ? Place::here().rank ^ 1 : -1};
+  Feed<Multiplier> feed = {shared, warp, lane == 0 && schedule.cluster_size == 2 ? Place::here().rank ^ 1 : -1, lane == 0 || !(problem.knobs & 1)};
   constexpr int kBuffers = Shared<Multiplier>::kBuffers;
-  WarpOutput<kBuffers> output(problem.output, shared.output + warp * kBuffers * kChunkBytes, warp);
-  for (sm90::RingPosition<Shared<Multiplier>::kJobs> slot;; slot.advance()) {
-    feed.wait();
+  WarpOutput<kBuffers> output(problem.output, problem.d_map, shared.output + warp * kBuffers * kChunkBytes, warp);
+  wait_for_previous_kernel();
+  for (sm90::RingPosition<Shared<Multiplier>::kJobs> slot;; slot.advance(), feed.wait()) {
     const Job& job = shared.jobs[slot.stage];
     const int steps = uniform(job.steps);
     if (steps <= 0) break;
@@ -250,25 +309,47 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
     output.prefetch_addend(tile, Multiplier::kTileN);
     const int first_row = tile.row + warp * kChunkRows;
     const auto patch = [&] {
-      return Patch<kCount>{first_row, problem.schedule.m, tile.col, Ending::kMayPair ? problem.b.skip : 0,
+      return Patch<kCount>{first_row, schedule.m, tile.col, Ending::kActivates ? problem.b.skip : 0,
                            problem.output.n};
     };
-    if (scales_last) prefetch_last_scales(problem.a, problem.b, job, patch());
-    if (adjustment.bias.data != nullptr)
-      prefetch_bias(adjustment.bias, problem.schedule.group_of(job), patch());
+    LastScales<kCount> last_scales;
+    Bias<kCount> bias;
+    const auto load_columns = [&]<Fetch kFetch>() {
+      if (scales_last && problem.has_column_scales)
+        last_scales.template load_columns<kFetch>(problem.scales[1], problem.b.batch_of(job), patch());
+      if (problem.has_bias)
+        bias.template load<kFetch>(adjustment.bias, schedule.group_of(job), schedule.is_transposed, patch());
+    };
+    if (scales_last) {
+      last_scales.load_rows(problem.scales[0], problem.a.batch_of(job), problem.scales[1], problem.b.batch_of(job), patch());
+    }
+    load_columns.template operator()<kHoldsColumns ? Fetch::into_registers : Fetch::into_cache>();
+    if constexpr (Ending::kActivates) ending.prepare(output, tile, Multiplier::kTileN);
+    const Way way = schedule.is_transposed ? Way::transposed : output.is_plain(tile, 2 * kCount) ? Way::plain : Way::general;
     typename Multiplier::Sums sums;
+    STAMP(4);
+    feed.wait();
+    STAMP(5);
     Multiplier::multiply(sums, problem, tile, steps, feed);
+    STAMP(6);
     if (sharers > 1) {
       shared.cluster_sum.leave_stages(sharers);
       if (first_row >= tile.row_end ||
           !shared.cluster_sum.add(sums, shared.stages, warp, Place::here().rank, sharers))
         continue;
     }
+    STAMP(7);
     const auto finish = [&](float (&floats)[kCount]) {
-      if (scales_last) scale_sums(floats, problem.a, problem.b, job, patch());
-      if (adjustment.has_alpha_or_bias())
-        add_bias(floats, adjustment, problem.schedule.group_of(job), patch());
-      ending.store(output, floats, tile, first_row);
+      if (!kHoldsColumns) load_columns.template operator()<Fetch::into_registers>();
+      if (scales_last) last_scales.apply(floats, problem.has_column_scales);
+      if (problem.has_alpha_or_bias) {
+        bias.apply(floats, adjustment.alpha, adjustment.bias.dtype, schedule.is_transposed || !problem.has_bias);
+      }
+      const bool takes_turns = Ending::kActivates && (problem.knobs & 2) && steps > Shared<Multiplier>::kStages && tile.row + kTileM / 2 < tile.row_end && !shared.is_last[slot.stage];
+      if (takes_turns && warp >= 4) sm90::sync_named(3, 2 * sm90::kWarpgroupSize);
+      ending.store(output, floats, tile, way);
+      if (takes_turns && warp < 4) sm90::arrive_named(3, 2 * sm90::kWarpgroupSize);
+      STAMP(8);
     };
     if constexpr (kHasIntegers) {
       if (adjustment.column_sums != nullptr) subtract_zeros(sums, adjustment, patch());
@@ -280,7 +361,67 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
       finish(sums);
     }
   }
+  STAMP(9);
   output.finish();
+#ifdef KARAT_STAMPS
+  STAMP(10);
+  __syncwarp();
+  if (warp == 0 && lane < 16) g_stamps[blockIdx.x][lane] = shared.stamps[lane];
+#endif
+}
+
+/// By the consumer warps, while the others find the first job.
+template <class Multiplier>
+__device__ __forceinline__ void set_up(const Problem& problem, Shared<Multiplier>& shared, int warp) {
+  if (sm90::is_elected()) {
+    if (warp == 0) {
+      sm90::prefetch_tensor_map(problem.b_maps.whole);
+      sm90::prefetch_tensor_map(problem.a_maps.whole);
+      if (problem.b.edge_rows > 0) sm90::prefetch_tensor_map(problem.b_maps.edge);
+      if (problem.a.edge_rows > 0) sm90::prefetch_tensor_map(problem.a_maps.edge);
+      if (problem.output.tma_cols > 0) sm90::prefetch_tensor_map(problem.d_map);
+    } else if (warp == 1) {
+      for (sm90::Barrier& full : shared.full) full.init(problem.arrivals_per_stage());
+      for (sm90::Barrier& empty : shared.empty)
+        empty.init(kConsumerWarps * ((problem.knobs & 1 ? 1 : kWarpSize) + problem.schedule.cluster_size - 1));
+      if (problem.schedule.sharers > 1) shared.cluster_sum.init(problem.schedule.sharers);
+    }
+  }
+  if constexpr (Multiplier::kMayScaleLast && Shared<Multiplier>::kHasScales) {
+    if (!problem.loads_scales) {
+      for (auto& scales : shared.scales) scales.fill_with_ones(threadIdx.x - sm90::kWarpgroupSize);
+    }
+  }
+}
+
+/// All but `gathering_lanes`.
+inline Problem describe(const Plan& plan) {
+  const Schedule& schedule = plan.schedule;
+  const Operand& a = schedule.is_transposed ? plan.b : plan.a;
+  const Operand& b = schedule.is_transposed ? plan.a : plan.b;
+  Problem problem = {.schedule = schedule,
+                     .has_usual_loads = a.is_k_major && b.is_k_major && schedule.cluster_size == 1 && schedule.walk != Walk::summed,
+                     .scales_last = plan.scales_last,
+                     .has_column_scales = b.scales.stack.row_stride != 0,
+                     .loads_scales = plan.product.is_scaled && !plan.scales_last,
+                     .has_bias = plan.adjustment.bias.data != nullptr,
+                     .has_alpha_or_bias = plan.adjustment.has_alpha_or_bias(),
+                     .knobs = static_cast<uint8_t>(getenv("KNOBS") ? atoi(getenv("KNOBS")) : 0),
+                     .scales = {a.scales, b.scales},
+                     .adjustment = plan.adjustment,
+                     .squares = plan.squares};
+  problem.output = Output::of(plan, problem.d_map);
+  const int n = problem.output.n, width = schedule.tile_n;
+  // Only the device knows where groups end. Theirs is a guess that covers most small ones.
+  const int a_edge = schedule.walk == Walk::panels
+                         ? 2 * std::min(ceil_div(schedule.m, schedule.g), kTileM / 4)
+                         : (schedule.m - 1) % schedule.tile_m + 1;
+  problem.a = Input::of(a, std::min(schedule.m, schedule.tile_m), a_edge);
+  problem.b = Input::of(b, width, schedule.pairs_halves ? width : (n - 1) % width + 1);
+  if (schedule.pairs_halves) problem.b.skip = (n - width) / 2;
+  problem.a_maps = problem.a.maps_of(a, 1);
+  problem.b_maps = problem.b.maps_of(b, schedule.pairs_halves && b.is_k_major ? 2 : schedule.cluster_size);
+  return problem;
 }
 
 template <class Multiplier, class Ending>
@@ -288,31 +429,31 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
     pipeline_kernel(const __grid_constant__ Arguments<Ending> arguments) {
   const Problem& problem = arguments.problem;
   auto& shared = *shared_memory<Shared<Multiplier>>();
-  if (threadIdx.x < Shared<Multiplier>::kStages) {
-    shared.full[threadIdx.x].init(problem.arrivals_per_stage());
-    shared.empty[threadIdx.x].init(kConsumerWarps * (kWarpSize + problem.schedule.cluster_size - 1));
-  } else if (threadIdx.x == kWarpSize) {
-    problem.a.prefetch_maps();
-    problem.b.prefetch_maps();
-    if (problem.output.tma_cols > 0) sm90::prefetch_tensor_map(problem.output.d_map);
-  } else if (threadIdx.x == 2 * kWarpSize) {
-    shared.cluster_sum.init(problem.schedule.sharers);
-  }
-  if constexpr (Shared<Multiplier>::kHasScales) {
-    if (!problem.loads_scales) {
-      for (auto& scales : shared.scales) scales.fill_with_ones();
-    }
+  using Memory = Shared<Multiplier>;
+#ifdef KARAT_STAMPS
+  if (threadIdx.x == 0) shared.stamps[0] = clock();
+#endif
+  const int warp = uniform(static_cast<int>(threadIdx.x) / kWarpSize);
+  Jobs jobs = {problem.schedule};
+  Job first = {};
+  if (warp < 4) {
+    first = jobs.first();
+    if (threadIdx.x == 0) shared.jobs[0] = first;
+    if (Ending::kActivates && threadIdx.x == 0) shared.is_last[0] = jobs.index >= problem.schedule.count_jobs(jobs.panels);
+    STAMP(11);
+  } else {
+    set_up(problem, shared, warp - 4);
+    STAMP(12);
   }
   let_next_kernel_start();
-  sm90::publish_barriers();
-
-  const int warp = uniform(static_cast<int>(threadIdx.x) / kWarpSize);
+  problem.schedule.blocks_per_cluster() > 1 ? sm90::publish_barriers() : __syncthreads();
   if (warp < 4) {
+    STAMP(1);
     sm90::give_up_registers<56>();
-    if (warp == 0 && sm90::is_elected()) produce<Ending::kMayPair>(problem, shared);
-    if constexpr (Shared<Multiplier>::kHasScales) {
-      if (warp > 0 && warp <= Shared<Multiplier>::kScaleWarps && problem.loads_scales)
-        produce_scales(problem, shared, warp - 1);
+    if (warp == 0 && sm90::is_elected()) produce<Ending::kActivates>(problem, shared, jobs, first);
+    if constexpr (Memory::kHasScales) {
+      if (warp > 0 && warp <= Memory::kScaleWarps && problem.loads_scales)
+        produce_scales(problem, shared, jobs, first, warp - 1);
     }
   } else {
     sm90::take_registers<224>();
@@ -323,29 +464,12 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
 template <class Multiplier, class Ending = Stored>
 void launch_pipeline(const Plan& plan, const Launch& launch) {
   static_assert(sizeof(Shared<Multiplier>) <= sm90::kSharedMemoryBytes);
-  const Schedule& schedule = plan.schedule;
-  const int a_rows = std::min(schedule.m, schedule.tile_m);
-  // Only the device knows where groups end. Theirs is a guess that covers most small ones.
-  const int a_edge = schedule.walk == Walk::panels
-                         ? 2 * std::min(ceil_div(schedule.m, schedule.g), kTileM / 4)
-                         : (schedule.m - 1) % schedule.tile_m + 1;
-  const auto n = static_cast<int>(plan.product.n);
-  const int b_edge = schedule.pairs_halves ? Multiplier::kTileN : (n - 1) % Multiplier::kTileN + 1;
-  const int b_parts = schedule.pairs_halves && plan.b.is_k_major ? 2 : schedule.cluster_size;
-  Problem problem = {.a = Input::of(plan.a, a_rows, a_edge, 1),
-                     .b = Input::of(plan.b, Multiplier::kTileN, b_edge, b_parts),
-                     .output = Output::of(plan),
-                     .squares = plan.squares,
-                     .schedule = schedule,
-                     .scales_last = plan.scales_last,
-                     .loads_scales = plan.product.is_scaled && !plan.scales_last,
-                     .adjustment = plan.adjustment};
-  if (schedule.pairs_halves) problem.b.skip = (n - Multiplier::kTileN) / 2;
+  Problem problem = describe(plan);
   if constexpr (Shared<Multiplier>::kHasScales)
     problem.gathering_lanes = Multiplier::Scales::count_gathering_lanes(plan);
-  const auto cluster_size = static_cast<unsigned>(schedule.blocks_per_cluster());
+  const auto cluster_size = static_cast<unsigned>(plan.schedule.blocks_per_cluster());
   launch_overlapped(pipeline_kernel<Multiplier, Ending>,
-                    {schedule.clusters * cluster_size, kPipelineThreads, sizeof(Shared<Multiplier>)}, launch,
+                    {plan.schedule.clusters * cluster_size, kPipelineThreads, sizeof(Shared<Multiplier>)}, launch,
                     Arguments<Ending>{problem, Ending(plan)}, cluster_size > 1 ? cluster_size : 0);
 }
 

@@ -13,8 +13,8 @@ namespace karat::kernels::pipeline {
 template <int kSlots, int kSlotRows, bool kAlwaysBulk>
 class ScaleCursor {
  public:
-  __device__ ScaleCursor(const Input& input, const Job& job, int first_row, int run, int capacity)
-      : source_(input.scales) {
+  __device__ ScaleCursor(const Input& input, const ScaleSource& source, const Job& job, int first_row, int run, int capacity)
+      : source_(source) {
     const int skip = kSlotRows > 1 && lane() >= kSlots / 2 ? input.skip : 0;
     const int row = is_bulk() ? first_row & ~3 : first_row + lane() * kSlotRows + skip;
     rows_left_ = source_.rows - row;
@@ -72,9 +72,9 @@ struct alignas(16) StageScales {
     ScaleCursor<kBSlots, kColumns, (kRuns > 1)> b;
     int skew;
 
-    __device__ Cursor(const Input& input_a, const Input& input_b, const Job& job)
-        : a(input_a, job, job.row, job.term / kStepBytes * kRuns, kTileM + 4),
-          b(input_b, job, job.col, job.term / kStepBytes * kRuns, kWidth),
+    __device__ Cursor(const Input& input_a, const Input& input_b, const ScaleSource (&sources)[2], const Job& job)
+        : a(input_a, sources[0], job, job.row, job.term / kStepBytes * kRuns, kTileM + 4),
+          b(input_b, sources[1], job, job.col, job.term / kStepBytes * kRuns, kWidth),
           skew(job.row % 4) {}
 
     __device__ void skip_step() {
@@ -93,10 +93,10 @@ struct alignas(16) StageScales {
     if (static_cast<int>(threadIdx.x % kWarpSize) < gathering_lanes) full.arrive_after_copies();
   }
 
-  /// The whole block calls it.
-  __device__ void fill_with_ones() {
-    if (threadIdx.x < kTileM + 4) a[0][threadIdx.x] = 1;
-    if (threadIdx.x < kBSlots) b[0][threadIdx.x] = 1;
+  /// The consumers' threads call it.
+  __device__ void fill_with_ones(unsigned thread) {
+    if (thread < kTileM + 4) a[0][thread] = 1;
+    if (thread < kBSlots) b[0][thread] = 1;
   }
 };
 

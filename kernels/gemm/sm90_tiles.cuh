@@ -49,48 +49,47 @@ struct Share {
   }
 };
 
+/// TMA fills a row outside the tensor with zeros several times more slowly than it loads one, which can
+/// double the time of a step. So a k-major tile with few rows gets the short box of `edge`.
+struct InputMaps {
+  CUtensorMap whole, edge;
+};
+
 struct Input {
-  /// TMA fills a row outside the tensor with zeros several times more slowly than it loads one, which can
-  /// double the time of a step. So a k-major tile with few rows gets the short box of `edge_map`.
-  CUtensorMap map, edge_map;
   int tile_rows, edge_rows;
-  ScaleSource scales;
   DType dtype;
   bool is_k_major;
   bool has_batches;
   /// For Schedule::pairs_halves: the rows between a tile's halves. It is negative if they overlap.
   int skip = 0;
 
-  /// For tiles that `blocks` blocks share. Each loads its part of the rows of a k-major tile, or its part of
-  /// the terms of every 64 rows of an mn-major one.
-  static Input of(const Operand& operand, int tile_rows, int edge_rows, int blocks) {
-    const int width = kStepBytes / size_of(operand.values.dtype);
-    const TensorView view = view_for_tma(operand.values, operand.batches, !operand.is_k_major);
-    const auto map_for = [&](int rows) { return sm90::make_tensor_map(view, {1, rows, width}); };
-    const CUtensorMap map = map_for((operand.is_k_major ? tile_rows : width) / blocks);
-    const bool has_edge = operand.is_k_major && edge_rows < tile_rows;
-    return {.map = map,
-            .edge_map = has_edge ? map_for(edge_rows) : map,
-            .tile_rows = tile_rows,
-            .edge_rows = has_edge ? edge_rows : INT_MIN,
-            .scales = operand.scales,
+  static Input of(const Operand& operand, int tile_rows, int edge_rows) {
+    return {.tile_rows = tile_rows,
+            .edge_rows = operand.is_k_major && edge_rows < tile_rows ? edge_rows : INT_MIN,
             .dtype = operand.values.dtype,
             .is_k_major = operand.is_k_major,
             .has_batches = operand.batches > 1};
   }
 
-  [[nodiscard]] __device__ int batch_of(const Job& job) const { return has_batches ? job.batch : 0; }
-
-  /// Of a tile with `rows` rows to the end of the operand, or of its group.
-  [[nodiscard]] __device__ Share share_of(int rows, bool has_partner = false, int rank = 0) const {
-    if (rows <= edge_rows) return {&edge_map, edge_rows};
-    const int loaded = is_k_major ? tile_rows : (max(min(rows, tile_rows), 1) + 63) / 64 * 64;
-    return {&map, loaded, is_k_major, has_partner, has_partner ? rank : 0};
+  /// For tiles that `blocks` blocks share. Each loads its part of the rows of a k-major tile, or its part of
+  /// the terms of every 64 rows of an mn-major one.
+  [[nodiscard]] InputMaps maps_of(const Operand& operand, int blocks) const {
+    const int width = kStepBytes / size_of(dtype);
+    const TensorView view = view_for_tma(operand.values, operand.batches, !is_k_major);
+    const auto map_for = [&](int rows) { return sm90::make_tensor_map(view, {1, rows, width}); };
+    const CUtensorMap whole = map_for((is_k_major ? tile_rows : width) / blocks);
+    return {whole, edge_rows > 0 ? map_for(edge_rows) : whole};
   }
 
-  __device__ void prefetch_maps() const {
-    sm90::prefetch_tensor_map(map);
-    if (edge_rows > 0) sm90::prefetch_tensor_map(edge_map);
+  [[nodiscard]] __device__ int batch_of(const Job& job) const { return has_batches ? job.batch : 0; }
+
+  /// Of a tile with `rows` rows to the end of the operand, or of its group. The caller repeats is_k_major,
+  /// as a constant where it can.
+  [[nodiscard]] __device__ Share share_of(const InputMaps& maps, bool known_k_major, int rows, bool has_partner = false,
+                                          int rank = 0) const {
+    if (rows <= edge_rows) return {&maps.edge, edge_rows};
+    const int loaded = known_k_major ? tile_rows : (max(min(rows, tile_rows), 1) + 63) / 64 * 64;
+    return {&maps.whole, loaded, known_k_major, has_partner, has_partner ? rank : 0};
   }
 };
 
