@@ -67,6 +67,7 @@ class ActivationFunction {
  public:
   explicit ActivationFunction(const Activation& activation)
       : function_(activation.function),
+        has_sigmoid_(function_ != Function::relu && function_ != Function::srelu && function_ != Function::gelu_erf),
         is_clamped_(activation.clamped),
         limit_(activation.limit),
         offset_(activation.offset),
@@ -86,10 +87,10 @@ class ActivationFunction {
   template <class Use>
   __device__ __forceinline__ auto choose(const Use& use) const {
     const auto with = [&](const auto& at) { return use([&](const Floats& x) { return each(x, at); }); };
-    if (function_ == Function::gelu_erf) return with([](float v) { return erf_gelu(v); });
-    if (function_ == Function::relu) return with([&](float v) { return Point{relu(v, v), relu(v, 1)}; });
-    if (function_ == Function::srelu) return with([&](float v) { return squared(relu(v, v)); });
-    return with([&](float v) { return times_sigmoid(v); });
+    if (has_sigmoid_) return with([&](float v) { return times_sigmoid(v); });
+    if (function_ == Function::relu) return with([&](float v) { return Point{relu(v), step(v)}; });
+    if (function_ == Function::srelu) return with([&](float v) { return squared(relu(v)); });
+    return with([](float v) { return erf_gelu(v); });
   }
 
   __device__ __forceinline__ Activated operator()(const Floats& x) const {
@@ -161,9 +162,11 @@ class ActivationFunction {
     }
   }
 
-  [[nodiscard]] __device__ float relu(float x, float if_positive) const {
+  [[nodiscard]] __device__ float relu(float x) const { return fmaxf(x <= 0 ? 0 : x, relu_at_nan_); }
+
+  [[nodiscard]] __device__ float step(float x) const {
     const float otherwise = x <= 0 ? 0 : relu_at_nan_;
-    return x > 0 ? if_positive : otherwise;
+    return x > 0 ? 1 : otherwise;
   }
 
   __device__ static Point squared(float x) { return {x * x, 2 * x}; }
@@ -193,6 +196,7 @@ class ActivationFunction {
   }
 
   Function function_;
+  bool has_sigmoid_;
   bool is_clamped_;
   float limit_, offset_;
   float relu_at_nan_;

@@ -4,6 +4,7 @@
 #include <vector>
 #include <cstdio>
 
+#include "gemm/hopper_widths.h"
 #include "gemm/plan.h"
 
 namespace karat::kernels::pipeline {
@@ -77,11 +78,11 @@ double cost_of(const Load& load, const Instances& instances, const Schedule& sch
   const double steps = real(count_of(load.steps, int64_t{schedule.splits} * schedule.sharers));
   const double row_bytes = real(load.steps) * kStepBytes;
   const double multiplying = real(waves) * (step * steps + kEpilogueCycles);
-  const double loading = real(tiles) * (schedule.cluster_size * rows + width) * row_bytes / kL2BytesPerCycle;
+  const double loading = real(tiles) * (schedule.cluster_height * rows + schedule.cluster_width * width) * row_bytes / kL2BytesPerCycle;
   const double reading = real(load.products) * real(load.rows + load.n) * row_bytes / kMemoryBytesPerCycle;
   double cost =
       smooth_max(multiplying, loading, reading) + kL2Drag * loading + instances.start_cycles * width;
-  if (schedule.cluster_size > 1) cost += kPartnerCycles;
+  if (schedule.has_partners()) cost += kPartnerCycles;
   if (schedule.sharers > 1) cost += kSharingCycles + rows * width / kSharedSumsPerCycle;
   if (schedule.splits > 1) {
     const double part_bytes = real(load.products) * real(load.rows * load.n) * sizeof(float);
@@ -105,28 +106,31 @@ Schedule choose_hopper_tiles(const Plan& plan, const Load& given, int sms, bool 
   Load load = given;
   if (is_transposed) std::swap(load.rows, load.n);
   const auto consider = [&](const Schedule& trial) {
-    all.emplace_back(cost_of(load, instances, trial, sms) * (is_transposed ? (getenv("TRANS") ? 0.01 : 1.02) : 1), trial);
+    all.emplace_back(cost_of(load, instances, trial, sms) * (is_transposed ? (getenv("TRANS") ? 0.01 : 1.01) : 1) * (getenv("WIDE") && trial.cluster_width == 2 ? 0.01 * (3 - trial.cluster_height) : 1), trial);
   };
-  for (const auto& [tile_m, cluster_size] : {std::pair{kTileM, 1}, {kTileM, 2}, {kTileM / 2, 1}, {kTileM / 2, 2}}) {
+  for (const auto& [tile_m, cluster_size] : {std::pair{kTileM, 1}, {kTileM, 2}, {kTileM / 2, 1}}) for (const int cluster_width : {1, 2}) {
+    if (cluster_width == 2 && (tile_m < kTileM || (is_transposed ? given.n : plan.schedule.m) < kTileM || 2 * cluster_size > sms || plan.method == Method::prenorm)) continue;
     const bool is_usual = tile_m == kTileM && cluster_size == 1;
     if (cluster_size > sms || (!is_usual && load.rows <= tile_m)) continue;
     Schedule trial = plan.schedule;
     trial.is_transposed = is_transposed;
     if (is_transposed) trial.m = static_cast<int>(load.rows);
     trial.tile_m = tile_m;
-    trial.cluster_size = cluster_size;
+    trial.cluster_height = cluster_size;
+    trial.cluster_width = cluster_width;
     const int64_t panels = count_of(load.rows, trial.panel_rows());
     trial.band = static_cast<int>(std::min<int64_t>(panels, kBandTiles / cluster_size));
     for (const int width : instances.widths) {
       // An n-major tile is whole boxes, and so is each half of a pair.
       if (!(is_transposed ? plan.a : plan.b).is_k_major && width % (trial.pairs_halves ? 128 : 64) != 0) continue;
+      if (trial.pairs_halves && plan.method == Method::block_scales && !plan.scales_last && width % 128 != 0) continue;
       trial.tile_n = width;
-      trial.tiles_across = static_cast<int>(count_of(load.n, width));
+      trial.tiles_across = static_cast<int>(count_of(load.n, width * cluster_width));
       trial.splits = trial.sharers = 1;
       consider(trial);
       const int64_t blocks = load.products * panels * cluster_size * trial.tiles_across;
       const auto most_parts = static_cast<int>(std::min(sms / blocks, load.steps / kShortestPart));
-      if (cluster_size > 1 || is_transposed || most_parts < 2) continue;
+      if (trial.has_partners() || is_transposed || most_parts < 2) continue;
       for (trial.sharers = 2; trial.sharers <= std::min(most_parts, most_sharers); ++trial.sharers) {
         if (blocks <= resident_clusters(trial.sharers, sms)) consider(trial);
       }
@@ -145,11 +149,19 @@ Schedule choose_hopper_tiles(const Plan& plan, const Load& given, int sms, bool 
     int t, r, w, c, h;
     sscanf(force, "%d,%d,%d,%d,%d", &t, &r, &w, &c, &h);
     for (const auto& [cost, e] : all)
-      if (e.is_transposed == (t != 0) && e.tile_m == r && e.tile_n == w && e.cluster_size == c && e.sharers == h && e.splits == 1) s = e;
+      if (e.is_transposed == (t != 0) && e.tile_m == r && e.tile_n == w && e.cluster_height + 10 * (e.cluster_width - 1) == c && e.sharers == h && e.splits == 1) s = e;
   }
+  const Operand& thin = s.tiles_across == 1 ? (s.is_transposed ? plan.a : plan.b) : (s.is_transposed ? plan.b : plan.a);
+  const int rot = getenv("ROT") ? atoi(getenv("ROT")) : thin.is_k_major ? 1 : 16;
+  if (s.tiles_across == 1 || s.m <= s.panel_rows()) {
+    const int count = std::min<int>(rot, std::bit_floor<unsigned>(std::max(s.steps / s.sharers, 1)));
+    s.stagger_mask = count - 1;
+    s.stagger_steps = s.steps / s.sharers / count;
+  }
+  s.clusters = std::max(resident_clusters(s.blocks_per_cluster(), sms), 1);
   if (const char* band = getenv("BAND")) s.band = std::min<int>(atoi(band), count_of(s.m, s.panel_rows()));
   if (const char* out = getenv("PICKED"))
-    sprintf(reinterpret_cast<char*>(strtoull(out, nullptr, 10)), "%d,%d,%d,%d,%d,%d %.3f", s.is_transposed, s.tile_m, s.tile_n, s.cluster_size, s.sharers, s.splits,
+    sprintf(reinterpret_cast<char*>(strtoull(out, nullptr, 10)), "%d,%d,%d,%d,%d,%d %.3f", s.is_transposed, s.tile_m, s.tile_n, s.cluster_height + 10 * (s.cluster_width - 1), s.sharers, s.splits,
             index + 1 == all.size() ? 99 : order[index].first / std::min_element(order.begin(), order.end())->first);
   return s;
 }

@@ -30,6 +30,7 @@ Schedule choose_tiles(const Plan& plan, const Load& load, int sms, bool may_spli
   constexpr int kShortestSplit = 4;  // steps
   constexpr int kBandRows = 2048;
   Schedule chosen = plan.schedule;
+  chosen.clusters = sms;
   double best = -1;
   for (const Shape& shape : promotes(plan) ? std::span<const Shape>(kScaledShapes) : kPlainShapes) {
     if (!plan.a.is_k_major && !shape.takes_m_major()) continue;

@@ -164,6 +164,7 @@ ScaleSource place_scales(const Plan& plan, const Factor& factor, int batches, bo
   const auto rows = static_cast<int>(factor.values.rows);
   ScaleSource source = {
       .stack = factor.scales, .rows = rows, .block_rows = static_cast<int>(factor.block_rows)};
+  source.per_block = Reciprocal(source.block_rows);
   if (factor.block_terms >= p.k) source.stack.col_stride = 0;
   if (factor.block_rows >= rows) source.stack.row_stride = 0;
   if (plan.scales_last) return source;
@@ -184,6 +185,7 @@ ScaleSource place_scales(const Plan& plan, const Factor& factor, int batches, bo
                     pitch},
           .rows = is_per_row ? static_cast<int>(pitch) : rows,
           .block_rows = is_per_row ? 1 : source.block_rows,
+          .per_block = is_per_row ? Reciprocal() : source.per_block,
           .is_staged = true,
           .is_bulk = is_per_row};
 }
@@ -245,7 +247,7 @@ void choose_tiles(Plan& plan, const Launch& launch, int sms, Splitting splitting
   schedule.slabs = groups_rows(p) ? 1 : static_cast<int>(load.products) * schedule.splits;
   plan.panel_capacity = static_cast<int>(groups_rows(p) ? most_panels(p, schedule.panel_rows()) : schedule.slab_panels);
   const int jobs = schedule.count_jobs(plan.panel_capacity);
-  schedule.clusters = std::min(sms / schedule.blocks_per_cluster(), jobs);
+  schedule.clusters = std::min(schedule.clusters, jobs);
   // The fewest clusters that need no more waves leave more power and L2 to each.
   if (!groups_rows(p) && !groups_terms(p))
     schedule.clusters = static_cast<int>(count_of(jobs, count_of(jobs, schedule.clusters)));
@@ -257,8 +259,9 @@ bool Plan::can_transpose() const {
   const Product& p = product;
   const bool has_vectors = size_of(p.d.dtype) == 2 && has_packs(p, p.d) && p.m > 1 && p.d.row_stride >= p.n &&
                            p.d.row_stride < kLongest;
+  const bool is_elementwise = p.finish == Finish::none || (fuses && !p.is_gated() && p.aux.data == nullptr);
   return schedule.walk == Walk::batches && p.g == 1 && (method == Method::plain || scales_last) &&
-         p.zeros.data == nullptr && p.c.data == nullptr && p.gaps.mid == 0 && p.finish == Finish::none && has_vectors;
+         p.zeros.data == nullptr && p.c.data == nullptr && p.gaps.mid == 0 && is_elementwise && has_vectors;
 }
 
 const char* declines(const Product& given) {

@@ -34,17 +34,6 @@ constexpr int block_scale_columns(int tile_n) { return std::gcd(tile_n, 64); }
 constexpr int block_scales_per_tile(int tile_n) { return tile_n / block_scale_columns(tile_n); }
 inline constexpr int kShortRun = 32;
 
-/// The tile widths that ship for each method, the preferred one first.
-inline constexpr std::array kPlainWidths = {256, 240, 224, 208, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32};
-inline constexpr std::array kBlockScaleWidths = {256, 192, 160, 144, 128, 112, 96, 64, 48, 32};
-inline constexpr std::array kColumnScaleWidths = {192, 128, 64};
-inline constexpr std::array kShortRunWidths = {128};
-inline constexpr std::array kPrenormWidths = {32};
-inline constexpr std::array kIntegerWidths = {256, 192, 128, 64};
-/// Those that apply an activation themselves.
-inline constexpr std::array kFusedPlainWidths = {256, 192, 128, 64};
-inline constexpr std::array kFusedScaleWidths = {256, 128};
-
 /// Where the terms of staged operands come from. Each `segment` terms of a group share their scales, and are
 /// followed by zeros up to `padded_segment`, so that no run of the tensor cores mixes scales.
 struct TermMap {
@@ -88,12 +77,13 @@ struct ScaleSource {
   Stack stack;   ///< f32 [batch, row / block_rows, run of terms]
   int rows = 0;  ///< of the operand; a multiple of 4 if is_bulk
   int block_rows = 1;
+  Reciprocal per_block;  ///< of block_rows
   bool is_staged = false;
   bool is_bulk = false;  ///< the copy engine can take a tile's scales in one piece; else a warp gathers them
 
-  /// For Plan::scales_last, where a block is one row or all of them.
-  [[nodiscard]] __host__ __device__ const float* of_row(int batch, int row) const {
-    return static_cast<const float*>(stack.data) + stack.index(batch, row, 0);
+  /// Unsigned coordinates take half the instructions.
+  [[nodiscard]] __host__ __device__ const float* at(unsigned batch, unsigned block, unsigned run = 0) const {
+    return static_cast<const float*>(stack.data) + stack.index(batch, block, run);
   }
 };
 
@@ -156,7 +146,7 @@ struct Load {
   int64_t steps;
 };
 
-/// Gives the plan's schedule with its tiles, clusters, band and splits. The operands have their places by
+/// Gives the plan's schedule with its tiles, band and splits, and with the clusters that can run at once. The operands have their places by
 /// then.
 using ChooseTiles = Schedule (*)(const Plan& plan, const Load& load, int sms, bool may_split);
 Schedule choose_hopper_tiles(const Plan& plan, const Load& load, int sms, bool may_split);

@@ -49,7 +49,7 @@ struct Output {
       if (has_integers) {
         uint32_t total = __float_as_uint(sum);
         if (adjustment.column_sums != nullptr) total -= adjustment.zero_of(row) * adjustment.column_sums[j];
-        sum = *a_scales.of_row(0, row) * *b_scales.of_row(0, j) * static_cast<float>(static_cast<int>(total));
+        sum = *a_scales.at(0, row) * *b_scales.at(0, j) * static_cast<float>(static_cast<int>(total));
       }
       sums[j - col] =
           fmaf(adjustment.alpha, sum,

@@ -47,8 +47,8 @@ struct Patch {
   int lane = fresh_lane();
 
   /// Of this lane's upper sums, or its lower ones.
-  [[nodiscard]] __device__ int row(int half) const { return min(first_row + lane / 4 + 8 * half, m - 1); }
-  [[nodiscard]] __device__ int col(int in_tile) const {
+  [[nodiscard]] __device__ unsigned row(int half) const { return min(first_row + lane / 4 + 8 * half, m - 1); }
+  [[nodiscard]] __device__ unsigned col(int in_tile) const {
     return min(first_col + in_tile + (in_tile >= kCount ? skip : 0), n - 1);
   }
 
@@ -72,24 +72,25 @@ class LastScales {
   /// With B's first scale, which may be its only one.
   __device__ __forceinline__ void load_rows(const ScaleSource& a, int a_batch, const ScaleSource& b, int b_batch,
                                        const Patch<kCount>& patch) {
-    for (const int half : {0, 1}) rows_[half] = __ldg(a.of_row(a_batch, patch.row(half)));
-    columns_.held[0] = __ldg(b.of_row(b_batch, 0));
+    for (const int half : {0, 1}) rows_[half] = __ldg(a.at(a_batch, patch.row(half)));
+    first_ = __ldg(b.at(b_batch, 0));
   }
 
   template <Fetch kFetch>
   __device__ __forceinline__ void load_columns(const ScaleSource& b, int batch, const Patch<kCount>& patch) {
-    patch.template load_columns<kFetch>(columns_, b.of_row(batch, 0), b.stack.row_stride);
+    patch.template load_columns<kFetch>(columns_, b.at(batch, 0), b.stack.row_stride);
   }
 
   __device__ __forceinline__ void apply(float (&sums)[kCount], bool is_per_column) const {
     if (is_per_column) columns_.for_each([&](int i, float scale) { sums[i] *= scale; });
-    const float shared = is_per_column ? 1 : columns_.held[0];
+    const float shared = is_per_column ? 1 : first_;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sums[i] *= shared * rows_[i / 2 % 2];
   }
 
  private:
   float rows_[2] = {};
+  float first_ = 0;
   ByColumn<float, kCount> columns_ = {};
 };
 
@@ -121,8 +122,10 @@ class Bias {
 
   /// Also applies alpha. A bias that was not loaded is 0.
   __device__ __forceinline__ void apply(float (&sums)[kCount], float alpha, DType dtype, bool by_row) {
+    const int shift = dtype == DType::f32 ? 0 : 16;
     const auto widened = [&](uint32_t bits) {
-      return dtype == DType::f32 ? __uint_as_float(bits) : widen_pair(bits, dtype).x;
+      const float half = widen_f16_pair(bits).x;
+      return dtype == DType::f16 ? half : __uint_as_float(bits << shift);
     };
     if (by_row) {
       const float rows[2] = {widened(columns_.held[0]), widened(lower_)};

@@ -15,183 +15,267 @@ class Fused {
 
   explicit Fused(const Plan& plan)
       : n_(static_cast<int>(plan.product.n)),
-        dtype_(plan.product.d.dtype),
+        is_f16_(plan.product.d.dtype == DType::f16),
         has_aux_(plan.product.aux.data != nullptr),
         is_gradient_(plan.product.finish == Finish::gradient),
         is_gated_(plan.product.is_gated()),
         has_halves_(plan.product.gates_halves()),
         activates_last_(plan.product.activation.layout == GateLayout::act_last),
+        is_simple_gate_(has_halves_ && !activates_last_ && !has_aux_ && !plan.product.activation.clamped),
         function_(plan.product.activation),
         aux_(plan.product.aux) {}
 
   /// Comes before the job multiplies.
   template <int kBuffers>
   __device__ __forceinline__ void prepare(WarpOutput<kBuffers>& output, const Job& tile, int width) const {
-    if (is_gradient_) fetch_aux(output, tile, width, 0);
+    if (is_gradient_) AuxCursor(*this, output, tile, width).fetch();
   }
 
+  /// A branch costs as much as twenty instructions here, so each kind of epilogue has a loop of its own.
   template <int kBuffers, int kCount>
   __device__ __forceinline__ void store(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile,
-                                        Way /*way*/) const {
+                                        Way way) const {
     static_assert(kBuffers >= 2 && kCount % 16 == 0);
-    if (output.first_row(tile) >= tile.row_end) return;
-    const int lane = fresh_lane();
-    // These count columns of d.
-    const int round_cols = is_gated_ ? kChunkCols / 2 : kChunkCols;
-    const int first = is_gated_ && !has_halves_ ? tile.col / 2 : tile.col;
-    const int cols = is_gated_ ? min(kCount, n_ / 2 - first) : min(2 * kCount, n_ - first);
+    if (way != Way::transposed && output.first_row(tile) >= tile.row_end) return;
     sm90::wait_for_store_reads<0>();
-    // A round is also named by a bit: its number would become a run-time index, and move the sums to local
-    // memory.
-    unsigned round_bit = 1;
-#pragma unroll 1
-    for (int round = 0, col = 0; col < cols; ++round, col += round_cols, round_bit *= 2) {
-      Floats x[kPacks] = {};
-      select(x, sums, round_bit);
-      if (is_gradient_) {
-        multiply_by_slopes(x, output.buffer(1), lane);
-        if (col + round_cols < cols) fetch_aux(output, tile, 2 * kCount, round + 1);
-      } else {
-        if (has_aux_) store_aux(x, output, tile, 2 * kCount, round, lane);
-        activate(x, cols - col);
-      }
-      const int start = col / kChunkCols * kChunkCols;
-      char* buffer = output.buffer(has_aux_ ? 0 : col / kChunkCols % 2);
-      has_aux_ ? sm90::wait_for_store_reads<0>() : sm90::wait_for_store_reads<1>();
-      __syncwarp();
-      if (is_gated_ && !has_halves_) {
-        write_singly(buffer, col - start, x, lane);
-      } else {
-        write<0, 2>(buffer, col - start, x, lane);
-        if (!is_gated_) write<2, kPacks>(buffer, 0, x, lane);
-      }
-      if (col + round_cols >= min(start + kChunkCols, cols))
-        output.send(buffer, tile, first + start, min(cols - start, kChunkCols));
-    }
+    if (is_gated_) return store_gated(output, sums, tile);
+    is_gradient_ ? store_gradient(output, sums, tile) : store_activated(output, sums, tile, way);
   }
 
  private:
   static constexpr int kPacks = 4;
   static constexpr int kChunkCols = 64;
 
-  /// Between halves, a round takes two packs from each.
-  template <int kCount>
-  __device__ __forceinline__ void select(Floats (&x)[kPacks], const float (&sums)[kCount], unsigned round_bit) const {
-    const auto take = [&](int each, int second_pair) {
-#pragma unroll
-      for (int round = 0; round < ceil_div(kCount, kPacks * kPackSize); ++round) {
-        if ((round_bit >> round & 1) == 0) continue;
-#pragma unroll
-        for (int i = 0; i < kPacks * kPackSize; ++i) {
-          const int sum = round * each + i % 16 + i / 16 * second_pair;
-          if (sum < kCount) asm volatile("mov.b32 %0, %1;" : "=f"(x[i / kPackSize][i % kPackSize]) : "f"(sums[sum]));
-        }
-      }
-    };
-    has_halves_ ? take(16, kCount / 2) : take(32, 16);
-  }
-
-  /// Under a gate the results are the first two packs. Only the first `cols` of them count.
-  __device__ __forceinline__ void activate(Floats (&x)[kPacks], int cols) const {
-    if (is_gated_) {
-      GatePair pairs[2] = {{x[0], x[2]}, {x[1], x[3]}};
-      if (!has_halves_) {
-        pairs[0] = deinterleaved(x[0], x[1]);
-        pairs[1] = deinterleaved(x[2], x[3]);
-      } else if (activates_last_) {
-        pairs[0] = {x[2], x[0]};
-        pairs[1] = {x[3], x[1]};
-      }
-      function_.limit(pairs);
-      x[0] = pairs[0].a, x[1] = pairs[1].a, x[2] = pairs[0].g, x[3] = pairs[1].g;
+  /// A lane's 16 bytes in four rows of each round's part of aux.
+  class AuxCursor {
+   public:
+    template <int kBuffers>
+    __device__ AuxCursor(const Fused& fused, WarpOutput<kBuffers>& output, const Job& tile, int width)
+        : buffer_(output.buffer(1)), step_(4 * fused.aux_.row_stride) {
+      const int lane = fresh_lane();
+      const int halves = fused.has_halves_ ? 1 : 0;  // as a shift
+      const int own = (lane & 7 >> halves) * 8;
+      const int row = output.first_row(tile) + (lane >> 3);
+      const int col = tile.col + own + (fused.has_halves_ && (lane & 4) != 0 ? fused.n_ / 2 : 0);
+      next_ = static_cast<uint16_t*>(fused.aux_.data) + fused.aux_.index(tile.d_batch, row, 0) + col;
+      offset_ = sm90::swizzled_offset(lane >> 3, (lane & 7) * 16);
+      round_cols_ = kChunkCols >> halves;
+      rows_ = tile.row_end - row;
+      cols_ = min(width >> halves, (fused.n_ >> halves) - tile.col) - own;
     }
-    function_.choose([&](const auto& function) {
-      x[0] = function(x[0]).value;
-      x[1] = function(x[1]).value;
-      if (is_gated_ || cols <= kChunkCols / 2) return;
-      x[2] = function(x[2]).value;
-      x[3] = function(x[3]).value;
-    });
-    if (!is_gated_) return;
-    x[0] = x[0] * x[2];
-    x[1] = x[1] * x[3];
+
+    __device__ void skip() {
+      next_ += round_cols_;
+      cols_ -= round_cols_;
+    }
+
+    __device__ __forceinline__ void fetch() {
+      move([](char* place, const uint16_t* source, bool is_there) {
+        if (is_there) sm80::copy_chunk(place, source, 16);
+      });
+      sm80::commit_copies();
+    }
+
+    __device__ __forceinline__ void store() {
+      __syncwarp();
+      move([](const char* place, uint16_t* target, bool is_there) {
+        const uint4 vector = *reinterpret_cast<const uint4*>(place);
+        if (is_there) *reinterpret_cast<uint4*>(target) = vector;
+      });
+    }
+
+   private:
+    template <class Move>
+    __device__ __forceinline__ void move(const Move& one) {
+#pragma unroll
+      for (int i = 0; i < kChunkRows / 4; ++i)  // four rows on, the swizzle differs by 64 bytes
+        one(buffer_ + (offset_ ^ i % 2 * 64) + 4 * i * sm90::kSwizzleBytes, next_ + i * step_, cols_ > 0 && 4 * i < rows_);
+      skip();
+    }
+
+    char* buffer_;
+    int64_t step_;
+    uint16_t* next_;
+    int offset_, round_cols_, rows_, cols_;
+  };
+
+  template <int kBuffers, int kCount>
+  __device__ __forceinline__ void store_activated(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile, Way way) const {
+    const int cols = way == Way::transposed ? 2 * kCount : min(2 * kCount, n_ - tile.col);
+    const int lane = fresh_lane();
+    AuxCursor aux(*this, output, tile, 2 * kCount);
+#pragma unroll 1
+    for (int round = 0; round * kChunkCols < cols; ++round) {
+      Floats x[kPacks];
+      select<32, 16>(x, sums, round);
+      if (has_aux_) [[unlikely]] store_aux(x, aux, output, lane);
+      function_.choose([&](const auto& function) {
+#pragma unroll
+        for (int i = 0; i < kPacks; ++i) {
+          if (kCount % 32 != 0 && i == kPacks / 2 && round == kCount / 32) break;
+          x[i] = function(x[i]).value;
+        }
+      });
+      const Results<kPacks> results = narrowed<kPacks>(x);
+      if (way == Way::transposed) {
+        output.send_transposed(tile, round, cols / 16 - kPacks * round, [&](uint32_t (&words)[4], int i) {
+          for (int w = 0; w < 4; ++w) words[w] = results.packs[i].words[w];
+          return true;
+        });
+      } else {
+        send(results, output, tile, round, cols, lane);
+      }
+    }
   }
 
-  __device__ __forceinline__ void multiply_by_slopes(Floats (&x)[kPacks], const char* buffer, int lane) const {
-    Pack<2> saved[kPacks];
-    sm80::wait_for_copies<0>();
-    __syncwarp();
+  template <int kBuffers, int kCount>
+  __device__ __forceinline__ void store_gradient(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile) const {
+    const int cols = min(2 * kCount, n_ - tile.col);
+    const int lane = fresh_lane();
+    AuxCursor aux(*this, output, tile, 2 * kCount);
+    aux.skip();  // what prepare() has fetched
+#pragma unroll 1
+    for (int round = 0; round * kChunkCols < cols; ++round) {
+      Pack<2> saved[kPacks];
+      sm80::wait_for_copies<0>();
+      __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) sm90::load_four_matrices<false>(saved[i].words, buffer + place_of(16 * i, lane));
-    __syncwarp();  // the next round's arrive there
-    Floats pre[kPacks];
+      for (int i = 0; i < kPacks; ++i)
+        sm90::load_four_matrices<false>(saved[i].words, output.buffer(1) + place_of(16 * i, lane));
+      __syncwarp();
+      aux.fetch();
+      Floats x[kPacks];
+      by_dtype([&]<DType kDType>() {
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) pre[i] = widen(saved[i], dtype_);
-    function_.choose([&](const auto& function) {
+        for (int i = 0; i < kPacks; ++i) x[i] = widen_as<kDType>(saved[i]);
+      });
+      function_.choose([&](const auto& function) {
 #pragma unroll
-      for (int i = 0; i < kPacks; ++i) x[i] = function(pre[i]).slope * x[i];
+        for (Floats& each : x) each = function(each).slope;
+      });
+      with_round<32, 16>(sums, round, [&](int i, float sum) {
+        asm volatile("mul.f32 %0, %0, %1;" : "+f"(x[i / kPackSize][i % kPackSize]) : "f"(sum));
+      });
+      send(narrowed<kPacks>(x), output, tile, round, cols, lane);
+    }
+  }
+
+  template <int kBuffers, int kCount>
+  __device__ __forceinline__ void store_gated(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile) const {
+    const int first = has_halves_ ? tile.col : tile.col / 2;
+    const int cols = min(kCount, n_ / 2 - first);
+    const int lane = fresh_lane();
+    AuxCursor aux(*this, output, tile, 2 * kCount);
+#pragma unroll 1
+    for (int round = 0; round * kChunkCols / 2 < cols; ++round) {
+      Floats x[kPacks];
+      has_halves_ ? select<16, kCount / 2>(x, sums, round) : select<32, 16>(x, sums, round);
+      GatePair pairs[2] = {{x[0], x[2]}, {x[1], x[3]}};
+      if (!is_simple_gate_) [[unlikely]] {
+        if (has_aux_) store_aux(x, aux, output, lane);
+        for (const int i : {0, 1}) {
+          if (!has_halves_) pairs[i] = deinterleaved(x[2 * i], x[2 * i + 1]);
+          if (activates_last_) pairs[i] = {x[i + 2], x[i]};
+        }
+        function_.limit(pairs);
+      }
+      function_.choose([&](const auto& function) {
+        for (const int i : {0, 1}) x[i] = function(pairs[i].a).value * pairs[i].g;
+      });
+      const Results<2> results = narrowed<2>(x);
+      char* buffer = free_buffer(output, round / 2);
+      const int col = round % 2 * kChunkCols / 2;
+      has_halves_ ? write(buffer, col, results, lane) : write_singly(buffer, col, results, lane);
+      const int start = round / 2 * kChunkCols;
+      if (col > 0 || start + kChunkCols / 2 >= cols) output.send(buffer, tile, first + start, min(cols - start, kChunkCols));
+    }
+  }
+
+  /// Calls `use(i, sum)` for a round's 32 sums. Rounds start kStep sums apart, and their second 16 lie kSecond
+  /// after their first. `use` has to be volatile, or the round would become a run-time index, and move the sums to
+  /// local memory.
+  template <int kStep, int kSecond, int kRound = 0, int kCount, class Use>
+  __device__ __forceinline__ static void with_round(const float (&sums)[kCount], int round, const Use& use) {
+    if constexpr (kRound + 1 < ceil_div(kCount, 32)) {
+      if (round > kRound) return with_round<kStep, kSecond, kRound + 1>(sums, round, use);
+    }
+#pragma unroll
+    for (int i = 0; i < 32; ++i) use(i, sums[(kRound * kStep + i % 16 + i / 16 * kSecond) % kCount]);
+    asm volatile("// round %0" ::"n"(kRound));
+  }
+
+  template <int kStep, int kSecond, int kCount>
+  __device__ __forceinline__ static void select(Floats (&x)[kPacks], const float (&sums)[kCount], int round) {
+    with_round<kStep, kSecond>(sums, round, [&](int i, float sum) {
+      asm volatile("mov.b32 %0, %1;" : "=f"(x[i / kPackSize][i % kPackSize]) : "f"(sum));
     });
+  }
+
+  template <class Action>
+  __device__ __forceinline__ void by_dtype(const Action& action) const {
+    is_f16_ ? action.template operator()<DType::f16>() : action.template operator()<DType::bf16>();
+  }
+
+  template <int kSize>
+  struct Results {
+    Pack<2> packs[kSize];
+  };
+
+  template <int kSize>
+  [[nodiscard]] __device__ __forceinline__ Results<kSize> narrowed(const Floats (&x)[kPacks]) const {
+    Results<kSize> results;
+    by_dtype([&]<DType kDType>() {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) results.packs[i] = narrow_as<kDType, 2>(x[i]);
+    });
+    return results;
   }
 
   /// What a lane names to move a pack as four matrices.
   __device__ static int place_of(int col, int lane) {
-    return sm90::swizzled_offset(lane % 16, 2 * col + lane / 16 * 16);
+    return sm90::swizzled_offset(lane & 15, 2 * col + (lane & 16));
   }
 
-  template <int kFirst, int kEnd>
-  __device__ __forceinline__ void write(char* buffer, int col, const Floats (&x)[kPacks], int lane) const {
+  template <int kSize>
+  __device__ __forceinline__ static void write(char* buffer, int col, const Results<kSize>& results, int lane) {
 #pragma unroll
-    for (int i = kFirst; i < kEnd; ++i)
-      sm90::store_four_matrices(buffer + place_of(col + 16 * i, lane), narrow<2>(x[i], dtype_).words);
+    for (int i = 0; i < kSize; ++i) sm90::store_four_matrices(buffer + place_of(col + 16 * i, lane), results.packs[i].words);
   }
 
   /// An interleaved gate leaves a lane one result of every four columns.
-  __device__ __forceinline__ void write_singly(char* buffer, int col, const Floats (&x)[kPacks], int lane) const {
-    const Pack<2> packs[2] = {narrow<2>(x[0], dtype_), narrow<2>(x[1], dtype_)};
+  __device__ __forceinline__ static void write_singly(char* buffer, int col, const Results<2>& results, int lane) {
 #pragma unroll
     for (int i = 0; i < 2 * kPackSize; ++i) {
-      const int offset = sm90::swizzled_offset(lane / 4 + i % 2 * 8, 2 * (col + i / 2 * 4 + lane % 4));
-      *reinterpret_cast<uint16_t*>(buffer + offset) = packs[i / kPackSize].words[i % kPackSize / 2] >> i % 2 * 16;
+      const int offset = sm90::swizzled_offset((lane >> 2 & 7) + i % 2 * 8, 2 * (col + i / 2 * 4 + (lane & 3)));
+      *reinterpret_cast<uint16_t*>(buffer + offset) = results.packs[i / kPackSize].words[i % kPackSize / 2] >> i % 2 * 16;
     }
   }
 
-  /// Calls `move(place in the buffer, place in aux)` for this lane's 16 bytes of four rows of a round.
-  template <int kBuffers, class Move>
-  __device__ __forceinline__ void for_aux(WarpOutput<kBuffers>& output, const Job& tile, int width, int round,
-                                          const Move& move) const {
-    const int lane = fresh_lane();
-    const int halves = has_halves_ ? 1 : 0;  // as a shift
-    const int in_tile = round * (kChunkCols >> halves) + lane % (8 >> halves) * 8;
-    if (in_tile >= min(width >> halves, (n_ >> halves) - tile.col)) return;
-    const int row = output.first_row(tile) + lane / 8;
-    const int col = tile.col + in_tile + (has_halves_ && lane % 8 >= 4 ? n_ / 2 : 0);
-    uint16_t* start = static_cast<uint16_t*>(aux_.data) + aux_.index(tile.d_batch, row, 0) + col;
-#pragma unroll
-    for (int i = 0; i < kChunkRows; i += 4) {
-      if (row + i < tile.row_end)
-        move(output.buffer(1) + sm90::swizzled_offset(lane / 8 + i, lane % 8 * 16), start + i * aux_.row_stride);
-    }
-  }
-
+  /// The buffer for one of the tile's chunks of d, once the copy engine has left it.
   template <int kBuffers>
-  __device__ __forceinline__ void fetch_aux(WarpOutput<kBuffers>& output, const Job& tile, int width, int round) const {
-    for_aux(output, tile, width, round, [](char* place, const uint16_t* source) { sm80::copy_chunk(place, source, 16); });
-    sm80::commit_copies();
-  }
-
-  template <int kBuffers>
-  __device__ __forceinline__ void store_aux(const Floats (&x)[kPacks], WarpOutput<kBuffers>& output, const Job& tile,
-                                            int width, int round, int lane) const {
-    write<0, kPacks>(output.buffer(1), 0, x, lane);
+  __device__ __forceinline__ char* free_buffer(WarpOutput<kBuffers>& output, int chunk) const {
+    sm90::wait_for_store_reads<1>();
+    if (has_aux_) sm90::wait_for_store_reads<0>();
     __syncwarp();
-    for_aux(output, tile, width, round, [](const char* place, uint16_t* target) {
-      *reinterpret_cast<uint4*>(target) = *reinterpret_cast<const uint4*>(place);
-    });
+    return output.buffer(has_aux_ ? 0 : chunk & 1);
+  }
+
+  template <int kBuffers>
+  __device__ __forceinline__ void send(const Results<kPacks>& results, WarpOutput<kBuffers>& output, const Job& tile, int round, int cols, int lane) const {
+    char* buffer = free_buffer(output, round);
+    write(buffer, 0, results, lane);
+    output.send(buffer, tile, tile.col + round * kChunkCols, min(cols - round * kChunkCols, kChunkCols));
+  }
+
+  template <int kBuffers>
+  __device__ __forceinline__ void store_aux(const Floats (&x)[kPacks], AuxCursor& aux, WarpOutput<kBuffers>& output, int lane) const {
+    write(output.buffer(1), 0, narrowed<kPacks>(x), lane);
+    aux.store();
   }
 
   int n_;
-  DType dtype_;
-  bool has_aux_, is_gradient_, is_gated_, has_halves_, activates_last_;
+  bool is_f16_, has_aux_, is_gradient_, is_gated_, has_halves_, activates_last_;
+  bool is_simple_gate_;  ///< the first half is activated as it is, and nothing is saved
   ActivationFunction function_;
   Stack aux_;
 };

@@ -52,13 +52,13 @@ struct Plain {
     int step = 0;
 #pragma unroll 1
     do {
+      const Descriptors tiles = feed.descriptors();
       feed.wait();
       sm90::wgmma_fence();
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
-        sm90::wgmma<kDType, kMajorA, kMajorB>(
-            sums, feed.tiles().a.template descriptor<kMajorA>(feed.warp / 4, slice),
-            feed.tiles().b.template descriptor<kMajorB>(0, slice), slice > 0 || step > 0);
+        sm90::wgmma<kDType, kMajorA, kMajorB>(sums, sm90::moved(tiles.a, slice_offset(kMajorA, slice)),
+                                              sm90::moved(tiles.b, slice_offset(kMajorB, slice)), slice > 0 || step > 0);
       }
       sm90::wgmma_commit();
       sm90::wgmma_wait<1>();  // this step stays in flight; the one before has read its stage
@@ -97,8 +97,8 @@ struct Promoted {
   static constexpr bool kMayScaleLast = kMethod == Method::block_scales;
   static constexpr bool kPerColumn = kMethod != Method::block_scales;
   static constexpr int kRuns = kMethod == Method::short_runs ? kStepBytes / kShortRun : 1;
-  /// Two sets of 256 columns do not fit in the registers, so such a tile's halves take turns.
-  static constexpr int kPartN = kWidth == 256 ? 128 : kWidth;
+  /// Two sets of over 192 columns do not fit in the registers, so such a tile's halves take turns.
+  static constexpr int kPartN = kWidth > 192 ? kWidth / 2 : kWidth;
   /// Whether there are registers for a second set of partial sums.
   static constexpr bool kOverlaps = kMethod == Method::block_scales && kWidth <= 128;
   using TileB = Tile<kWidth>;
@@ -131,11 +131,11 @@ struct Promoted {
   template <DType kTypeA, DType kTypeB>
   __device__ __forceinline__ static void loop(Sums& sums, int row, int steps, Feed<Promoted>& feed) {
     float partial[kPartN / 2];
-    Descriptors tiles = descriptors(feed);
+    Descriptors tiles = feed.descriptors();
     // Only the usual dtypes are worth the code of an unrolled loop.
     constexpr bool kIsUsual =
         kTypeA == DType::e4m3 && kTypeB == DType::e4m3 && kMethod == Method::block_scales;
-#pragma unroll(kIsUsual ? 4 : 1)
+#pragma unroll(kIsUsual ? 2 : 1)
     for (int step = 0; step < steps; ++step) {
       const Scales& scales = feed.scales();
       const int stage = feed.ring.stage;
@@ -146,7 +146,7 @@ struct Promoted {
         float block_scales[block_scales_per_tile(kWidth)];
 #pragma unroll
         for (int col = 0; col < kWidth; col += kPartN) {
-          start_run<kTypeA, kTypeB>(partial, tiles, run, col);
+          start_run<kTypeA, kTypeB>(partial, tiles, run, col, feed);
           if (col == 0) {
             row_scales[0] = scales.a[run][row];
             row_scales[1] = scales.a[run][row + 8];
@@ -156,7 +156,7 @@ struct Promoted {
           const bool ends_step = run + 1 == kRuns && col + kPartN == kWidth;
           if (ends_step) {
             feed.ring.advance();
-            tiles = descriptors(feed);
+            tiles = feed.descriptors();
             is_next_full = feed.is_full();
           }
           sm90::wgmma_wait<0>();
@@ -165,8 +165,7 @@ struct Promoted {
             add_by_column(sums + col / 2, partial, row_scales, scales.b[run] + col);
           } else {
             if (ends_step) feed.release(stage);
-            add_by_block(sums + col / 2, partial, row_scales,
-                         block_scales + col / block_scale_columns(kWidth));
+            add_by_block(sums, col, partial, row_scales, block_scales);
           }
           sm90::pin(sums);  // or the compiler puts the additions off, and runs out of registers
         }
@@ -182,7 +181,7 @@ struct Promoted {
   __device__ __forceinline__ static void overlapped_loop(Sums& sums, int row, int steps,
                                                          Feed<Promoted>& feed) {
     Sums even, odd;
-    start_run<kTypeA, kTypeB>(even, descriptors(feed), 0, 0);
+    start_run<kTypeA, kTypeB>(even, feed.descriptors(), 0, 0, feed);
 #pragma unroll 1
     for (; steps > 2; steps -= 2) {
       add_step<kTypeA, kTypeB, true>(sums, even, odd, row, feed);
@@ -201,12 +200,12 @@ struct Promoted {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, feed.ring.advance()) {
       feed.wait();
-      const Descriptors tiles = descriptors(feed);
+      const Descriptors tiles = feed.descriptors();
       const Scales& scales = feed.scales();
-      start_run<kTypeA, kTypeB>(partial[0], tiles, 0, 0);
+      start_run<kTypeA, kTypeB>(partial[0], tiles, 0, 0, feed);
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        if (run + 1 < kRuns) start_run<kTypeA, kTypeB>(partial[(run + 1) % 2], tiles, run + 1, 0);
+        if (run + 1 < kRuns) start_run<kTypeA, kTypeB>(partial[(run + 1) % 2], tiles, run + 1, 0, feed);
         const float row_scales[2] = {scales.a[run][row], scales.a[run][row + 8]};
         run + 1 < kRuns ? sm90::wgmma_wait<1>() : sm90::wgmma_wait<0>();
         sm90::pin(partial[run % 2]);
@@ -230,45 +229,39 @@ struct Promoted {
     feed.ring.advance();
     if constexpr (kStartsNext) {
       feed.wait();
-      start_run<kTypeA, kTypeB>(next, descriptors(feed), 0, 0);
+      start_run<kTypeA, kTypeB>(next, feed.descriptors(), 0, 0, feed);
     }
     sm90::wgmma_wait<kStartsNext ? 1 : 0>();
     sm90::pin(partial);
     feed.release(stage);
-    add_by_block(sums, partial, row_scales, block_scales);
+    add_by_block(sums, 0, partial, row_scales, block_scales);
     sm90::pin(sums);
-  }
-
-  struct Descriptors {
-    uint64_t a, b;
-  };
-
-  __device__ static Descriptors descriptors(const Feed<Promoted>& feed) {
-    return {feed.tiles().a.descriptor(feed.warp / 4, 0), feed.tiles().b.descriptor(0, 0)};
   }
 
   template <DType kTypeA, DType kTypeB>
   __device__ __forceinline__ static void start_run(float (&partial)[kPartN / 2], Descriptors tiles, int run,
-                                                   int col) {
+                                                   int col, const Feed<Promoted>& feed) {
     constexpr int kRunSlices = kSlices / kRuns;
+    if (kRuns == 1) feed.begin_turn();
     sm90::pin(partial);
     sm90::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kRunSlices; ++i) {
-      const int byte = (run * kRunSlices + i) * kStepBytes / kSlices;
+      const int byte = slice_offset(Major::k, run * kRunSlices + i);
       sm90::wgmma<kTypeA, Major::k, Major::k, kTypeB>(partial, sm90::moved(tiles.a, byte),
                                                       sm90::moved(tiles.b, col * kStepBytes + byte), i);
     }
     sm90::wgmma_commit();
+    if (kRuns == 1) feed.end_turn();
   }
 
-  __device__ __forceinline__ static void add_by_block(float* sums, const float (&partial)[kPartN / 2],
+  __device__ __forceinline__ static void add_by_block(Sums& sums, int col, const float (&partial)[kPartN / 2],
                                                       const float (&row_scales)[2],
                                                       const float* block_scales) {
 #pragma unroll
     for (int i = 0; i < kPartN / 2; ++i)
-      sums[i] = fmaf(row_scales[i / 2 % 2] * block_scales[2 * i / block_scale_columns(kWidth)], partial[i],
-                     sums[i]);
+      sums[col / 2 + i] = fmaf(row_scales[i / 2 % 2] * block_scales[(col + i / 4 * 8) / block_scale_columns(kWidth)], partial[i],
+                     sums[col / 2 + i]);
   }
 
   __device__ __forceinline__ static void add_by_column(float* sums, const float (&partial)[kPartN / 2],
@@ -327,7 +320,7 @@ struct Prenorm {
 #pragma unroll
       for (int slice = 0; slice < 2 * kSlices; ++slice)
         sm90::wgmma<DType::f32, Major::k>(
-            sums, a[slice], feed.tiles().b.halves[slice / kSlices].descriptor(0, slice % kSlices),
+            sums, a[slice], sm90::moved(feed.descriptors().b, slice / kSlices * kTileN * kStepBytes + slice_offset(Major::k, slice % kSlices)),
             slice > 0 || step > 0);
       sm90::wgmma_commit();
       sm90::wgmma_wait<0>();

@@ -14,6 +14,9 @@ namespace karat::kernels::pipeline {
 
 inline constexpr int kChunkRows = 16;
 inline constexpr int kChunkBytes = kChunkRows * sm90::kSwizzleBytes;
+/// The first of two named barriers, one for each consumer warpgroup.
+inline constexpr int kStoreBarriers = 1;
+inline constexpr int kTurnBarriers = 3;
 
 /// sm90::store_four_matrices, but a lane names a column of its matrix.
 __device__ inline void store_four_transposed(void* column, const uint32_t (&words)[4]) {
@@ -30,7 +33,7 @@ struct Output {
   };
 
   int m, n;        ///< as the schedule sees them
-  int plain_cols;  ///< tiles that end by this column go by TMA as they are
+  int plain_cols;  ///< tiles that end by this column need no general loop
   DType dtype;
   bool has_addend;
   int tma_cols;  ///< chunks that start before this column may go by TMA
@@ -70,7 +73,8 @@ struct Output {
     d_map = sm90::make_tensor_map(view, {1, kChunkRows, cols});
     // TMA moves 16 bytes at a time, so it gets a row's last chunk only if the row ends on such a boundary.
     output.tma_cols = plan.product.n * size % 16 == 0 ? output.n : output.n - cols + 1;
-    if (!output.has_addend && gaps.mid == 0) output.plain_cols = output.tma_cols;
+    const bool adds_directly = c.has_vectors && c.stack.dtype == DType::f32;
+    if ((!output.has_addend || adds_directly) && gaps.mid == 0) output.plain_cols = output.tma_cols;
     return output;
   }
 
@@ -90,7 +94,7 @@ class WarpOutput {
   __device__ void prefetch_addend(const Job& job, int tile_n) const {
     const Stack& c = output_.c.stack;
     const int row = job.row + warp_ * kChunkRows + lane() / 2;
-    if (!output_.has_addend) return;
+    if (!output_.has_addend) [[likely]] return;
     if (!output_.c.has_vectors || row >= job.row_end) return;
     const int size = element_bytes();
     const char* start = static_cast<const char*>(c.data) + c.index(job.d_batch, row, job.col) * size;
@@ -99,10 +103,12 @@ class WarpOutput {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(start + byte));
   }
 
-  /// Whether TMA takes all of the warp's part of a tile as it is, which is the common case.
+  /// Whether TMA takes all of the warp's part of a tile, and any c is f32 and lies wholly within the tile.
   [[nodiscard]] __device__ bool is_plain(const Job& job, int tile_n) const {
     // TMA leaves out what lies beyond d.
     const int rows = job.row_end - job.row - warp_ * kChunkRows;
+    if (output_.has_addend) [[unlikely]]
+      return rows >= kChunkRows && job.col + tile_n <= output_.plain_cols;
     return rows >= (job.row_end == output_.m ? 1 : kChunkRows) &&
            min(job.col + tile_n, output_.n) <= output_.plain_cols;
   }
@@ -110,8 +116,10 @@ class WarpOutput {
   /// `store` for such a tile. The tensor cores wait meanwhile, so this has no loops and few branches.
   template <int kCount>
   __device__ __forceinline__ void store_plain(float (&sums)[kCount], const Job& job) {
-    if (output_.dtype == DType::bf16) return store_plain_as<DType::bf16>(sums, job);
+    if (output_.dtype == DType::bf16) [[likely]]
+      return store_plain_as<DType::bf16>(sums, job);
     if (output_.dtype == DType::f16) return store_plain_as<DType::f16>(sums, job);
+    if (output_.has_addend) add_directly(sums, job);
     store_plain_as<DType::f32>(sums, job);
   }
 
@@ -120,6 +128,30 @@ class WarpOutput {
   __device__ __forceinline__ void store_transposed(float (&sums)[kCount], const Job& job) {
     if (output_.dtype == DType::bf16) return store_transposed_as<DType::bf16>(sums, job);
     store_transposed_as<DType::f16>(sums, job);
+  }
+
+  /// One round of that, for 64 of the tile's columns: it fills a buffer of each warp, which then stores its own.
+  /// `narrow(words, i)` gives the results of the i-th 16 columns, or returns false. The first `chunks` are stored.
+  template <class Narrow>
+  __device__ __forceinline__ void send_transposed(const Job& job, int round, int chunks, const Narrow& narrow) const {
+    const int own = warp_ % 4;
+    const auto sync = [&] { sm90::sync_named(kStoreBarriers + warp_ / 4, sm90::kWarpgroupSize); };
+    char* own_buffer = buffer(round % kBuffers);
+    char* place = own_buffer - own * kBuffers * kChunkBytes +
+                  sm90::swizzled_offset(lane() / 16 * 8 + lane() % 8, own * 32 + lane() / 8 % 2 * 16);
+    if (round == 0) sm90::wait_for_store_reads<0>();
+    if (round >= kBuffers) sm90::wait_for_store_reads<kBuffers - 1>();
+    if (round == 0 || round >= kBuffers) sync();
+#pragma unroll
+    for (int chunk = 0; chunk < 4; ++chunk) {
+      uint32_t words[4];
+      if (narrow(words, chunk)) store_four_transposed(place + chunk * kBuffers * kChunkBytes, words);
+    }
+    sm90::fence_for_async_reads();
+    sync();
+    if (own < chunks && sm90::is_elected())
+      sm90::store_box(own_buffer, d_map_, {job.d_batch, job.col + (4 * round + own) * kChunkRows, job.row + warp_ / 4 * 64});
+    sm90::commit_stores();
   }
 
   template <int kCount>
@@ -168,7 +200,7 @@ class WarpOutput {
     const int rows = min(job.row_end - row, kChunkRows);
     sm90::fence_for_async_reads();
     __syncwarp();
-    if (output_.tma_cols == 0 || cols < 64 || (rows < kChunkRows && job.row_end != output_.m)) {
+    if (output_.tma_cols == 0 || cols < 64 || (rows < kChunkRows && job.row_end != output_.m)) [[unlikely]] {
       copy_vectors<false>(output_.d.stack, {job.d_batch, row, col, rows, cols}, buffer);
     } else if (sm90::is_elected()) {
       sm90::store_box(buffer, d_map_, {job.d_batch, row, col});
@@ -215,32 +247,28 @@ class WarpOutput {
     }
   }
 
-  /// A round fills one buffer of each warp, which then stores its own.
   template <DType kDType, int kCount>
   __device__ __forceinline__ void store_transposed_as(float (&sums)[kCount], const Job& job) const {
-    const int own = warp_ % 4;
-    const auto sync = [&] { sm90::sync_named(1 + warp_ / 4, sm90::kWarpgroupSize); };
-    char* place = buffers_ - own * kBuffers * kChunkBytes +
-                  sm90::swizzled_offset(lane() / 16 * 8 + lane() % 8, own * 32 + lane() / 8 % 2 * 16);
-    sm90::wait_for_store_reads<0>();
 #pragma unroll
-    for (int round = 0; round < ceil_div(2 * kCount, 64); ++round) {
-      const int chunks = min(2 * kCount / kChunkRows - 4 * round, 4);
-      if (round >= kBuffers) sm90::wait_for_store_reads<kBuffers - 1>();
-      if (round == 0 || round >= kBuffers) sync();
+    for (int first = 0; first < kCount; first += 32) {
+      send_transposed(job, first / 32, (kCount - first) / 8, [&](uint32_t (&words)[4], int i) {
+        if (first + 8 * i < kCount) narrow_16_columns<kDType>(words, sums + first + 8 * i);
+        return first + 8 * i < kCount;
+      });
+    }
+  }
+
+  /// Four lanes' sums are a whole sector of an f32 c, and all the loads are in flight together.
+  template <int kCount>
+  __device__ __forceinline__ void add_directly(float (&sums)[kCount], const Job& job) const {
+    const Stack& c = output_.c.stack;
+    const float* upper = static_cast<const float*>(c.data) + c.index(job.d_batch, first_row(job) + lane() / 4, 0) + job.col + lane() % 4 * 2;
+    const float* rows[2] = {upper, upper + 8 * c.row_stride};
 #pragma unroll
-      for (int chunk = 0; chunk < chunks; ++chunk) {
-        uint32_t words[4];
-        narrow_16_columns<kDType>(words, sums + (4 * round + chunk) * 8);
-        store_four_transposed(place + (chunk * kBuffers + round % kBuffers) * kChunkBytes, words);
-      }
-      sm90::fence_for_async_reads();
-      sync();
-      if (own < chunks && sm90::is_elected()) {
-        sm90::store_box(buffers_ + round % kBuffers * kChunkBytes, d_map_,
-                        {job.d_batch, job.col + (4 * round + own) * kChunkRows, job.row + warp_ / 4 * 64});
-      }
-      sm90::commit_stores();
+    for (int i = 0; i < kCount; i += 2) {
+      const float2 addend = *reinterpret_cast<const float2*>(rows[i / 2 % 2] + i / 4 * 8);
+      sums[i] = fmaf(output_.beta, addend.x, sums[i]);
+      sums[i + 1] = fmaf(output_.beta, addend.y, sums[i + 1]);
     }
   }
 

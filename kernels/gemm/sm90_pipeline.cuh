@@ -7,8 +7,8 @@
 // The `Multiplier` (sm90_multipliers.cuh) says what a stage holds and what the consumers do with it. The
 // `Ending` stores their sums: as they are, or through an activation (sm90_fused.cu).
 //
-// In a cluster of two, the blocks sit one above the other; each loads half of their common tile of B for
-// both. A stage's `full` barrier waits for the producers and the stage's bytes. Its `empty` barrier waits for
+// In a cluster of two or four, partners each load half of their common tile of A or B for both.
+// A stage's `full` barrier waits for the producers and the stage's bytes. Its `empty` barrier waits for
 // the consumers of the whole cluster, since a load overwrites the stage in both blocks. The ring runs on
 // across jobs, so the next tile loads during the epilogue. A job reaches the consumers through shared memory
 // with its first stage, and a job without steps ends them. The first job is found while the barriers are set
@@ -31,11 +31,44 @@ inline constexpr int kPipelineThreads = 3 * sm90::kWarpgroupSize;
 /// Which of WarpOutput's functions stores a warp's part of a tile.
 enum class Way : int { plain, transposed, general };
 
+/// The first lines of each of an operand's rows. Memory would idle until the first jobs are found, so the blocks
+/// together bring these into L2 meanwhile.
+struct Head {
+  static constexpr int kLinesPerBlock = 6 * kWarpSize;
+
+  const char* first = nullptr;
+  uint32_t pitch = 0;
+  uint32_t rows = 0;
+  uint32_t row_bytes = 0;
+  uint32_t shift = 0;  ///< a row has 2^shift lines here
+
+  /// At most `lines` of them.
+  static Head of(const Operand& operand, int64_t lines, int line_shift) {
+    const Stack& values = operand.values;
+    const int size = size_of(values.dtype);
+    const int64_t rows = operand.is_k_major ? values.rows : values.cols;
+    const int64_t row_bytes = (operand.is_k_major ? values.cols : values.rows) * size;
+    const int64_t pitch = (operand.is_k_major ? values.row_stride : values.col_stride) * size;
+    if (operand.is_staged || rows > lines || std::max(pitch, row_bytes) > INT_MAX) return {};
+    const auto each = static_cast<uint64_t>(std::min(lines / rows, 2 * ceil_div<int64_t>(row_bytes, 1 << line_shift) - 1));
+    return {static_cast<const char*>(values.data), static_cast<uint32_t>(pitch), static_cast<uint32_t>(rows),
+            static_cast<uint32_t>(row_bytes), static_cast<uint32_t>(std::bit_width(each) - 1)};
+  }
+
+  __device__ void prefetch(uint32_t line, int line_shift) const {
+    const uint32_t row = line >> shift;
+    const uint32_t byte = (line - (row << shift)) << line_shift;
+    if (row < rows && byte < row_bytes) sm80::prefetch_address(first + uint64_t{row} * pitch + byte);
+  }
+};
+
 /// A small product waits for each line of its arguments that it touches, so what all need comes first.
 struct Problem {
+  Head heads[2];
+  int line_shift;
   Schedule schedule;
   Input a, b;
-  bool has_usual_loads;  ///< k-major, without a partner, and from one batch
+  bool has_usual_loads;  ///< k-major, and without a partner
   bool scales_last;
   bool has_column_scales;  ///< among those
   bool loads_scales;
@@ -62,7 +95,8 @@ struct Stored {
   template <int kBuffers, int kCount>
   __device__ __forceinline__ void store(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile,
                                         Way way) const {
-    if (way == Way::plain) return output.store_plain(sums, tile);
+    if (way == Way::plain) [[likely]]
+      return output.store_plain(sums, tile);
     way == Way::transposed ? output.store_transposed(sums, tile) : output.store(sums, tile);
   }
 };
@@ -107,7 +141,6 @@ struct Shared {
   char output[kOutputBytes];
   Scales scales[kStages];
   Job jobs[kJobs];
-  bool is_last[kJobs];
   sm90::Barrier full[kStages];
   sm90::Barrier empty[kStages];
   ClusterSum cluster_sum;
@@ -127,15 +160,29 @@ struct Place {
   }
 };
 
+/// The shuffle tells the compiler that the value is the same across the warp, so descriptors stay uniform.
+__device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+struct Descriptors {
+  uint64_t a, b;
+};
+
 /// A consumer warp's place in the ring.
 template <class Multiplier>
 struct Feed {
   Shared<Multiplier>& shared;
   int warp;
-  int partner;  ///< the other block that loads this block's stages, if this lane tells it; else -1
-  bool arrives;
+  int partner;  ///< a block that loads part of this block's stages, which this lane tells; else -1
+  bool takes_turns = false;  ///< in this job, where both warpgroups have rows
   sm90::RingPosition<Shared<Multiplier>::kStages> ring;
+  uint64_t first_a = sm90::tile_descriptor(uniform(sm90::shared_address(&shared.stages[0].a) + warp / 4 * kBytesPer64), kBytesPer64);
+  uint64_t first_b = sm90::tile_descriptor(uniform(sm90::shared_address(&shared.stages[0].b)), kBytesPer64);
 
+  /// Of the warpgroup's rows of this stage.
+  [[nodiscard]] __device__ Descriptors descriptors() const {
+    const int bytes = ring.stage * static_cast<int>(sizeof shared.stages[0]);
+    return {sm90::moved(first_a, bytes), sm90::moved(first_b, bytes)};
+  }
   __device__ void wait() const { shared.full[ring.stage].wait(ring.parity); }
   [[nodiscard]] __device__ bool is_full() const { return shared.full[ring.stage].test(ring.parity); }
   [[nodiscard]] __device__ const auto& tiles() const { return shared.stages[ring.stage]; }
@@ -143,8 +190,16 @@ struct Feed {
   /// Every lane arrives in its own block, as racecheck does not see that one speaks for the others' reads of
   /// jobs and scales.
   __device__ void release(int stage) const {
-    if (arrives) shared.empty[stage].arrive();
+    shared.empty[stage].arrive();
     if (partner >= 0) shared.empty[stage].arrive_in_block(partner);
+  }
+  /// Around a batch of wgmmas whose results the warpgroup then waits for. Left alone, the two warpgroups'
+  /// batches interleave and end together, so that neither multiplies while the other adds.
+  __device__ void begin_turn() const {
+    if (takes_turns) sm90::sync_named(kTurnBarriers + warp / 4, 2 * sm90::kWarpgroupSize);
+  }
+  __device__ void end_turn() const {
+    if (takes_turns) sm90::arrive_named(kTurnBarriers + 1 - warp / 4, 2 * sm90::kWarpgroupSize);
   }
   /// For a warpgroup without rows, whose wgmmas would only slow the other's.
   __device__ void skip(int steps) {
@@ -169,7 +224,7 @@ struct Jobs {
     const auto [cluster, rank] = Place::here();
     index = cluster;
     panels = schedule.slab_panels;
-    if (schedule.is_single()) {
+    if (schedule.is_single()) [[likely]] {
       index += schedule.clusters;
       return schedule.job<true>(cluster, rank, panels);
     }
@@ -197,9 +252,10 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
   if (job.steps == 0) return;  // and so does a partner
   wait_for_previous_kernel();
   do {
-    // A cluster's lower block may have no rows. It loads the first ones, since those are there.
+    // A partner may have no rows or no columns. It loads the first ones, since those are there.
+    const int first_col = job.col < problem.output.n ? job.col : 0;
     const int first_row = job.row < job.row_end ? job.row : 0;
-    const auto load_steps = [&](Share a, Share b, bool spans_batches) {
+    const auto load_steps = [&](Share a, Share b) {
       constexpr int kBRowBytes = sizeof(typename Multiplier::TileB) / Multiplier::kTileN;
       STAMP(2);
 #pragma unroll 1
@@ -208,38 +264,41 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
         sm90::Barrier& full = shared.full[ring.stage];
         wait_for_room();
         full.arrive_expecting(a.rows * kStepBytes + b.rows * kBRowBytes);
-        stage.b.load(problem.b, job, job.col, full, b);
+        stage.b.load(problem.b, job, first_col, full, b);
         stage.a.load(problem.a, job, first_row, full, a);
-        spans_batches ? schedule.advance(job) : void(job.term += schedule.step_terms);
+        schedule.advance(job);
       }
     };
-    const auto share_of_a = [&](bool is_k_major) {
-      return problem.a.share_of(problem.a_maps, is_k_major, job.row_end - job.row);
+    const auto share_of_a = [&](bool is_k_major, Partners partners) {
+      return problem.a.share_of(problem.a_maps, is_k_major, job.row_end - job.row, partners);
     };
-    const auto share_of_b = [&](bool is_k_major, bool has_partner) {
+    const auto share_of_b = [&](bool is_k_major, Partners partners) {
       const bool is_paired = kMayPair && schedule.pairs_halves;
-      Share b = problem.b.share_of(problem.b_maps, is_k_major, is_paired ? Multiplier::kTileN : problem.output.n - job.col, has_partner, rank);
+      Share b = problem.b.share_of(problem.b_maps, is_k_major, is_paired ? Multiplier::kTileN : problem.output.n - job.col, partners);
       b.is_paired = is_paired;
       b.skip = kMayPair ? problem.b.skip : 0;
       return b;
     };
     // This one thread's pace limits a narrow tile, so the usual case gets a loop without choices.
-    if (problem.has_usual_loads) {
-      load_steps(share_of_a(true), share_of_b(true, false), false);
+    if (problem.has_usual_loads) [[likely]] {
+      load_steps(share_of_a(true, {}), share_of_b(true, {}));
     } else {
-      load_steps(share_of_a(problem.a.is_k_major), share_of_b(problem.b.is_k_major, schedule.cluster_size == 2), true);
+      const Partners beside = schedule.cluster_width == 2 ? Partners::at(rank, schedule.cluster_height) : Partners{};
+      const Partners above = schedule.cluster_height == 2 ? Partners::at(rank, 1) : Partners{};
+      problem.a.is_k_major && problem.b.is_k_major
+          ? load_steps(share_of_a(true, beside), share_of_b(true, above))
+          : load_steps(share_of_a(problem.a.is_k_major, beside), share_of_b(problem.b.is_k_major, above));
     }
     STAMP(3);
     job = jobs.next();
     slot.advance();
     wait_for_room();
     shared.jobs[slot.stage] = job;
-    if (kMayPair) shared.is_last[slot.stage] = jobs.index >= schedule.count_jobs(jobs.panels);
   } while (job.steps > 0);
 #pragma unroll 1
   for (int i = 0; i < problem.arrivals_per_stage(); ++i) shared.full[ring.stage].arrive();
-  if (schedule.cluster_size == 1) return;
-  // The block must not exit while its partner's consumers can still arrive at its barriers.
+  if (!schedule.has_partners()) return;
+  // The block must not exit while its partners' consumers can still arrive at its barriers.
 #pragma unroll 1
   for (int stage = 1; stage < Memory::kStages; ++stage) {
     ring.advance();
@@ -274,9 +333,6 @@ __device__ __forceinline__ void produce_scales(const Problem& problem, Shared<Mu
   }
 }
 
-/// The shuffle tells the compiler that the value is the same across the warp, so descriptors stay uniform.
-__device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
-
 template <class Multiplier, class Ending>
 __device__ __forceinline__ void consume(const Problem& problem, const Ending& ending,
                                         Shared<Multiplier>& shared, int warp) {
@@ -289,9 +345,11 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
   const Adjustment& adjustment = problem.adjustment;
   const int sharers = schedule.sharers;
   const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
-  Feed<Multiplier> feed = {shared, warp, lane == 0 && schedule.cluster_size == 2 ? Place::here().rank ^ 1 : -1, lane == 0 || !(problem.knobs & 1)};
+  const int partners = schedule.cluster_height + schedule.cluster_width - 2;  // whose ranks differ in bits 0 and 1
+  Feed<Multiplier> feed = {shared, warp, lane < partners ? Place::here().rank ^ (lane + 1) : -1};
   constexpr int kBuffers = Shared<Multiplier>::kBuffers;
   WarpOutput<kBuffers> output(problem.output, problem.d_map, shared.output + warp * kBuffers * kChunkBytes, warp);
+  if (Shared<Multiplier>::kHasScales && warp >= 4) sm90::arrive_named(kTurnBarriers, 2 * sm90::kWarpgroupSize);
   wait_for_previous_kernel();
   for (sm90::RingPosition<Shared<Multiplier>::kJobs> slot;; slot.advance(), feed.wait()) {
     const Job& job = shared.jobs[slot.stage];
@@ -301,11 +359,12 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
                       .row_end = uniform(job.row_end),
                       .col = uniform(job.col),
                       .d_batch = uniform(job.d_batch)};
-    if (tile.row + warp / 4 * (kTileM / 2) >= tile.row_end) {
+    if (tile.row + warp / 4 * (kTileM / 2) >= tile.row_end) [[unlikely]] {
       feed.skip(steps);
       if (sharers > 1) shared.cluster_sum.leave_stages(sharers);
       continue;
     }
+    feed.takes_turns = tile.row + kTileM / 2 < tile.row_end && !(problem.knobs & 2);
     output.prefetch_addend(tile, Multiplier::kTileN);
     const int first_row = tile.row + warp * kChunkRows;
     const auto patch = [&] {
@@ -317,7 +376,7 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
     const auto load_columns = [&]<Fetch kFetch>() {
       if (scales_last && problem.has_column_scales)
         last_scales.template load_columns<kFetch>(problem.scales[1], problem.b.batch_of(job), patch());
-      if (problem.has_bias)
+      if (problem.has_bias) [[unlikely]]
         bias.template load<kFetch>(adjustment.bias, schedule.group_of(job), schedule.is_transposed, patch());
     };
     if (scales_last) {
@@ -332,7 +391,7 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
     STAMP(5);
     Multiplier::multiply(sums, problem, tile, steps, feed);
     STAMP(6);
-    if (sharers > 1) {
+    if (sharers > 1) [[unlikely]] {
       shared.cluster_sum.leave_stages(sharers);
       if (first_row >= tile.row_end ||
           !shared.cluster_sum.add(sums, shared.stages, warp, Place::here().rank, sharers))
@@ -342,13 +401,10 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
     const auto finish = [&](float (&floats)[kCount]) {
       if (!kHoldsColumns) load_columns.template operator()<Fetch::into_registers>();
       if (scales_last) last_scales.apply(floats, problem.has_column_scales);
-      if (problem.has_alpha_or_bias) {
+      if (problem.has_alpha_or_bias) [[unlikely]] {
         bias.apply(floats, adjustment.alpha, adjustment.bias.dtype, schedule.is_transposed || !problem.has_bias);
       }
-      const bool takes_turns = Ending::kActivates && (problem.knobs & 2) && steps > Shared<Multiplier>::kStages && tile.row + kTileM / 2 < tile.row_end && !shared.is_last[slot.stage];
-      if (takes_turns && warp >= 4) sm90::sync_named(3, 2 * sm90::kWarpgroupSize);
       ending.store(output, floats, tile, way);
-      if (takes_turns && warp < 4) sm90::arrive_named(3, 2 * sm90::kWarpgroupSize);
       STAMP(8);
     };
     if constexpr (kHasIntegers) {
@@ -373,17 +429,20 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
 /// By the consumer warps, while the others find the first job.
 template <class Multiplier>
 __device__ __forceinline__ void set_up(const Problem& problem, Shared<Multiplier>& shared, int warp) {
-  if (sm90::is_elected()) {
+  if (warp >= 2) {
+    for (const Head& head : problem.heads)
+      head.prefetch(blockIdx.x * Head::kLinesPerBlock + threadIdx.x - (kPipelineThreads - Head::kLinesPerBlock), problem.line_shift);
+  } else if (sm90::is_elected()) {
     if (warp == 0) {
       sm90::prefetch_tensor_map(problem.b_maps.whole);
       sm90::prefetch_tensor_map(problem.a_maps.whole);
       if (problem.b.edge_rows > 0) sm90::prefetch_tensor_map(problem.b_maps.edge);
       if (problem.a.edge_rows > 0) sm90::prefetch_tensor_map(problem.a_maps.edge);
       if (problem.output.tma_cols > 0) sm90::prefetch_tensor_map(problem.d_map);
-    } else if (warp == 1) {
+    } else {
       for (sm90::Barrier& full : shared.full) full.init(problem.arrivals_per_stage());
       for (sm90::Barrier& empty : shared.empty)
-        empty.init(kConsumerWarps * ((problem.knobs & 1 ? 1 : kWarpSize) + problem.schedule.cluster_size - 1));
+        empty.init(kConsumerWarps * (kWarpSize + problem.schedule.cluster_height + problem.schedule.cluster_width - 2));
       if (problem.schedule.sharers > 1) shared.cluster_sum.init(problem.schedule.sharers);
     }
   }
@@ -400,7 +459,7 @@ inline Problem describe(const Plan& plan) {
   const Operand& a = schedule.is_transposed ? plan.b : plan.a;
   const Operand& b = schedule.is_transposed ? plan.a : plan.b;
   Problem problem = {.schedule = schedule,
-                     .has_usual_loads = a.is_k_major && b.is_k_major && schedule.cluster_size == 1 && schedule.walk != Walk::summed,
+                     .has_usual_loads = a.is_k_major && b.is_k_major && !schedule.has_partners(),
                      .scales_last = plan.scales_last,
                      .has_column_scales = b.scales.stack.row_stride != 0,
                      .loads_scales = plan.product.is_scaled && !plan.scales_last,
@@ -411,6 +470,12 @@ inline Problem describe(const Plan& plan) {
                      .adjustment = plan.adjustment,
                      .squares = plan.squares};
   problem.output = Output::of(plan, problem.d_map);
+  if (schedule.is_single() && schedule.count_jobs(schedule.slab_panels) == schedule.clusters && !(problem.knobs & 1)) {
+    const int lines = schedule.clusters * schedule.blocks_per_cluster() * Head::kLinesPerBlock >> (problem.knobs >> 3);
+    problem.line_shift = problem.knobs & 4 ? 6 : 7;
+    problem.heads[0] = Head::of(b, lines, problem.line_shift);
+    problem.heads[1] = Head::of(a, lines, problem.line_shift);
+  }
   const int n = problem.output.n, width = schedule.tile_n;
   // Only the device knows where groups end. Theirs is a guess that covers most small ones.
   const int a_edge = schedule.walk == Walk::panels
@@ -419,8 +484,8 @@ inline Problem describe(const Plan& plan) {
   problem.a = Input::of(a, std::min(schedule.m, schedule.tile_m), a_edge);
   problem.b = Input::of(b, width, schedule.pairs_halves ? width : (n - 1) % width + 1);
   if (schedule.pairs_halves) problem.b.skip = (n - width) / 2;
-  problem.a_maps = problem.a.maps_of(a, 1);
-  problem.b_maps = problem.b.maps_of(b, schedule.pairs_halves && b.is_k_major ? 2 : schedule.cluster_size);
+  problem.a_maps = problem.a.maps_of(a, schedule.cluster_width);
+  problem.b_maps = problem.b.maps_of(b, schedule.pairs_halves && b.is_k_major ? 2 : schedule.cluster_height);
   return problem;
 }
 
@@ -433,13 +498,12 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
 #ifdef KARAT_STAMPS
   if (threadIdx.x == 0) shared.stamps[0] = clock();
 #endif
-  const int warp = uniform(static_cast<int>(threadIdx.x) / kWarpSize);
+  const int warp = uniform(static_cast<int>(threadIdx.x / kWarpSize));
   Jobs jobs = {problem.schedule};
   Job first = {};
   if (warp < 4) {
     first = jobs.first();
     if (threadIdx.x == 0) shared.jobs[0] = first;
-    if (Ending::kActivates && threadIdx.x == 0) shared.is_last[0] = jobs.index >= problem.schedule.count_jobs(jobs.panels);
     STAMP(11);
   } else {
     set_up(problem, shared, warp - 4);

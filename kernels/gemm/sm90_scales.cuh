@@ -16,11 +16,11 @@ class ScaleCursor {
   __device__ ScaleCursor(const Input& input, const ScaleSource& source, const Job& job, int first_row, int run, int capacity)
       : source_(source) {
     const int skip = kSlotRows > 1 && lane() >= kSlots / 2 ? input.skip : 0;
+    // Where each row has a slot, a block is one row, or all of them with a stride of 0.
     const int row = is_bulk() ? first_row & ~3 : first_row + lane() * kSlotRows + skip;
     rows_left_ = source_.rows - row;
     bulk_bytes_ = is_bulk() ? std::clamp(rows_left_, 0, capacity) * 4 : 0;
-    next_ = static_cast<const float*>(source_.stack.data) +
-            source_.stack.index(input.batch_of(job), row / source_.block_rows, run);
+    next_ = source_.at(input.batch_of(job), kSlotRows == 1 ? row : source_.per_block.times(row), run);
   }
 
   /// What each load() adds to the barrier's bytes.

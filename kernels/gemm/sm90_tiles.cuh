@@ -3,6 +3,7 @@
 
 #include <climits>
 
+#include "gemm/hopper_widths.h"
 #include "gemm/plan.h"
 #include "sm90/wgmma.cuh"
 
@@ -13,6 +14,13 @@ using sm90::Major;
 static_assert(kStepBytes == sm90::kSwizzleBytes);
 /// One wgmma takes a quarter of a step.
 inline constexpr int kSlices = 4;
+/// 64 of m or n take this many bytes of a tile, whichever axis is major.
+inline constexpr int kBytesPer64 = 64 * kStepBytes;
+
+/// From the start of a tile to one quarter of its step.
+__host__ __device__ constexpr int slice_offset(Major major, int slice) {
+  return slice * (major == Major::k ? kStepBytes / kSlices : 16 * kStepBytes);
+}
 
 /// [batch, row, col], or [batch, col, row]. An axis of extent 1 gets a stride that TMA accepts.
 inline TensorView view_for_tma(const Stack& stack, int batches, bool transposed) {
@@ -31,20 +39,29 @@ inline TensorView view_for_tma(const Stack& stack, int batches, bool transposed)
   return view;
 }
 
-/// How a block loads an operand's tiles in one job: all of each, or one half for its cluster if it has a
-/// partner.
+/// The two blocks of a cluster that share a tile, if any do, and the half that this one loads for both.
+struct Partners {
+  uint16_t ranks = 0;  ///< a bit for each
+  int half = 0;
+
+  /// Of a block whose partner's rank differs in the bit `distance`.
+  __device__ static Partners at(int rank, int distance) {
+    return {static_cast<uint16_t>(1 << rank | 1 << (rank ^ distance)), (rank & distance) != 0 ? 1 : 0};
+  }
+};
+
+/// How a block loads an operand's tiles in one job.
 struct Share {
   const CUtensorMap* map;
   int rows;  ///< that land in the tile. The rest holds stale bytes, which reach only sums that are not
              ///< stored.
   bool is_k_major = true;
-  bool has_partner = false;
-  int half = 0;
+  Partners partners;
   bool is_paired = false;
   int skip = 0;  ///< as in Input
 
   __device__ void load(void* target, const int (&at)[3], sm90::Barrier& full) const {
-    if (has_partner) return sm90::multicast_box(target, *map, at, full, 0b11);
+    if (partners.ranks != 0) return sm90::multicast_box(target, *map, at, full, partners.ranks);
     sm90::load_box(target, *map, at, full);
   }
 };
@@ -85,11 +102,10 @@ struct Input {
 
   /// Of a tile with `rows` rows to the end of the operand, or of its group. The caller repeats is_k_major,
   /// as a constant where it can.
-  [[nodiscard]] __device__ Share share_of(const InputMaps& maps, bool known_k_major, int rows, bool has_partner = false,
-                                          int rank = 0) const {
+  [[nodiscard]] __device__ Share share_of(const InputMaps& maps, bool known_k_major, int rows, Partners partners) const {
     if (rows <= edge_rows) return {&maps.edge, edge_rows};
     const int loaded = known_k_major ? tile_rows : (max(min(rows, tile_rows), 1) + 63) / 64 * 64;
-    return {&maps.whole, loaded, known_k_major, has_partner, has_partner ? rank : 0};
+    return {&maps.whole, loaded, known_k_major, partners};
   }
 };
 
@@ -97,8 +113,6 @@ struct Input {
 template <int kRows>
 struct Tile {
   static constexpr int kHalfRows = kRows / 2;
-  /// 64 of m or n take this many bytes, whichever axis is major.
-  static constexpr int kBytesPer64 = 64 * kStepBytes;
   static_assert(kHalfRows % 8 == 0, "a box has to start where the swizzle's pattern does");
 
   alignas(1024) char bytes[kRows * kStepBytes];
@@ -106,15 +120,16 @@ struct Tile {
   __device__ void load(const Input& input, const Job& job, int first_row, sm90::Barrier& full, Share share) {
     const int batch = input.batch_of(job);
     if (share.is_k_major) {
-      const int row = share.half * kHalfRows;
-      share.load(bytes + row * kStepBytes, {batch, first_row + row + share.half * share.skip, job.term},
+      const int half = share.partners.half;
+      const int row = half * kHalfRows;
+      share.load(bytes + row * kStepBytes, {batch, first_row + row + half * share.skip, job.term},
                  full);
-      if (share.is_paired && !share.has_partner)
+      if (share.is_paired && share.partners.ranks == 0)
         share.load(bytes + kHalfRows * kStepBytes, {batch, first_row + kHalfRows + share.skip, job.term},
                    full);
       return;
     }
-    const int term = share.half * 32;
+    const int term = share.partners.half * 32;
 #pragma unroll
     for (int box = 0; box < kRows / 64; ++box) {
       if (box * 64 >= share.rows) break;
@@ -122,14 +137,6 @@ struct Tile {
                  {batch, job.term + term, first_row + box * 64 + (box * 64 >= kHalfRows ? share.skip : 0)},
                  full);
     }
-  }
-
-  /// From row 64 * `row_group`, for one quarter of the step.
-  template <Major kMajor = Major::k>
-  [[nodiscard]] __device__ uint64_t descriptor(int row_group, int slice) const {
-    constexpr int kSliceBytes = kMajor == Major::k ? 32 : 16 * kStepBytes;
-    return sm90::tile_descriptor(sm90::shared_address(bytes) + row_group * kBytesPer64, kBytesPer64) +
-           slice * kSliceBytes / 16;
   }
 };
 
