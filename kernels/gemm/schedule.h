@@ -177,12 +177,13 @@ struct Schedule {
     return walk == Walk::panels ? job.batch : job.d_batch;
   }
 
-  /// Moves `batch` and `term` on to the job's next step.
-  __host__ __device__ void advance(Job& job) const {
+  /// Moves `batch` and `term` on to the job's next step, and returns whether that is a batch's first.
+  __host__ __device__ bool advance(Job& job) const {
     job.term += step_terms;
-    if (job.term < steps * step_terms) return;
+    if (job.term < steps * step_terms) return false;
     job.term = 0;
     if (walk == Walk::summed) ++job.batch;
+    return true;
   }
 
  private:

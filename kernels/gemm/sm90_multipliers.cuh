@@ -291,10 +291,10 @@ struct Prenorm {
   struct TileB {
     Tile<kTileN> halves[2];
 
-    __device__ void load(const Input& input, Job job, int first_row, sm90::Barrier& full, Share share) {
-      halves[0].load(input, job, first_row, full, share);
-      job.term += 32;
-      halves[1].load(input, job, first_row, full, share);
+    template <Loading kLoading>
+    __device__ void load(const Share& share, int term, sm90::Barrier& full) {
+      halves[0].load<kLoading>(share, term, full);
+      halves[1].load<kLoading>(share, term + 32, full);
     }
   };
 

@@ -68,7 +68,7 @@ struct Problem {
   int line_shift;
   Schedule schedule;
   Input a, b;
-  bool has_usual_loads;  ///< k-major, and without a partner
+  bool has_usual_loads;  ///< k-major, and from one batch
   bool scales_last;
   bool has_column_scales;  ///< among those
   bool loads_scales;
@@ -140,7 +140,9 @@ struct Shared {
   Stage stages[kStages];
   char output[kOutputBytes];
   Scales scales[kStages];
-  Job jobs[kJobs];
+  struct alignas(16) Slot {  // its wide loads would touch the next one otherwise
+    Job job;
+  } first, later[kJobs];
   sm90::Barrier full[kStages];
   sm90::Barrier empty[kStages];
   ClusterSum cluster_sum;
@@ -217,83 +219,86 @@ struct Feed {
 /// The jobs of a block, in order.
 struct Jobs {
   const Schedule& schedule;
-  int panels = 0;
-  int index = 0;
+  int index = Place::here().cluster;
 
-  [[nodiscard]] __device__ Job first() {
+  [[nodiscard]] __device__ static Job first(const Schedule& schedule) {
     const auto [cluster, rank] = Place::here();
-    index = cluster;
-    panels = schedule.slab_panels;
-    if (schedule.is_single()) [[likely]] {
-      index += schedule.clusters;
-      return schedule.job<true>(cluster, rank, panels);
-    }
+    if (schedule.is_single()) [[likely]]
+      return schedule.job<true>(cluster, rank, schedule.slab_panels);
     if (schedule.has_tables()) wait_for_previous_kernel();
-    panels = schedule.count_panels();
-    return next();
+    return Jobs{schedule}.current();
+  }
+
+  [[nodiscard]] __device__ Job next() {
+    index += schedule.clusters;
+    return current();
   }
 
   /// After the last, one without steps.
-  [[nodiscard]] __device__ Job next() {
-    const int own = index;
-    index += schedule.clusters;
-    return own < schedule.count_jobs(panels) ? schedule.job(own, Place::here().rank, panels) : Job{};
+  [[nodiscard]] __device__ Job current() const {
+    const int panels = schedule.count_panels();
+    return index < schedule.count_jobs(panels) ? schedule.job(index, Place::here().rank, panels) : Job{};
   }
 };
 
 template <bool kMayPair, class Multiplier>
-__device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplier>& shared, Jobs jobs, Job job) {
+__device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplier>& shared, Jobs jobs) {
   using Memory = Shared<Multiplier>;
   const Schedule& schedule = problem.schedule;
   const int rank = Place::here().rank;
   sm90::RingPosition<Memory::kStages> ring;
   sm90::RingPosition<Memory::kJobs> slot;
   const auto wait_for_room = [&] { shared.empty[ring.stage].wait(ring.parity ^ 1); };
+  Job job = shared.first.job;
+  const int step_terms = held(schedule.step_terms), terms = held(schedule.steps * step_terms);
   if (job.steps == 0) return;  // and so does a partner
   wait_for_previous_kernel();
   do {
+    const bool is_paired = kMayPair && schedule.pairs_halves;
+    const int n = problem.output.n;
     // A partner may have no rows or no columns. It loads the first ones, since those are there.
-    const int first_col = job.col < problem.output.n ? job.col : 0;
-    const int first_row = job.row < job.row_end ? job.row : 0;
-    const auto load_steps = [&](Share a, Share b) {
+    Share a = problem.a.share_of(problem.a_maps, job, job.row < job.row_end ? job.row : 0, job.row_end - job.row);
+    Share b = problem.b.share_of(problem.b_maps, job, job.col < n ? job.col : 0, is_paired ? Multiplier::kTileN : n - job.col);
+    b.is_paired = is_paired;
+    b.skip = kMayPair ? problem.b.skip : 0;
+    if (schedule.has_partners()) {
+      if (schedule.cluster_width == 2) a.share_with(rank, schedule.cluster_height);
+      if (schedule.cluster_height == 2) b.share_with(rank, 1);
+    }
+    const auto load_steps = [&]<Loading kA, Loading kB>() {
       constexpr int kBRowBytes = sizeof(typename Multiplier::TileB) / Multiplier::kTileN;
       STAMP(2);
 #pragma unroll 1
-      for (; job.steps > 0; --job.steps, ring.advance()) {
+      do {
         auto& stage = shared.stages[ring.stage];
         sm90::Barrier& full = shared.full[ring.stage];
         wait_for_room();
         full.arrive_expecting(a.rows * kStepBytes + b.rows * kBRowBytes);
-        stage.b.load(problem.b, job, first_col, full, b);
-        stage.a.load(problem.a, job, first_row, full, a);
-        schedule.advance(job);
-      }
+        stage.b.template load<kB>(b, job.term, full);
+        stage.a.template load<kA>(a, job.term, full);
+        if constexpr (kA != Loading::any) {
+          job.term = job.term + step_terms < terms ? job.term + step_terms : 0;
+        } else if (schedule.advance(job)) {
+          a.batch = problem.a.batch_of(job);
+          b.batch = problem.b.batch_of(job);
+        }
+        ring.advance();
+      } while (--job.steps > 0);
     };
-    const auto share_of_a = [&](bool is_k_major, Partners partners) {
-      return problem.a.share_of(problem.a_maps, is_k_major, job.row_end - job.row, partners);
-    };
-    const auto share_of_b = [&](bool is_k_major, Partners partners) {
-      const bool is_paired = kMayPair && schedule.pairs_halves;
-      Share b = problem.b.share_of(problem.b_maps, is_k_major, is_paired ? Multiplier::kTileN : problem.output.n - job.col, partners);
-      b.is_paired = is_paired;
-      b.skip = kMayPair ? problem.b.skip : 0;
-      return b;
-    };
-    // This one thread's pace limits a narrow tile, so the usual case gets a loop without choices.
-    if (problem.has_usual_loads) [[likely]] {
-      load_steps(share_of_a(true, {}), share_of_b(true, {}));
+    // This one thread's pace limits a narrow tile, so the usual cases get loops without choices.
+    using enum Loading;
+    if (!problem.has_usual_loads) [[unlikely]] {
+      load_steps.template operator()<any, any>();
+    } else if (a.ranks == 0) {
+      b.ranks == 0 ? load_steps.template operator()<alone, alone>() : load_steps.template operator()<alone, shared_out>();
     } else {
-      const Partners beside = schedule.cluster_width == 2 ? Partners::at(rank, schedule.cluster_height) : Partners{};
-      const Partners above = schedule.cluster_height == 2 ? Partners::at(rank, 1) : Partners{};
-      problem.a.is_k_major && problem.b.is_k_major
-          ? load_steps(share_of_a(true, beside), share_of_b(true, above))
-          : load_steps(share_of_a(problem.a.is_k_major, beside), share_of_b(problem.b.is_k_major, above));
+      b.ranks == 0 ? load_steps.template operator()<shared_out, alone>() : load_steps.template operator()<shared_out, shared_out>();
     }
     STAMP(3);
     job = jobs.next();
-    slot.advance();
     wait_for_room();
-    shared.jobs[slot.stage] = job;
+    shared.later[slot.stage].job = job;
+    slot.advance();
   } while (job.steps > 0);
 #pragma unroll 1
   for (int i = 0; i < problem.arrivals_per_stage(); ++i) shared.full[ring.stage].arrive();
@@ -309,11 +314,11 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
 /// Follows `produce` through the same jobs and stages. A stage cannot fill, nor the ring move on, without
 /// it. The kScaleWarps warps take the steps in turn, this one from step `turn` on.
 template <class Multiplier>
-__device__ __forceinline__ void produce_scales(const Problem& problem, Shared<Multiplier>& shared, Jobs jobs, Job job, int turn) {
+__device__ __forceinline__ void produce_scales(const Problem& problem, Shared<Multiplier>& shared, Jobs jobs, int turn) {
   constexpr int kWarps = Shared<Multiplier>::kScaleWarps;
   const Schedule& schedule = problem.schedule;
   sm90::RingPosition<Shared<Multiplier>::kStages> ring;
-  for (; job.steps > 0; job = jobs.next()) {
+  for (Job job = shared.first.job; job.steps > 0; job = jobs.next()) {
     while (job.steps > 0) {
       typename Multiplier::Scales::Cursor cursor(problem.a, problem.b, problem.scales, job);
       wait_for_previous_kernel();
@@ -351,8 +356,9 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
   WarpOutput<kBuffers> output(problem.output, problem.d_map, shared.output + warp * kBuffers * kChunkBytes, warp);
   if (Shared<Multiplier>::kHasScales && warp >= 4) sm90::arrive_named(kTurnBarriers, 2 * sm90::kWarpgroupSize);
   wait_for_previous_kernel();
-  for (sm90::RingPosition<Shared<Multiplier>::kJobs> slot;; slot.advance(), feed.wait()) {
-    const Job& job = shared.jobs[slot.stage];
+  sm90::RingPosition<Shared<Multiplier>::kJobs> slot;
+  for (const Job* next = &shared.first.job;; next = &shared.later[slot.stage].job, slot.advance(), feed.wait()) {
+    const Job& job = *next;
     const int steps = uniform(job.steps);
     if (steps <= 0) break;
     const Job tile = {.row = uniform(job.row),
@@ -459,7 +465,7 @@ inline Problem describe(const Plan& plan) {
   const Operand& a = schedule.is_transposed ? plan.b : plan.a;
   const Operand& b = schedule.is_transposed ? plan.a : plan.b;
   Problem problem = {.schedule = schedule,
-                     .has_usual_loads = a.is_k_major && b.is_k_major && !schedule.has_partners(),
+                     .has_usual_loads = a.is_k_major && b.is_k_major && schedule.walk != Walk::summed,
                      .scales_last = plan.scales_last,
                      .has_column_scales = b.scales.stack.row_stride != 0,
                      .loads_scales = plan.product.is_scaled && !plan.scales_last,
@@ -499,13 +505,10 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
   if (threadIdx.x == 0) shared.stamps[0] = clock();
 #endif
   const int warp = uniform(static_cast<int>(threadIdx.x / kWarpSize));
-  Jobs jobs = {problem.schedule};
-  Job first = {};
-  if (warp < 4) {
-    first = jobs.first();
-    if (threadIdx.x == 0) shared.jobs[0] = first;
+  if (warp == 0) {
+    if (sm90::is_elected()) shared.first.job = Jobs::first(problem.schedule);
     STAMP(11);
-  } else {
+  } else if (warp >= 4) {
     set_up(problem, shared, warp - 4);
     STAMP(12);
   }
@@ -514,10 +517,10 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
   if (warp < 4) {
     STAMP(1);
     sm90::give_up_registers<56>();
-    if (warp == 0 && sm90::is_elected()) produce<Ending::kActivates>(problem, shared, jobs, first);
-    if constexpr (Memory::kHasScales) {
-      if (warp > 0 && warp <= Memory::kScaleWarps && problem.loads_scales)
-        produce_scales(problem, shared, jobs, first, warp - 1);
+    if (warp == 0) {
+      if (sm90::is_elected()) produce<Ending::kActivates>(problem, shared, {problem.schedule});
+    } else if constexpr (Memory::kHasScales) {
+      if (warp <= Memory::kScaleWarps && problem.loads_scales) produce_scales(problem, shared, {problem.schedule}, warp - 1);
     }
   } else {
     sm90::take_registers<224>();

@@ -39,29 +39,39 @@ inline TensorView view_for_tma(const Stack& stack, int batches, bool transposed)
   return view;
 }
 
-/// The two blocks of a cluster that share a tile, if any do, and the half that this one loads for both.
-struct Partners {
-  uint16_t ranks = 0;  ///< a bit for each
-  int half = 0;
+/// Keeps a value in a register. The compiler would otherwise work it out again in each step of a loop.
+__device__ inline int held(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
-  /// Of a block whose partner's rank differs in the bit `distance`.
-  __device__ static Partners at(int rank, int distance) {
-    return {static_cast<uint16_t>(1 << rank | 1 << (rank ^ distance)), (rank & distance) != 0 ? 1 : 0};
-  }
-};
+/// What is known of a Share when a loop is compiled. The first two are k-major.
+enum class Loading : uint8_t { alone, shared_out, any };
 
-/// How a block loads an operand's tiles in one job.
+/// How a block loads an operand's tiles in one job: all of each, or one half for itself and a partner.
 struct Share {
   const CUtensorMap* map;
+  int batch, first_row;
   int rows;  ///< that land in the tile. The rest holds stale bytes, which reach only sums that are not
              ///< stored.
-  bool is_k_major = true;
-  Partners partners;
+  bool is_k_major;
+  bool is_edge;
+  int ranks = 0;  ///< a bit for each of the two partners
+  int half = 0;
   bool is_paired = false;
   int skip = 0;  ///< as in Input
 
+  /// With the block whose rank differs in the bit `distance`. Each loads a short box for itself.
+  __device__ void share_with(int rank, int distance) {
+    if (is_edge) return;
+    ranks = 1 << rank | 1 << (rank ^ distance);
+    half = (rank & distance) != 0 ? 1 : 0;
+  }
+
+  template <Loading kLoading>
   __device__ void load(void* target, const int (&at)[3], sm90::Barrier& full) const {
-    if (partners.ranks != 0) return sm90::multicast_box(target, *map, at, full, partners.ranks);
+    if (kLoading == Loading::any ? ranks != 0 : kLoading == Loading::shared_out)
+      return sm90::multicast_box(target, *map, at, full, static_cast<uint16_t>(ranks));
     sm90::load_box(target, *map, at, full);
   }
 };
@@ -100,12 +110,12 @@ struct Input {
 
   [[nodiscard]] __device__ int batch_of(const Job& job) const { return has_batches ? job.batch : 0; }
 
-  /// Of a tile with `rows` rows to the end of the operand, or of its group. The caller repeats is_k_major,
-  /// as a constant where it can.
-  [[nodiscard]] __device__ Share share_of(const InputMaps& maps, bool known_k_major, int rows, Partners partners) const {
-    if (rows <= edge_rows) return {&maps.edge, edge_rows};
-    const int loaded = known_k_major ? tile_rows : (max(min(rows, tile_rows), 1) + 63) / 64 * 64;
-    return {&maps.whole, loaded, known_k_major, partners};
+  /// Of a tile with `rows` rows to the end of the operand, or of its group.
+  [[nodiscard]] __device__ Share share_of(const InputMaps& maps, const Job& job, int first_row, int rows) const {
+    const bool is_edge = rows <= edge_rows;
+    const int boxes = (max(min(rows, tile_rows), 1) + 63) & -64;
+    return {is_edge ? &maps.edge : &maps.whole, held(batch_of(job)), held(first_row),
+            held(is_edge ? edge_rows : is_k_major ? tile_rows : boxes), is_k_major, is_edge};
   }
 };
 
@@ -117,24 +127,21 @@ struct Tile {
 
   alignas(1024) char bytes[kRows * kStepBytes];
 
-  __device__ void load(const Input& input, const Job& job, int first_row, sm90::Barrier& full, Share share) {
-    const int batch = input.batch_of(job);
-    if (share.is_k_major) {
-      const int half = share.partners.half;
-      const int row = half * kHalfRows;
-      share.load(bytes + row * kStepBytes, {batch, first_row + row + half * share.skip, job.term},
-                 full);
-      if (share.is_paired && share.partners.ranks == 0)
-        share.load(bytes + kHalfRows * kStepBytes, {batch, first_row + kHalfRows + share.skip, job.term},
-                   full);
+  template <Loading kLoading>
+  __device__ __forceinline__ void load(const Share& share, int term, sm90::Barrier& full) {
+    if (kLoading != Loading::any || share.is_k_major) {
+      const int half = kLoading == Loading::alone ? 0 : share.half;
+      share.load<kLoading>(bytes + half * kHalfRows * kStepBytes, {share.batch, share.first_row + half * (kHalfRows + share.skip), term}, full);
+      if (share.is_paired && share.ranks == 0)
+        share.load<Loading::alone>(bytes + kHalfRows * kStepBytes, {share.batch, share.first_row + kHalfRows + share.skip, term}, full);
       return;
     }
-    const int term = share.partners.half * 32;
+    const int own_term = share.half * 32;
 #pragma unroll
     for (int box = 0; box < kRows / 64; ++box) {
       if (box * 64 >= share.rows) break;
-      share.load(bytes + box * kBytesPer64 + term * kStepBytes,
-                 {batch, job.term + term, first_row + box * 64 + (box * 64 >= kHalfRows ? share.skip : 0)},
+      share.load<kLoading>(bytes + box * kBytesPer64 + own_term * kStepBytes,
+                 {share.batch, term + own_term, share.first_row + box * 64 + (box * 64 >= kHalfRows ? share.skip : 0)},
                  full);
     }
   }
