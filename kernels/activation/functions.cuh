@@ -66,31 +66,49 @@ struct Activated {
 class ActivationFunction {
  public:
   explicit ActivationFunction(const Activation& activation)
-      : function_(activation.function),
-        has_sigmoid_(function_ != Function::relu && function_ != Function::srelu && function_ != Function::gelu_erf),
+      : formula_(activation.function == Function::relu       ? Formula::relu
+                 : activation.function == Function::srelu    ? Formula::squared_relu
+                 : activation.function == Function::gelu_erf ? Formula::erf
+                                                             : Formula::sigmoid),
         is_clamped_(activation.clamped),
         limit_(activation.limit),
         offset_(activation.offset),
         relu_at_nan_(activation.relu_propagates_nan ? NAN : 0) {
+    const Function function = activation.function;
     constexpr double kGeluFactor = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
     const double linear = is_clamped_                    ? activation.slope
-                          : function_ == Function::gelu  ? kGeluFactor
-                          : function_ == Function::qgelu ? 1.702
+                          : function == Function::gelu  ? kGeluFactor
+                          : function == Function::qgelu ? 1.702
                                                          : 1;
-    const double cubic = function_ == Function::gelu ? kGeluFactor * 0.044715 : 0;
+    const double cubic = function == Function::gelu ? kGeluFactor * 0.044715 : 0;
     exponent_ = {static_cast<float>(-std::numbers::log2e * linear),
                  static_cast<float>(-std::numbers::log2e * cubic)};
     growth_ = {static_cast<float>(linear), static_cast<float>(3 * cubic)};
   }
 
+  /// Functions that differ only in their constants.
+  enum class Formula : int { sigmoid, relu, squared_relu, erf };
+
+  [[nodiscard]] __host__ __device__ Formula formula() const { return formula_; }
+
+  /// For callers that know formula().
+  template <Formula kFormula>
+  [[nodiscard]] __device__ __forceinline__ Activated by(const Floats& x) const {
+    return each(x, [&](float v) {
+      if constexpr (kFormula == Formula::sigmoid) return times_sigmoid(v);
+      if constexpr (kFormula == Formula::relu) return Point{relu(v), step(v)};
+      if constexpr (kFormula == Formula::squared_relu) return squared(relu(v));
+      if constexpr (kFormula == Formula::erf) return erf_gelu(v);
+    });
+  }
+
   /// Calls `use` with the function of a pack, so that several packs can share one choice.
   template <class Use>
   __device__ __forceinline__ auto choose(const Use& use) const {
-    const auto with = [&](const auto& at) { return use([&](const Floats& x) { return each(x, at); }); };
-    if (has_sigmoid_) return with([&](float v) { return times_sigmoid(v); });
-    if (function_ == Function::relu) return with([&](float v) { return Point{relu(v), step(v)}; });
-    if (function_ == Function::srelu) return with([&](float v) { return squared(relu(v)); });
-    return with([](float v) { return erf_gelu(v); });
+    if (formula_ == Formula::sigmoid) return use([&](const Floats& x) { return by<Formula::sigmoid>(x); });
+    if (formula_ == Formula::erf) return use([&](const Floats& x) { return by<Formula::erf>(x); });
+    if (formula_ == Formula::squared_relu) return use([&](const Floats& x) { return by<Formula::squared_relu>(x); });
+    return use([&](const Floats& x) { return by<Formula::relu>(x); });
   }
 
   __device__ __forceinline__ Activated operator()(const Floats& x) const {
@@ -195,8 +213,7 @@ class ActivationFunction {
     return {x * phi, fmaf(x * bell, kDensityAtZero, phi)};
   }
 
-  Function function_;
-  bool has_sigmoid_;
+  Formula formula_;
   bool is_clamped_;
   float limit_, offset_;
   float relu_at_nan_;

@@ -106,10 +106,10 @@ Schedule choose_hopper_tiles(const Plan& plan, const Load& given, int sms, bool 
   Load load = given;
   if (is_transposed) std::swap(load.rows, load.n);
   const auto consider = [&](const Schedule& trial) {
-    all.emplace_back(cost_of(load, instances, trial, sms) * (is_transposed ? (getenv("TRANS") ? 0.01 : 1.01) : 1) * (getenv("WIDE") && trial.cluster_width == 2 ? 0.01 * (3 - trial.cluster_height) : 1), trial);
+    all.emplace_back(cost_of(load, instances, trial, sms) * (is_transposed ? (getenv("TRANS") ? 0.01 : 1.01) : 1) * (getenv("WIDE") && trial.cluster_width == 2 ? 0.01 : 1), trial);
   };
   for (const auto& [tile_m, cluster_size] : {std::pair{kTileM, 1}, {kTileM, 2}, {kTileM / 2, 1}}) for (const int cluster_width : {1, 2}) {
-    if (cluster_width == 2 && (tile_m < kTileM || (is_transposed ? given.n : plan.schedule.m) < kTileM || 2 * cluster_size > sms || plan.method == Method::prenorm)) continue;
+    if (cluster_width == 2 && (tile_m < kTileM || cluster_size == 2 || (is_transposed ? given.n : plan.schedule.m) < kTileM || 2 * cluster_size > sms || plan.method == Method::prenorm)) continue;
     const bool is_usual = tile_m == kTileM && cluster_size == 1;
     if (cluster_size > sms || (!is_usual && load.rows <= tile_m)) continue;
     Schedule trial = plan.schedule;
@@ -150,13 +150,6 @@ Schedule choose_hopper_tiles(const Plan& plan, const Load& given, int sms, bool 
     sscanf(force, "%d,%d,%d,%d,%d", &t, &r, &w, &c, &h);
     for (const auto& [cost, e] : all)
       if (e.is_transposed == (t != 0) && e.tile_m == r && e.tile_n == w && e.cluster_height + 10 * (e.cluster_width - 1) == c && e.sharers == h && e.splits == 1) s = e;
-  }
-  const Operand& thin = s.tiles_across == 1 ? (s.is_transposed ? plan.a : plan.b) : (s.is_transposed ? plan.b : plan.a);
-  const int rot = getenv("ROT") ? atoi(getenv("ROT")) : thin.is_k_major ? 1 : 16;
-  if (s.tiles_across == 1 || s.m <= s.panel_rows()) {
-    const int count = std::min<int>(rot, std::bit_floor<unsigned>(std::max(s.steps / s.sharers, 1)));
-    s.stagger_mask = count - 1;
-    s.stagger_steps = s.steps / s.sharers / count;
   }
   s.clusters = std::max(resident_clusters(s.blocks_per_cluster(), sms), 1);
   if (const char* band = getenv("BAND")) s.band = std::min<int>(atoi(band), count_of(s.m, s.panel_rows()));

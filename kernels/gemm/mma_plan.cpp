@@ -61,7 +61,7 @@ const char* declines(const Product& product) {
 
 Plan make_plan(const Product& product, const Launch& launch, int sms, Splitting splitting) {
   return pipeline::make_plan(product, launch, sms, splitting,
-                             {.choose_tiles = choose_tiles, .needs_whole_chunks = true, .can_fuse = false});
+                             {.choose_tiles = choose_tiles, .has_tma = false, .can_fuse = false});
 }
 
 }  // namespace karat::kernels::pipeline::mma

@@ -131,7 +131,7 @@ void move_to_workspace(Operand& operand, int64_t staged_terms, Workspace& worksp
   operand.is_k_major = true;
 }
 
-void place_operands(Plan& plan, const Target& target, Workspace& workspace) {
+void place_operands(Plan& plan, const Target& target, Splitting splitting, Workspace& workspace) {
   const Product& p = plan.product;
   Schedule& schedule = plan.schedule;
   plan.a = in_place(p, p.a);
@@ -139,7 +139,11 @@ void place_operands(Plan& plan, const Target& target, Workspace& workspace) {
   for (Operand* operand : {&plan.a, &plan.b}) {
     const Stack& values = operand->values;
     const int64_t line_bytes = (operand->is_k_major ? values.cols : values.rows) * size_of(values.dtype);
-    if (target.needs_whole_chunks && line_bytes % 16 != 0) operand->is_staged = true;
+    if (!target.has_tma && line_bytes % 16 != 0) operand->is_staged = true;
+    // TMA is slow on lines of 32 bytes or less, above all where every block reads the same ones.
+    if (target.has_tma && splitting == Splitting::allowed && schedule.walk == Walk::batches &&
+        !operand->is_k_major && line_bytes <= 32 && std::max(p.m, p.n) >= 1024 && p.k >= 512)
+      operand->is_staged = true;
   }
   // TMA starts a box at a multiple of 16 bytes along its contiguous axis, and a group at any row.
   if (groups_rows(p) && !plan.a.is_k_major) plan.a.is_staged = true;
@@ -148,6 +152,12 @@ void place_operands(Plan& plan, const Target& target, Workspace& workspace) {
       (groups_terms(p) && (plan.a.is_staged || plan.b.is_staged)))
     plan.a.is_staged = plan.b.is_staged = true;
   if (groups_terms(p)) schedule.walk = plan.a.is_staged ? Walk::staged_groups : Walk::shifted_groups;
+  const auto is_contiguous = [](const Stack& values) {
+    return values.col_stride == 1 && values.dtype != DType::e2m1 && reinterpret_cast<uintptr_t>(values.data) % 16 == 0;
+  };
+  plan.terms.has_groups_in_place = p.batching == Batching::k_packed && target.has_tma &&
+                                   plan.terms.segment == plan.terms.padded_segment && is_contiguous(p.a.values) && is_contiguous(p.b.values);
+  if (plan.terms.has_groups_in_place) plan.group_maps = workspace.take<char>(p.g * kGroupMapBytes);
   for (Operand* operand : {&plan.a, &plan.b}) {
     if (operand->is_staged)
       move_to_workspace(*operand, int64_t{schedule.steps} * schedule.step_terms, workspace);
@@ -306,7 +316,7 @@ Plan make_plan(const Product& given, const Launch& launch, int sms, Splitting sp
   plan.fuses = target.can_fuse && can_fuse(plan);
   schedule.pairs_halves = plan.fuses && product.gates_halves();
 
-  place_operands(plan, target, workspace);
+  place_operands(plan, target, splitting, workspace);
   choose_tiles(plan, launch, sms, splitting, target.choose_tiles);
   if (groups_rows(product)) {
     schedule.panel_count = workspace.take<int>(1);

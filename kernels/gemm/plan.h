@@ -33,6 +33,8 @@ enum class Method : uint8_t {
 constexpr int block_scale_columns(int tile_n) { return std::gcd(tile_n, 64); }
 constexpr int block_scales_per_tile(int tile_n) { return tile_n / block_scale_columns(tile_n); }
 inline constexpr int kShortRun = 32;
+/// The four tensor maps of a group along k.
+inline constexpr int kGroupMapBytes = 512;
 
 /// Where the terms of staged operands come from. Each `segment` terms of a group share their scales, and are
 /// followed by zeros up to `padded_segment`, so that no run of the tensor cores mixes scales.
@@ -43,6 +45,8 @@ struct TermMap {
   int step_terms = 0;
   int g = 0;
   const TermGroup* groups = nullptr;
+  /// Of k_packed operands, TMA can read the groups whose rows are aligned. Only the device knows which those are.
+  bool has_groups_in_place = false;
 
   struct Source {
     TermGroup group;
@@ -52,6 +56,11 @@ struct TermMap {
 
   [[nodiscard]] __host__ __device__ int64_t staged_terms(int64_t terms) const {
     return terms + terms / segment * (padded_segment - segment);
+  }
+
+  [[nodiscard]] __host__ __device__ bool is_in_place(const TermGroup& group) const {
+    const int aligned_terms = step_terms / (kStepBytes / 16);
+    return has_groups_in_place && group.terms > 0 && ((group.first_term | group.terms) & (aligned_terms - 1)) == 0;
   }
 
   [[nodiscard]] __host__ __device__ Source source_of(int staged_term) const {
@@ -124,6 +133,7 @@ struct Plan {
   Schedule schedule;
   int panel_capacity = 0;
   TermMap terms;
+  void* group_maps = nullptr;  ///< kGroupMapBytes for each group, if terms.has_groups_in_place
   Operand a, b;
   bool fuses = false;   ///< the pipeline applies the activation
   bool defers = false;  ///< the pipeline leaves f32 sums to finish_sums
@@ -154,7 +164,7 @@ Schedule choose_hopper_tiles(const Plan& plan, const Load& load, int sms, bool m
 /// What a plan has to know of the kernels that it is for.
 struct Target {
   ChooseTiles choose_tiles = choose_hopper_tiles;
-  bool needs_whole_chunks = false;  ///< an operand's contiguous axis has to be a multiple of 16 bytes long
+  bool has_tma = true;  ///< without it, an operand's contiguous axis has to be a multiple of 16 bytes long
   bool can_fuse = true;
 };
 

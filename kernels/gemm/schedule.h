@@ -74,9 +74,9 @@ enum class Walk : uint8_t {
   staged_groups,
 };
 
-/// A cluster works on `cluster_height` by `cluster_width` tiles. Those above each other share their tile of B,
-/// and those side by side their tile of A. Or it has `sharers` blocks, which each sum some steps of a single
-/// tile. Cluster c takes the jobs c, c + clusters, ...
+/// A cluster works on two tiles: one above the other, which share their tile of B, or side by side, which share
+/// their tile of A. Or it has `sharers` blocks, which each sum some steps of a single tile. Cluster c takes the
+/// jobs c, c + clusters, ...
 struct Schedule {
   Walk walk = Walk::batches;
   bool d_has_batches = true;
@@ -86,7 +86,7 @@ struct Schedule {
   bool is_transposed = false;
   int tile_m = kTileM;  ///< or half of it, which leaves a warpgroup idle but makes twice the tiles
   int tile_n = 0;
-  int cluster_height = 1;  ///< 1 or 2, as is the width
+  int cluster_height = 1;  ///< this or the width may be 2
   int cluster_width = 1;
   int sharers = 1;
   int clusters = 1;
@@ -98,10 +98,6 @@ struct Schedule {
   int splits = 1;  ///< parts of a sum that are added up afterwards
   int step_terms = 0;
   int steps = 0;  ///< in one batch
-  /// Cluster c starts its first job of a single product (c & stagger_mask) * stagger_steps steps late, and wraps around. Or all
-  /// blocks would ask for the same few lines of a thin operand at once.
-  int stagger_mask = 0;
-  int stagger_steps = 0;
   /// From prepare(). Where rows are grouped on the device, there is one slab and the panels are unknown.
   int slab_panels = 0;
   Reciprocal per_slab, per_band, per_height, per_last_height, per_split, per_part;
@@ -133,11 +129,6 @@ struct Schedule {
     return slabs * panels_down * tiles_across;
   }
 
-  [[nodiscard]] __host__ __device__ int rank_down(int rank) const { return rank & (cluster_height - 1); }
-  [[nodiscard]] __host__ __device__ int rank_across(int rank) const {
-    return rank >> (cluster_height - 1) & (cluster_width - 1);
-  }
-
   /// Whether all jobs are of one dense product, and no sum is split through the workspace.
   [[nodiscard]] __host__ __device__ bool is_single() const { return walk == Walk::batches && slabs == 1; }
 
@@ -155,17 +146,16 @@ struct Schedule {
     const int down = top + in_band - across * height;
     const int product = per_split.times(slab);
     const Panel panel = has_panels ? panels[down] : Panel{product, down * panel_rows(), m};
-    const int row = panel.row + rank_down(rank) * tile_m;
+    const int row = panel.row + (rank & (cluster_height - 1)) * tile_m;
     Job job = {.row = row,
                .row_end = tile_m < kTileM ? std::min(panel.row_end, row + tile_m) : panel.row_end,
-               .col = (across * cluster_width + rank_across(rank)) * (tile_n >> (pairs_halves ? 1 : 0)),
+               .col = (across * cluster_width + (rank & (cluster_width - 1))) * (tile_n >> (pairs_halves ? 1 : 0)),
                .d_batch = has_panels && d_has_batches ? panel.group : slab};
     const int part = (slab - product * splits) * sharers + (sharers > 1 ? rank : 0);
     if constexpr (kIsSingle) {
       job.steps = steps;
       deal(job.term, job.steps, part, sharers, per_part.times(steps));
-      job.term += (index & stagger_mask) * stagger_steps;
-      job.term = (job.term < steps ? job.term : job.term - steps) * step_terms;
+      job.term *= step_terms;
     } else {
       choose_steps(job, panel.group, part);
     }
@@ -182,7 +172,7 @@ struct Schedule {
     job.term += step_terms;
     if (job.term < steps * step_terms) return false;
     job.term = 0;
-    if (walk == Walk::summed) ++job.batch;
+    ++job.batch;
     return true;
   }
 

@@ -1,8 +1,11 @@
 // The instances of the Hopper pipeline that apply an activation, for 16-bit results without c.
 //
-// Code for each of 128 accumulators would be too long. So a loop takes them in rounds of four packs, where a
-// pack is a lane's eight sums of 16 columns. They stay in registers until they are results. A round makes one
-// chunk of d, or under a gate half of one. `aux` passes through the warp's second buffer.
+// A warp takes its sums in rounds of four packs, where a pack is a lane's eight sums of 16 columns. They stay in
+// registers until they are results. A round makes one chunk of d, or under a gate half of one. `aux` passes through
+// the warp's second buffer.
+//
+// The tensor cores wait meanwhile, and a branch costs as much as thirty instructions. So the usual cases have their
+// rounds unrolled. The others share loops, as code for each of their 128 sums would be too long.
 #include "activation/functions.cuh"
 #include "gemm/sm90_multipliers.cuh"
 
@@ -21,8 +24,8 @@ class Fused {
         is_gated_(plan.product.is_gated()),
         has_halves_(plan.product.gates_halves()),
         activates_last_(plan.product.activation.layout == GateLayout::act_last),
-        is_simple_gate_(has_halves_ && !activates_last_ && !has_aux_ && !plan.product.activation.clamped),
         function_(plan.product.activation),
+        usual_(usual_of(plan.product.activation)),
         aux_(plan.product.aux) {}
 
   /// Comes before the job multiplies.
@@ -31,20 +34,57 @@ class Fused {
     if (is_gradient_) AuxCursor(*this, output, tile, width).fetch();
   }
 
-  /// A branch costs as much as twenty instructions here, so each kind of epilogue has a loop of its own.
   template <int kBuffers, int kCount>
   __device__ __forceinline__ void store(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile,
                                         Way way) const {
     static_assert(kBuffers >= 2 && kCount % 16 == 0);
-    if (way != Way::transposed && output.first_row(tile) >= tile.row_end) return;
+    const bool is_transposed = way == Way::transposed;
+    if (!is_transposed && output.first_row(tile) >= tile.row_end) return;
     sm90::wait_for_store_reads<0>();
-    if (is_gated_) return store_gated(output, sums, tile);
-    is_gradient_ ? store_gradient(output, sums, tile) : store_activated(output, sums, tile, way);
+    if (is_transposed || output.leaves_by_tma(tile)) {
+      if (usual_ == Usual::sigmoid) return store_activated(output, sums, tile, is_transposed, Known<Formula::sigmoid>{});
+      if (usual_ == Usual::sigmoid_gate) return store_gated(output, sums, tile, Known<Formula::sigmoid>{});
+      if (usual_ == Usual::relu) return store_activated(output, sums, tile, is_transposed, Known<Formula::relu>{});
+      if (usual_ == Usual::sigmoid_gradient) return store_gradient(output, sums, tile, Known<Formula::sigmoid>{});
+    }
+    if (is_gated_) return store_gated(output, sums, tile, Unknown{});
+    is_gradient_ ? store_gradient(output, sums, tile, Unknown{}) : store_activated(output, sums, tile, is_transposed, Unknown{});
   }
 
  private:
   static constexpr int kPacks = 4;
   static constexpr int kChunkCols = 64;
+  using Formula = ActivationFunction::Formula;
+
+  /// None of these saves aux. The gate is between halves, activates the first, and does not clamp.
+  enum class Usual : int { no, sigmoid, relu, sigmoid_gate, sigmoid_gradient };
+
+  [[nodiscard]] Usual usual_of(const Activation& activation) const {
+    if (has_aux_ && !is_gradient_) return Usual::no;
+    if (function_.formula() == Formula::relu && !is_gated_ && !is_gradient_) return Usual::relu;
+    if (function_.formula() != Formula::sigmoid) return Usual::no;
+    if (!is_gated_) return is_gradient_ ? Usual::sigmoid_gradient : Usual::sigmoid;
+    return activation.layout == GateLayout::act_first && !activation.clamped ? Usual::sigmoid_gate : Usual::no;
+  }
+
+  /// A usual case, whose chunks all leave by TMA. That leaves out what lies beyond d.
+  template <Formula kFormula>
+  struct Known {
+    template <class Use>
+    __device__ __forceinline__ static void choose(const ActivationFunction& function, const Use& use) {
+      use([&](const Floats& x) { return function.by<kFormula>(x); });
+    }
+  };
+
+  struct Unknown {
+    template <class Use>
+    __device__ __forceinline__ static void choose(const ActivationFunction& function, const Use& use) {
+      function.choose(use);
+    }
+  };
+
+  template <class Case>
+  static constexpr bool kIsUsual = !std::is_same_v<Case, Unknown>;
 
   /// A lane's 16 bytes in four rows of each round's part of aux.
   class AuxCursor {
@@ -99,17 +139,17 @@ class Fused {
     int offset_, round_cols_, rows_, cols_;
   };
 
-  template <int kBuffers, int kCount>
-  __device__ __forceinline__ void store_activated(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile, Way way) const {
-    const int cols = way == Way::transposed ? 2 * kCount : min(2 * kCount, n_ - tile.col);
+  template <int kBuffers, int kCount, class Case>
+  __device__ __forceinline__ void store_activated(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile, bool is_transposed, Case) const {
     const int lane = fresh_lane();
+    const bool has_aux = !kIsUsual<Case> && has_aux_;
     AuxCursor aux(*this, output, tile, 2 * kCount);
-#pragma unroll 1
-    for (int round = 0; round * kChunkCols < cols; ++round) {
+#pragma unroll(kIsUsual<Case> ? 4 : 1)
+    for (int round = 0; round < ceil_div(kCount, 32); ++round) {
       Floats x[kPacks];
       select<32, 16>(x, sums, round);
-      if (has_aux_) [[unlikely]] store_aux(x, aux, output, lane);
-      function_.choose([&](const auto& function) {
+      if (has_aux) store_aux(x, aux, output, lane);
+      Case::choose(function_, [&](const auto& function) {
 #pragma unroll
         for (int i = 0; i < kPacks; ++i) {
           if (kCount % 32 != 0 && i == kPacks / 2 && round == kCount / 32) break;
@@ -117,25 +157,26 @@ class Fused {
         }
       });
       const Results<kPacks> results = narrowed<kPacks>(x);
-      if (way == Way::transposed) {
-        output.send_transposed(tile, round, cols / 16 - kPacks * round, [&](uint32_t (&words)[4], int i) {
+      if (is_transposed) {
+        output.send_transposed(tile, round, kCount / 8 - kPacks * round, [&](uint32_t (&words)[4], int i) {
           for (int w = 0; w < 4; ++w) words[w] = results.packs[i].words[w];
           return true;
         });
       } else {
-        send(results, output, tile, round, cols, lane);
+        char* buffer = free_buffer(output, round, has_aux);
+        write(buffer, 0, results, lane);
+        send<Case>(output, buffer, tile, tile.col, round, 2 * kCount, n_);
       }
     }
   }
 
-  template <int kBuffers, int kCount>
-  __device__ __forceinline__ void store_gradient(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile) const {
-    const int cols = min(2 * kCount, n_ - tile.col);
+  template <int kBuffers, int kCount, class Case>
+  __device__ __forceinline__ void store_gradient(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile, Case) const {
     const int lane = fresh_lane();
     AuxCursor aux(*this, output, tile, 2 * kCount);
     aux.skip();  // what prepare() has fetched
-#pragma unroll 1
-    for (int round = 0; round * kChunkCols < cols; ++round) {
+#pragma unroll(kIsUsual<Case> ? 4 : 1)
+    for (int round = 0; round < ceil_div(kCount, 32); ++round) {
       Pack<2> saved[kPacks];
       sm80::wait_for_copies<0>();
       __syncwarp();
@@ -143,52 +184,63 @@ class Fused {
       for (int i = 0; i < kPacks; ++i)
         sm90::load_four_matrices<false>(saved[i].words, output.buffer(1) + place_of(16 * i, lane));
       __syncwarp();
-      aux.fetch();
+      if (round + 1 < ceil_div(kCount, 32)) aux.fetch();
       Floats x[kPacks];
       by_dtype([&]<DType kDType>() {
 #pragma unroll
         for (int i = 0; i < kPacks; ++i) x[i] = widen_as<kDType>(saved[i]);
       });
-      function_.choose([&](const auto& function) {
+      Case::choose(function_, [&](const auto& function) {
 #pragma unroll
         for (Floats& each : x) each = function(each).slope;
       });
       with_round<32, 16>(sums, round, [&](int i, float sum) {
         asm volatile("mul.f32 %0, %0, %1;" : "+f"(x[i / kPackSize][i % kPackSize]) : "f"(sum));
       });
-      send(narrowed<kPacks>(x), output, tile, round, cols, lane);
+      const Results<kPacks> results = narrowed<kPacks>(x);
+      char* buffer = free_buffer(output, round, true);
+      write(buffer, 0, results, lane);
+      send<Case>(output, buffer, tile, tile.col, round, 2 * kCount, n_);
     }
   }
 
-  template <int kBuffers, int kCount>
-  __device__ __forceinline__ void store_gated(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile) const {
-    const int first = has_halves_ ? tile.col : tile.col / 2;
-    const int cols = min(kCount, n_ / 2 - first);
+  template <int kBuffers, int kCount, class Case>
+  __device__ __forceinline__ void store_gated(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile, Case) const {
+    constexpr int kRounds = ceil_div(kCount, 32);
     const int lane = fresh_lane();
+    const bool has_halves = kIsUsual<Case> || has_halves_, has_aux = !kIsUsual<Case> && has_aux_;
     AuxCursor aux(*this, output, tile, 2 * kCount);
-#pragma unroll 1
-    for (int round = 0; round * kChunkCols / 2 < cols; ++round) {
+#pragma unroll(kIsUsual<Case> ? 4 : 1)
+    for (int round = 0; round < kRounds; ++round) {
       Floats x[kPacks];
-      has_halves_ ? select<16, kCount / 2>(x, sums, round) : select<32, 16>(x, sums, round);
+      has_halves ? select<16, kCount / 2>(x, sums, round) : select<32, 16>(x, sums, round);
+      if (has_aux) store_aux(x, aux, output, lane);
       GatePair pairs[2] = {{x[0], x[2]}, {x[1], x[3]}};
-      if (!is_simple_gate_) [[unlikely]] {
-        if (has_aux_) store_aux(x, aux, output, lane);
+      if constexpr (!kIsUsual<Case>) {
         for (const int i : {0, 1}) {
-          if (!has_halves_) pairs[i] = deinterleaved(x[2 * i], x[2 * i + 1]);
+          if (!has_halves) pairs[i] = deinterleaved(x[2 * i], x[2 * i + 1]);
           if (activates_last_) pairs[i] = {x[i + 2], x[i]};
         }
         function_.limit(pairs);
       }
-      function_.choose([&](const auto& function) {
+      Case::choose(function_, [&](const auto& function) {
         for (const int i : {0, 1}) x[i] = function(pairs[i].a).value * pairs[i].g;
       });
       const Results<2> results = narrowed<2>(x);
-      char* buffer = free_buffer(output, round / 2);
+      char* buffer = free_buffer(output, round / 2, has_aux);
       const int col = round % 2 * kChunkCols / 2;
-      has_halves_ ? write(buffer, col, results, lane) : write_singly(buffer, col, results, lane);
-      const int start = round / 2 * kChunkCols;
-      if (col > 0 || start + kChunkCols / 2 >= cols) output.send(buffer, tile, first + start, min(cols - start, kChunkCols));
+      has_halves ? write(buffer, col, results, lane) : write_singly(buffer, col, results, lane);
+      if (col > 0 || round + 1 == kRounds)
+        send<Case>(output, buffer, tile, has_halves ? tile.col : tile.col / 2, round / 2, kCount, n_ / 2);
     }
+  }
+
+  /// One chunk of a tile that has `width` columns of d from `first` on, as far as they are below `end`.
+  template <class Case, int kBuffers>
+  __device__ __forceinline__ static void send(WarpOutput<kBuffers>& output, char* buffer, const Job& tile, int first, int chunk, int width, int end) {
+    const int col = first + chunk * kChunkCols;
+    const int cols = min(width - chunk * kChunkCols, kChunkCols);
+    output.send(buffer, tile, col, min(cols, end - col), cols == kChunkCols && (kIsUsual<Case> || output.leaves_by_tma(tile)));
   }
 
   /// Calls `use(i, sum)` for a round's 32 sums. Rounds start kStep sums apart, and their second 16 lie kSecond
@@ -213,7 +265,9 @@ class Fused {
 
   template <class Action>
   __device__ __forceinline__ void by_dtype(const Action& action) const {
-    is_f16_ ? action.template operator()<DType::f16>() : action.template operator()<DType::bf16>();
+    if (is_f16_) [[unlikely]]
+      return action.template operator()<DType::f16>();
+    action.template operator()<DType::bf16>();
   }
 
   template <int kSize>
@@ -253,18 +307,10 @@ class Fused {
 
   /// The buffer for one of the tile's chunks of d, once the copy engine has left it.
   template <int kBuffers>
-  __device__ __forceinline__ char* free_buffer(WarpOutput<kBuffers>& output, int chunk) const {
-    sm90::wait_for_store_reads<1>();
-    if (has_aux_) sm90::wait_for_store_reads<0>();
+  __device__ __forceinline__ static char* free_buffer(WarpOutput<kBuffers>& output, int chunk, bool has_aux) {
+    has_aux ? sm90::wait_for_store_reads<0>() : sm90::wait_for_store_reads<1>();
     __syncwarp();
-    return output.buffer(has_aux_ ? 0 : chunk & 1);
-  }
-
-  template <int kBuffers>
-  __device__ __forceinline__ void send(const Results<kPacks>& results, WarpOutput<kBuffers>& output, const Job& tile, int round, int cols, int lane) const {
-    char* buffer = free_buffer(output, round);
-    write(buffer, 0, results, lane);
-    output.send(buffer, tile, tile.col + round * kChunkCols, min(cols - round * kChunkCols, kChunkCols));
+    return output.buffer(has_aux ? 0 : chunk & 1);
   }
 
   template <int kBuffers>
@@ -275,8 +321,8 @@ class Fused {
 
   int n_;
   bool is_f16_, has_aux_, is_gradient_, is_gated_, has_halves_, activates_last_;
-  bool is_simple_gate_;  ///< the first half is activated as it is, and nothing is saved
   ActivationFunction function_;
+  Usual usual_;
   Stack aux_;
 };
 

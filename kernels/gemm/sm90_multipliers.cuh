@@ -17,6 +17,7 @@ template <int kWidth>
 struct Plain {
   static constexpr int kTileN = kWidth;
   static constexpr bool kMayScaleLast = false;
+  static constexpr bool kTakesTurns = false;
   using TileB = Tile<kWidth>;
   using Scales = NoScales;
   using Sums = float[kWidth / 2];
@@ -75,6 +76,7 @@ template <int kWidth>
 struct Integers {
   static constexpr int kTileN = kWidth;
   static constexpr bool kMayScaleLast = true;
+  static constexpr bool kTakesTurns = false;
   using TileB = Tile<kWidth>;
   using Scales = NoScales;
   using Sums = int[kWidth / 2];
@@ -90,7 +92,7 @@ struct Integers {
 };
 
 /// FP8. The tensor cores keep too few bits for a long sum, so they sum one run of terms into `partial`, which
-/// is then scaled and added to `sums` in f32. While one warpgroup does that, the other multiplies.
+/// is then scaled and added to `sums` in f32. Meanwhile they work on the next run, or for the other warpgroup.
 template <int kWidth, Method kMethod>
 struct Promoted {
   static constexpr int kTileN = kWidth;
@@ -100,7 +102,8 @@ struct Promoted {
   /// Two sets of over 192 columns do not fit in the registers, so such a tile's halves take turns.
   static constexpr int kPartN = kWidth > 192 ? kWidth / 2 : kWidth;
   /// Whether there are registers for a second set of partial sums.
-  static constexpr bool kOverlaps = kMethod == Method::block_scales && kWidth <= 128;
+  static constexpr bool kOverlaps = kWidth <= 128;
+  static constexpr bool kTakesTurns = !kOverlaps;
   using TileB = Tile<kWidth>;
   using Scales = StageScales<kRuns, kWidth, kPerColumn ? 1 : block_scale_columns(kWidth)>;
   using Sums = float[kWidth / 2];
@@ -111,13 +114,12 @@ struct Promoted {
 #pragma unroll
     for (float& sum : sums) sum = 0;
     const int row = job.row % 4 + feed.warp * kChunkRows + static_cast<int>(threadIdx.x % kWarpSize / 4);
-    if (problem.a.dtype == e4m3 && problem.b.dtype == e4m3) {
-      if constexpr (kOverlaps)
-        return overlapped_loop<e4m3, e4m3>(sums, row, steps, feed);
-      else if constexpr (kRuns > 1)
-        return overlapped_runs<e4m3, e4m3>(sums, row, steps, feed);
-      else
-        return loop<e4m3, e4m3>(sums, row, steps, feed);
+    // Only the usual dtypes are worth the code of the faster loops. The others add with scales of 1 where there are none.
+    if (problem.a.dtype == e4m3 && problem.b.dtype == e4m3) [[likely]] {
+      if constexpr (kMayScaleLast) {
+        if (problem.scales_last) return usual_loop<Unscaled>(sums, row, steps, feed);
+      }
+      return usual_loop<Scaled>(sums, row, steps, feed);
     }
 #ifndef KARAT_QUICK
     if (problem.a.dtype == e4m3) return loop<e4m3, e5m2>(sums, row, steps, feed);
@@ -126,123 +128,156 @@ struct Promoted {
 #endif
   }
 
-  /// The other warpgroup's wgmmas barely cover the additions. So all else, such as finding the next stage,
-  /// happens while this warpgroup's own are in flight.
-  template <DType kTypeA, DType kTypeB>
-  __device__ __forceinline__ static void loop(Sums& sums, int row, int steps, Feed<Promoted>& feed) {
-    float partial[kPartN / 2];
-    Descriptors tiles = feed.descriptors();
-    // Only the usual dtypes are worth the code of an unrolled loop.
-    constexpr bool kIsUsual =
-        kTypeA == DType::e4m3 && kTypeB == DType::e4m3 && kMethod == Method::block_scales;
-#pragma unroll(kIsUsual ? 2 : 1)
-    for (int step = 0; step < steps; ++step) {
-      const Scales& scales = feed.scales();
-      const int stage = feed.ring.stage;
-      bool is_next_full = false;
+  using Partial = float[kPartN / 2];
+
+  /// How a run is added. It is made before the run starts: a read of shared memory behind wgmmas takes as long as
+  /// they do.
+  struct Unscaled {
+    __device__ Unscaled(const Scales&, int /*run*/, int /*row*/) {}
+
+    __device__ __forceinline__ void add(Sums& sums, int col, const Partial& partial) const {
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        float row_scales[2];
-        float block_scales[block_scales_per_tile(kWidth)];
+      for (int i = 0; i < kPartN / 2; ++i) sums[col / 2 + i] += partial[i];
+    }
+  };
+
+  struct ByBlock {
+    float rows[2];
+    float blocks[block_scales_per_tile(kWidth)];
+
+    __device__ __forceinline__ ByBlock(const Scales& scales, int run, int row) : rows{scales.a[run][row], scales.a[run][row + 8]} {
 #pragma unroll
-        for (int col = 0; col < kWidth; col += kPartN) {
-          start_run<kTypeA, kTypeB>(partial, tiles, run, col, feed);
-          if (col == 0) {
-            row_scales[0] = scales.a[run][row];
-            row_scales[1] = scales.a[run][row + 8];
+      for (int i = 0; i < block_scales_per_tile(kWidth); ++i) blocks[i] = scales.b[run][i];
+    }
+
+    __device__ __forceinline__ void add(Sums& sums, int col, const Partial& partial) const {
 #pragma unroll
-            for (int i = 0; i < block_scales_per_tile(kWidth); ++i) block_scales[i] = scales.b[run][i];
-          }
-          const bool ends_step = run + 1 == kRuns && col + kPartN == kWidth;
-          if (ends_step) {
-            feed.ring.advance();
-            tiles = feed.descriptors();
-            is_next_full = feed.is_full();
-          }
-          sm90::wgmma_wait<0>();
-          sm90::pin(partial);
-          if constexpr (kPerColumn) {
-            add_by_column(sums + col / 2, partial, row_scales, scales.b[run] + col);
-          } else {
-            if (ends_step) feed.release(stage);
-            add_by_block(sums, col, partial, row_scales, block_scales);
-          }
-          sm90::pin(sums);  // or the compiler puts the additions off, and runs out of registers
-        }
+      for (int i = 0; i < kPartN / 2; ++i) {
+        const float scale = rows[i / 2 % 2] * blocks[(col + i / 4 * 8) / block_scale_columns(kWidth)];
+        sums[col / 2 + i] = fmaf(scale, partial[i], sums[col / 2 + i]);
       }
-      if constexpr (kPerColumn) feed.release(stage);
-      if (!is_next_full && step + 1 < steps) feed.wait();
+    }
+  };
+
+  /// This one still needs the stage.
+  struct ByColumn {
+    float rows[2];
+    const float* columns;
+
+    __device__ __forceinline__ ByColumn(const Scales& scales, int run, int row)
+        : rows{scales.a[run][row], scales.a[run][row + 8]}, columns(scales.b[run] + threadIdx.x % 4 * 2) {}
+
+    __device__ __forceinline__ void add(Sums& sums, int /*col*/, const Partial& partial) const {
+#pragma unroll
+      for (int i = 0; i < kPartN / 2; i += 4) {
+        const float2 pair = *reinterpret_cast<const float2*>(columns + 2 * i);
+#pragma unroll
+        for (int e = 0; e < 4; ++e)
+          sums[i + e] = fmaf(rows[e / 2] * (e % 2 == 0 ? pair.x : pair.y), partial[i + e], sums[i + e]);
+      }
+    }
+  };
+
+  using Scaled = std::conditional_t<kPerColumn, ByColumn, ByBlock>;
+
+  template <class Adder>
+  __device__ __forceinline__ static void usual_loop(Sums& sums, int row, int steps, Feed<Promoted>& feed) {
+    if constexpr (kRuns > 1) {
+      overlapped_runs(sums, row, steps, feed);
+    } else if constexpr (kOverlaps) {
+      overlapped_loop<Adder>(sums, row, steps, feed);
+    } else {
+      loop<DType::e4m3, DType::e4m3, Adder, std::is_same_v<Adder, ByBlock> ? 2 : 1>(sums, row, steps, feed);
     }
   }
 
-  /// A narrow tile's wgmmas are too short for the other warpgroup to cover the wait for them. So each step
-  /// starts before the one before it is added.
-  template <DType kTypeA, DType kTypeB>
-  __device__ __forceinline__ static void overlapped_loop(Sums& sums, int row, int steps,
-                                                         Feed<Promoted>& feed) {
-    Sums even, odd;
-    start_run<kTypeA, kTypeB>(even, feed.descriptors(), 0, 0, feed);
+  /// Adds a finished run. It also releases the stage, if the run was its last.
+  template <class Adder>
+  __device__ __forceinline__ static void add(Sums& sums, int col, const Partial& partial, const Adder& adder, bool ends_stage,
+                                             int stage, const Feed<Promoted>& feed) {
+    if (ends_stage && !kPerColumn) feed.release(stage);
+    adder.add(sums, col, partial);
+    sm90::pin(sums);  // or the compiler puts the additions off, and runs out of registers
+    if (ends_stage && kPerColumn) feed.release(stage);
+  }
+
+  /// The other warpgroup's wgmmas barely cover the additions, so little else may come between two turns. The wait
+  /// after the last step is for the next job's first.
+  template <DType kTypeA, DType kTypeB, class Adder = Scaled, int kUnroll = 1>
+  __device__ __forceinline__ static void loop(Sums& sums, int row, int steps, Feed<Promoted>& feed) {
+    Partial partial;
+#pragma unroll kUnroll
+    for (int step = 0; step < steps; ++step) {
+      const Descriptors tiles = feed.descriptors();
+      const Scales& scales = feed.scales();
+      const int stage = feed.ring.stage;
+      feed.ring.advance();
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        const Adder adder(scales, run, row);
+#pragma unroll
+        for (int col = 0; col < kWidth; col += kPartN) {
+          if (kTakesTurns) feed.begin_turn();
+          start_run<kTypeA, kTypeB>(partial, tiles, run, col);
+          if (kTakesTurns) feed.end_turn();
+          finish_run(partial);
+          add(sums, col, partial, adder, run + 1 == kRuns && col + kPartN == kWidth, stage, feed);
+        }
+      }
+      feed.wait();
+    }
+  }
+
+  /// Each step starts as soon as the one before it has ended, and runs while that is added.
+  template <class Adder>
+  __device__ __forceinline__ static void overlapped_loop(Sums& sums, int row, int steps, Feed<Promoted>& feed) {
+    Partial even, odd;
+    const auto add_step = [&](Partial& partial, Partial& next, bool starts_next) {
+      const Adder adder(feed.scales(), 0, row);
+      const int stage = feed.ring.stage;
+      feed.ring.advance();
+      if (starts_next) feed.wait();
+      finish_run(partial);
+      if (starts_next) start_run(next, feed.descriptors(), 0, 0);
+      add(sums, 0, partial, adder, true, stage, feed);
+    };
+    start_run(even, feed.descriptors(), 0, 0);
 #pragma unroll 1
     for (; steps > 2; steps -= 2) {
-      add_step<kTypeA, kTypeB, true>(sums, even, odd, row, feed);
-      add_step<kTypeA, kTypeB, true>(sums, odd, even, row, feed);
+      add_step(even, odd, true);
+      add_step(odd, even, true);
     }
-    if (steps == 1) return add_step<kTypeA, kTypeB, false>(sums, even, odd, row, feed);
-    add_step<kTypeA, kTypeB, true>(sums, even, odd, row, feed);
-    add_step<kTypeA, kTypeB, false>(sums, odd, even, row, feed);
+    if (steps == 1) return add_step(even, odd, false);
+    add_step(even, odd, true);
+    add_step(odd, even, false);
   }
 
   /// Likewise for the short runs within a step.
-  template <DType kTypeA, DType kTypeB>
-  __device__ __forceinline__ static void overlapped_runs(Sums& sums, int row, int steps,
-                                                         Feed<Promoted>& feed) {
-    Sums partial[2];
+  __device__ __forceinline__ static void overlapped_runs(Sums& sums, int row, int steps, Feed<Promoted>& feed) {
+    Partial partial[2];
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, feed.ring.advance()) {
       feed.wait();
       const Descriptors tiles = feed.descriptors();
-      const Scales& scales = feed.scales();
-      start_run<kTypeA, kTypeB>(partial[0], tiles, 0, 0, feed);
+      start_run(partial[0], tiles, 0, 0);
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        if (run + 1 < kRuns) start_run<kTypeA, kTypeB>(partial[(run + 1) % 2], tiles, run + 1, 0, feed);
-        const float row_scales[2] = {scales.a[run][row], scales.a[run][row + 8]};
-        run + 1 < kRuns ? sm90::wgmma_wait<1>() : sm90::wgmma_wait<0>();
-        sm90::pin(partial[run % 2]);
-        add_by_column(sums, partial[run % 2], row_scales, scales.b[run]);
-        sm90::pin(sums);
+        const Scaled adder(feed.scales(), run, row);
+        finish_run(partial[run % 2]);
+        if (run + 1 < kRuns) start_run(partial[(run + 1) % 2], tiles, run + 1, 0);
+        add(sums, 0, partial[run % 2], adder, run + 1 == kRuns, feed.ring.stage, feed);
       }
-      feed.release(feed.ring.stage);
     }
   }
 
-  /// Adds the step in flight, whose result is `partial`. With kStartsNext, it first starts the next into
-  /// `next`.
-  template <DType kTypeA, DType kTypeB, bool kStartsNext>
-  __device__ __forceinline__ static void add_step(Sums& sums, Sums& partial, Sums& next, int row,
-                                                  Feed<Promoted>& feed) {
-    const int stage = feed.ring.stage;
-    const float row_scales[2] = {feed.scales().a[0][row], feed.scales().a[0][row + 8]};
-    float block_scales[Scales::kBSlots];
-#pragma unroll
-    for (int i = 0; i < Scales::kBSlots; ++i) block_scales[i] = feed.scales().b[0][i];
-    feed.ring.advance();
-    if constexpr (kStartsNext) {
-      feed.wait();
-      start_run<kTypeA, kTypeB>(next, feed.descriptors(), 0, 0, feed);
-    }
-    sm90::wgmma_wait<kStartsNext ? 1 : 0>();
+  __device__ __forceinline__ static void finish_run(Partial& partial) {
+    sm90::wgmma_wait<0>();
     sm90::pin(partial);
-    feed.release(stage);
-    add_by_block(sums, 0, partial, row_scales, block_scales);
-    sm90::pin(sums);
   }
 
-  template <DType kTypeA, DType kTypeB>
-  __device__ __forceinline__ static void start_run(float (&partial)[kPartN / 2], Descriptors tiles, int run,
-                                                   int col, const Feed<Promoted>& feed) {
+  template <DType kTypeA = DType::e4m3, DType kTypeB = DType::e4m3>
+  __device__ __forceinline__ static void start_run(Partial& partial, Descriptors tiles, int run, int col) {
     constexpr int kRunSlices = kSlices / kRuns;
-    if (kRuns == 1) feed.begin_turn();
     sm90::pin(partial);
     sm90::wgmma_fence();
 #pragma unroll
@@ -252,28 +287,6 @@ struct Promoted {
                                                       sm90::moved(tiles.b, col * kStepBytes + byte), i);
     }
     sm90::wgmma_commit();
-    if (kRuns == 1) feed.end_turn();
-  }
-
-  __device__ __forceinline__ static void add_by_block(Sums& sums, int col, const float (&partial)[kPartN / 2],
-                                                      const float (&row_scales)[2],
-                                                      const float* block_scales) {
-#pragma unroll
-    for (int i = 0; i < kPartN / 2; ++i)
-      sums[col / 2 + i] = fmaf(row_scales[i / 2 % 2] * block_scales[(col + i / 4 * 8) / block_scale_columns(kWidth)], partial[i],
-                     sums[col / 2 + i]);
-  }
-
-  __device__ __forceinline__ static void add_by_column(float* sums, const float (&partial)[kPartN / 2],
-                                                       const float (&row_scales)[2],
-                                                       const float* column_scales) {
-#pragma unroll
-    for (int i = 0; i < kPartN / 2; i += 4) {
-      const float2 pair = *reinterpret_cast<const float2*>(column_scales + 2 * i + threadIdx.x % 4 * 2);
-#pragma unroll
-      for (int e = 0; e < 4; ++e)
-        sums[i + e] = fmaf(row_scales[e / 2] * (e % 2 == 0 ? pair.x : pair.y), partial[i + e], sums[i + e]);
-    }
   }
 };
 
@@ -284,6 +297,7 @@ using BlockScales = Promoted<kWidth, Method::block_scales>;
 struct Prenorm {
   static constexpr int kTileN = kPrenormWidths[0];
   static constexpr bool kMayScaleLast = false;
+  static constexpr bool kTakesTurns = false;
   using Scales = NoScales;
   using Sums = float[kTileN / 2];
 

@@ -194,14 +194,18 @@ class WarpOutput {
   [[nodiscard]] __device__ int first_row(const Job& job) const { return job.row + warp_ * kChunkRows; }
   [[nodiscard]] __device__ char* buffer(int index) const { return buffers_ + index * kChunkBytes; }
 
-  /// Stores a chunk of 16-bit results that the warp has written. d has whole, aligned vectors and no gaps.
-  __device__ __forceinline__ void send(char* buffer, const Job& job, int col, int cols) const {
+  /// Whether TMA can take the warp's rows of a d that has whole, aligned vectors and no gaps.
+  [[nodiscard]] __device__ bool leaves_by_tma(const Job& job) const {
+    return output_.tma_cols > 0 && (job.row_end - first_row(job) >= kChunkRows || job.row_end == output_.m);
+  }
+
+  /// Stores a chunk of 16-bit results that the warp has written, in such a d.
+  __device__ __forceinline__ void send(char* buffer, const Job& job, int col, int cols, bool by_tma) const {
     const int row = first_row(job);
-    const int rows = min(job.row_end - row, kChunkRows);
     sm90::fence_for_async_reads();
     __syncwarp();
-    if (output_.tma_cols == 0 || cols < 64 || (rows < kChunkRows && job.row_end != output_.m)) [[unlikely]] {
-      copy_vectors<false>(output_.d.stack, {job.d_batch, row, col, rows, cols}, buffer);
+    if (!by_tma) {
+      copy_vectors<false>(output_.d.stack, {job.d_batch, row, col, min(job.row_end - row, kChunkRows), cols}, buffer);
     } else if (sm90::is_elected()) {
       sm90::store_box(buffer, d_map_, {job.d_batch, row, col});
     }

@@ -7,7 +7,7 @@
 // The `Multiplier` (sm90_multipliers.cuh) says what a stage holds and what the consumers do with it. The
 // `Ending` stores their sums: as they are, or through an activation (sm90_fused.cu).
 //
-// In a cluster of two or four, partners each load half of their common tile of A or B for both.
+// In a cluster of two, the partners each load half of their common tile of A or B for both.
 // A stage's `full` barrier waits for the producers and the stage's bytes. Its `empty` barrier waits for
 // the consumers of the whole cluster, since a load overwrites the stage in both blocks. The ring runs on
 // across jobs, so the next tile loads during the epilogue. A job reaches the consumers through shared memory
@@ -34,6 +34,7 @@ enum class Way : int { plain, transposed, general };
 /// The first lines of each of an operand's rows. Memory would idle until the first jobs are found, so the blocks
 /// together bring these into L2 meanwhile.
 struct Head {
+  static constexpr int kLineBytes = 64;
   static constexpr int kLinesPerBlock = 6 * kWarpSize;
 
   const char* first = nullptr;
@@ -43,21 +44,21 @@ struct Head {
   uint32_t shift = 0;  ///< a row has 2^shift lines here
 
   /// At most `lines` of them.
-  static Head of(const Operand& operand, int64_t lines, int line_shift) {
+  static Head of(const Operand& operand, int64_t lines) {
     const Stack& values = operand.values;
     const int size = size_of(values.dtype);
     const int64_t rows = operand.is_k_major ? values.rows : values.cols;
     const int64_t row_bytes = (operand.is_k_major ? values.cols : values.rows) * size;
     const int64_t pitch = (operand.is_k_major ? values.row_stride : values.col_stride) * size;
     if (operand.is_staged || rows > lines || std::max(pitch, row_bytes) > INT_MAX) return {};
-    const auto each = static_cast<uint64_t>(std::min(lines / rows, 2 * ceil_div<int64_t>(row_bytes, 1 << line_shift) - 1));
+    const auto each = static_cast<uint64_t>(std::min(lines / rows, 2 * ceil_div<int64_t>(row_bytes, kLineBytes) - 1));
     return {static_cast<const char*>(values.data), static_cast<uint32_t>(pitch), static_cast<uint32_t>(rows),
             static_cast<uint32_t>(row_bytes), static_cast<uint32_t>(std::bit_width(each) - 1)};
   }
 
-  __device__ void prefetch(uint32_t line, int line_shift) const {
+  __device__ void prefetch(uint32_t line) const {
     const uint32_t row = line >> shift;
-    const uint32_t byte = (line - (row << shift)) << line_shift;
+    const uint32_t byte = (line - (row << shift)) * kLineBytes;
     if (row < rows && byte < row_bytes) sm80::prefetch_address(first + uint64_t{row} * pitch + byte);
   }
 };
@@ -65,7 +66,6 @@ struct Head {
 /// A small product waits for each line of its arguments that it touches, so what all need comes first.
 struct Problem {
   Head heads[2];
-  int line_shift;
   Schedule schedule;
   Input a, b;
   bool has_usual_loads;  ///< k-major, and from one batch
@@ -76,11 +76,12 @@ struct Problem {
   bool has_alpha_or_bias;
   uint8_t gathering_lanes;  ///< of the warp that loads scales
   uint8_t knobs;
+  const OperandMaps* group_maps;  ///< Plan::group_maps, which stand in for `maps`
   Output output;
   ScaleSource scales[2];
   Adjustment adjustment;
   Stack squares;
-  InputMaps a_maps, b_maps;
+  OperandMaps maps;
   CUtensorMap d_map;
 
   [[nodiscard]] __device__ int arrivals_per_stage() const { return loads_scales ? 2 + gathering_lanes : 1; }
@@ -174,7 +175,7 @@ template <class Multiplier>
 struct Feed {
   Shared<Multiplier>& shared;
   int warp;
-  int partner;  ///< a block that loads part of this block's stages, which this lane tells; else -1
+  int partner;  ///< the other block that loads this block's stages, if this lane tells it; else -1
   bool takes_turns = false;  ///< in this job, where both warpgroups have rows
   sm90::RingPosition<Shared<Multiplier>::kStages> ring;
   uint64_t first_a = sm90::tile_descriptor(uniform(sm90::shared_address(&shared.stages[0].a) + warp / 4 * kBytesPer64), kBytesPer64);
@@ -250,21 +251,25 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
   sm90::RingPosition<Memory::kJobs> slot;
   const auto wait_for_room = [&] { shared.empty[ring.stage].wait(ring.parity ^ 1); };
   Job job = shared.first.job;
-  const int step_terms = held(schedule.step_terms), terms = held(schedule.steps * step_terms);
+  const int step_terms = held(schedule.step_terms);
   if (job.steps == 0) return;  // and so does a partner
   wait_for_previous_kernel();
   do {
     const bool is_paired = kMayPair && schedule.pairs_halves;
     const int n = problem.output.n;
+    const OperandMaps* maps = &problem.maps;
+    if (problem.group_maps != nullptr) [[unlikely]] {
+      maps = problem.group_maps + job.d_batch;
+      maps->acquire();
+      job.term = 0;
+    }
     // A partner may have no rows or no columns. It loads the first ones, since those are there.
-    Share a = problem.a.share_of(problem.a_maps, job, job.row < job.row_end ? job.row : 0, job.row_end - job.row);
-    Share b = problem.b.share_of(problem.b_maps, job, job.col < n ? job.col : 0, is_paired ? Multiplier::kTileN : n - job.col);
+    Share a = problem.a.share_of(maps->a, job, job.row < job.row_end ? job.row : 0, job.row_end - job.row);
+    Share b = problem.b.share_of(maps->b, job, job.col < n ? job.col : 0, is_paired ? Multiplier::kTileN : n - job.col);
     b.is_paired = is_paired;
     b.skip = kMayPair ? problem.b.skip : 0;
-    if (schedule.has_partners()) {
-      if (schedule.cluster_width == 2) a.share_with(rank, schedule.cluster_height);
-      if (schedule.cluster_height == 2) b.share_with(rank, 1);
-    }
+    if (schedule.cluster_width == 2) a.share_out(rank);
+    if (schedule.cluster_height == 2) b.share_out(rank);
     const auto load_steps = [&]<Loading kA, Loading kB>() {
       constexpr int kBRowBytes = sizeof(typename Multiplier::TileB) / Multiplier::kTileN;
       STAMP(2);
@@ -277,7 +282,7 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
         stage.b.template load<kB>(b, job.term, full);
         stage.a.template load<kA>(a, job.term, full);
         if constexpr (kA != Loading::any) {
-          job.term = job.term + step_terms < terms ? job.term + step_terms : 0;
+          job.term += step_terms;
         } else if (schedule.advance(job)) {
           a.batch = problem.a.batch_of(job);
           b.batch = problem.b.batch_of(job);
@@ -289,10 +294,10 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
     using enum Loading;
     if (!problem.has_usual_loads) [[unlikely]] {
       load_steps.template operator()<any, any>();
-    } else if (a.ranks == 0) {
-      b.ranks == 0 ? load_steps.template operator()<alone, alone>() : load_steps.template operator()<alone, shared_out>();
+    } else if (!a.has_partner && !b.has_partner) [[likely]] {
+      load_steps.template operator()<alone, alone>();
     } else {
-      b.ranks == 0 ? load_steps.template operator()<shared_out, alone>() : load_steps.template operator()<shared_out, shared_out>();
+      a.has_partner ? load_steps.template operator()<shared_out, alone>() : load_steps.template operator()<alone, shared_out>();
     }
     STAMP(3);
     job = jobs.next();
@@ -303,7 +308,7 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
 #pragma unroll 1
   for (int i = 0; i < problem.arrivals_per_stage(); ++i) shared.full[ring.stage].arrive();
   if (!schedule.has_partners()) return;
-  // The block must not exit while its partners' consumers can still arrive at its barriers.
+  // The block must not exit while its partner's consumers can still arrive at its barriers.
 #pragma unroll 1
   for (int stage = 1; stage < Memory::kStages; ++stage) {
     ring.advance();
@@ -350,11 +355,10 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
   const Adjustment& adjustment = problem.adjustment;
   const int sharers = schedule.sharers;
   const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
-  const int partners = schedule.cluster_height + schedule.cluster_width - 2;  // whose ranks differ in bits 0 and 1
-  Feed<Multiplier> feed = {shared, warp, lane < partners ? Place::here().rank ^ (lane + 1) : -1};
+  Feed<Multiplier> feed = {shared, warp, lane == 0 && schedule.has_partners() ? Place::here().rank ^ 1 : -1};
   constexpr int kBuffers = Shared<Multiplier>::kBuffers;
   WarpOutput<kBuffers> output(problem.output, problem.d_map, shared.output + warp * kBuffers * kChunkBytes, warp);
-  if (Shared<Multiplier>::kHasScales && warp >= 4) sm90::arrive_named(kTurnBarriers, 2 * sm90::kWarpgroupSize);
+  if (Multiplier::kTakesTurns && warp >= 4) sm90::arrive_named(kTurnBarriers, 2 * sm90::kWarpgroupSize);
   wait_for_previous_kernel();
   sm90::RingPosition<Shared<Multiplier>::kJobs> slot;
   for (const Job* next = &shared.first.job;; next = &shared.later[slot.stage].job, slot.advance(), feed.wait()) {
@@ -437,18 +441,18 @@ template <class Multiplier>
 __device__ __forceinline__ void set_up(const Problem& problem, Shared<Multiplier>& shared, int warp) {
   if (warp >= 2) {
     for (const Head& head : problem.heads)
-      head.prefetch(blockIdx.x * Head::kLinesPerBlock + threadIdx.x - (kPipelineThreads - Head::kLinesPerBlock), problem.line_shift);
+      head.prefetch(blockIdx.x * Head::kLinesPerBlock + threadIdx.x - (kPipelineThreads - Head::kLinesPerBlock));
   } else if (sm90::is_elected()) {
     if (warp == 0) {
-      sm90::prefetch_tensor_map(problem.b_maps.whole);
-      sm90::prefetch_tensor_map(problem.a_maps.whole);
-      if (problem.b.edge_rows > 0) sm90::prefetch_tensor_map(problem.b_maps.edge);
-      if (problem.a.edge_rows > 0) sm90::prefetch_tensor_map(problem.a_maps.edge);
+      sm90::prefetch_tensor_map(problem.maps.b.whole);
+      sm90::prefetch_tensor_map(problem.maps.a.whole);
+      if (problem.b.edge_rows > 0) sm90::prefetch_tensor_map(problem.maps.b.edge);
+      if (problem.a.edge_rows > 0) sm90::prefetch_tensor_map(problem.maps.a.edge);
       if (problem.output.tma_cols > 0) sm90::prefetch_tensor_map(problem.d_map);
     } else {
       for (sm90::Barrier& full : shared.full) full.init(problem.arrivals_per_stage());
       for (sm90::Barrier& empty : shared.empty)
-        empty.init(kConsumerWarps * (kWarpSize + problem.schedule.cluster_height + problem.schedule.cluster_width - 2));
+        empty.init(kConsumerWarps * (kWarpSize + (problem.schedule.has_partners() ? 1 : 0)));
       if (problem.schedule.sharers > 1) shared.cluster_sum.init(problem.schedule.sharers);
     }
   }
@@ -472,15 +476,15 @@ inline Problem describe(const Plan& plan) {
                      .has_bias = plan.adjustment.bias.data != nullptr,
                      .has_alpha_or_bias = plan.adjustment.has_alpha_or_bias(),
                      .knobs = static_cast<uint8_t>(getenv("KNOBS") ? atoi(getenv("KNOBS")) : 0),
+                     .group_maps = static_cast<const OperandMaps*>(plan.group_maps),
                      .scales = {a.scales, b.scales},
                      .adjustment = plan.adjustment,
                      .squares = plan.squares};
   problem.output = Output::of(plan, problem.d_map);
   if (schedule.is_single() && schedule.count_jobs(schedule.slab_panels) == schedule.clusters && !(problem.knobs & 1)) {
-    const int lines = schedule.clusters * schedule.blocks_per_cluster() * Head::kLinesPerBlock >> (problem.knobs >> 3);
-    problem.line_shift = problem.knobs & 4 ? 6 : 7;
-    problem.heads[0] = Head::of(b, lines, problem.line_shift);
-    problem.heads[1] = Head::of(a, lines, problem.line_shift);
+    const int lines = schedule.clusters * schedule.blocks_per_cluster() * Head::kLinesPerBlock;
+    problem.heads[0] = Head::of(b, lines);
+    problem.heads[1] = Head::of(a, lines);
   }
   const int n = problem.output.n, width = schedule.tile_n;
   // Only the device knows where groups end. Theirs is a guess that covers most small ones.
@@ -490,8 +494,8 @@ inline Problem describe(const Plan& plan) {
   problem.a = Input::of(a, std::min(schedule.m, schedule.tile_m), a_edge);
   problem.b = Input::of(b, width, schedule.pairs_halves ? width : (n - 1) % width + 1);
   if (schedule.pairs_halves) problem.b.skip = (n - width) / 2;
-  problem.a_maps = problem.a.maps_of(a, schedule.cluster_width);
-  problem.b_maps = problem.b.maps_of(b, schedule.pairs_halves && b.is_k_major ? 2 : schedule.cluster_height);
+  problem.maps.a = problem.a.maps_of(a, schedule.cluster_width);
+  problem.maps.b = problem.b.maps_of(b, schedule.pairs_halves && b.is_k_major ? 2 : schedule.cluster_height);
   return problem;
 }
 

@@ -56,22 +56,21 @@ struct Share {
              ///< stored.
   bool is_k_major;
   bool is_edge;
-  int ranks = 0;  ///< a bit for each of the two partners
+  bool has_partner = false;
   int half = 0;
   bool is_paired = false;
   int skip = 0;  ///< as in Input
 
-  /// With the block whose rank differs in the bit `distance`. Each loads a short box for itself.
-  __device__ void share_with(int rank, int distance) {
-    if (is_edge) return;
-    ranks = 1 << rank | 1 << (rank ^ distance);
-    half = (rank & distance) != 0 ? 1 : 0;
+  /// Each block loads a short box for itself.
+  __device__ void share_out(int rank) {
+    has_partner = !is_edge;
+    half = has_partner ? rank : 0;
   }
 
   template <Loading kLoading>
   __device__ void load(void* target, const int (&at)[3], sm90::Barrier& full) const {
-    if (kLoading == Loading::any ? ranks != 0 : kLoading == Loading::shared_out)
-      return sm90::multicast_box(target, *map, at, full, static_cast<uint16_t>(ranks));
+    if (kLoading == Loading::any ? has_partner : kLoading == Loading::shared_out)
+      return sm90::multicast_box(target, *map, at, full, 0b11);
     sm90::load_box(target, *map, at, full);
   }
 };
@@ -80,6 +79,16 @@ struct Share {
 /// double the time of a step. So a k-major tile with few rows gets the short box of `edge`.
 struct InputMaps {
   CUtensorMap whole, edge;
+};
+
+struct OperandMaps {
+  InputMaps a, b;
+
+  /// Comes before the use of maps that a kernel has written.
+  __device__ void acquire() const {
+    for (const CUtensorMap* map : {&a.whole, &a.edge, &b.whole, &b.edge})
+      asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map) : "memory");
+  }
 };
 
 struct Input {
@@ -132,7 +141,7 @@ struct Tile {
     if (kLoading != Loading::any || share.is_k_major) {
       const int half = kLoading == Loading::alone ? 0 : share.half;
       share.load<kLoading>(bytes + half * kHalfRows * kStepBytes, {share.batch, share.first_row + half * (kHalfRows + share.skip), term}, full);
-      if (share.is_paired && share.ranks == 0)
+      if (share.is_paired && !share.has_partner)
         share.load<Loading::alone>(bytes + kHalfRows * kStepBytes, {share.batch, share.first_row + kHalfRows + share.skip, term}, full);
       return;
     }

@@ -125,6 +125,7 @@ __global__ void __launch_bounds__(kThreads) stage_values_kernel(const __grid_con
     const int64_t row = down * kTileM + own_row;
     const auto term = static_cast<int>((step * kStepBytes + own_byte) / kBytes);
     const TermMap::Source from = copy.terms.source_of(term);
+    if (copy.terms.is_in_place(from.group)) continue;
     Piece piece = {.data = static_cast<const char*>(source.data),
                    .start = source.index(batch, row, from.group.first_term + from.term),
                    .row_stride = source.row_stride,
@@ -273,8 +274,10 @@ void stage_values(const Plan& plan, const Launch& launch) {
     if (!target.is_staged) return;
     const ValueCopy copy = {source, target, plan.terms, plan.product.batching == Batching::k_packed};
     dispatch_size<1, 2, 4>(source.dtype, [&](auto size) {
-      const int64_t items =
+      int64_t items =
           target.batches * ceil_div(source.rows, kTileM) * (target.values.cols * size / kStepBytes);
+      if (plan.terms.has_groups_in_place)  // then most blocks would find nothing to do
+        items = std::min<int64_t>(items, 8 * usable_sms(launch));
       launch_kernel(stage_values_kernel<size>, {blocks_for(items, launch), kThreads}, launch, copy);
     });
   };
