@@ -76,10 +76,10 @@ class ActivationFunction {
         relu_at_nan_(activation.relu_propagates_nan ? NAN : 0) {
     const Function function = activation.function;
     constexpr double kGeluFactor = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-    const double linear = is_clamped_                    ? activation.slope
+    const double linear = is_clamped_                   ? activation.slope
                           : function == Function::gelu  ? kGeluFactor
                           : function == Function::qgelu ? 1.702
-                                                         : 1;
+                                                        : 1;
     const double cubic = function == Function::gelu ? kGeluFactor * 0.044715 : 0;
     exponent_ = {static_cast<float>(-std::numbers::log2e * linear),
                  static_cast<float>(-std::numbers::log2e * cubic)};
@@ -107,7 +107,8 @@ class ActivationFunction {
   __device__ __forceinline__ auto choose(const Use& use) const {
     if (formula_ == Formula::sigmoid) return use([&](const Floats& x) { return by<Formula::sigmoid>(x); });
     if (formula_ == Formula::erf) return use([&](const Floats& x) { return by<Formula::erf>(x); });
-    if (formula_ == Formula::squared_relu) return use([&](const Floats& x) { return by<Formula::squared_relu>(x); });
+    if (formula_ == Formula::squared_relu)
+      return use([&](const Floats& x) { return by<Formula::squared_relu>(x); });
     return use([&](const Floats& x) { return by<Formula::relu>(x); });
   }
 

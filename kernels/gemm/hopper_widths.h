@@ -5,7 +5,8 @@
 
 namespace karat::kernels::pipeline {
 
-inline constexpr std::array kPlainWidths = {256, 240, 224, 208, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32};
+inline constexpr std::array kPlainWidths = {256, 240, 224, 208, 192, 176, 160, 144,
+                                            128, 112, 96,  80,  64,  48,  32};
 inline constexpr std::array kBlockScaleWidths = {256, 224, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32};
 inline constexpr std::array kColumnScaleWidths = {192, 128, 64};
 inline constexpr std::array kShortRunWidths = {128};

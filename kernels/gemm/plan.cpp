@@ -153,10 +153,12 @@ void place_operands(Plan& plan, const Target& target, Splitting splitting, Works
     plan.a.is_staged = plan.b.is_staged = true;
   if (groups_terms(p)) schedule.walk = plan.a.is_staged ? Walk::staged_groups : Walk::shifted_groups;
   const auto is_contiguous = [](const Stack& values) {
-    return values.col_stride == 1 && values.dtype != DType::e2m1 && reinterpret_cast<uintptr_t>(values.data) % 16 == 0;
+    return values.col_stride == 1 && values.dtype != DType::e2m1 &&
+           reinterpret_cast<uintptr_t>(values.data) % 16 == 0;
   };
   plan.terms.has_groups_in_place = p.batching == Batching::k_packed && target.has_tma &&
-                                   plan.terms.segment == plan.terms.padded_segment && is_contiguous(p.a.values) && is_contiguous(p.b.values);
+                                   plan.terms.segment == plan.terms.padded_segment &&
+                                   is_contiguous(p.a.values) && is_contiguous(p.b.values);
   if (plan.terms.has_groups_in_place) plan.group_maps = workspace.take<char>(p.g * kGroupMapBytes);
   for (Operand* operand : {&plan.a, &plan.b}) {
     if (operand->is_staged)
@@ -255,7 +257,8 @@ void choose_tiles(Plan& plan, const Launch& launch, int sms, Splitting splitting
   schedule = choose(plan, load, sms, may_split);
   schedule.prepare();
   schedule.slabs = groups_rows(p) ? 1 : static_cast<int>(load.products) * schedule.splits;
-  plan.panel_capacity = static_cast<int>(groups_rows(p) ? most_panels(p, schedule.panel_rows()) : schedule.slab_panels);
+  plan.panel_capacity =
+      static_cast<int>(groups_rows(p) ? most_panels(p, schedule.panel_rows()) : schedule.slab_panels);
   const int jobs = schedule.count_jobs(plan.panel_capacity);
   schedule.clusters = std::min(schedule.clusters, jobs);
   // The fewest clusters that need no more waves leave more power and L2 to each.

@@ -45,7 +45,8 @@ struct TermMap {
   int step_terms = 0;
   int g = 0;
   const TermGroup* groups = nullptr;
-  /// Of k_packed operands, TMA can read the groups whose rows are aligned. Only the device knows which those are.
+  /// Of k_packed operands, TMA can read the groups whose rows are aligned. Only the device knows which those
+  /// are.
   bool has_groups_in_place = false;
 
   struct Source {
@@ -60,7 +61,8 @@ struct TermMap {
 
   [[nodiscard]] __host__ __device__ bool is_in_place(const TermGroup& group) const {
     const int aligned_terms = step_terms / (kStepBytes / 16);
-    return has_groups_in_place && group.terms > 0 && ((group.first_term | group.terms) & (aligned_terms - 1)) == 0;
+    return has_groups_in_place && group.terms > 0 &&
+           ((group.first_term | group.terms) & (aligned_terms - 1)) == 0;
   }
 
   [[nodiscard]] __host__ __device__ Source source_of(int staged_term) const {
@@ -154,10 +156,12 @@ struct Load {
   int64_t rows;
   int64_t n;
   int64_t steps;
+
+  bool operator==(const Load&) const = default;
 };
 
-/// Gives the plan's schedule with its tiles, band and splits, and with the clusters that can run at once. The operands have their places by
-/// then.
+/// Gives the plan's schedule with its tiles, band and splits, and with the clusters that can run at once. The
+/// operands have their places by then.
 using ChooseTiles = Schedule (*)(const Plan& plan, const Load& load, int sms, bool may_split);
 Schedule choose_hopper_tiles(const Plan& plan, const Load& load, int sms, bool may_split);
 

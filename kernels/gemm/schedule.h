@@ -74,9 +74,9 @@ enum class Walk : uint8_t {
   staged_groups,
 };
 
-/// A cluster works on two tiles: one above the other, which share their tile of B, or side by side, which share
-/// their tile of A. Or it has `sharers` blocks, which each sum some steps of a single tile. Cluster c takes the
-/// jobs c, c + clusters, ...
+/// A cluster works on two tiles: one above the other, which share their tile of B, or side by side, which
+/// share their tile of A. Or it has `sharers` blocks, which each sum some steps of a single tile. Cluster c
+/// takes the jobs c, c + clusters, ...
 struct Schedule {
   Walk walk = Walk::batches;
   bool d_has_batches = true;
@@ -94,8 +94,8 @@ struct Schedule {
   int m = 0;
   int g = 1;
   int tiles_across = 0;  ///< counting those side by side in a cluster as one
-  int slabs = 1;   ///< products with panels of their own, times `splits`
-  int splits = 1;  ///< parts of a sum that are added up afterwards
+  int slabs = 1;         ///< products with panels of their own, times `splits`
+  int splits = 1;        ///< parts of a sum that are added up afterwards
   int step_terms = 0;
   int steps = 0;  ///< in one batch
   /// From prepare(). Where rows are grouped on the device, there is one slab and the panels are unknown.
@@ -117,11 +117,11 @@ struct Schedule {
   }
 
   [[nodiscard]] __host__ __device__ int panel_rows() const { return tile_m * cluster_height; }
-  [[nodiscard]] __host__ __device__ int blocks_per_cluster() const { return cluster_height * cluster_width * sharers; }
-  [[nodiscard]] __host__ __device__ bool has_partners() const { return cluster_height + cluster_width > 2; }
-  [[nodiscard]] __host__ __device__ bool has_tables() const {
-    return walk == Walk::panels || groups_terms();
+  [[nodiscard]] __host__ __device__ int blocks_per_cluster() const {
+    return cluster_height * cluster_width * sharers;
   }
+  [[nodiscard]] __host__ __device__ bool has_partners() const { return cluster_height + cluster_width > 2; }
+  [[nodiscard]] __host__ __device__ bool has_tables() const { return walk == Walk::panels || groups_terms(); }
   [[nodiscard]] __host__ __device__ int count_panels() const {
     return walk == Walk::panels ? *panel_count : slab_panels;
   }
@@ -147,10 +147,11 @@ struct Schedule {
     const int product = per_split.times(slab);
     const Panel panel = has_panels ? panels[down] : Panel{product, down * panel_rows(), m};
     const int row = panel.row + (rank & (cluster_height - 1)) * tile_m;
-    Job job = {.row = row,
-               .row_end = tile_m < kTileM ? std::min(panel.row_end, row + tile_m) : panel.row_end,
-               .col = (across * cluster_width + (rank & (cluster_width - 1))) * (tile_n >> (pairs_halves ? 1 : 0)),
-               .d_batch = has_panels && d_has_batches ? panel.group : slab};
+    Job job = {
+        .row = row,
+        .row_end = tile_m < kTileM ? std::min(panel.row_end, row + tile_m) : panel.row_end,
+        .col = (across * cluster_width + (rank & (cluster_width - 1))) * (tile_n >> (pairs_halves ? 1 : 0)),
+        .d_batch = has_panels && d_has_batches ? panel.group : slab};
     const int part = (slab - product * splits) * sharers + (sharers > 1 ? rank : 0);
     if constexpr (kIsSingle) {
       job.steps = steps;

@@ -47,7 +47,9 @@ struct Patch {
   int lane = fresh_lane();
 
   /// Of this lane's upper sums, or its lower ones.
-  [[nodiscard]] __device__ unsigned row(int half) const { return min(first_row + lane / 4 + 8 * half, m - 1); }
+  [[nodiscard]] __device__ unsigned row(int half) const {
+    return min(first_row + lane / 4 + 8 * half, m - 1);
+  }
   [[nodiscard]] __device__ unsigned col(int in_tile) const {
     return min(first_col + in_tile + (in_tile >= kCount ? skip : 0), n - 1);
   }
@@ -60,7 +62,8 @@ struct Patch {
       asm volatile("prefetch.global.L1 [%0];" ::"l"(first + col(8 * lane) * stride));
     } else {
 #pragma unroll
-      for (int r = 0; r < values.kHeld; ++r) values.held[r] = __ldg(first + col(r * kWarpSize + lane) * stride);
+      for (int r = 0; r < values.kHeld; ++r)
+        values.held[r] = __ldg(first + col(r * kWarpSize + lane) * stride);
     }
   }
 };
@@ -70,8 +73,8 @@ template <int kCount>
 class LastScales {
  public:
   /// With B's first scale, which may be its only one.
-  __device__ __forceinline__ void load_rows(const ScaleSource& a, int a_batch, const ScaleSource& b, int b_batch,
-                                       const Patch<kCount>& patch) {
+  __device__ __forceinline__ void load_rows(const ScaleSource& a, int a_batch, const ScaleSource& b,
+                                            int b_batch, const Patch<kCount>& patch) {
     for (const int half : {0, 1}) rows_[half] = __ldg(a.at(a_batch, patch.row(half)));
     first_ = __ldg(b.at(b_batch, 0));
   }
@@ -109,11 +112,13 @@ template <int kCount>
 class Bias {
  public:
   template <Fetch kFetch>
-  __device__ __forceinline__ void load(const Stack& bias, int group, bool by_row, const Patch<kCount>& patch) {
+  __device__ __forceinline__ void load(const Stack& bias, int group, bool by_row,
+                                       const Patch<kCount>& patch) {
     const auto load_as = [&]<class Bits>(Bits) {
       const Bits* first = static_cast<const Bits*>(bias.data) + bias.index(group, 0, 0);
       if (!by_row) return patch.template load_columns<kFetch>(columns_, first, bias.col_stride);
-      if (kFetch == Fetch::into_cache) return sm80::prefetch_address(first + patch.row(patch.lane % 2) * bias.col_stride);
+      if (kFetch == Fetch::into_cache)
+        return sm80::prefetch_address(first + patch.row(patch.lane % 2) * bias.col_stride);
       columns_.held[0] = __ldg(first + patch.row(0) * bias.col_stride);
       lower_ = __ldg(first + patch.row(1) * bias.col_stride);
     };

@@ -1,16 +1,37 @@
 // The instances of the Hopper pipeline that apply an activation, for 16-bit results without c.
 //
-// A warp takes its sums in rounds of four packs, where a pack is a lane's eight sums of 16 columns. They stay in
-// registers until they are results. A round makes one chunk of d, or under a gate half of one. `aux` passes through
-// the warp's second buffer.
+// A warp takes its sums in rounds of four packs, where a pack is a lane's eight sums of 16 columns. They stay
+// in registers until they are results. A round makes one chunk of d, or under a gate half of one. `aux`
+// passes through the warp's second buffer.
 //
-// The tensor cores wait meanwhile, and a branch costs as much as thirty instructions. So the usual cases have their
-// rounds unrolled. The others share loops, as code for each of their 128 sums would be too long.
+// The tensor cores wait meanwhile, and a branch costs as much as thirty instructions. So the usual cases have
+// their rounds unrolled. The others share loops, as code for each of their 128 sums would be too long.
 #include "activation/functions.cuh"
 #include "gemm/sm90_multipliers.cuh"
 
 namespace karat::kernels::pipeline {
 namespace {
+
+using Formula = ActivationFunction::Formula;
+
+/// A usual case, whose chunks all leave by TMA. That leaves out what lies beyond d.
+template <Formula kFormula>
+struct Known {
+  template <class Use>
+  __device__ __forceinline__ static void choose(const ActivationFunction& function, const Use& use) {
+    use([&](const Floats& x) { return function.by<kFormula>(x); });
+  }
+};
+
+struct Unknown {
+  template <class Use>
+  __device__ __forceinline__ static void choose(const ActivationFunction& function, const Use& use) {
+    function.choose(use);
+  }
+};
+
+template <class Case>
+constexpr bool kIsUsual = !std::is_same_v<Case, Unknown>;
 
 class Fused {
  public:
@@ -42,19 +63,22 @@ class Fused {
     if (!is_transposed && output.first_row(tile) >= tile.row_end) return;
     sm90::wait_for_store_reads<0>();
     if (is_transposed || output.leaves_by_tma(tile)) {
-      if (usual_ == Usual::sigmoid) return store_activated(output, sums, tile, is_transposed, Known<Formula::sigmoid>{});
+      if (usual_ == Usual::sigmoid)
+        return store_activated(output, sums, tile, is_transposed, Known<Formula::sigmoid>{});
       if (usual_ == Usual::sigmoid_gate) return store_gated(output, sums, tile, Known<Formula::sigmoid>{});
-      if (usual_ == Usual::relu) return store_activated(output, sums, tile, is_transposed, Known<Formula::relu>{});
-      if (usual_ == Usual::sigmoid_gradient) return store_gradient(output, sums, tile, Known<Formula::sigmoid>{});
+      if (usual_ == Usual::relu)
+        return store_activated(output, sums, tile, is_transposed, Known<Formula::relu>{});
+      if (usual_ == Usual::sigmoid_gradient)
+        return store_gradient(output, sums, tile, Known<Formula::sigmoid>{});
     }
     if (is_gated_) return store_gated(output, sums, tile, Unknown{});
-    is_gradient_ ? store_gradient(output, sums, tile, Unknown{}) : store_activated(output, sums, tile, is_transposed, Unknown{});
+    is_gradient_ ? store_gradient(output, sums, tile, Unknown{})
+                 : store_activated(output, sums, tile, is_transposed, Unknown{});
   }
 
  private:
   static constexpr int kPacks = 4;
   static constexpr int kChunkCols = 64;
-  using Formula = ActivationFunction::Formula;
 
   /// None of these saves aux. The gate is between halves, activates the first, and does not clamp.
   enum class Usual : int { no, sigmoid, relu, sigmoid_gate, sigmoid_gradient };
@@ -64,27 +88,9 @@ class Fused {
     if (function_.formula() == Formula::relu && !is_gated_ && !is_gradient_) return Usual::relu;
     if (function_.formula() != Formula::sigmoid) return Usual::no;
     if (!is_gated_) return is_gradient_ ? Usual::sigmoid_gradient : Usual::sigmoid;
-    return activation.layout == GateLayout::act_first && !activation.clamped ? Usual::sigmoid_gate : Usual::no;
+    return activation.layout == GateLayout::act_first && !activation.clamped ? Usual::sigmoid_gate
+                                                                             : Usual::no;
   }
-
-  /// A usual case, whose chunks all leave by TMA. That leaves out what lies beyond d.
-  template <Formula kFormula>
-  struct Known {
-    template <class Use>
-    __device__ __forceinline__ static void choose(const ActivationFunction& function, const Use& use) {
-      use([&](const Floats& x) { return function.by<kFormula>(x); });
-    }
-  };
-
-  struct Unknown {
-    template <class Use>
-    __device__ __forceinline__ static void choose(const ActivationFunction& function, const Use& use) {
-      function.choose(use);
-    }
-  };
-
-  template <class Case>
-  static constexpr bool kIsUsual = !std::is_same_v<Case, Unknown>;
 
   /// A lane's 16 bytes in four rows of each round's part of aux.
   class AuxCursor {
@@ -129,7 +135,8 @@ class Fused {
     __device__ __forceinline__ void move(const Move& one) {
 #pragma unroll
       for (int i = 0; i < kChunkRows / 4; ++i)  // four rows on, the swizzle differs by 64 bytes
-        one(buffer_ + (offset_ ^ i % 2 * 64) + 4 * i * sm90::kSwizzleBytes, next_ + i * step_, cols_ > 0 && 4 * i < rows_);
+        one(buffer_ + (offset_ ^ i % 2 * 64) + 4 * i * sm90::kSwizzleBytes, next_ + i * step_,
+            cols_ > 0 && 4 * i < rows_);
       skip();
     }
 
@@ -140,7 +147,8 @@ class Fused {
   };
 
   template <int kBuffers, int kCount, class Case>
-  __device__ __forceinline__ void store_activated(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile, bool is_transposed, Case) const {
+  __device__ __forceinline__ void store_activated(WarpOutput<kBuffers>& output, float (&sums)[kCount],
+                                                  const Job& tile, bool is_transposed, Case) const {
     const int lane = fresh_lane();
     const bool has_aux = !kIsUsual<Case> && has_aux_;
     AuxCursor aux(*this, output, tile, 2 * kCount);
@@ -171,7 +179,8 @@ class Fused {
   }
 
   template <int kBuffers, int kCount, class Case>
-  __device__ __forceinline__ void store_gradient(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile, Case) const {
+  __device__ __forceinline__ void store_gradient(WarpOutput<kBuffers>& output, float (&sums)[kCount],
+                                                 const Job& tile, Case) const {
     const int lane = fresh_lane();
     AuxCursor aux(*this, output, tile, 2 * kCount);
     aux.skip();  // what prepare() has fetched
@@ -205,7 +214,8 @@ class Fused {
   }
 
   template <int kBuffers, int kCount, class Case>
-  __device__ __forceinline__ void store_gated(WarpOutput<kBuffers>& output, float (&sums)[kCount], const Job& tile, Case) const {
+  __device__ __forceinline__ void store_gated(WarpOutput<kBuffers>& output, float (&sums)[kCount],
+                                              const Job& tile, Case) const {
     constexpr int kRounds = ceil_div(kCount, 32);
     const int lane = fresh_lane();
     const bool has_halves = kIsUsual<Case> || has_halves_, has_aux = !kIsUsual<Case> && has_aux_;
@@ -237,15 +247,17 @@ class Fused {
 
   /// One chunk of a tile that has `width` columns of d from `first` on, as far as they are below `end`.
   template <class Case, int kBuffers>
-  __device__ __forceinline__ static void send(WarpOutput<kBuffers>& output, char* buffer, const Job& tile, int first, int chunk, int width, int end) {
+  __device__ __forceinline__ static void send(WarpOutput<kBuffers>& output, char* buffer, const Job& tile,
+                                              int first, int chunk, int width, int end) {
     const int col = first + chunk * kChunkCols;
     const int cols = min(width - chunk * kChunkCols, kChunkCols);
-    output.send(buffer, tile, col, min(cols, end - col), cols == kChunkCols && (kIsUsual<Case> || output.leaves_by_tma(tile)));
+    output.send(buffer, tile, col, min(cols, end - col),
+                cols == kChunkCols && (kIsUsual<Case> || output.leaves_by_tma(tile)));
   }
 
-  /// Calls `use(i, sum)` for a round's 32 sums. Rounds start kStep sums apart, and their second 16 lie kSecond
-  /// after their first. `use` has to be volatile, or the round would become a run-time index, and move the sums to
-  /// local memory.
+  /// Calls `use(i, sum)` for a round's 32 sums. Rounds start kStep sums apart, and their second 16 lie
+  /// kSecond after their first. `use` has to be volatile, or the round would become a run-time index, and
+  /// move the sums to local memory.
   template <int kStep, int kSecond, int kRound = 0, int kCount, class Use>
   __device__ __forceinline__ static void with_round(const float (&sums)[kCount], int round, const Use& use) {
     if constexpr (kRound + 1 < ceil_div(kCount, 32)) {
@@ -291,17 +303,22 @@ class Fused {
   }
 
   template <int kSize>
-  __device__ __forceinline__ static void write(char* buffer, int col, const Results<kSize>& results, int lane) {
+  __device__ __forceinline__ static void write(char* buffer, int col, const Results<kSize>& results,
+                                               int lane) {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) sm90::store_four_matrices(buffer + place_of(col + 16 * i, lane), results.packs[i].words);
+    for (int i = 0; i < kSize; ++i)
+      sm90::store_four_matrices(buffer + place_of(col + 16 * i, lane), results.packs[i].words);
   }
 
   /// An interleaved gate leaves a lane one result of every four columns.
-  __device__ __forceinline__ static void write_singly(char* buffer, int col, const Results<2>& results, int lane) {
+  __device__ __forceinline__ static void write_singly(char* buffer, int col, const Results<2>& results,
+                                                      int lane) {
 #pragma unroll
     for (int i = 0; i < 2 * kPackSize; ++i) {
-      const int offset = sm90::swizzled_offset((lane >> 2 & 7) + i % 2 * 8, 2 * (col + i / 2 * 4 + (lane & 3)));
-      *reinterpret_cast<uint16_t*>(buffer + offset) = results.packs[i / kPackSize].words[i % kPackSize / 2] >> i % 2 * 16;
+      const int offset =
+          sm90::swizzled_offset((lane >> 2 & 7) + i % 2 * 8, 2 * (col + i / 2 * 4 + (lane & 3)));
+      *reinterpret_cast<uint16_t*>(buffer + offset) =
+          results.packs[i / kPackSize].words[i % kPackSize / 2] >> i % 2 * 16;
     }
   }
 
@@ -314,7 +331,8 @@ class Fused {
   }
 
   template <int kBuffers>
-  __device__ __forceinline__ void store_aux(const Floats (&x)[kPacks], AuxCursor& aux, WarpOutput<kBuffers>& output, int lane) const {
+  __device__ __forceinline__ void store_aux(const Floats (&x)[kPacks], AuxCursor& aux,
+                                            WarpOutput<kBuffers>& output, int lane) const {
     write(output.buffer(1), 0, narrowed<kPacks>(x), lane);
     aux.store();
   }

@@ -10,28 +10,30 @@
 
 namespace karat::kernels::pipeline {
 
-struct NoScales {};
-
-/// f16, bf16 and tf32: the tensor cores hold the whole sum.
-template <int kWidth>
-struct Plain {
-  static constexpr int kTileN = kWidth;
+/// The traits of a multiplier whose tensor cores hold the whole sum.
+struct WholeSums {
+  struct Scales {};
   static constexpr bool kMayScaleLast = false;
   static constexpr bool kTakesTurns = false;
+  static constexpr bool kHasSpareRegisters =
+      true;  ///< to hold its columns' scales and bias while it multiplies
+};
+
+/// f16, bf16 and tf32.
+template <int kWidth>
+struct Plain : WholeSums {
+  static constexpr int kTileN = kWidth;
   using TileB = Tile<kWidth>;
-  using Scales = NoScales;
   using Sums = float[kWidth / 2];
 
   __device__ __forceinline__ static void multiply(Sums& sums, const Problem& problem, const Job&, int steps,
                                                   Feed<Plain>& feed) {
     if (problem.a.dtype == DType::bf16) {
       by_layout<DType::bf16>(sums, problem, steps, feed);
-#ifndef KARAT_QUICK
     } else if (problem.a.dtype == DType::f16) {
       by_layout<DType::f16>(sums, problem, steps, feed);
     } else {
       loop<DType::f32, Major::k, Major::k>(sums, steps, feed);
-#endif
     }
     feed.release_previous();
   }
@@ -59,7 +61,8 @@ struct Plain {
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
         sm90::wgmma<kDType, kMajorA, kMajorB>(sums, sm90::moved(tiles.a, slice_offset(kMajorA, slice)),
-                                              sm90::moved(tiles.b, slice_offset(kMajorB, slice)), slice > 0 || step > 0);
+                                              sm90::moved(tiles.b, slice_offset(kMajorB, slice)),
+                                              slice > 0 || step > 0);
       }
       sm90::wgmma_commit();
       sm90::wgmma_wait<1>();  // this step stays in flight; the one before has read its stage
@@ -73,12 +76,10 @@ struct Plain {
 
 /// i8, by the same loop.
 template <int kWidth>
-struct Integers {
+struct Integers : WholeSums {
   static constexpr int kTileN = kWidth;
   static constexpr bool kMayScaleLast = true;
-  static constexpr bool kTakesTurns = false;
   using TileB = Tile<kWidth>;
-  using Scales = NoScales;
   using Sums = int[kWidth / 2];
 
   __device__ __forceinline__ static void multiply(Sums& sums, const Problem&, const Job&, int steps,
@@ -92,7 +93,8 @@ struct Integers {
 };
 
 /// FP8. The tensor cores keep too few bits for a long sum, so they sum one run of terms into `partial`, which
-/// is then scaled and added to `sums` in f32. Meanwhile they work on the next run, or for the other warpgroup.
+/// is then scaled and added to `sums` in f32. Meanwhile they work on the next run, or for the other
+/// warpgroup.
 template <int kWidth, Method kMethod>
 struct Promoted {
   static constexpr int kTileN = kWidth;
@@ -104,6 +106,7 @@ struct Promoted {
   /// Whether there are registers for a second set of partial sums.
   static constexpr bool kOverlaps = kWidth <= 128;
   static constexpr bool kTakesTurns = !kOverlaps;
+  static constexpr bool kHasSpareRegisters = kWidth < (kPerColumn ? 128 : 192);
   using TileB = Tile<kWidth>;
   using Scales = StageScales<kRuns, kWidth, kPerColumn ? 1 : block_scale_columns(kWidth)>;
   using Sums = float[kWidth / 2];
@@ -114,26 +117,25 @@ struct Promoted {
 #pragma unroll
     for (float& sum : sums) sum = 0;
     const int row = job.row % 4 + feed.warp * kChunkRows + static_cast<int>(threadIdx.x % kWarpSize / 4);
-    // Only the usual dtypes are worth the code of the faster loops. The others add with scales of 1 where there are none.
+    // Only the usual dtypes are worth the code of the faster loops. The others add with scales of 1 where
+    // there are none.
     if (problem.a.dtype == e4m3 && problem.b.dtype == e4m3) [[likely]] {
       if constexpr (kMayScaleLast) {
-        if (problem.scales_last) return usual_loop<Unscaled>(sums, row, steps, feed);
+        if (problem.scales_last) return usual_loop<PlainAdder>(sums, row, steps, feed);
       }
-      return usual_loop<Scaled>(sums, row, steps, feed);
+      return usual_loop<ScalingAdder>(sums, row, steps, feed);
     }
-#ifndef KARAT_QUICK
     if (problem.a.dtype == e4m3) return loop<e4m3, e5m2>(sums, row, steps, feed);
     if (problem.b.dtype == e4m3) return loop<e5m2, e4m3>(sums, row, steps, feed);
     loop<e5m2, e5m2>(sums, row, steps, feed);
-#endif
   }
 
   using Partial = float[kPartN / 2];
 
-  /// How a run is added. It is made before the run starts: a read of shared memory behind wgmmas takes as long as
-  /// they do.
-  struct Unscaled {
-    __device__ Unscaled(const Scales&, int /*run*/, int /*row*/) {}
+  /// How a run is added. It is made before the run starts: a read of shared memory behind wgmmas takes as
+  /// long as they do.
+  struct PlainAdder {
+    __device__ PlainAdder(const Scales&, int /*run*/, int /*row*/) {}
 
     __device__ __forceinline__ void add(Sums& sums, int col, const Partial& partial) const {
 #pragma unroll
@@ -141,11 +143,12 @@ struct Promoted {
     }
   };
 
-  struct ByBlock {
+  struct BlockAdder {
     float rows[2];
     float blocks[block_scales_per_tile(kWidth)];
 
-    __device__ __forceinline__ ByBlock(const Scales& scales, int run, int row) : rows{scales.a[run][row], scales.a[run][row + 8]} {
+    __device__ __forceinline__ BlockAdder(const Scales& scales, int run, int row)
+        : rows{scales.a[run][row], scales.a[run][row + 8]} {
 #pragma unroll
       for (int i = 0; i < block_scales_per_tile(kWidth); ++i) blocks[i] = scales.b[run][i];
     }
@@ -160,11 +163,11 @@ struct Promoted {
   };
 
   /// This one still needs the stage.
-  struct ByColumn {
+  struct ColumnAdder {
     float rows[2];
     const float* columns;
 
-    __device__ __forceinline__ ByColumn(const Scales& scales, int run, int row)
+    __device__ __forceinline__ ColumnAdder(const Scales& scales, int run, int row)
         : rows{scales.a[run][row], scales.a[run][row + 8]}, columns(scales.b[run] + threadIdx.x % 4 * 2) {}
 
     __device__ __forceinline__ void add(Sums& sums, int /*col*/, const Partial& partial) const {
@@ -178,7 +181,7 @@ struct Promoted {
     }
   };
 
-  using Scaled = std::conditional_t<kPerColumn, ByColumn, ByBlock>;
+  using ScalingAdder = std::conditional_t<kPerColumn, ColumnAdder, BlockAdder>;
 
   template <class Adder>
   __device__ __forceinline__ static void usual_loop(Sums& sums, int row, int steps, Feed<Promoted>& feed) {
@@ -187,23 +190,24 @@ struct Promoted {
     } else if constexpr (kOverlaps) {
       overlapped_loop<Adder>(sums, row, steps, feed);
     } else {
-      loop<DType::e4m3, DType::e4m3, Adder, std::is_same_v<Adder, ByBlock> ? 2 : 1>(sums, row, steps, feed);
+      loop<DType::e4m3, DType::e4m3, Adder, std::is_same_v<Adder, BlockAdder> ? 2 : 1>(sums, row, steps,
+                                                                                       feed);
     }
   }
 
   /// Adds a finished run. It also releases the stage, if the run was its last.
   template <class Adder>
-  __device__ __forceinline__ static void add(Sums& sums, int col, const Partial& partial, const Adder& adder, bool ends_stage,
-                                             int stage, const Feed<Promoted>& feed) {
+  __device__ __forceinline__ static void add(Sums& sums, int col, const Partial& partial, const Adder& adder,
+                                             bool ends_stage, int stage, const Feed<Promoted>& feed) {
     if (ends_stage && !kPerColumn) feed.release(stage);
     adder.add(sums, col, partial);
     sm90::pin(sums);  // or the compiler puts the additions off, and runs out of registers
     if (ends_stage && kPerColumn) feed.release(stage);
   }
 
-  /// The other warpgroup's wgmmas barely cover the additions, so little else may come between two turns. The wait
-  /// after the last step is for the next job's first.
-  template <DType kTypeA, DType kTypeB, class Adder = Scaled, int kUnroll = 1>
+  /// The other warpgroup's wgmmas barely cover the additions, so little else may come between two turns. The
+  /// wait after the last step is for the next job's first.
+  template <DType kTypeA, DType kTypeB, class Adder = ScalingAdder, int kUnroll = 1>
   __device__ __forceinline__ static void loop(Sums& sums, int row, int steps, Feed<Promoted>& feed) {
     Partial partial;
 #pragma unroll kUnroll
@@ -230,7 +234,8 @@ struct Promoted {
 
   /// Each step starts as soon as the one before it has ended, and runs while that is added.
   template <class Adder>
-  __device__ __forceinline__ static void overlapped_loop(Sums& sums, int row, int steps, Feed<Promoted>& feed) {
+  __device__ __forceinline__ static void overlapped_loop(Sums& sums, int row, int steps,
+                                                         Feed<Promoted>& feed) {
     Partial even, odd;
     const auto add_step = [&](Partial& partial, Partial& next, bool starts_next) {
       const Adder adder(feed.scales(), 0, row);
@@ -253,7 +258,8 @@ struct Promoted {
   }
 
   /// Likewise for the short runs within a step.
-  __device__ __forceinline__ static void overlapped_runs(Sums& sums, int row, int steps, Feed<Promoted>& feed) {
+  __device__ __forceinline__ static void overlapped_runs(Sums& sums, int row, int steps,
+                                                         Feed<Promoted>& feed) {
     Partial partial[2];
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, feed.ring.advance()) {
@@ -262,7 +268,7 @@ struct Promoted {
       start_run(partial[0], tiles, 0, 0);
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        const Scaled adder(feed.scales(), run, row);
+        const ScalingAdder adder(feed.scales(), run, row);
         finish_run(partial[run % 2]);
         if (run + 1 < kRuns) start_run(partial[(run + 1) % 2], tiles, run + 1, 0);
         add(sums, 0, partial[run % 2], adder, run + 1 == kRuns, feed.ring.stage, feed);
@@ -294,11 +300,8 @@ template <int kWidth>
 using BlockScales = Promoted<kWidth, Method::block_scales>;
 
 /// hc_prenorm_gemm. A passes through registers, where it is widened to tf32 and squared.
-struct Prenorm {
+struct Prenorm : WholeSums {
   static constexpr int kTileN = kPrenormWidths[0];
-  static constexpr bool kMayScaleLast = false;
-  static constexpr bool kTakesTurns = false;
-  using Scales = NoScales;
   using Sums = float[kTileN / 2];
 
   /// A step of 64 terms is two tiles of f32.
@@ -334,7 +337,9 @@ struct Prenorm {
 #pragma unroll
       for (int slice = 0; slice < 2 * kSlices; ++slice)
         sm90::wgmma<DType::f32, Major::k>(
-            sums, a[slice], sm90::moved(feed.descriptors().b, slice / kSlices * kTileN * kStepBytes + slice_offset(Major::k, slice % kSlices)),
+            sums, a[slice],
+            sm90::moved(feed.descriptors().b,
+                        slice / kSlices * kTileN * kStepBytes + slice_offset(Major::k, slice % kSlices)),
             slice > 0 || step > 0);
       sm90::wgmma_commit();
       sm90::wgmma_wait<0>();

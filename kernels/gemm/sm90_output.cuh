@@ -16,7 +16,6 @@ inline constexpr int kChunkRows = 16;
 inline constexpr int kChunkBytes = kChunkRows * sm90::kSwizzleBytes;
 /// The first of two named barriers, one for each consumer warpgroup.
 inline constexpr int kStoreBarriers = 1;
-inline constexpr int kTurnBarriers = 3;
 
 /// sm90::store_four_matrices, but a lane names a column of its matrix.
 __device__ inline void store_four_transposed(void* column, const uint32_t (&words)[4]) {
@@ -94,7 +93,8 @@ class WarpOutput {
   __device__ void prefetch_addend(const Job& job, int tile_n) const {
     const Stack& c = output_.c.stack;
     const int row = job.row + warp_ * kChunkRows + lane() / 2;
-    if (!output_.has_addend) [[likely]] return;
+    if (!output_.has_addend) [[likely]]
+      return;
     if (!output_.c.has_vectors || row >= job.row_end) return;
     const int size = element_bytes();
     const char* start = static_cast<const char*>(c.data) + c.index(job.d_batch, row, job.col) * size;
@@ -130,10 +130,12 @@ class WarpOutput {
     store_transposed_as<DType::f16>(sums, job);
   }
 
-  /// One round of that, for 64 of the tile's columns: it fills a buffer of each warp, which then stores its own.
-  /// `narrow(words, i)` gives the results of the i-th 16 columns, or returns false. The first `chunks` are stored.
+  /// One round of that, for 64 of the tile's columns: it fills a buffer of each warp, which then stores its
+  /// own. `narrow(words, i)` gives the results of the i-th 16 columns, or returns false. The first `chunks`
+  /// are stored.
   template <class Narrow>
-  __device__ __forceinline__ void send_transposed(const Job& job, int round, int chunks, const Narrow& narrow) const {
+  __device__ __forceinline__ void send_transposed(const Job& job, int round, int chunks,
+                                                  const Narrow& narrow) const {
     const int own = warp_ % 4;
     const auto sync = [&] { sm90::sync_named(kStoreBarriers + warp_ / 4, sm90::kWarpgroupSize); };
     char* own_buffer = buffer(round % kBuffers);
@@ -150,7 +152,8 @@ class WarpOutput {
     sm90::fence_for_async_reads();
     sync();
     if (own < chunks && sm90::is_elected())
-      sm90::store_box(own_buffer, d_map_, {job.d_batch, job.col + (4 * round + own) * kChunkRows, job.row + warp_ / 4 * 64});
+      sm90::store_box(own_buffer, d_map_,
+                      {job.d_batch, job.col + (4 * round + own) * kChunkRows, job.row + warp_ / 4 * 64});
     sm90::commit_stores();
   }
 
@@ -205,7 +208,8 @@ class WarpOutput {
     sm90::fence_for_async_reads();
     __syncwarp();
     if (!by_tma) {
-      copy_vectors<false>(output_.d.stack, {job.d_batch, row, col, min(job.row_end - row, kChunkRows), cols}, buffer);
+      copy_vectors<false>(output_.d.stack, {job.d_batch, row, col, min(job.row_end - row, kChunkRows), cols},
+                          buffer);
     } else if (sm90::is_elected()) {
       sm90::store_box(buffer, d_map_, {job.d_batch, row, col});
     }
@@ -266,7 +270,8 @@ class WarpOutput {
   template <int kCount>
   __device__ __forceinline__ void add_directly(float (&sums)[kCount], const Job& job) const {
     const Stack& c = output_.c.stack;
-    const float* upper = static_cast<const float*>(c.data) + c.index(job.d_batch, first_row(job) + lane() / 4, 0) + job.col + lane() % 4 * 2;
+    const float* upper = static_cast<const float*>(c.data) +
+                         c.index(job.d_batch, first_row(job) + lane() / 4, 0) + job.col + lane() % 4 * 2;
     const float* rows[2] = {upper, upper + 8 * c.row_stride};
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
@@ -281,9 +286,7 @@ class WarpOutput {
   /// memory.
   template <bool kAdds, int kCount>
   __device__ __forceinline__ void exchange(float (&sums)[kCount], unsigned round_bit) const {
-#ifndef KARAT_QUICK
     if (output_.d.stack.dtype == DType::f16) return exchange_as<kAdds, DType::f16>(sums, round_bit);
-#endif
     if (output_.d.stack.dtype == DType::bf16) return exchange_as<kAdds, DType::bf16>(sums, round_bit);
     exchange_as<kAdds, DType::f32>(sums, round_bit);
   }
@@ -311,8 +314,9 @@ class WarpOutput {
       const int row = lane() % 16, byte = 2 * col + lane() / 16 * 16;
       uint32_t words[4];
       narrow_16_columns<kDType>(words, sums);
-      sm90::store_four_matrices(
-          buffer + (kRowBytes < sm90::kSwizzleBytes ? row * kRowBytes + byte : sm90::swizzled_offset(row, byte)), words);
+      sm90::store_four_matrices(buffer + (kRowBytes < sm90::kSwizzleBytes ? row * kRowBytes + byte
+                                                                          : sm90::swizzled_offset(row, byte)),
+                                words);
     } else {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {

@@ -22,8 +22,9 @@ __global__ void map_groups_kernel(const __grid_constant__ GroupMapping mapping) 
   for (int64_t e = blockIdx.x; e < mapping.terms.g; e += gridDim.x) {
     const TermGroup group = mapping.terms.groups[e];
     const bool is_in_place = mapping.terms.is_in_place(group);
-    const char* start = is_in_place ? static_cast<const char*>(source.data) + source.rows * group.first_term * element_bytes
-                                    : static_cast<const char*>(target.data) + int64_t{group.first_step} * kStepBytes;
+    const char* start =
+        is_in_place ? static_cast<const char*>(source.data) + source.rows * group.first_term * element_bytes
+                    : static_cast<const char*>(target.data) + int64_t{group.first_step} * kStepBytes;
     const int terms = is_in_place ? group.terms : group.steps * mapping.terms.step_terms;
     const int64_t pitch = (is_in_place ? group.terms : target.row_stride) * element_bytes;
     CUtensorMap* map = &mapping.maps[e].a.whole + threadIdx.x;
@@ -41,8 +42,11 @@ __global__ void map_groups_kernel(const __grid_constant__ GroupMapping mapping) 
 void map_groups(const Plan& plan, const Launch& launch) {
   if (plan.group_maps == nullptr) return;
   launch_kernel(map_groups_kernel, {blocks_for(plan.terms.g, launch), 4}, launch,
-                GroupMapping{describe(plan).maps, {plan.product.a.values, plan.product.b.values}, {plan.a.values, plan.b.values},
-                             plan.terms, static_cast<OperandMaps*>(plan.group_maps)});
+                GroupMapping{describe(plan).maps,
+                             {plan.product.a.values, plan.product.b.values},
+                             {plan.a.values, plan.b.values},
+                             plan.terms,
+                             static_cast<OperandMaps*>(plan.group_maps)});
 }
 
 }  // namespace

@@ -13,7 +13,8 @@ namespace karat::kernels::pipeline {
 template <int kSlots, int kSlotRows, bool kAlwaysBulk>
 class ScaleCursor {
  public:
-  __device__ ScaleCursor(const Input& input, const ScaleSource& source, const Job& job, int first_row, int run, int capacity)
+  __device__ ScaleCursor(const Input& input, const ScaleSource& source, const Job& job, int first_row,
+                         int run, int capacity)
       : source_(source) {
     const int skip = kSlotRows > 1 && lane() >= kSlots / 2 ? input.skip : 0;
     // Where each row has a slot, a block is one row, or all of them with a stride of 0.
@@ -72,7 +73,8 @@ struct alignas(16) StageScales {
     ScaleCursor<kBSlots, kColumns, (kRuns > 1)> b;
     int skew;
 
-    __device__ Cursor(const Input& input_a, const Input& input_b, const ScaleSource (&sources)[2], const Job& job)
+    __device__ Cursor(const Input& input_a, const Input& input_b, const ScaleSource (&sources)[2],
+                      const Job& job)
         : a(input_a, sources[0], job, job.row, job.term / kStepBytes * kRuns, kTileM + 4),
           b(input_b, sources[1], job, job.col, job.term / kStepBytes * kRuns, kWidth),
           skew(job.row % 4) {}

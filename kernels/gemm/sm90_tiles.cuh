@@ -120,11 +120,18 @@ struct Input {
   [[nodiscard]] __device__ int batch_of(const Job& job) const { return has_batches ? job.batch : 0; }
 
   /// Of a tile with `rows` rows to the end of the operand, or of its group.
-  [[nodiscard]] __device__ Share share_of(const InputMaps& maps, const Job& job, int first_row, int rows) const {
+  [[nodiscard]] __device__ Share share_of(const InputMaps& maps, const Job& job, int first_row,
+                                          int rows) const {
     const bool is_edge = rows <= edge_rows;
     const int boxes = (max(min(rows, tile_rows), 1) + 63) & -64;
-    return {is_edge ? &maps.edge : &maps.whole, held(batch_of(job)), held(first_row),
-            held(is_edge ? edge_rows : is_k_major ? tile_rows : boxes), is_k_major, is_edge};
+    return {is_edge ? &maps.edge : &maps.whole,
+            held(batch_of(job)),
+            held(first_row),
+            held(is_edge      ? edge_rows
+                 : is_k_major ? tile_rows
+                              : boxes),
+            is_k_major,
+            is_edge};
   }
 };
 
@@ -140,9 +147,11 @@ struct Tile {
   __device__ __forceinline__ void load(const Share& share, int term, sm90::Barrier& full) {
     if (kLoading != Loading::any || share.is_k_major) {
       const int half = kLoading == Loading::alone ? 0 : share.half;
-      share.load<kLoading>(bytes + half * kHalfRows * kStepBytes, {share.batch, share.first_row + half * (kHalfRows + share.skip), term}, full);
+      share.load<kLoading>(bytes + half * kHalfRows * kStepBytes,
+                           {share.batch, share.first_row + half * (kHalfRows + share.skip), term}, full);
       if (share.is_paired && !share.has_partner)
-        share.load<Loading::alone>(bytes + kHalfRows * kStepBytes, {share.batch, share.first_row + kHalfRows + share.skip, term}, full);
+        share.load<Loading::alone>(bytes + kHalfRows * kStepBytes,
+                                   {share.batch, share.first_row + kHalfRows + share.skip, term}, full);
       return;
     }
     const int own_term = share.half * 32;
@@ -150,8 +159,9 @@ struct Tile {
     for (int box = 0; box < kRows / 64; ++box) {
       if (box * 64 >= share.rows) break;
       share.load<kLoading>(bytes + box * kBytesPer64 + own_term * kStepBytes,
-                 {share.batch, term + own_term, share.first_row + box * 64 + (box * 64 >= kHalfRows ? share.skip : 0)},
-                 full);
+                           {share.batch, term + own_term,
+                            share.first_row + box * 64 + (box * 64 >= kHalfRows ? share.skip : 0)},
+                           full);
     }
   }
 };

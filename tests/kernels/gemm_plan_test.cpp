@@ -28,17 +28,20 @@ Plan dense_plan(int64_t m, int64_t n, int64_t k, int sms = kSms) {
 /// The rows times columns times steps of all jobs. It fails if two blocks start at the same place.
 int64_t count_work(const Schedule& schedule, int n) {
   const int panels = schedule.count_panels();
+  const auto fields = [](const Job& job) {
+    return std::array{job.row, job.row_end, job.col, job.d_batch, job.batch, job.term, job.steps};
+  };
   std::set<std::array<int, 3>> starts;
   int64_t work = 0;
   for (int index = 0; index < schedule.count_jobs(panels); ++index) {
     for (int rank = 0; rank < schedule.blocks_per_cluster(); ++rank) {
       const Job job = schedule.job(index, rank, panels);
       const Job first = schedule.job(index, 0, panels);
-      EXPECT_EQ(job.col, first.col);
-      EXPECT_TRUE(schedule.sharers > 1 ? job.row == first.row
-                                       : job.term == first.term && job.steps == first.steps)
-          << "a cluster shares a tile, or its loads of B";
-      if (job.row >= job.row_end) continue;
+      EXPECT_TRUE(!schedule.is_single() || fields(schedule.job<true>(index, rank, panels)) == fields(job));
+      EXPECT_TRUE(schedule.cluster_width == 2 || job.col == first.col);
+      EXPECT_TRUE(schedule.cluster_height == 2 || job.row == first.row);
+      EXPECT_TRUE(schedule.sharers > 1 || (job.term == first.term && job.steps == first.steps));
+      if (job.row >= job.row_end || job.col >= n) continue;
       EXPECT_TRUE(starts.insert({job.row, job.col, job.term}).second);
       work += int64_t{job.steps} * std::min(job.row_end - job.row, schedule.tile_m) *
               std::min(n - job.col, schedule.tile_n);
@@ -47,13 +50,21 @@ int64_t count_work(const Schedule& schedule, int n) {
   return work;
 }
 
+TEST(Reciprocal, DividesEveryJobNumber) {
+  for (const int divisor : {1, 2, 3, 7, 132, 65535, 65537, (1 << 30) + 1, INT32_MAX}) {
+    const int last = INT32_MAX / divisor * divisor;
+    for (const int x : {0, divisor - 1, divisor, last - 1, last, INT32_MAX})
+      EXPECT_EQ(Reciprocal(divisor).times(x), x / divisor) << x << " / " << divisor;
+  }
+}
+
 TEST(GemmPlan, SumsEveryStepOfEveryTileOnce) {
   for (const int sms : {1, 2, 3, kSms}) {
     for (const int m : {1, 128, 129, 300, 2049, 5000}) {
       for (const int n : {1, 192, 257, 2112}) {
         const Schedule schedule = dense_plan(m, n, 4104, sms).schedule;
         EXPECT_LE(schedule.clusters * schedule.blocks_per_cluster(), sms);
-        EXPECT_EQ(count_work(schedule, n), int64_t{m} * n * 65);
+        EXPECT_EQ(count_work(schedule, schedule.is_transposed ? m : n), int64_t{m} * n * 65);
         EXPECT_TRUE(schedule.sharers == 1 ||
                     schedule.count_jobs(schedule.count_panels()) == schedule.clusters)
             << "the sums of a shared tile overwrite the ring, so its cluster has no second job";
@@ -99,6 +110,22 @@ TEST(MmaPlan, GivesAnMMajorOperandWholeBoxes) {
 TEST(GemmPlan, NarrowsTheTileToFillTheLastWave) {
   EXPECT_EQ(dense_plan(4096, 4096, 4096).schedule.tile_n, 256);
   EXPECT_EQ(dense_plan(4096, 2112, 7168).schedule.tile_n, 176);
+}
+
+TEST(GemmPlan, TransposesWhereTheRowsJustExceedWholeTiles) {
+  const Schedule schedule = dense_plan(272, 16896, 4096).schedule;
+  EXPECT_TRUE(schedule.is_transposed);
+  EXPECT_EQ(schedule.tile_n, 144);
+  EXPECT_FALSE(dense_plan(272, 16900, 4096).schedule.is_transposed) << "TMA cannot store such rows";
+}
+
+TEST(GemmPlan, StagesAThinOperandOnlyIfThereIsWorkspace) {
+  const Product gradient = lower(GemmArgs{.a = tensor(DType::bf16, {4096, 16}),
+                                          .b = tensor(DType::bf16, {4096, 4096}),
+                                          .d = tensor(DType::bf16, {16, 4096}),
+                                          .layout = GemmLayout::tn});
+  EXPECT_TRUE(make_plan(gradient, {}, kSms).a.is_staged);
+  EXPECT_EQ(make_plan(gradient, {}, kSms, Splitting::never).workspace_bytes, 0);
 }
 
 TEST(GemmPlan, UsesWorkspaceOnlyForFewTilesOrOddPitches) {
