@@ -4,8 +4,9 @@
 // in registers until they are results. A round makes one chunk of d, or under a gate half of one. `aux`
 // passes through the warp's second buffer.
 //
-// The tensor cores wait meanwhile, and a branch costs as much as thirty instructions. So the usual cases have
-// their rounds unrolled. The others share loops, as code for each of their 128 sums would be too long.
+// The tensor cores wait meanwhile, and a branch costs as much as thirty instructions. So the usual cases, a
+// relu or a sigmoid's kin without aux, have their rounds unrolled. The others are loops: unrolled, a gate was
+// no faster, and a gradient waited for its instructions.
 #include "activation/functions.cuh"
 #include "gemm/sm90_multipliers.cuh"
 
@@ -45,8 +46,8 @@ class Fused {
         is_gated_(plan.product.is_gated()),
         has_halves_(plan.product.gates_halves()),
         activates_last_(plan.product.activation.layout == GateLayout::act_last),
+        is_simple_gate_(has_halves_ && !activates_last_ && !has_aux_ && !plan.product.activation.clamped),
         function_(plan.product.activation),
-        usual_(usual_of(plan.product.activation)),
         aux_(plan.product.aux) {}
 
   /// Comes before the job multiplies.
@@ -62,39 +63,25 @@ class Fused {
     const bool is_transposed = way == Way::transposed;
     if (!is_transposed && output.first_row(tile) >= tile.row_end) return;
     sm90::wait_for_store_reads<0>();
-    if (is_transposed || output.leaves_by_tma(tile)) {
-      if (usual_ == Usual::sigmoid)
+    if (is_gated_) return store_gated(output, sums, tile);
+    if (is_gradient_) return store_gradient(output, sums, tile);
+    if (!has_aux_ && (is_transposed || output.leaves_by_tma(tile))) {
+      if (function_.formula() == Formula::sigmoid)
         return store_activated(output, sums, tile, is_transposed, Known<Formula::sigmoid>{});
-      if (usual_ == Usual::sigmoid_gate) return store_gated(output, sums, tile, Known<Formula::sigmoid>{});
-      if (usual_ == Usual::relu)
+      if (function_.formula() == Formula::relu)
         return store_activated(output, sums, tile, is_transposed, Known<Formula::relu>{});
-      if (usual_ == Usual::sigmoid_gradient)
-        return store_gradient(output, sums, tile, Known<Formula::sigmoid>{});
     }
-    if (is_gated_) return store_gated(output, sums, tile, Unknown{});
-    is_gradient_ ? store_gradient(output, sums, tile, Unknown{})
-                 : store_activated(output, sums, tile, is_transposed, Unknown{});
+    store_activated(output, sums, tile, is_transposed, Unknown{});
   }
 
  private:
   static constexpr int kPacks = 4;
   static constexpr int kChunkCols = 64;
 
-  /// None of these saves aux. The gate is between halves, activates the first, and does not clamp.
-  enum class Usual : int { no, sigmoid, relu, sigmoid_gate, sigmoid_gradient };
-
-  [[nodiscard]] Usual usual_of(const Activation& activation) const {
-    if (has_aux_ && !is_gradient_) return Usual::no;
-    if (function_.formula() == Formula::relu && !is_gated_ && !is_gradient_) return Usual::relu;
-    if (function_.formula() != Formula::sigmoid) return Usual::no;
-    if (!is_gated_) return is_gradient_ ? Usual::sigmoid_gradient : Usual::sigmoid;
-    return activation.layout == GateLayout::act_first && !activation.clamped ? Usual::sigmoid_gate
-                                                                             : Usual::no;
-  }
-
   /// A lane's 16 bytes in four rows of each round's part of aux.
   class AuxCursor {
    public:
+    AuxCursor() = default;
     template <int kBuffers>
     __device__ AuxCursor(const Fused& fused, WarpOutput<kBuffers>& output, const Job& tile, int width)
         : buffer_(output.buffer(1)), step_(4 * fused.aux_.row_stride) {
@@ -140,10 +127,10 @@ class Fused {
       skip();
     }
 
-    char* buffer_;
-    int64_t step_;
-    uint16_t* next_;
-    int offset_, round_cols_, rows_, cols_;
+    char* buffer_ = nullptr;
+    int64_t step_ = 0;
+    uint16_t* next_ = nullptr;
+    int offset_ = 0, round_cols_ = 0, rows_ = 0, cols_ = 0;
   };
 
   template <int kBuffers, int kCount, class Case>
@@ -151,7 +138,8 @@ class Fused {
                                                   const Job& tile, bool is_transposed, Case) const {
     const int lane = fresh_lane();
     const bool has_aux = !kIsUsual<Case> && has_aux_;
-    AuxCursor aux(*this, output, tile, 2 * kCount);
+    AuxCursor aux;
+    if (has_aux) aux = AuxCursor(*this, output, tile, 2 * kCount);
 #pragma unroll(kIsUsual<Case> ? 4 : 1)
     for (int round = 0; round < ceil_div(kCount, 32); ++round) {
       Floats x[kPacks];
@@ -178,13 +166,13 @@ class Fused {
     }
   }
 
-  template <int kBuffers, int kCount, class Case>
+  template <int kBuffers, int kCount>
   __device__ __forceinline__ void store_gradient(WarpOutput<kBuffers>& output, float (&sums)[kCount],
-                                                 const Job& tile, Case) const {
+                                                 const Job& tile) const {
     const int lane = fresh_lane();
     AuxCursor aux(*this, output, tile, 2 * kCount);
     aux.skip();  // what prepare() has fetched
-#pragma unroll(kIsUsual<Case> ? 4 : 1)
+#pragma unroll 1
     for (int round = 0; round < ceil_div(kCount, 32); ++round) {
       Pack<2> saved[kPacks];
       sm80::wait_for_copies<0>();
@@ -199,7 +187,7 @@ class Fused {
 #pragma unroll
         for (int i = 0; i < kPacks; ++i) x[i] = widen_as<kDType>(saved[i]);
       });
-      Case::choose(function_, [&](const auto& function) {
+      function_.choose([&](const auto& function) {
 #pragma unroll
         for (Floats& each : x) each = function(each).slope;
       });
@@ -209,39 +197,39 @@ class Fused {
       const Results<kPacks> results = narrowed<kPacks>(x);
       char* buffer = free_buffer(output, round, true);
       write(buffer, 0, results, lane);
-      send<Case>(output, buffer, tile, tile.col, round, 2 * kCount, n_);
+      send<Unknown>(output, buffer, tile, tile.col, round, 2 * kCount, n_);
     }
   }
 
-  template <int kBuffers, int kCount, class Case>
+  template <int kBuffers, int kCount>
   __device__ __forceinline__ void store_gated(WarpOutput<kBuffers>& output, float (&sums)[kCount],
-                                              const Job& tile, Case) const {
+                                              const Job& tile) const {
     constexpr int kRounds = ceil_div(kCount, 32);
     const int lane = fresh_lane();
-    const bool has_halves = kIsUsual<Case> || has_halves_, has_aux = !kIsUsual<Case> && has_aux_;
-    AuxCursor aux(*this, output, tile, 2 * kCount);
-#pragma unroll(kIsUsual<Case> ? 4 : 1)
+    AuxCursor aux;
+    if (has_aux_) aux = AuxCursor(*this, output, tile, 2 * kCount);
+#pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
       Floats x[kPacks];
-      has_halves ? select<16, kCount / 2>(x, sums, round) : select<32, 16>(x, sums, round);
-      if (has_aux) store_aux(x, aux, output, lane);
+      has_halves_ ? select<16, kCount / 2>(x, sums, round) : select<32, 16>(x, sums, round);
       GatePair pairs[2] = {{x[0], x[2]}, {x[1], x[3]}};
-      if constexpr (!kIsUsual<Case>) {
+      if (!is_simple_gate_) {
+        if (has_aux_) store_aux(x, aux, output, lane);
         for (const int i : {0, 1}) {
-          if (!has_halves) pairs[i] = deinterleaved(x[2 * i], x[2 * i + 1]);
+          if (!has_halves_) pairs[i] = deinterleaved(x[2 * i], x[2 * i + 1]);
           if (activates_last_) pairs[i] = {x[i + 2], x[i]};
         }
         function_.limit(pairs);
       }
-      Case::choose(function_, [&](const auto& function) {
+      function_.choose([&](const auto& function) {
         for (const int i : {0, 1}) x[i] = function(pairs[i].a).value * pairs[i].g;
       });
       const Results<2> results = narrowed<2>(x);
-      char* buffer = free_buffer(output, round / 2, has_aux);
+      char* buffer = free_buffer(output, round / 2, has_aux_);
       const int col = round % 2 * kChunkCols / 2;
-      has_halves ? write(buffer, col, results, lane) : write_singly(buffer, col, results, lane);
+      has_halves_ ? write(buffer, col, results, lane) : write_singly(buffer, col, results, lane);
       if (col > 0 || round + 1 == kRounds)
-        send<Case>(output, buffer, tile, has_halves ? tile.col : tile.col / 2, round / 2, kCount, n_ / 2);
+        send<Unknown>(output, buffer, tile, has_halves_ ? tile.col : tile.col / 2, round / 2, kCount, n_ / 2);
     }
   }
 
@@ -339,8 +327,8 @@ class Fused {
 
   int n_;
   bool is_f16_, has_aux_, is_gradient_, is_gated_, has_halves_, activates_last_;
+  bool is_simple_gate_;  ///< the first half is activated as it is, and nothing is saved
   ActivationFunction function_;
-  Usual usual_;
   Stack aux_;
 };
 

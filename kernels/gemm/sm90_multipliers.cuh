@@ -13,6 +13,7 @@ namespace karat::kernels::pipeline {
 /// The traits of a multiplier whose tensor cores hold the whole sum.
 struct WholeSums {
   struct Scales {};
+  static constexpr bool kTakesMnMajor = false;
   static constexpr bool kMayScaleLast = false;
   static constexpr bool kTakesTurns = false;
   static constexpr bool kHasSpareRegisters =
@@ -23,6 +24,7 @@ struct WholeSums {
 template <int kWidth>
 struct Plain : WholeSums {
   static constexpr int kTileN = kWidth;
+  static constexpr bool kTakesMnMajor = true;
   using TileB = Tile<kWidth>;
   using Sums = float[kWidth / 2];
 
@@ -98,6 +100,7 @@ struct Integers : WholeSums {
 template <int kWidth, Method kMethod>
 struct Promoted {
   static constexpr int kTileN = kWidth;
+  static constexpr bool kTakesMnMajor = false;
   static constexpr bool kMayScaleLast = kMethod == Method::block_scales;
   static constexpr bool kPerColumn = kMethod != Method::block_scales;
   static constexpr int kRuns = kMethod == Method::short_runs ? kStepBytes / kShortRun : 1;
@@ -105,7 +108,7 @@ struct Promoted {
   static constexpr int kPartN = kWidth > 192 ? kWidth / 2 : kWidth;
   /// Whether there are registers for a second set of partial sums.
   static constexpr bool kOverlaps = kWidth <= 128;
-  static constexpr bool kTakesTurns = !kOverlaps;
+  static constexpr bool kTakesTurns = kMayScaleLast && !kOverlaps;
   static constexpr bool kHasSpareRegisters = kWidth < (kPerColumn ? 128 : 192);
   using TileB = Tile<kWidth>;
   using Scales = StageScales<kRuns, kWidth, kPerColumn ? 1 : block_scale_columns(kWidth)>;
@@ -132,9 +135,9 @@ struct Promoted {
 
   using Partial = float[kPartN / 2];
 
-  /// How a run is added. It is made before the run starts: a read of shared memory behind wgmmas takes as
-  /// long as they do.
+  /// The ways to add a run, each made from its scales.
   struct PlainAdder {
+    PlainAdder() = default;
     __device__ PlainAdder(const Scales&, int /*run*/, int /*row*/) {}
 
     __device__ __forceinline__ void add(Sums& sums, int col, const Partial& partial) const {
@@ -147,6 +150,7 @@ struct Promoted {
     float rows[2];
     float blocks[block_scales_per_tile(kWidth)];
 
+    BlockAdder() = default;
     __device__ __forceinline__ BlockAdder(const Scales& scales, int run, int row)
         : rows{scales.a[run][row], scales.a[run][row + 8]} {
 #pragma unroll
@@ -167,6 +171,7 @@ struct Promoted {
     float rows[2];
     const float* columns;
 
+    ColumnAdder() = default;
     __device__ __forceinline__ ColumnAdder(const Scales& scales, int run, int row)
         : rows{scales.a[run][row], scales.a[run][row + 8]}, columns(scales.b[run] + threadIdx.x % 4 * 2) {}
 
@@ -190,7 +195,7 @@ struct Promoted {
     } else if constexpr (kOverlaps) {
       overlapped_loop<Adder>(sums, row, steps, feed);
     } else {
-      loop<DType::e4m3, DType::e4m3, Adder, std::is_same_v<Adder, BlockAdder> ? 2 : 1>(sums, row, steps,
+      loop<DType::e4m3, DType::e4m3, Adder, std::is_same_v<Adder, BlockAdder> ? 4 : 1>(sums, row, steps,
                                                                                        feed);
     }
   }
@@ -199,36 +204,50 @@ struct Promoted {
   template <class Adder>
   __device__ __forceinline__ static void add(Sums& sums, int col, const Partial& partial, const Adder& adder,
                                              bool ends_stage, int stage, const Feed<Promoted>& feed) {
+    if (ends_stage && !kPerColumn && std::is_same_v<Adder, BlockAdder> && kOverlaps && (feed.knobs & 4))
+      sm90::fence_for_async_reads();  // KNOB
     if (ends_stage && !kPerColumn) feed.release(stage);
     adder.add(sums, col, partial);
     sm90::pin(sums);  // or the compiler puts the additions off, and runs out of registers
-    if (ends_stage && kPerColumn) feed.release(stage);
+    if (!ends_stage || !kPerColumn) return;
+    // Reads of shared memory can queue behind wgmmas for so long that the next scales would overtake them.
+    if (!(feed.knobs & 1))  // KNOB
+      sm90::fence_for_async_reads();
+    feed.release(stage);
   }
 
-  /// The other warpgroup's wgmmas barely cover the additions, so little else may come between two turns. The
-  /// wait after the last step is for the next job's first.
+  /// The other warpgroup's wgmmas barely cover the additions. So all else, such as reading scales and finding
+  /// the next stage, happens while this warpgroup's own are in flight.
   template <DType kTypeA, DType kTypeB, class Adder = ScalingAdder, int kUnroll = 1>
   __device__ __forceinline__ static void loop(Sums& sums, int row, int steps, Feed<Promoted>& feed) {
+    constexpr bool kInTurns = std::is_same_v<Adder, PlainAdder>;
     Partial partial;
+    Descriptors tiles = feed.descriptors();
 #pragma unroll kUnroll
     for (int step = 0; step < steps; ++step) {
-      const Descriptors tiles = feed.descriptors();
       const Scales& scales = feed.scales();
       const int stage = feed.ring.stage;
-      feed.ring.advance();
+      bool is_next_full = false;
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        const Adder adder(scales, run, row);
+        Adder adder;
 #pragma unroll
         for (int col = 0; col < kWidth; col += kPartN) {
-          if (kTakesTurns) feed.begin_turn();
+          if (kInTurns) feed.begin_turn();
           start_run<kTypeA, kTypeB>(partial, tiles, run, col);
-          if (kTakesTurns) feed.end_turn();
+          if (kInTurns) feed.end_turn();
+          if (col == 0) adder = Adder(scales, run, row);
+          const bool ends_stage = run + 1 == kRuns && col + kPartN == kWidth;
+          if (ends_stage) {
+            feed.ring.advance();
+            tiles = feed.descriptors();
+            is_next_full = feed.is_full();
+          }
           finish_run(partial);
-          add(sums, col, partial, adder, run + 1 == kRuns && col + kPartN == kWidth, stage, feed);
+          add(sums, col, partial, adder, ends_stage, stage, feed);
         }
       }
-      feed.wait();
+      if (!is_next_full && step + 1 < steps) feed.wait();
     }
   }
 

@@ -135,13 +135,24 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Multiplie
     };
     // This one thread's pace limits a narrow tile, so the usual cases get loops without choices.
     using enum Loading;
-    if (!problem.has_usual_loads) [[unlikely]] {
-      load_steps.template operator()<any, any>();
-    } else if (!a.has_partner && !b.has_partner) [[likely]] {
-      load_steps.template operator()<alone, alone>();
+    constexpr bool kMayBeMnMajor = Multiplier::kTakesMnMajor;
+    const bool is_k_major = !kMayBeMnMajor || (a.is_k_major && b.is_k_major);
+    if (problem.has_one_batch && is_k_major) [[likely]] {
+      if (a.has_partner) {
+        load_steps.template operator()<shared_out, alone>();
+      } else {
+        b.has_partner ? load_steps.template operator()<alone, shared_out>()
+                      : load_steps.template operator()<alone, alone>();
+      }
+    } else if (kMayBeMnMajor && problem.has_one_batch && !a.has_partner && !b.has_partner) {
+      if (b.is_k_major || Multiplier::kTileN % 64 != 0) {
+        load_steps.template operator()<boxes, alone>();
+      } else {
+        a.is_k_major ? load_steps.template operator()<alone, boxes>()
+                     : load_steps.template operator()<boxes, boxes>();
+      }
     } else {
-      a.has_partner ? load_steps.template operator()<shared_out, alone>()
-                    : load_steps.template operator()<alone, shared_out>();
+      load_steps.template operator()<any, any>();
     }
     job = jobs.next();
     wait_for_room();
@@ -199,6 +210,7 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
   const int sharers = schedule.sharers;
   const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
   Feed<Multiplier> feed = {shared, warp, lane == 0 && schedule.has_partners() ? Place::here().rank ^ 1 : -1};
+  feed.knobs = problem.knobs;  // KNOB
   constexpr int kBuffers = Shared<Multiplier>::kBuffers;
   WarpOutput<kBuffers> output(problem.output, problem.d_map, shared.output + warp * kBuffers * kChunkBytes,
                               warp);
@@ -220,6 +232,7 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
       continue;
     }
     feed.takes_turns = tile.row + kTileM / 2 < tile.row_end;
+    if (problem.knobs & 2) feed.takes_turns = false;  // KNOB
     output.prefetch_addend(tile, Multiplier::kTileN);
     const int first_row = tile.row + warp * kChunkRows;
     const auto patch = [&] {

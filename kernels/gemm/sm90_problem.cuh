@@ -44,13 +44,14 @@ struct Problem {
   Head heads[2];
   Schedule schedule;
   Input a, b;
-  bool has_usual_loads;  ///< k-major, and from one batch
+  bool has_one_batch;  ///< in each job
   bool scales_last;
   bool has_column_scales;  ///< among those
   bool loads_scales;
   bool has_bias;
   bool has_alpha_or_bias;
   uint8_t gathering_lanes;        ///< of the warp that loads scales
+  uint8_t knobs;                  // KNOB
   const OperandMaps* group_maps;  ///< Plan::group_maps, which stand in for `maps`
   Output output;
   ScaleSource scales[2];
@@ -68,7 +69,7 @@ inline Problem describe(const Plan& plan) {
   const Operand& a = schedule.is_transposed ? plan.b : plan.a;
   const Operand& b = schedule.is_transposed ? plan.a : plan.b;
   Problem problem = {.schedule = schedule,
-                     .has_usual_loads = a.is_k_major && b.is_k_major && schedule.walk != Walk::summed,
+                     .has_one_batch = schedule.walk != Walk::summed,
                      .scales_last = plan.scales_last,
                      .has_column_scales = b.scales.stack.row_stride != 0,
                      .loads_scales = plan.product.is_scaled && !plan.scales_last,
@@ -78,6 +79,7 @@ inline Problem describe(const Plan& plan) {
                      .scales = {a.scales, b.scales},
                      .adjustment = plan.adjustment,
                      .squares = plan.squares};
+  problem.knobs = getenv("KNOBS") ? atoi(getenv("KNOBS")) : 0;  // KNOB
   problem.output = Output::of(plan, problem.d_map);
   if (schedule.is_single() && schedule.count_jobs(schedule.slab_panels) == schedule.clusters) {
     const int lines = schedule.clusters * schedule.blocks_per_cluster() * Head::kLinesPerBlock;

@@ -62,6 +62,7 @@ struct Feed {
   Shared<Multiplier>& shared;
   int warp;
   int partner;  ///< the other block that loads this block's stages, if this lane tells it; else -1
+  int knobs;    // KNOB
   bool takes_turns = false;  ///< in this job, where both warpgroups have rows
   sm90::RingPosition<Shared<Multiplier>::kStages> ring;
   uint64_t first_a = sm90::tile_descriptor(
@@ -74,6 +75,7 @@ struct Feed {
     return {sm90::moved(first_a, bytes), sm90::moved(first_b, bytes)};
   }
   __device__ void wait() const { shared.full[ring.stage].wait(ring.parity); }
+  [[nodiscard]] __device__ bool is_full() const { return shared.full[ring.stage].test(ring.parity); }
   [[nodiscard]] __device__ const auto& tiles() const { return shared.stages[ring.stage]; }
   [[nodiscard]] __device__ const auto& scales() const { return shared.scales[ring.stage]; }
   /// Every lane arrives in its own block, as racecheck does not see that one speaks for the others' reads of

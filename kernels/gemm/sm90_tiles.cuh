@@ -45,8 +45,13 @@ __device__ inline int held(int value) {
   return value;
 }
 
-/// What is known of a Share when a loop is compiled. The first two are k-major.
-enum class Loading : uint8_t { alone, shared_out, any };
+/// What is known of a Share when a loop is compiled.
+enum class Loading : uint8_t {
+  alone,       ///< k-major, without a partner
+  shared_out,  ///< k-major, with one
+  boxes,       ///< mn-major, without one
+  any,
+};
 
 /// How a block loads an operand's tiles in one job: all of each, or one half for itself and a partner.
 struct Share {
@@ -145,7 +150,7 @@ struct Tile {
 
   template <Loading kLoading>
   __device__ __forceinline__ void load(const Share& share, int term, sm90::Barrier& full) {
-    if (kLoading != Loading::any || share.is_k_major) {
+    if (kLoading == Loading::any ? share.is_k_major : kLoading != Loading::boxes) {
       const int half = kLoading == Loading::alone ? 0 : share.half;
       share.load<kLoading>(bytes + half * kHalfRows * kStepBytes,
                            {share.batch, share.first_row + half * (kHalfRows + share.skip), term}, full);
@@ -154,10 +159,10 @@ struct Tile {
                                    {share.batch, share.first_row + kHalfRows + share.skip, term}, full);
       return;
     }
-    const int own_term = share.half * 32;
+    const int own_term = kLoading == Loading::any ? share.half * 32 : 0;
 #pragma unroll
     for (int box = 0; box < kRows / 64; ++box) {
-      if (box * 64 >= share.rows) break;
+      if (box > 0 && box * 64 >= share.rows) break;
       share.load<kLoading>(bytes + box * kBytesPer64 + own_term * kStepBytes,
                            {share.batch, term + own_term,
                             share.first_row + box * 64 + (box * 64 >= kHalfRows ? share.skip : 0)},
