@@ -161,10 +161,13 @@ Names gemm_bench_cases() {
   for (const char* words :
        {"dtype=bf16 layout=nn", "dtype=bf16 layout=tn", "dtype=bf16 layout=tt", "dtype=tf32", "dtype=f32"})
     lines.push_back(std::string("m=4096 n=4096 k=4096 ") + words);
+  // A small square, and the two weight gradients of a LoRA adapter.
+  lines.insert(lines.end(), {"m=512 n=512 k=512 dtype=bf16", "m=16 n=4096 k=4096 dtype=bf16 layout=tn",
+                             "m=4096 n=32 k=4096 dtype=bf16 layout=tn"});
   for (const auto& [shape, words] : {std::pair{"m=4096 n=6144 k=4096", "bias.present=true"},
-                                     {"m=4096 n=16384 k=4096", "bias.present=true kind=gelu"},
-                                     {"m=4096 n=16384 k=4096", "kind=gelu epilogue=dact"},
-                                     {"m=4096 n=28672 k=4096", "kind=swiglu"},
+                                     {"m=2048 n=8192 k=4096", "bias.present=true kind=gelu"},
+                                     {"m=2048 n=8192 k=4096", "kind=gelu epilogue=dact"},
+                                     {"m=2048 n=8192 k=4096", "kind=swiglu"},
                                      {"m=16 n=28672 k=4096", "kind=swiglu"}})
     lines.push_back(fmt::format("{0} dtype=bf16 {1} vs gemm {0} dtype=bf16", shape, words));
   return lines;
