@@ -186,7 +186,9 @@ TEST(GemmPlan, ClampsGroupSizesThatBreakTheRules) {
                                 .grouping = Grouping::ragged};
   std::vector<int64_t> workspace(make_plan(lower(args), {}, kSms).workspace_bytes / sizeof(int64_t));
   const Launch launch = {.workspace = workspace.data()};
-  const Plan plan = make_plan(lower(args), launch, kSms);
+  Plan plan = make_plan(lower(args), launch, kSms);
+  plan.schedule.tile_m = kTileM;
+  plan.schedule.cluster_height = 1;
   list_groups(plan, launch);
   std::vector<std::array<int, 3>> panels;
   for (int i = 0; i < plan.schedule.count_panels(); ++i) {
