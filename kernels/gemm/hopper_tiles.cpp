@@ -89,12 +89,10 @@ double smooth_max(double x, double y, double z) {
   return std::sqrt(std::sqrt(x * x * x * x + y * y * y * y + z * z * z * z));
 }
 
-/// Of clusters, before any sum is split. Groups waste part of a panel: half on average, and none if even.
-double count_tiles(const Question& question, const Choice& choice) {
-  const Load& load = question.load;
-  const double panels = static_cast<double>(load.rows) / (choice.tile_m * choice.cluster_height);
+/// Of clusters, before any sum is split.
+double count_tiles(const Load& load, const Choice& choice) {
   return static_cast<double>(load.products) *
-         (question.has_uneven_rows ? std::max(panels + 0.3, 1.0) : std::ceil(panels)) *
+         count_of(static_cast<double>(load.rows), choice.tile_m * choice.cluster_height) *
          count_of(static_cast<double>(load.n), choice.tile_n * choice.cluster_width);
 }
 
@@ -116,9 +114,11 @@ double cost_of(const Question& question, const Instances& instances, const Choic
   constexpr double kAddingCycles = 3900;
   const auto real = [](int64_t x) { return static_cast<double>(x); };
   const Load& load = question.load;
-  const double tiles = count_tiles(question, choice);
+  const double tiles = count_tiles(load, choice);
   const double filled = tiles * choice.splits / resident_clusters(choice.blocks_per_cluster(), question.sms);
-  const double waves = question.has_uneven_rows ? std::max(filled + 0.5, 1.0) : std::ceil(filled);
+  // Groups may be even, and fill whole waves, or not, and waste half of one on average.
+  const double waves =
+      question.has_uneven_rows ? (std::ceil(filled) + std::max(filled + 0.5, 1.0)) / 2 : std::ceil(filled);
   const double busy = tiles * choice.splits * choice.blocks_per_cluster() / waves / question.sms;
   const int width = choice.tile_n;
   const double rows = real(std::min<int64_t>(load.rows, choice.tile_m));
@@ -153,7 +153,7 @@ template <class Consider>
 void try_parts(const Question& question, Choice choice, const Consider& consider) {
   constexpr int kShortestPart = 2;  // steps
   consider(choice);
-  const double tiles = count_tiles(question, choice);
+  const double tiles = count_tiles(question.load, choice);
   const auto most = static_cast<int>(
       std::min(question.sms / tiles, static_cast<double>(question.load.steps) / kShortestPart));
   if (choice.blocks_per_cluster() > 1) return;
@@ -173,7 +173,9 @@ bool is_possible(const Question& question, const Choice& choice) {
   if ((!question.b_is_k_major || has_blocks) && choice.tile_n % (question.pairs_halves ? 128 : 64) != 0)
     return false;
   if (resident_clusters(choice.blocks_per_cluster(), question.sms) == 0) return false;
-  if (choice.cluster_width == 2) return question.m >= kTileM && question.load.n > choice.tile_n;
+  // Side by side, groups took up to 7% longer.
+  if (choice.cluster_width == 2)
+    return !question.has_uneven_rows && question.m >= kTileM && question.load.n > choice.tile_n;
   return (choice.tile_m == kTileM && choice.cluster_height == 1) || question.load.rows > choice.tile_m;
 }
 

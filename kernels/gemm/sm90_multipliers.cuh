@@ -15,7 +15,6 @@ struct WholeSums {
   struct Scales {};
   static constexpr bool kTakesMnMajor = false;
   static constexpr bool kMayScaleLast = false;
-  static constexpr bool kTakesTurns = false;
   static constexpr bool kHasSpareRegisters =
       true;  ///< to hold its columns' scales and bias while it multiplies
 };
@@ -108,7 +107,6 @@ struct Promoted {
   static constexpr int kPartN = kWidth > 192 ? kWidth / 2 : kWidth;
   /// Whether there are registers for a second set of partial sums.
   static constexpr bool kOverlaps = kWidth <= 128;
-  static constexpr bool kTakesTurns = kMayScaleLast && !kOverlaps;
   static constexpr bool kHasSpareRegisters = kWidth < (kPerColumn ? 128 : 192);
   using TileB = Tile<kWidth>;
   using Scales = StageScales<kRuns, kWidth, kPerColumn ? 1 : block_scale_columns(kWidth)>;
@@ -204,15 +202,12 @@ struct Promoted {
   template <class Adder>
   __device__ __forceinline__ static void add(Sums& sums, int col, const Partial& partial, const Adder& adder,
                                              bool ends_stage, int stage, const Feed<Promoted>& feed) {
-    if (ends_stage && !kPerColumn && std::is_same_v<Adder, BlockAdder> && kOverlaps && (feed.knobs & 4))
-      sm90::fence_for_async_reads();  // KNOB
     if (ends_stage && !kPerColumn) feed.release(stage);
     adder.add(sums, col, partial);
     sm90::pin(sums);  // or the compiler puts the additions off, and runs out of registers
     if (!ends_stage || !kPerColumn) return;
     // Reads of shared memory can queue behind wgmmas for so long that the next scales would overtake them.
-    if (!(feed.knobs & 1))  // KNOB
-      sm90::fence_for_async_reads();
+    sm90::fence_for_async_reads();
     feed.release(stage);
   }
 
@@ -220,7 +215,6 @@ struct Promoted {
   /// the next stage, happens while this warpgroup's own are in flight.
   template <DType kTypeA, DType kTypeB, class Adder = ScalingAdder, int kUnroll = 1>
   __device__ __forceinline__ static void loop(Sums& sums, int row, int steps, Feed<Promoted>& feed) {
-    constexpr bool kInTurns = std::is_same_v<Adder, PlainAdder>;
     Partial partial;
     Descriptors tiles = feed.descriptors();
 #pragma unroll kUnroll
@@ -233,9 +227,7 @@ struct Promoted {
         Adder adder;
 #pragma unroll
         for (int col = 0; col < kWidth; col += kPartN) {
-          if (kInTurns) feed.begin_turn();
           start_run<kTypeA, kTypeB>(partial, tiles, run, col);
-          if (kInTurns) feed.end_turn();
           if (col == 0) adder = Adder(scales, run, row);
           const bool ends_stage = run + 1 == kRuns && col + kPartN == kWidth;
           if (ends_stage) {

@@ -210,11 +210,9 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
   const int sharers = schedule.sharers;
   const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
   Feed<Multiplier> feed = {shared, warp, lane == 0 && schedule.has_partners() ? Place::here().rank ^ 1 : -1};
-  feed.knobs = problem.knobs;  // KNOB
   constexpr int kBuffers = Shared<Multiplier>::kBuffers;
   WarpOutput<kBuffers> output(problem.output, problem.d_map, shared.output + warp * kBuffers * kChunkBytes,
                               warp);
-  if (Multiplier::kTakesTurns && warp >= 4) feed.pass_turn();  // the upper warpgroup has the first
   wait_for_previous_kernel();
   sm90::RingPosition<Shared<Multiplier>::kJobs> slot;
   for (const Job* next = &shared.first.job;;
@@ -231,8 +229,6 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
       if (sharers > 1) shared.cluster_sum.leave_stages(sharers);
       continue;
     }
-    feed.takes_turns = tile.row + kTileM / 2 < tile.row_end;
-    if (problem.knobs & 2) feed.takes_turns = false;  // KNOB
     output.prefetch_addend(tile, Multiplier::kTileN);
     const int first_row = tile.row + warp * kChunkRows;
     const auto patch = [&] {

@@ -51,7 +51,6 @@ struct Problem {
   bool has_bias;
   bool has_alpha_or_bias;
   uint8_t gathering_lanes;        ///< of the warp that loads scales
-  uint8_t knobs;                  // KNOB
   const OperandMaps* group_maps;  ///< Plan::group_maps, which stand in for `maps`
   Output output;
   ScaleSource scales[2];
@@ -79,7 +78,6 @@ inline Problem describe(const Plan& plan) {
                      .scales = {a.scales, b.scales},
                      .adjustment = plan.adjustment,
                      .squares = plan.squares};
-  problem.knobs = getenv("KNOBS") ? atoi(getenv("KNOBS")) : 0;  // KNOB
   problem.output = Output::of(plan, problem.d_map);
   if (schedule.is_single() && schedule.count_jobs(schedule.slab_panels) == schedule.clusters) {
     const int lines = schedule.clusters * schedule.blocks_per_cluster() * Head::kLinesPerBlock;

@@ -9,9 +9,6 @@
 
 namespace karat::kernels::pipeline {
 
-/// The first of two named barriers, one for each consumer warpgroup.
-inline constexpr int kTurnBarriers = kStoreBarriers + 2;
-
 template <class Multiplier>
 struct Shared {
   struct Stage {
@@ -62,8 +59,6 @@ struct Feed {
   Shared<Multiplier>& shared;
   int warp;
   int partner;  ///< the other block that loads this block's stages, if this lane tells it; else -1
-  int knobs;    // KNOB
-  bool takes_turns = false;  ///< in this job, where both warpgroups have rows
   sm90::RingPosition<Shared<Multiplier>::kStages> ring;
   uint64_t first_a = sm90::tile_descriptor(
       uniform(sm90::shared_address(&shared.stages[0].a) + warp / 4 * kBytesPer64), kBytesPer64);
@@ -83,17 +78,6 @@ struct Feed {
   __device__ void release(int stage) const {
     shared.empty[stage].arrive();
     if (partner >= 0) shared.empty[stage].arrive_in_block(partner);
-  }
-  /// Around a batch of wgmmas whose results the warpgroup then waits for. Left alone, the two warpgroups'
-  /// batches interleave and end together, so that neither multiplies while the other adds.
-  __device__ void begin_turn() const {
-    if (takes_turns) sm90::sync_named(kTurnBarriers + warp / 4, 2 * sm90::kWarpgroupSize);
-  }
-  __device__ void end_turn() const {
-    if (takes_turns) pass_turn();
-  }
-  __device__ void pass_turn() const {
-    sm90::arrive_named(kTurnBarriers + 1 - warp / 4, 2 * sm90::kWarpgroupSize);
   }
   /// For a warpgroup without rows, whose wgmmas would only slow the other's.
   __device__ void skip(int steps) {
