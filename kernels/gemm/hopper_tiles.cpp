@@ -116,9 +116,8 @@ double cost_of(const Question& question, const Instances& instances, const Choic
   const Load& load = question.load;
   const double tiles = count_tiles(load, choice);
   const double filled = tiles * choice.splits / resident_clusters(choice.blocks_per_cluster(), question.sms);
-  // Groups may be even, and fill whole waves, or not, and waste half of one on average.
-  const double waves =
-      question.has_uneven_rows ? (std::ceil(filled) + std::max(filled + 0.5, 1.0)) / 2 : std::ceil(filled);
+  // Uneven groups waste half a wave on average.
+  const double waves = question.has_uneven_rows ? std::max(filled + 0.5, 1.0) : std::ceil(filled);
   const double busy = tiles * choice.splits * choice.blocks_per_cluster() / waves / question.sms;
   const int width = choice.tile_n;
   const double rows = real(std::min<int64_t>(load.rows, choice.tile_m));
