@@ -207,7 +207,9 @@ struct Promoted {
     sm90::pin(sums);  // or the compiler puts the additions off, and runs out of registers
     if (!ends_stage || !kPerColumn) return;
     // Reads of shared memory can queue behind wgmmas for so long that the next scales would overtake them.
-    sm90::fence_for_async_reads();
+    // The test always holds here, but without it ptxas moves the ring out of its uniform registers, and
+    // spills.
+    if (feed.loads_scales) sm90::fence_for_async_reads();
     feed.release(stage);
   }
 

@@ -209,7 +209,8 @@ __device__ __forceinline__ void consume(const Problem& problem, const Ending& en
   const Adjustment& adjustment = problem.adjustment;
   const int sharers = schedule.sharers;
   const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
-  Feed<Multiplier> feed = {shared, warp, lane == 0 && schedule.has_partners() ? Place::here().rank ^ 1 : -1};
+  Feed<Multiplier> feed = {shared, warp, lane == 0 && schedule.has_partners() ? Place::here().rank ^ 1 : -1,
+                           problem.loads_scales};
   constexpr int kBuffers = Shared<Multiplier>::kBuffers;
   WarpOutput<kBuffers> output(problem.output, problem.d_map, shared.output + warp * kBuffers * kChunkBytes,
                               warp);

@@ -59,6 +59,7 @@ struct Feed {
   Shared<Multiplier>& shared;
   int warp;
   int partner;  ///< the other block that loads this block's stages, if this lane tells it; else -1
+  bool loads_scales;
   sm90::RingPosition<Shared<Multiplier>::kStages> ring;
   uint64_t first_a = sm90::tile_descriptor(
       uniform(sm90::shared_address(&shared.stages[0].a) + warp / 4 * kBytesPer64), kBytesPer64);
