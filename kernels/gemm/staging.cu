@@ -277,7 +277,7 @@ void stage_values(const Plan& plan, const Launch& launch) {
       int64_t items =
           target.batches * ceil_div(source.rows, kTileM) * (target.values.cols * size / kStepBytes);
       if (plan.terms.has_groups_in_place)  // then most blocks would find nothing to do
-        items = std::min<int64_t>(items, 8 * usable_sms(launch));
+        items = std::min(items, int64_t{8} * usable_sms(launch));
       launch_kernel(stage_values_kernel<size>, {blocks_for(items, launch), kThreads}, launch, copy);
     });
   };
