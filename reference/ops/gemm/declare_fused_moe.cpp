@@ -192,10 +192,9 @@ double product_of(const Case& c, std::initializer_list<const char*> dims) {
 
 /// The reference costs more than a kernel does, until it takes only a sample of the tokens.
 double work(const Case& c) {
-  constexpr double kLongestReference = 0x1p38;
-  const double reference = 16 * product_of(c, {"t", "k", "n", "f"}) +
-                           512 * product_of(c, {"t", "k"}) * static_cast<double>(c["n"] + c["f"]);
-  return std::max(std::min(reference, kLongestReference), c.flops());
+  constexpr int64_t kMostTokens = 1 << 18;
+  const double per_route = 16 * product_of(c, {"n", "f"}) + 512 * static_cast<double>(c["n"] + c["f"]);
+  return std::max(static_cast<double>(std::min(c["t"], kMostTokens) * c["k"]) * per_route, c.flops());
 }
 
 /// Beside one grouped product of the same work and the same bytes of weights.
