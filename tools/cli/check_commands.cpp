@@ -48,7 +48,8 @@ void expect_known_failures(Runner& runner, std::vector<KnownFailure> entries, co
   const std::string& backend = runner.backend().name();
   const auto bundled = install_root() / "share/karat/corpus/known" / (backend + ".txt");
   if (backend.find('/') == std::string::npos && exists(bundled)) {
-    for (KnownFailure& entry : read_known_failures(bundled)) entries.push_back(std::move(entry));
+    for (KnownFailure& entry : read_known_failures(bundled, Author::karat))
+      entries.push_back(std::move(entry));
   }
   runner.expect(std::move(entries), ops);
 }

@@ -92,9 +92,9 @@ bool KnownFailure::covers(const Case& c, const KernelResult& result) const {
   return where ? where->admits(c) : has_all_of(c, example);
 }
 
-std::vector<KnownFailure> read_known_failures(const std::filesystem::path& file) {
+std::vector<KnownFailure> read_known_failures(const std::filesystem::path& file, Author author) {
   std::vector<KnownFailure> entries;
-  for_each_line(file, [&](const std::string& line, int number) {
+  for_each_line(file, author, [&](const std::string& line, int number) {
     entries.push_back(read_entry(line));
     entries.back().place = fmt::format("{}:{}", file.string(), number);
   });

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <set>
 
+#include "fuzz/corpus.h"
 #include "tools/harness/check.h"
 
 namespace karat {
@@ -39,6 +40,7 @@ struct KnownFailure {
 };
 
 /// Throws an Error that names the file and line of a bad entry.
-std::vector<KnownFailure> read_known_failures(const std::filesystem::path& file);
+std::vector<KnownFailure> read_known_failures(const std::filesystem::path& file,
+                                              Author author = Author::user);
 
 }  // namespace karat

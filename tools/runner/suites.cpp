@@ -157,7 +157,9 @@ TaskSource golden_tasks(const Runner& runner, const std::filesystem::path& dir, 
 }
 
 TaskSource corpus_tasks(const Runner& runner, const std::filesystem::path& dir, const Ops& ops) {
-  Corpus corpus = read_corpus(dir);
+  std::error_code ignored;
+  const bool is_bundled = equivalent(dir, install_root() / "share/karat/corpus", ignored);
+  Corpus corpus = read_corpus(dir, is_bundled ? Author::karat : Author::user);
   std::erase_if(corpus.cases, [&](const Case& c) { return !is_selected(runner, ops, c); });
   return concatenate(listed_tasks(runner, corpus.cases), stored_tasks(runner, corpus.saved_failures, ops));
 }
