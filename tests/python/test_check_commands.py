@@ -184,3 +184,9 @@ def test_bad_reports_and_corpus_lines_are_refused(program, emulated):
     assert "cases.txt:2: add: unknown" in program(
         "verify", *emulated, "--suite", "corpus", "--corpus", ".", status=2
     )
+
+
+def test_a_memory_limit_refuses_a_fuzz_run_only_if_no_case_fits(program, emulated):
+    run = ["fuzz", *emulated, "--op", "block_quantize", "--cases", 8, "--memory-limit", "1MiB"]
+    assert " 0 failed" in program(*run)
+    assert "--memory-limit raises it" in program(*run, "--where", "m>=1024 n>=1024", status=2)

@@ -26,6 +26,16 @@ TaskSource concatenate(const TaskSource& first, const TaskSource& second) {
           .make = [=](int64_t i) { return i < first.count ? first.make(i) : second.make(i - first.count); }};
 }
 
+/// The first generated case within the memory limit. If a few are all over it, the last of those.
+std::optional<Case> sample_case(const Op& op, const Filter& filter, int64_t limit_bytes) {
+  constexpr uint64_t kSamples = 16;
+  std::optional<Case> c = generate_case(op, filter, 0, 0);
+  for (uint64_t seed = 1; seed < kSamples && c && memory_needed(*c) > static_cast<double>(limit_bytes);
+       ++seed)
+    c = generate_case(op, filter, seed, 0).value_or(*c);
+  return c;
+}
+
 /// The domains of the op's kernels that admit any case together with --where: in one group, or in one for
 /// each that differs.
 std::map<std::string, std::vector<Mix::Domain>> find_domains(Runner& runner, const Op& op, bool are_apart) {
@@ -34,9 +44,9 @@ std::map<std::string, std::vector<Mix::Domain>> find_domains(Runner& runner, con
     Filter filter = runner.generation_filter(*kernel);
     const Names& untried = (runner.settings().check.strict ? filter : kernel->domain).untried();
     const Limits& limits = runner.limits_of(*kernel);
-    const std::optional<Case> sample = op.propose_dims
-                                           ? case_with_dims(op, op.propose_dims(0, 0))
-                                           : generate_case(op, ordinary_part(filter, limits), 0, 0);
+    const std::optional<Case> sample =
+        op.propose_dims ? case_with_dims(op, op.propose_dims(0, 0))
+                        : sample_case(op, ordinary_part(filter, limits), runner.memory_limit_bytes());
     if (!sample) {
       runner.report().add_note(fmt::format(
           "{} / {} was not fuzzed: no case fits both {} and its domain '{}'", op.name, kernel->name,
