@@ -76,6 +76,14 @@ inline unsigned __reduce_max_sync(unsigned mask, unsigned value) {
   return value;
 }
 
+inline unsigned __reduce_add_sync(unsigned mask, unsigned value) {
+  const uint64_t* values = karat::emulator::exchange(mask, value);
+  unsigned sum = 0;
+  for (unsigned lane = 0; lane < 32; ++lane)
+    sum += (mask >> lane & 1) != 0 ? static_cast<unsigned>(values[lane]) : 0;
+  return sum;
+}
+
 // Only one thread runs at a time, so atomics are plain updates.
 template <class T>
 T atomicAdd(T* address, T value) {
