@@ -272,7 +272,9 @@ void launch_backward(const NormBwdArgs& args, const Launch& launch, float2* mean
   if (is_ragged(args)) {
     const auto ragged_kernel = norm_backward_kernel<2, 2, true, Sums, true>;
     const Tiling ragged = ragged_tiling_of(args, launch);
-    if (ragged.keeps_alignment(Sums::grid(ragged_kernel, ragged))) {
+    // A row of 8193 has the whole packs of one block, but only a cluster of two or more may send sums.
+    const bool keeps_cluster = ragged.segments > 1 || tiling.segments == 1;
+    if (keeps_cluster && ragged.keeps_alignment(Sums::grid(ragged_kernel, ragged))) {
       kernel = ragged_kernel;
       tiling = ragged;
     }
